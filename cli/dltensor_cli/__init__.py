@@ -1,0 +1,1 @@
+"""The `dlt` command: parses arguments, calls the library, and draws its records."""

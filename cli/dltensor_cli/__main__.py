@@ -1,0 +1,3 @@
+from dltensor_cli.main import main
+
+main()

@@ -1,0 +1,53 @@
+"""Aligned columns. rich's Table measures and wraps each cell, too slowly for 100,000 rows."""
+
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+from dltensor_cli.screen import Screen, Span, width_of
+
+Row: TypeAlias = Sequence[Span]
+
+_GAP = 2
+
+
+class Columns:
+    """Columns that no row fills are left out. `right` names those that align to the right.
+
+    On a terminal, a first cell too long for its column gets a line to itself, and is never cut.
+    """
+
+    def __init__(self, headings: Sequence[str], rows: Sequence[Row], right: Collection[str] = ()):
+        self._headings, self._rows, self._right = headings, rows, right
+        self._widths = {}
+        for at, heading in enumerate(headings):
+            widest = max((width_of(row[at]) for row in rows if at < len(row)), default=0)
+            if widest or not at:
+                self._widths[at] = max(widest, len(heading))
+
+    @property
+    def width(self) -> int:
+        return sum(self._widths.values()) + _GAP * (len(self._widths) - 1)
+
+    def draw(self, screen: Screen) -> None:
+        widths = dict(self._widths)
+        if screen.width is not None and self.width > screen.width:
+            room = max(widths[0] - (self.width - screen.width), len(self._headings[0]))
+            fitting = (width_of(row[0]) for row in self._rows)
+            widths[0] = max([len(self._headings[0]), *(n for n in fitting if n <= room)])
+        if any(self._headings):
+            self._draw_row(screen, [(heading, "bold") for heading in self._headings], widths)
+        for row in self._rows:
+            if len(row) > 1 and width_of(row[0]) > widths[0]:
+                screen.line(row[0])
+                row = ["", *row[1:]]
+            self._draw_row(screen, row, widths)
+
+    def _draw_row(self, screen: Screen, row: Row, widths: dict[int, int]) -> None:
+        spans: list[Span] = []
+        for at, width in widths.items():
+            if at < len(row):
+                cell = row[at]
+                padding = " " * (width - width_of(cell))
+                is_right = self._headings[at] in self._right
+                spans += [padding, cell, " " * _GAP] if is_right else [cell, padding + " " * _GAP]
+        screen.line(*spans)

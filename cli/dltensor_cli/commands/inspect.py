@@ -1,0 +1,152 @@
+"""`dlt inspect`."""
+
+import json
+import os
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from dltensor.model.errors import DltError
+from dltensor.model.info import TensorInfo
+from dltensor.model.units import counted, figure, size_text
+from dltensor.ops.inspect import NOT_HASHED, Inspection, inspect
+from dltensor_cli import failures, options
+from dltensor_cli.columns import Columns
+from dltensor_cli.json_output import emit
+from dltensor_cli.progress import byte_progress
+from dltensor_cli.screen import Screen, stdout
+from dltensor_cli.tensor_table import draw_tensors
+
+_MOST_LISTED = 6
+_LABEL_WIDTH = 12
+_ROLES = {"arg:": "arg", "aux:": "aux"}
+
+
+def command(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Files, shard indexes or model folders.")
+    ],
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    show_all: Annotated[
+        bool, typer.Option("--all", "-a", help="Unfold layers, and show all the metadata.")
+    ] = False,
+    with_hashes: Annotated[
+        bool, typer.Option("--hash", help="Read the values, and give each tensor's SHA-256.")
+    ] = False,
+    from_format: options.FromFormat = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Say what is in a file. Reads only the headers, unless values are asked for.
+
+    Example: dlt inspect model.safetensors -i '*.mlp.*' --hash
+    """
+    failed = False
+    for number, path in enumerate(paths):
+        try:
+            with byte_progress("hashing") as progress:
+                report = inspect(
+                    path,
+                    include=include or (),
+                    exclude=exclude or (),
+                    from_format=from_format,
+                    with_hashes=with_hashes,
+                    progress=progress,
+                )
+        except DltError as error:
+            if debug:
+                raise
+            failures.report(error, as_json, path)
+            failed = True
+            continue
+        if as_json:
+            emit(report.to_json())
+        else:
+            if number:
+                stdout().line()
+            _draw(stdout(), report, show_all)
+    if failed:
+        raise typer.Exit(failures.FAILED)
+
+
+def _draw(screen: Screen, report: Inspection, show_all: bool) -> None:
+    _draw_summary(screen, report, show_all)
+    extras = {"note": lambda info: _note(report, info)}
+    if (hashes := report.hashes) is not None:
+        digits = 64 if screen.width is None or screen.width >= 140 else 12
+        extras["sha256"] = lambda info: (hashes[info.name] or "")[:digits]
+    if report.tensors:
+        screen.line()
+        draw_tensors(screen, report.tensors, extras, unfolded=show_all or hashes is not None)
+    if report.others:
+        shown = report.others if show_all or screen.width is None else report.others[:_MOST_LISTED]
+        screen.line()
+        Columns(("not tensors", "kind"), shown).draw(screen)
+        if hidden := len(report.others) - len(shown):
+            screen.line((f"and {hidden:,} more; --all shows them", "dim"))
+
+
+def _note(report: Inspection, info: TensorInfo) -> str:
+    notes = [_ROLES.get(info.name[:4])]
+    if info.name in report.ties:
+        notes.append(f"tied to {report.ties[info.name]}")
+    if report.hashes is not None and report.hashes[info.name] is None:
+        notes.append(NOT_HASHED)
+    return ", ".join(filter(None, notes))
+
+
+def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
+    path = report.path
+    if screen.width is not None and len(path) > screen.width:
+        path = "..." + path.rstrip(os.sep)[3 - screen.width :]
+    screen.line((path, "bold"))
+    shards = f" in {report.file_count:,} shards" if report.file_count > 1 else ""
+    fields = {
+        "format": [f"{report.format}, {size_text(report.file_nbytes)}{shards}"],
+        "tensors": [_census(report)],
+        "dtypes": _bytes_by_dtype(screen, report),
+        "metadata": _metadata_lines(screen, report, show_all),
+    }
+    for label, lines in fields.items():
+        for number, line in enumerate(lines):
+            screen.line((f"  {'' if number else label}".ljust(_LABEL_WIDTH), "dim"), line)
+
+
+def _census(report: Inspection) -> str:
+    count = len(report.tensors)
+    total = sum(info.size for info in report.tensors if info.name not in report.ties)
+    text = f"{count:,} of {count + report.unselected:,}" if report.unselected else f"{count:,}"
+    roles = Counter(_ROLES.get(info.name[:4]) for info in report.tensors)
+    kinds = [f"{roles[role]:,} {role}" for role in _ROLES.values() if roles[role]]
+    kinds += [f"{len(report.ties):,} tied"] if report.ties else []
+    text += f" ({', '.join(kinds)})" if kinds else ""
+    scales = (("trillion", 1e12), ("billion", 1e9), ("million", 1e6))
+    rounded = next((f" ({figure(total / n)} {word})" for word, n in scales if total >= n), "")
+    return f"{text}, with {counted(total, 'parameter')}{rounded}"
+
+
+def _bytes_by_dtype(screen: Screen, report: Inspection) -> list[str]:
+    nbytes: Counter[str] = Counter()
+    for info in report.tensors:
+        nbytes[info.dtype.name] += 0 if info.name in report.ties else info.nbytes
+    lines: list[str] = []
+    for item in (f"{name} {size_text(size)}" for name, size in nbytes.most_common()):
+        if lines and (not screen.width or _LABEL_WIDTH + len(lines[-1] + item) + 2 <= screen.width):
+            lines[-1] += f", {item}"
+        else:
+            lines.append(item)
+    return lines
+
+
+def _metadata_lines(screen: Screen, report: Inspection, show_all: bool) -> list[str]:
+    items = list(report.metadata.items())
+    shown = items if show_all or screen.width is None else items[:_MOST_LISTED]
+    lines = [
+        f"{key} = {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in shown
+    ]
+    if len(shown) < len(items):
+        lines.append(f"and {len(items) - len(shown):,} more; --all shows them")
+    return lines if show_all else [screen.fit(line, _LABEL_WIDTH) for line in lines]

@@ -1,0 +1,102 @@
+"""The entry point: builds the application, and turns every failure into an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import dltensor
+from dltensor.model.errors import DltError, IoError, LimitError, UsageError
+from dltensor_cli import failures
+from dltensor_cli.screen import stdout
+
+COMMANDS = ("inspect", "convert", "formats")
+
+# Newer typer carries its own copy of click, so the class has no one name to import it by.
+_ParserError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == "ClickException")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from dltensor.kernels import native
+
+        print(f"dlt {dltensor.__version__} (kernels: {native.chosen()})")
+        raise typer.Exit
+
+
+def _root(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
+) -> None:
+    """Inspect, convert, load, allocate and benchmark tensors, with no ML framework."""
+    if context.invoked_subcommand is None:
+        print(context.get_help(), end="")
+
+
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        context_settings={"help_option_names": ["-h", "--help"]},
+        pretty_exceptions_enable=False,
+        rich_markup_mode="rich",
+    )
+    app.callback(invoke_without_command=True)(_root)
+    for name in names:
+        app.command(name)(importlib.import_module(f"dltensor_cli.commands.{name}").command)
+    return app
+
+
+def run(args: list[str]) -> int:
+    """Run one command line and return its exit code."""
+    options = args[: args.index("--")] if "--" in args else args
+    try:
+        # Building only the command that was named keeps start-up short.
+        app = build_app(args[:1] if args and args[0] in COMMANDS else COMMANDS)
+        code = app(args=args, standalone_mode=False)
+        stdout().flush()
+    except (KeyboardInterrupt, typer.Abort):
+        code = failures.INTERRUPTED
+    except Exception as error:
+        if "--debug" in options:
+            import traceback
+
+            traceback.print_exc()
+        failures.report(_as_ours(error, args), as_json="--json" in options)
+        return failures.FAILED
+    if code == failures.INTERRUPTED:
+        failures.report_interruption(as_json="--json" in options)
+    return int(code or 0)
+
+
+def _as_ours(error: Exception, args: list[str]) -> DltError:
+    if isinstance(error, DltError):
+        return error
+    if isinstance(error, _ParserError):
+        command = f"dlt {args[0]}" if args and args[0] in COMMANDS else "dlt"
+        message = " ".join(error.format_message().split())  # type: ignore[attr-defined]
+        return UsageError(f"{message} See `{command} --help`.")
+    if isinstance(error, MemoryError):
+        return LimitError(f"out of memory. {error}".strip())
+    if isinstance(error, OSError) and error.errno:
+        return IoError(str(error.strerror), error.filename)
+    return DltError(f"internal error: {type(error).__name__}: {error}; --debug shows where")
+
+
+def main() -> NoReturn:
+    # A scheduler's SIGTERM or a closed terminal should clean up just as Ctrl-C does.
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Nothing here multiplies matrices, and starting BLAS's threads slows numpy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,97 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+from dltensor.model.errors import UsageError
+
+
+def _formats() -> list[str]:
+    from dltensor.formats.table import FORMATS
+
+    return list(FORMATS)
+
+
+def _dtypes() -> list[str]:
+    from dltensor.model.dtype import NUMERIC
+
+    return sorted(dtype.name for dtype in NUMERIC)
+
+
+def _stypes() -> list[str]:
+    from dltensor.model.storage import StorageType
+
+    return list(StorageType)
+
+
+Include = Annotated[
+    list[str] | None,
+    typer.Option("--include", "-i", metavar="GLOB", help="Only these tensors. Repeatable."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option("--exclude", "-x", metavar="GLOB", help="Not these tensors. Repeatable."),
+]
+FromFormat = Annotated[
+    str | None,
+    typer.Option(
+        "--from", metavar="FORMAT", autocompletion=_formats, help="Read the input as this format."
+    ),
+]
+ToFormat = Annotated[
+    str | None,
+    typer.Option(
+        "--to",
+        metavar="FORMAT",
+        autocompletion=_formats,
+        help="Write this format, whatever the suffix.",
+    ),
+]
+CastFloats = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype",
+        metavar="TYPE",
+        autocompletion=_dtypes,
+        help="Cast the float tensors; ids and masks are left alone.",
+    ),
+]
+Overflow = Annotated[
+    str,
+    typer.Option(
+        "--overflow",
+        metavar="RULE",
+        autocompletion=lambda: ["error", "saturate", "allow"],
+        help="For values that do not fit: error, saturate or allow.",
+    ),
+]
+Stype = Annotated[
+    str | None,
+    typer.Option(
+        "--stype",
+        metavar="TYPE",
+        autocompletion=_stypes,
+        help="Storage type: dense, csr, row_sparse, csc or coo.",
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
+Threads = Annotated[
+    int | None,
+    typer.Option("--threads", metavar="N", help="Threads to use. By default the cores, up to 8."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+# Read by `main`, which has to know even when parsing fails.
+Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks.")]
+
+
+def pairs(items: list[str] | None, flag: str, form: str, *, split_last: bool) -> dict[str, str]:
+    """Parse repeated `LEFT=RIGHT` options. The order is that of each key's last mention."""
+    found: dict[str, str] = {}
+    for item in items or ():
+        left, equals, right = item.rpartition("=") if split_last else item.partition("=")
+        if not left or not equals:
+            raise UsageError(f'{flag} "{item}" must look like {form}')
+        found.pop(left, None)
+        found[left] = right
+    return found

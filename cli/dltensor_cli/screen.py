@@ -1,0 +1,111 @@
+"""Writes lines to a stream. Every piece of text passes through `printable` on its way out.
+
+Text is never parsed as markup, so a name from a file cannot change colours or move the cursor.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TextIO, TypeAlias
+
+from dltensor.model.errors import from_os_error
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# Text, or text and a rich style.
+Span: TypeAlias = str | tuple[str, str]
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def text_of(span: Span) -> str:
+    return printable(span if isinstance(span, str) else span[0])
+
+
+def width_of(span: Span) -> int:
+    text = text_of(span)
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+class Screen:
+    """`width` is None unless the stream is a terminal: piped output is never cut or wrapped."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.console: Console | None = None
+        if stream.isatty():
+            from rich import console
+
+            self.console = console.Console(file=stream)
+        self.width = self.console.width if self.console else None
+        self._coloured = bool(
+            self.console
+            and self.console.color_system
+            and not (self.console.no_color or self.console.legacy_windows)
+        )
+
+    def line(self, *spans: Span) -> None:
+        self.write("".join(map(self._styled, spans)).rstrip(" ") + "\n")
+
+    def warn(self, message: str) -> None:
+        self.line(("warning: ", "yellow"), message)
+
+    def fit(self, text: str, taken: int) -> str:
+        """Shorten text that would overflow a terminal's line, of which `taken` cells are used."""
+        if self.width is None:
+            return text
+        room = max(self.width - taken, 12)
+        text = printable(text[: room + 1])
+        if width_of(text) <= room:
+            return text
+        from rich.cells import set_cell_size
+
+        return set_cell_size(text, room - 3) + "..."
+
+    def write(self, text: str) -> None:
+        with self._writing():
+            self.stream.write(text)
+
+    def flush(self) -> None:
+        with self._writing():
+            self.stream.flush()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # From here on, discard: the job still ends properly, with its own exit code.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise from_os_error(error, "write", self.stream.name) from error
+
+    def _styled(self, span: Span) -> str:
+        if isinstance(span, str) or not self._coloured:
+            return text_of(span)
+        from rich.style import Style
+
+        return Style.parse(span[1] or "none").render(text_of(span))
+
+
+_screen_for = functools.lru_cache(maxsize=2)(Screen)
+
+
+def stdout() -> Screen:
+    return _screen_for(sys.stdout)
+
+
+def stderr() -> Screen:
+    stdout().flush()  # keeps the order when both go to one place
+    return _screen_for(sys.stderr)

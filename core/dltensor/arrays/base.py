@@ -1,0 +1,171 @@
+"""The two ends of every move: an `Array` gives boxes of values, and a `Sink` takes them.
+
+Values are always C-contiguous arrays of the dtype's carrier, in native byte order. Shapes and
+boxes count items: values, or blocks along the last axis for a quantized type.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from dltensor.files.source import Extent
+from dltensor.model.box import Box, whole
+from dltensor.model.dtype import DType
+from dltensor.model.info import Shape
+from dltensor.model.lazy import NDArray, np
+
+
+class Grid(NamedTuple):
+    """Which boxes one end handles cheaply.
+
+    `order` lists the axes from slowest to fastest in storage; None is C order. `chunk` is a tile
+    that is decoded or encoded as a unit. A `sequential` end wants unbroken runs, one after
+    another in that order: a source is merely slow otherwise, but a sink may rely on it.
+    """
+
+    order: tuple[int, ...] | None = None
+    chunk: Shape | None = None
+    sequential: bool = False
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(rank)) if self.order is None else self.order
+
+
+PLAIN, STREAM = Grid(), Grid(sequential=True)
+
+
+class Scratch:
+    """One thread's working memory, lent out in nested `with` blocks.
+
+    `get_space(nbytes)` supplies a uint8 array. Asking it for more may give a new one; arrays
+    already lent keep the old one alive.
+    """
+
+    def __init__(self, get_space: Callable[[int], NDArray] | None = None) -> None:
+        self._get_space = get_space or (lambda nbytes: np.empty(nbytes, np.uint8))
+        self._space: NDArray | None = None
+        self._used = 0
+
+    @contextmanager
+    def array(self, shape: Shape, dtype: DType) -> Iterator[NDArray]:
+        start = self._used
+        end = start + math.prod(shape) * dtype.itemsize
+        if self._space is None or end > len(self._space):
+            self._space = self._get_space(end)
+        self._used = end + -end % 64
+        try:
+            yield self._space[start:end].view(dtype.carrier).reshape(shape)
+        finally:
+            self._used = start
+
+
+class Array(ABC):
+    """Values that are read on demand. Threads may read different boxes at once."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape) -> None:
+        self.dtype, self.shape = dtype, shape
+
+    @abstractmethod
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        """Fill `out`, which has the shape of `box`. The box is never empty."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Called once every box has been read: the time to compare checksums."""
+
+    @property
+    def grid(self) -> Grid:
+        return PLAIN
+
+    @property
+    def extent(self) -> Extent | None:
+        """Where the values lie on disk, if they are there in C order and little-endian."""
+        return None
+
+    @property
+    def identity(self) -> Hashable | None:
+        """Equal for arrays that are the same stored values: tied weights."""
+        return None
+
+    @property
+    def footprint(self) -> int:
+        """Bytes of memory that a read needs for each item, `out` included."""
+        return self.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size when packed."""
+        return (self.size * self.dtype.bits + 7) // 8
+
+    def read_all(self) -> NDArray:
+        """Everything, on the calling thread. For parts that are small or needed whole."""
+        out = np.empty(self.shape, self.dtype.carrier)
+        if out.size:
+            self.read(whole(self.shape), out, Scratch())
+        self.verify()
+        return out
+
+
+class Wrapper(Array):
+    """An array made from another, value for value."""
+
+    __slots__ = ("inner",)
+
+    def __init__(self, inner: Array, dtype: DType, shape: Shape) -> None:
+        super().__init__(dtype, shape)
+        self.inner = inner
+
+    def verify(self) -> None:
+        self.inner.verify()
+
+    @property
+    def grid(self) -> Grid:
+        return self.inner.grid
+
+    @property
+    def footprint(self) -> int:
+        return self.inner.footprint + self.dtype.itemsize
+
+
+class Sink(ABC):
+    """Takes each box of one array exactly once."""
+
+    grid = PLAIN
+    # Set where sinks share a position in one file. `write` and `finish` are then called one at a
+    # time and in the order planned, across all such sinks of a move.
+    takes_turns = False
+
+    def window(self, box: Box) -> NDArray | None:
+        """Memory in which the box can be read directly, sparing `encode` and `write`."""
+        return None
+
+    def encode(self, box: Box, values: NDArray) -> Any:
+        """Work that any thread may do in any order, such as compressing."""
+        return values
+
+    @abstractmethod
+    def write(self, box: Box, encoded: Any) -> None:
+        """Store what `encode` gave. Its memory is reused once this returns."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Called once after the last write, even if the array is empty."""
+
+
+class Transfer(NamedTuple):
+    """One array bound for one sink. `name` is the tensor, for messages."""
+
+    name: str
+    array: Array
+    sink: Sink
+
+
+Move: TypeAlias = Callable[[Iterable[Transfer]], None]

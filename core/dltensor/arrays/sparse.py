@@ -1,0 +1,227 @@
+"""Sparse entries: checking their parts, and reading them as dense arrays."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterator
+
+from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.stored import MemoryArray
+from dltensor.arrays.views import Transposed
+from dltensor.kernels import sparse
+from dltensor.kernels.bits import as_bytes
+from dltensor.model.box import Box, c_strides, runs
+from dltensor.model.errors import DamagedError, UnsupportedError
+from dltensor.model.info import Shape, shape_text
+from dltensor.model.lazy import NDArray, np
+from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
+
+# Stored values handled at a time: each needs several int64 temporaries.
+_STEP = 1 << 16
+
+
+def sparse_entry(name: str, stype: StorageType, shape: Shape, parts: dict[str, Array]) -> Entry:
+    """An entry from a file's parts. Their shapes are checked now, and their values when read."""
+    data, indices = parts["data"], parts["indices"]
+    if not stype.allows_rank(len(shape)):
+        raise DamagedError(f"{stype.rank_rule()}, but the shape is {shape_text(shape)}", name=name)
+    if not sparse.can_be_sparse(data.dtype):
+        raise UnsupportedError(f"{data.dtype} cannot be sparse", name=name)
+    count = indices.shape[-1] if indices.shape else 0
+    expected = {
+        "data": (count, *shape[1:]) if stype == ROW_SPARSE else (count,),
+        "indices": (len(shape), count) if stype == COO else (count,),
+        "indptr": (shape[-1 if stype == CSC else 0] + 1,),
+    }
+    for role in stype.parts:
+        part = parts[role]
+        if part.shape != expected[role]:
+            found, wanted = shape_text(part.shape), shape_text(expected[role])
+            raise DamagedError(f"damaged: its {role} has shape {found}, not {wanted}", name=name)
+        if role != "data" and not (part.dtype.is_integer and part.dtype.in_numpy):
+            raise DamagedError(f"damaged: its {role} is {part.dtype}, not integers", name=name)
+    bounds = shape if stype == COO else (shape[1 if stype == CSR else 0],)
+    indptr = _CheckedIndptr(parts["indptr"], count) if stype.is_compressed else None
+    return Entry(name, shape, data, stype, _CheckedIndices(indices, bounds), indptr)
+
+
+class _CheckedIndices(Wrapper):
+    __slots__ = ("_bounds",)
+
+    def __init__(self, inner: Array, bounds: Shape) -> None:
+        super().__init__(inner, inner.dtype, inner.shape)
+        self._bounds = bounds
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self.inner.read(box, out, scratch)
+        bounds = self._bounds[box[0]] if out.ndim == 2 else self._bounds
+        for row, bound in zip(np.atleast_2d(out), bounds, strict=True):
+            for index in (int(row.min()), int(row.max())):
+                if not 0 <= index < bound:
+                    raise DamagedError(f"damaged: sparse index {index} is outside 0 to {bound - 1}")
+
+
+class _CheckedIndptr(Wrapper):
+    __slots__ = ("_count",)
+
+    def __init__(self, inner: Array, count: int) -> None:
+        super().__init__(inner, inner.dtype, inner.shape)
+        self._count = count
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        # One pointer more than was asked for, so that a fall between two boxes shows too.
+        start, stop = max(box[0].start - 1, 0), box[0].stop
+        with scratch.array((stop - start,), self.dtype) as pointers:
+            self.inner.read((slice(start, stop),), pointers, scratch)
+            out[:] = pointers[box[0].start - start :]
+            first, last = int(pointers[0]), int(pointers[-1])
+            rises = not (pointers[1:] < pointers[:-1]).any() and 0 <= first <= last <= self._count
+        if not rises or (start == 0 and first) or (stop == self.shape[0] and last != self._count):
+            raise DamagedError(f"damaged: its indptr does not rise from 0 to {self._count:,}")
+
+
+def dense_array(entry: Entry) -> Array:
+    """The values of any entry as one dense array, made box by box."""
+    if entry.stype == DENSE:
+        return entry.data
+    if entry.stype == CSC:
+        return Transposed(_DenseOfCsr(entry, entry.shape[::-1]))
+    if entry.stype == CSR:
+        return _DenseOfCsr(entry, entry.shape)
+    return (_DenseOfPoints if entry.stype == COO else _DenseOfRows)(entry, entry.shape)
+
+
+def read_span(array: Array, start: int, stop: int, scratch: Scratch) -> NDArray:
+    """A stretch of a one-dimensional array, in memory of its own."""
+    out = np.empty(stop - start, array.dtype.carrier)
+    if stop > start:
+        array.read((slice(start, stop),), out, scratch)
+    return out
+
+
+def csr_pieces(
+    entry: Entry, lines: slice, scratch: Scratch
+) -> Iterator[tuple[slice, NDArray, NDArray]]:
+    """For some lines of a csr or csc entry: spans of the data, with each value's line and index.
+
+    A span holds whole lines, so that repeats of one position are always in the same span.
+    """
+    parts = entry.parts
+    for first in range(lines.start, lines.stop, _STEP):
+        end = min(first + _STEP, lines.stop)
+        pointers = read_span(parts["indptr"], first, end + 1, scratch).astype(np.int64)
+        at = 0
+        while at < len(pointers) - 1:
+            until = max(at + 1, int(np.searchsorted(pointers, pointers[at] + _STEP, "right")) - 1)
+            span = slice(int(pointers[at]), int(pointers[until]))
+            indices = read_span(parts["indices"], span.start, span.stop, scratch)
+            on_line = sparse.expand_indptr(pointers[at : until + 1]) + (first + at)
+            yield span, on_line, indices.astype(np.int64)
+            at = until
+
+
+class _Densified(Array):
+    def __init__(self, entry: Entry, shape: Shape) -> None:
+        super().__init__(entry.dtype, shape)
+        self._entry = entry
+        self._lock = threading.Lock()
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(sequential=any(part.grid.sequential for part in self._entry.parts.values()))
+
+    def verify(self) -> None:
+        for part in self._entry.parts.values():
+            part.verify()
+        vars(self).pop("_index", None)  # a conversion holds its arrays to the end
+
+
+class _DenseOfCsr(_Densified):
+    """Holds a few lines at a time."""
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        as_bytes(out).fill(0)
+        rows, columns = box
+        for span, lines, indices in csr_pieces(self._entry, rows, scratch):
+            values = read_span(self._entry.data, span.start, span.stop, scratch)
+            inside = (indices >= columns.start) & (indices < columns.stop)
+            positions = (lines - rows.start) * out.shape[1] + (indices - columns.start)
+            points = sparse.summed(sparse.Points(positions[inside], values[inside]), self.dtype)
+            out.reshape(-1)[points.positions] = points.values
+
+
+class _DenseOfRows(_Densified):
+    """Holds the row numbers, and reads the rows that a box touches."""
+
+    @functools.cached_property
+    def _index(self) -> tuple[NDArray, NDArray]:
+        rows = self._entry.parts["indices"].read_all().astype(np.int64)
+        slots = np.argsort(rows, kind="stable")
+        return rows[slots], slots
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        as_bytes(out).fill(0)
+        with self._lock:
+            rows, slots = self._index
+        first, end = np.searchsorted(rows, [box[0].start, box[0].stop])
+        if first == end:
+            return
+        rows, slots = rows[first:end], slots[first:end]
+        cuts = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist(), len(slots)]
+        with scratch.array((len(slots), *out.shape[1:]), self.dtype) as values:
+            for start, stop in itertools.pairwise(cuts):
+                stored = slice(int(slots[start]), int(slots[stop - 1]) + 1)
+                self._entry.data.read((stored, *box[1:]), values[start:stop], scratch)
+            points = sparse.summed(sparse.Points(rows - box[0].start, values), self.dtype)
+            out[points.positions] = points.values
+
+
+class _DenseOfPoints(_Densified):
+    """Holds every stored value, since coordinates can come in any order."""
+
+    @functools.cached_property
+    def _index(self) -> sparse.Points:
+        return load_points(self._entry)
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        as_bytes(out).fill(0)
+        with self._lock:
+            positions, values = self._index
+        _, length, starts = runs(box, self.shape)
+        for row, start in zip(out.reshape(-1, length), starts, strict=True):
+            first, end = np.searchsorted(positions, [start, start + length])
+            row[positions[first:end] - start] = values[first:end]
+
+
+def load_points(entry: Entry) -> sparse.Points:
+    """All that a sparse entry stores, sorted and with repeats added up."""
+    parts = {role: part.read_all() for role, part in entry.parts.items()}
+    return sparse.points_of_parts(entry.stype, entry.shape, entry.dtype, parts)
+
+
+def is_canonical(entry: Entry) -> bool:
+    """Whether a sparse entry's positions only rise: sorted, and without repeats."""
+    indices = entry.parts["indices"]
+    if entry.stype == ROW_SPARSE:
+        return sparse.is_rising(indices.read_all())
+    if entry.stype == COO:
+        strides = np.array(c_strides(entry.shape), np.int64)
+        return sparse.is_rising(strides @ indices.read_all().astype(np.int64))
+    line_count, line_size = entry.shape if entry.stype == CSR else entry.shape[::-1]
+    pieces = csr_pieces(entry, slice(0, line_count), Scratch())
+    return all(sparse.is_rising(lines * line_size + along) for _, lines, along in pieces)
+
+
+def entry_of_points(like: Entry, stype: StorageType, points: sparse.Points) -> Entry:
+    """An entry held in memory, with the name, shape and dtype of another."""
+    parts = sparse.parts_of_points(stype, like.shape, points)
+    data = MemoryArray(parts.pop("data"), like.dtype)
+    indexing = {role: MemoryArray(part) for role, part in parts.items()}
+    return Entry(like.name, like.shape, data, stype, **indexing)
+
+
+def canonical_in_memory(entry: Entry) -> Entry:
+    return entry_of_points(entry, entry.stype, load_points(entry))

@@ -1,0 +1,119 @@
+"""Picks the boxes for one transfer from the grids of its two ends. Pure arithmetic.
+
+The choice never depends on the number of threads, so compressed output does not either.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from dltensor.arrays.base import Grid
+from dltensor.model.box import slab
+from dltensor.model.info import Shape
+
+
+class Budget(NamedTuple):
+    """Bytes of working memory.
+
+    A box aims at `box`, which stays in cache from the read to the write, and grows towards
+    `largest_box` only when the two ends disagree. Positional I/O is efficient from `run` bytes a
+    call. All threads together stay within `total`.
+    """
+
+    box: int = 1 << 20
+    largest_box: int = 16 << 20
+    run: int = 8 << 10
+    total: int = 40 << 20
+
+
+class Tiling(NamedTuple):
+    """Boxes of shape `box`, visited with the axes in `order`, slowest first."""
+
+    box: Shape
+    order: tuple[int, ...]
+
+
+class Detour(NamedTuple):
+    """No boxes suit both ends: go through a temporary file with its axes in this order."""
+
+    order: tuple[int, ...]
+
+
+def choose_tiling(
+    shape: Shape, footprint: int, source: Grid, sink: Grid, budget: Budget
+) -> Tiling | Detour:
+    """`footprint` is the memory that one item needs on its way."""
+    rank = len(shape)
+    aim, most, run = (max(1, n // footprint) for n in (budget.box, budget.largest_box, budget.run))
+    if math.prod(shape) <= aim:
+        return Tiling(tuple(max(dim, 1) for dim in shape), sink.axes(rank))
+    if source.sequential:
+        return _along_stream(shape, source, sink, aim, most, run, other_is_sink=True)
+    if sink.sequential:
+        return _along_stream(shape, sink, source, aim, most, run, other_is_sink=False)
+
+    while True:
+        wanted = map(max, _tile(shape, source, run), _tile(shape, sink, run))
+        step = sink.chunk or source.chunk or (1,) * rank
+        box = _rounded_up(tuple(wanted), step, shape)
+        if math.prod(box) <= most or run == 1:
+            break
+        run //= 2
+    if source.chunk and sink.chunk and math.prod(box) > max(most, 2 * math.prod(source.chunk)):
+        return Detour(source.axes(rank))  # chunks that cross, such as rows against columns
+    return Tiling(_grown(box, shape, sink.axes(rank), aim), sink.axes(rank))
+
+
+def _along_stream(
+    shape: Shape, stream: Grid, other: Grid, aim: int, most: int, run: int, *, other_is_sink: bool
+) -> Tiling | Detour:
+    """Slabs in the stream's order, thick enough to suit the other end if memory allows."""
+    order = stream.axes(len(shape))
+    if other.sequential:
+        long_axes = [[a for a in o if shape[a] > 1] for o in (order, other.axes(len(shape)))]
+        same = long_axes[0] == long_axes[1]
+        return Tiling(slab(shape, aim, order), order) if same else Detour(order)
+
+    while True:
+        tile = _tile(shape, other, run)
+        box = _enclosing_slab(tile, shape, order)
+        if math.prod(box) <= most:
+            return Tiling(_grown(box, shape, order, aim), order)
+        if other.chunk or run <= 32:
+            break
+        run //= 2
+    box = slab(shape, most, order)
+    passes = math.prod(-(-n // m) for n, m in zip(tile, box, strict=True))
+    if other.chunk and not other_is_sink and passes <= 2:
+        return Tiling(box, order)  # decoding each chunk twice still beats a trip to the disk
+    return Detour(order)
+
+
+def _tile(shape: Shape, grid: Grid, run: int) -> Shape:
+    """The smallest box that an end handles efficiently."""
+    if grid.chunk:
+        return tuple(map(min, grid.chunk, shape))
+    return slab(shape, run, grid.order)
+
+
+def _enclosing_slab(tile: Shape, shape: Shape, order: tuple[int, ...]) -> Shape:
+    box, spans_rest = list(tile), False
+    for axis in order:
+        box[axis] = shape[axis] if spans_rest else tile[axis]
+        spans_rest = spans_rest or tile[axis] > 1
+    return tuple(box)
+
+
+def _rounded_up(box: Shape, step: Shape, shape: Shape) -> Shape:
+    return tuple(min(-(-n // s) * s, dim) for n, s, dim in zip(box, step, shape, strict=True))
+
+
+def _grown(box: Shape, shape: Shape, order: tuple[int, ...], aim: int) -> Shape:
+    """Multiply the sides of a box, fastest axis first, until it nears `aim` items."""
+    sides = list(box)
+    for axis in reversed(order):
+        sides[axis] = min(shape[axis], sides[axis] * max(1, aim // math.prod(sides)))
+        if sides[axis] < shape[axis]:
+            break
+    return tuple(sides)

@@ -1,0 +1,1 @@
+"""Bytes in and out: sources, zip archives, and output that appears whole or not at all."""

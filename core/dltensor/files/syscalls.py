@@ -1,0 +1,106 @@
+"""Positional I/O, with a portable fallback for each call that only some systems have.
+
+Every function is safe to call from several threads on one descriptor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import threading
+
+# Tests empty this set to run what macOS and Windows run.
+SUPPORTED = {
+    call
+    for call in ("preadv", "pwrite", "copy_file_range", "posix_fallocate", "posix_fadvise", "link")
+    if hasattr(os, call)
+}
+OPEN_FLAGS = getattr(os, "O_BINARY", 0)
+
+# Some systems refuse a single transfer of 2 GiB.
+_MOST_AT_ONCE = 1 << 30
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_seek_lock = threading.Lock()
+
+
+def read_at(fd: int, offset: int, out: memoryview) -> int:
+    """Fill `out`; return the bytes read, which are fewer only at the end of the file."""
+    done = 0
+    while done < len(out):
+        rest = out[done : done + _MOST_AT_ONCE]
+        if "preadv" in SUPPORTED:
+            count = os.preadv(fd, [rest], offset + done)
+        else:
+            with _seek_lock, open(fd, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset + done)
+                count = file.readinto(rest)
+        if not count:
+            break
+        done += count
+    return done
+
+
+def write_at(fd: int, offset: int, data: memoryview) -> None:
+    done = 0
+    while done < len(data):
+        rest = data[done : done + _MOST_AT_ONCE]
+        if "pwrite" in SUPPORTED:
+            done += os.pwrite(fd, rest, offset + done)
+        else:
+            with _seek_lock:
+                os.lseek(fd, offset + done, os.SEEK_SET)
+                done += os.write(fd, rest)
+
+
+def copy_in_kernel(source: int, source_offset: int, target: int, offset: int, nbytes: int) -> int:
+    """Copy as much as the kernel will, and return how much.
+
+    A failure is not raised: the caller's plain read and write of the rest will either succeed
+    or show which of the two files is at fault.
+    """
+    done = 0
+    with contextlib.suppress(OSError):
+        while "copy_file_range" in SUPPORTED and done < nbytes:
+            count = os.copy_file_range(
+                source, target, nbytes - done, source_offset + done, offset + done
+            )
+            if not count:
+                break
+            done += count
+    return done
+
+
+def preallocate(fd: int, nbytes: int) -> None:
+    """Claim disk space now: a full disk shows at once, and later writes are faster."""
+    if "posix_fallocate" in SUPPORTED and nbytes:
+        try:
+            os.posix_fallocate(fd, 0, nbytes)
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                raise
+
+
+def rename_unless_taken(source: str, target: str) -> None:
+    """Rename, raising FileExistsError rather than replacing; atomic where hard links exist."""
+    if "link" in SUPPORTED:
+        try:
+            os.link(source, target)
+        except OSError:
+            pass  # the name is taken, or this file system has no links: both are settled below
+        else:
+            os.unlink(source)
+            return
+    if os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+    os.rename(source, target)
+
+
+def sync_folder(path: str) -> None:
+    """Make a rename durable. Windows and some network disks cannot, and need not."""
+    with contextlib.suppress(OSError):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)

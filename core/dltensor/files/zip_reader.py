@@ -1,0 +1,194 @@
+"""Zip members as byte sources. `zipfile` parses the directory; the data is read in place."""
+
+from __future__ import annotations
+
+import struct
+import threading
+import zipfile
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from dltensor.files.source import Source, SourceFile
+from dltensor.kernels.crc import crc32_join
+from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 22 + 0xFFFF
+_ENCRYPTED = 1
+_BEST_DEFLATE_RATIO = 1032
+_STEP = 1 << 20
+
+
+class ZipArchive:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        try:
+            with zipfile.ZipFile(SourceFile(source)) as archive:
+                self.members = [info for info in archive.infolist() if info.filename[-1:] != "/"]
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
+            reach = min(source.size, _END_RECORD_REACH)
+            if _END_RECORD in source.read(source.size - reach, reach)[:-18]:
+                raise DamagedError(f"damaged zip directory ({error})", source.name) from error
+            raise TruncatedError(
+                f"truncated: the zip ends at byte {source.size:,} without its directory; "
+                "the download or copy may be incomplete",
+                source.name,
+            ) from error
+
+    def open(self, info: zipfile.ZipInfo) -> Source:
+        what = f'zip member "{info.filename}"'
+        if info.flag_bits & _ENCRYPTED:
+            raise UnsupportedError(f"{what} is encrypted; unzip it first")
+        if info.header_offset < 0:
+            raise DamagedError(f"{what} starts before the file does; bytes are missing")
+        header = self.source.read(info.header_offset, _LOCAL_HEADER.size, what)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        if magic != b"PK\x03\x04":
+            raise DamagedError(f"damaged: {what} is not where the directory says")
+        # The lengths must be the local ones: the directory's extra field differs.
+        start = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        self.source.require(start + info.compress_size, what)
+        if info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size:
+            return StoredMember(self.source, start, info)
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise UnsupportedError(
+                f"{what} uses compression method {info.compress_type}, not deflate; unzip it first"
+            )
+        if not info.compress_type or info.file_size > info.compress_size * _BEST_DEFLATE_RATIO:
+            raise DamagedError(
+                f"damaged: {what} claims {info.file_size:,} bytes from {info.compress_size:,}"
+            )
+        return DeflatedMember(self.source, start, info)
+
+
+class _Member(Source):
+    __slots__ = ("_archive", "_crc", "_start", "name", "size")
+    _crc: int
+
+    def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
+        self._archive, self._start, self._crc = archive, start, info.CRC
+        self.name, self.size = archive.name, info.file_size
+
+    def _compare(self, crc: int) -> None:
+        if crc != self._crc:
+            raise DamagedError(
+                f"damaged: the data's CRC-32 is {crc:08x} but the zip records {self._crc:08x}",
+                self.name,
+            )
+
+    def _read_from(self, offset: int) -> None:
+        buffer = memoryview(bytearray(min(_STEP, self.size - offset)))
+        for at in range(offset, self.size, _STEP):
+            self.read_into(at, buffer[: self.size - at])
+
+
+class StoredMember(_Member):
+    """Checksums what is read as it goes by, in whatever order threads deliver it."""
+
+    __slots__ = ("_ahead", "_checked", "_running")
+    _MOST_AHEAD = 256
+    _lock = threading.Lock()  # shared: it is held only briefly, and members can number millions
+
+    def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
+        super().__init__(archive, start, info)
+        self._checked = self._running = 0
+        self._ahead: dict[int, tuple[int, int]] | None = None
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.require(offset + len(out), "the data of a zip member")
+        self._archive.read_into(self._start + offset, out)
+        if offset < self._checked:  # such as the page that a header parser read ahead
+            skip = min(self._checked - offset, len(out))
+            offset, out = offset + skip, out[skip:]
+        is_next = offset == self._checked
+        if len(out) and (is_next or len(self._ahead or ()) < self._MOST_AHEAD):
+            self._note(offset, len(out), zlib.crc32(out))
+
+    def _note(self, offset: int, nbytes: int, crc: int) -> None:
+        with self._lock:
+            ahead = self._ahead or {}
+            ahead[offset] = (nbytes, crc)
+            while self._checked in ahead:
+                nbytes, crc = ahead.pop(self._checked)
+                self._running = crc32_join(self._running, crc, nbytes)
+                self._checked += nbytes
+            self._ahead = ahead or None
+
+    def verify(self) -> None:
+        while self._checked < self.size:
+            self._read_from(self._checked)
+        self._ahead = None
+        self._compare(self._running)
+
+
+@dataclass(slots=True)
+class _Inflation:
+    inflater: Any
+    consumed: int = 0
+    produced: int = 0
+    crc: int = 0
+
+    def copy(self) -> _Inflation:
+        return _Inflation(self.inflater.copy(), self.consumed, self.produced, self.crc)
+
+
+class DeflatedMember(_Member):
+    """Reads forward. Going back is cheap as far as the previous read's start, then restarts."""
+
+    __slots__ = ("_earlier", "_lock", "_now", "_packed_size", "_verified")
+    sequential = True
+    _INPUT_STEP = 1 << 16
+
+    def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
+        super().__init__(archive, start, info)
+        self._packed_size = info.compress_size
+        self._lock = threading.Lock()
+        self._verified = False
+        self._now: _Inflation | None = None
+        self._earlier: _Inflation | None = None
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.require(offset + len(out), "the data of a zip member")
+        with self._lock:
+            usable = (s for s in (self._now, self._earlier) if s and s.produced <= offset)
+            state = next(usable, None) or _Inflation(zlib.decompressobj(-zlib.MAX_WBITS))
+            self.rest()  # a failure part-way must not leave a half-advanced state behind
+            while state.produced < offset:
+                self._inflate(state, min(offset - state.produced, _STEP))
+            earlier, done = state.copy(), 0
+            while done < len(out):
+                piece = self._inflate(state, min(len(out) - done, _STEP))
+                out[done : done + len(piece)] = piece
+                done += len(piece)
+            if state.produced == self.size:
+                self._compare(state.crc)
+                self._verified = True
+            self._now, self._earlier = state, earlier
+
+    def _inflate(self, state: _Inflation, most: int) -> bytes:
+        pending = state.inflater.unconsumed_tail
+        if not pending:
+            count = min(self._INPUT_STEP, most + 1024, self._packed_size - state.consumed)
+            pending = self._archive.read(self._start + state.consumed, count)
+            state.consumed += count
+        try:
+            piece: bytes = state.inflater.decompress(pending, most)
+        except zlib.error as error:
+            raise DamagedError(f"damaged compressed data ({error})", self.name) from error
+        if not piece and (not pending or state.inflater.eof):
+            raise DamagedError(
+                f"damaged: compressed data gives {state.produced:,} of {self.size:,} bytes",
+                self.name,
+            )
+        state.produced += len(piece)
+        state.crc = zlib.crc32(piece, state.crc)
+        return piece
+
+    def verify(self) -> None:
+        if not self._verified:
+            self._read_from(self._now.produced if self._now else 0)
+        self.rest()
+
+    def rest(self) -> None:
+        self._now = self._earlier = None

@@ -1,0 +1,87 @@
+"""HDF5 attributes to metadata values and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dltensor.formats.base import as_text, is_unicode
+
+# What h5py raises for an object that it cannot make sense of.
+LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+# Dimension scales point at other objects by address, which means nothing in another file.
+_BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
+_BOOKKEEPING |= {"_NCProperties"}
+
+
+class Attribute(NamedTuple):
+    """`value` is as JSON holds it, and `dtype` is its numeric type, if any."""
+
+    value: Any
+    dtype: str | None = None
+
+
+def text(raw: str | bytes) -> str:
+    """Old writers used whatever code page they ran in; Latin-1 at least keeps every byte."""
+    data = raw.encode(errors="surrogateescape") if isinstance(raw, str) else raw
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
+
+
+def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
+    """Each attribute, or None for one that metadata cannot hold, such as a record."""
+    if not h5py.h5a.get_num_attrs(object_id):
+        return
+    attributes = h5py.AttributeManager(h5py.HLObject(object_id))
+    for name in attributes:
+        if name not in _BOOKKEEPING:
+            try:
+                yield text(name), _plain(attributes[name])
+            except LIBRARY_ERRORS:
+                yield text(name), None
+
+
+def _plain(value: Any) -> Attribute | None:
+    if isinstance(value, h5py.Empty):
+        return Attribute(None)
+    if isinstance(value, str | bytes):
+        return Attribute(text(value))
+    array = np.asarray(value)
+    if array.dtype.kind in "biuf" and array.itemsize <= 8:
+        return Attribute(array.tolist(), array.dtype.name)
+    items = array.reshape(-1).tolist()
+    if array.dtype.kind in "SO" and all(isinstance(item, str | bytes) for item in items):
+        return Attribute(np.array([text(i) for i in items], object).reshape(array.shape).tolist())
+    return None
+
+
+def can_hold(name: str, value: Any) -> bool:
+    strings = [name, *(value if isinstance(value, list) else [value])]
+    texts = [item for item in strings if isinstance(item, str)]
+    fits = 0 < len(name) < 16_000 and not any("\0" in item for item in texts)
+    return fits and is_unicode(name + as_text(value))
+
+
+def to_attribute(value: Any, dtype: str | None) -> Any:
+    """Numbers, strings and regular lists of either keep their type; the rest becomes JSON text."""
+    if value is None:
+        return h5py.Empty("float32")
+    if isinstance(value, str):
+        return value
+    if dtype:
+        return np.array(value, dtype)
+    cells = np.array(value, object)
+    kinds = {type(cell) for cell in cells.reshape(-1)}
+    if kinds == {str} and cells.ndim == 1:
+        return cells.astype(h5py.string_dtype())
+    if len(kinds) == 1 and kinds <= {bool, int, float}:
+        numbers = np.array(value)
+        if numbers.dtype.kind in ("f" if kinds == {float} else "biu"):
+            return numbers
+    return as_text(value)

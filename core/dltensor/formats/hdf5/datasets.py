@@ -1,0 +1,144 @@
+"""Datasets as arrays: plain byte ranges where possible, and through the library otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+import sys
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5g, h5p, h5s, h5t, h5z
+
+from dltensor.arrays.base import Array, Grid, Scratch
+from dltensor.arrays.stored import StoredArray
+from dltensor.files.source import Source
+from dltensor.formats.hdf5.attributes import LIBRARY_ERRORS
+from dltensor.formats.hdf5.types import Element, element_of
+from dltensor.kernels.bits import swap_bytes
+from dltensor.model.box import Box, box_shape, view_of, whole
+from dltensor.model.errors import DamagedError, MissingPackageError, UnsupportedError, UsageError
+from dltensor.model.info import Shape, checked_shape
+from dltensor.model.lazy import NDArray
+
+
+class Datasets:
+    """The datasets of one file. Only the last one read is kept open: each has a large cache."""
+
+    def __init__(self, root: Any, source: Source) -> None:
+        self._root, self.source = root, source
+        self.lock = threading.Lock()
+        self._open: tuple[bytes, Any] | None = None
+
+    def array(self, dataset: Any, path: bytes, label: object) -> Array | str:
+        """The dataset's values, or words for why it is not a tensor."""
+        element, settings = element_of(dataset.get_type(), label), dataset.get_create_plist()
+        if dataset.shape is None:
+            return "dataset with no dataspace"
+        if isinstance(element, str):
+            return element
+        layout = settings.get_layout()
+        if layout == h5d.VIRTUAL or settings.get_external_count():
+            return "dataset stored in other files, which are not followed"
+        shape = checked_shape(dataset.shape + element.axes)
+        nbytes = math.prod(shape) * element.dtype.itemsize
+        # After a user block, a dataset that was never written claims an offset all the same.
+        is_written = layout == h5d.CONTIGUOUS and 0 < nbytes == dataset.get_storage_size()
+        if is_written and element.verbatim and (offset := dataset.get_offset()) is not None:
+            big_endian = element.big_endian
+            return StoredArray(self.source, offset, element.dtype, shape, big_endian=big_endian)
+        chunk = settings.get_chunk() + element.axes if layout == h5d.CHUNKED else None
+        return _LibraryArray(self, path, element, shape, chunk, address_of(dataset))
+
+    def opened(self, path: bytes, cache_nbytes: int) -> Any:
+        """Call with `lock` held."""
+        if not self._root.valid:
+            raise UsageError("the file has been closed", self.source.name)
+        if self._open is None or self._open[0] != path:
+            access = h5p.create(h5p.DATASET_ACCESS)
+            access.set_chunk_cache(521, cache_nbytes, 1.0)
+            self._open = path, h5d.open(self._root, path, access)
+            if _missing_filters(self._open[1]):
+                with contextlib.suppress(ImportError):
+                    importlib.import_module("hdf5plugin")  # which registers its filters
+        return self._open[1]
+
+
+def address_of(object_id: Any) -> Hashable:
+    """The same for every link to one object."""
+    address: Hashable = h5g.get_objinfo(object_id).objno
+    return address
+
+
+class _LibraryArray(Array):
+    __slots__ = ("_address", "_chunk", "_datasets", "_element", "_path")
+
+    def __init__(
+        self,
+        datasets: Datasets,
+        path: bytes,
+        element: Element,
+        shape: Shape,
+        chunk: Shape | None,
+        address: Hashable,
+    ) -> None:
+        super().__init__(element.dtype, shape)
+        self._datasets, self._path, self._element = datasets, path, element
+        self._chunk, self._address = chunk, address
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(chunk=self._chunk)
+
+    @property
+    def identity(self) -> Hashable | None:
+        return (self._datasets, self._address) if self.size else None
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        rank = len(box) - len(self._element.axes)
+        if box_shape(box[rank:]) != self._element.axes:  # the library reads only whole elements
+            elements = box[:rank] + whole(self._element.axes)
+            with scratch.array(box_shape(elements), self.dtype) as values:
+                self.read(elements, values, scratch)
+                out[...] = view_of(values, box, skip=rank)
+            return
+        with self._datasets.lock:
+            cache_nbytes = math.prod(self._chunk or ()) * self.dtype.itemsize
+            dataset = self._datasets.opened(self._path, cache_nbytes)
+            try:
+                self._read_elements(dataset, box[:rank], out)
+            except LIBRARY_ERRORS as error:
+                _explain_missing_filter(dataset, self._datasets.source.name)
+                raise DamagedError(f"damaged: {error}", self._datasets.source.name) from error
+        if self._element.big_endian and self._element.verbatim:
+            swap_bytes(out, self.dtype)
+
+    def _read_elements(self, dataset: Any, box: Box, out: NDArray) -> None:
+        in_file = in_memory = h5s.ALL
+        if box:
+            in_file, in_memory = dataset.get_space(), h5s.create_simple(box_shape(box))
+            in_file.select_hyperslab(tuple(axis.start for axis in box), box_shape(box))
+        verbatim = self._element.verbatim
+        as_type = dataset.get_type() if verbatim else h5t.py_create(np.dtype(self.dtype.name))
+        out.fill(0)  # the library leaves unwritten parts alone when the fill time is "never"
+        dataset.read(in_memory, in_file, out, as_type)
+
+
+def _missing_filters(dataset: Any) -> list[int]:
+    settings = dataset.get_create_plist()
+    numbers = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
+    return [number for number in numbers if not h5z.filter_avail(number)]
+
+
+def _explain_missing_filter(dataset: Any, path: str) -> None:
+    """A missing filter is no fault until a read fails, since writers may skip optional ones."""
+    for number in _missing_filters(dataset):
+        if sys.modules.get("hdf5plugin"):
+            raise UnsupportedError(f"HDF5 filter {number} is unknown, even to hdf5plugin", path)
+        raise MissingPackageError(
+            f"HDF5 filter {number} is not built in; for the common ones: pip install hdf5plugin",
+            path,
+        )

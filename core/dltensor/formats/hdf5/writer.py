@@ -1,0 +1,235 @@
+"""Writes HDF5: the library makes the structure, and our threads write or compress the data.
+
+The file format is left at its oldest version that can do the job, so that old readers open it.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5p, h5s
+
+from dltensor.arrays.base import Array, Grid, Move, Sink, Transfer
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.sinks import FileSink
+from dltensor.files.output import DiskFile
+from dltensor.files.source import SeekableFile
+from dltensor.formats import base
+from dltensor.formats.base import Origin, as_text
+from dltensor.formats.hdf5 import attributes
+from dltensor.formats.hdf5.types import ENCODINGS, LABEL, h5type_for, is_labelled
+from dltensor.kernels.bits import as_bytes
+from dltensor.model import limits
+from dltensor.model.box import Box, box_shape, relative, slab, tiles
+from dltensor.model.errors import CollisionError, DltError, UnsupportedError
+from dltensor.model.info import Change, Shape
+from dltensor.model.lazy import NDArray
+from dltensor.model.storage import DENSE
+
+# Fits the 1 MiB chunk cache that most readers have.
+_CHUNK_BYTES = 1 << 19
+_ALIGNMENT = {"alignment_threshold": 1 << 16, "alignment_interval": 4096}
+_BYTES_PER_OBJECT = 600
+_ORDERED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+
+
+class _ShieldedFile(SeekableFile):
+    """Keeps failures from the library, which cannot close a file after a failed write."""
+
+    def __init__(self, file: DiskFile) -> None:
+        self._file, self._length = file, 0
+        self._failure: DltError | None = None
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def length(self) -> int:
+        return self._length
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        self._file.read_into(self.position, view)
+        self.position += len(view)
+        return len(view)
+
+    def write(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        try:
+            self._file.write_at(self.position, view)
+        except DltError as failure:
+            self._failure = self._failure or failure
+        self.position += len(view)
+        self._length = max(self._length, self.position)
+        return len(view)
+
+    def truncate(self, size: int | None = None) -> int:
+        self._length = self.position if size is None else size
+        try:
+            self._file.truncate(self._length)
+        except DltError as failure:
+            self._failure = self._failure or failure
+        return self._length
+
+
+class _ChunkSink(Sink):
+    """Shuffles and deflates outside the library, whose one lock would allow only one thread."""
+
+    takes_turns = True
+
+    def __init__(self, writer: Writer, path: str, chunk: Shape, level: int) -> None:
+        self.grid = Grid(chunk=chunk)
+        self._writer, self._path, self._chunk, self._level = writer, path, chunk, level
+        self._dataset: Any = None
+
+    def encode(self, box: Box, values: NDArray) -> list[tuple[Shape, bytes]]:
+        encoded = []
+        for tile in tiles(box, self._chunk):
+            part = values[relative(tile, box)]
+            if part.shape != self._chunk:  # edge chunks are stored at full size
+                part = np.pad(part, [(0, n) for n in np.subtract(self._chunk, box_shape(tile))])
+            shuffled = as_bytes(np.ascontiguousarray(part)).reshape(-1, part.itemsize).T.copy()
+            corner = tuple(axis.start for axis in tile)
+            encoded.append((corner, zlib.compress(shuffled.data, self._level)))
+        return encoded
+
+    def write(self, box: Box, encoded: list[tuple[Shape, bytes]]) -> None:
+        if self._dataset is None:
+            self._dataset = h5d.open(self._writer.root.id, self._path.encode())
+        for corner, payload in encoded:
+            self._dataset.write_direct_chunk(corner, payload)
+        self._writer.shield.check()
+
+    def finish(self) -> None:
+        self._dataset.close()  # now, since the moment of closing decides where the index lands
+
+
+class Writer(base.Writer):
+    def lay_out(self) -> int:
+        entries = self.contents.entries
+        self._ties = find_ties(entries.values())
+        for name in entries:
+            self._check_name(name)
+        self._metadata = {}
+        for key, value in self.contents.metadata.items():
+            if attributes.can_hold(key, value):
+                self._metadata[key] = value
+            else:
+                message = f'dropped metadata "{key}": an HDF5 attribute cannot hold it'
+                self.changes.append(Change("dropped_metadata", message))
+        own = (entry for entry in entries.values() if entry.name not in self._ties)
+        arrays = (part for entry in own for part in entry.parts.values())
+        nbytes = sum(array.size * array.dtype.itemsize + _BYTES_PER_OBJECT for array in arrays)
+        return nbytes + len(as_text(self._metadata)) + 4096
+
+    def _check_name(self, name: str) -> None:
+        steps = name.split("/")
+        if "\0" in name or "" in steps or "." in steps:
+            hint = " 's|^/||'" if name.startswith("/") else ""
+            raise UnsupportedError(
+                f'a step of an HDF5 path cannot be empty, be "." or hold NUL; use --rename{hint}',
+                name=name,
+            )
+        limits.NESTING.check(len(steps))
+        if clash := self._tensor_above(name):
+            raise CollisionError(
+                f'HDF5 would need "{clash}" to be both a tensor and a group; '
+                "use --rename 's|/|.|'",
+                name=name,
+            )
+
+    def _tensor_above(self, path: str) -> str | None:
+        parents = (path[:at] for at, char in enumerate(path) if char == "/") if "/" in path else ()
+        return next((parent for parent in parents if parent in self.contents.entries), None)
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        self.shield = _ShieldedFile(file)
+        try:
+            # Tracked order keeps the tensors' order, and lifts the 64 KiB limit on attributes.
+            with h5py.File(self.shield, "w", track_order=True, **_ALIGNMENT) as self.root:
+                entries = self.contents.entries.values()
+                offsets = [offset for entry in entries for offset in self._create(entry)]
+                self._write_metadata()
+                self.root.flush()
+                self.shield.check()
+                if self.compression is None:
+                    file.reserve(self.shield.length())
+                move(self._transfers(file, iter(offsets)))
+        except attributes.LIBRARY_ERRORS:
+            self.shield.check()  # the library may have tripped over what could not be written
+            raise
+        self.shield.check()
+
+    def _group(self, path: str) -> Any:
+        if path and path not in self.root:
+            parent, _, name = path.rpartition("/")
+            return self._group(parent).create_group(name, track_order=True)
+        return self.root[path] if path else self.root
+
+    def _create(self, entry: Entry) -> Iterator[int]:
+        """Make an entry's datasets, giving the offset of each one's data."""
+        folder, _, name = entry.name.rpartition("/")
+        if entry.name in self._ties:
+            self._group(folder)[name] = self.root[self._ties[entry.name]]
+        elif entry.stype == DENSE:
+            yield self._dataset(self._group(folder), name, entry.data)
+        else:
+            group = self._group(entry.name)
+            group.attrs["encoding-type"] = ENCODINGS[entry.stype]
+            group.attrs["encoding-version"] = "0.1.0"
+            group.attrs["shape"] = np.array(entry.shape, np.int64)
+            yield from (self._dataset(group, role, part) for role, part in entry.parts.items())
+        self.shield.check()
+
+    def _dataset(self, group: Any, name: str, array: Array) -> int:
+        settings = h5p.create(h5p.DATASET_CREATE)
+        settings.set_obj_track_times(False)
+        settings.set_attr_creation_order(_ORDERED)
+        if self.compression and (chunk := _chunk_for(array)):
+            settings.set_chunk(chunk)
+            settings.set_shuffle()
+            settings.set_deflate(self.compression.level)
+        else:
+            settings.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+            settings.set_fill_time(h5d.FILL_TIME_NEVER)
+        link = h5p.create(h5p.LINK_CREATE)
+        link.set_char_encoding(h5py.h5t.CSET_UTF8)
+        space = h5s.create_simple(array.shape) if array.shape else h5s.create(h5s.SCALAR)
+        dataset = h5d.create(
+            group.id, name.encode(), h5type_for(array.dtype), space, dcpl=settings, lcpl=link
+        )
+        if is_labelled(array.dtype):
+            h5py.Dataset(dataset).attrs[LABEL] = array.dtype.name
+        return dataset.get_offset() or 0
+
+    def _write_metadata(self) -> None:
+        for key, value in self._metadata.items():
+            dtype, owner = self.contents.origins.get(key, Origin())
+            target, name = self.root, key
+            if owner is not None and not self._tensor_above(owner):
+                target = self.root[owner] if owner in self.root else self._group(owner)
+                name = key[len(owner) + 1 :]
+                if name in target.attrs:  # one of ours, or already written under a tied name
+                    target, name = self.root, key
+            target.attrs[name] = attributes.to_attribute(value, dtype)
+
+    def _transfers(self, file: DiskFile, offsets: Iterator[int]) -> Iterator[Transfer]:
+        for entry in self.contents.entries.values():
+            for role, part in () if entry.name in self._ties else entry.parts.items():
+                sink: Sink = FileSink(file, next(offsets), part)
+                if self.compression and (chunk := _chunk_for(part)):
+                    path = entry.name if entry.stype == DENSE else f"{entry.name}/{role}"
+                    sink = _ChunkSink(self, path, chunk, self.compression.level)
+                yield Transfer(entry.name, part, sink)
+
+
+def _chunk_for(array: Array) -> Shape:
+    """Evenly sized slabs, so that little padding is needed. Empty where chunks are not allowed."""
+    if not array.size:
+        return ()
+    sides = slab(array.shape, _CHUNK_BYTES // array.dtype.itemsize)
+    return tuple(-(-dim // -(-dim // side)) for dim, side in zip(array.shape, sides, strict=True))

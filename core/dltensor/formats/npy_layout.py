@@ -1,0 +1,106 @@
+"""One array in NumPy's layout, as both `.npy` files and `.npz` members hold it.
+
+The magic, a version, the header's length, a Python dict literal with `descr`, `fortran_order` and
+`shape`, then the data. Specification: the documentation of `numpy.lib.format`.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from typing import Any, NamedTuple
+
+from dltensor.arrays.base import Array
+from dltensor.arrays.stored import StoredArray
+from dltensor.arrays.views import Transposed
+from dltensor.files.source import Source
+from dltensor.model import limits
+from dltensor.model.dtype import BFLOAT16, DTYPES, NUMERIC, DType
+from dltensor.model.errors import DamagedError, UnknownFormatError, UnsupportedError
+from dltensor.model.info import Shape, checked_shape
+
+MAGIC = b"\x93NUMPY"
+
+_HEADER = limits.Limit("the npy header's size in bytes", 1 << 20)
+_LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
+_CODES = {t: f"{_LETTERS[t.kind]}{t.itemsize}" for t in NUMERIC if t.in_numpy}
+_DTYPE_OF = {code: dtype for dtype, code in _CODES.items()} | {t.name: t for t in NUMERIC}
+# What np.save and MXNet 2 write for types that numpy lacks. A true void starts with "|".
+_DISGUISED = {
+    "<V2": BFLOAT16,
+    "<b2": BFLOAT16,
+    "[('bfloat16', '<u2')]": BFLOAT16,
+    "<f1": DTYPES["float8_e5m2"],
+}
+_NOT_TENSORS = {
+    "O": "pickled objects",
+    "U": "strings",
+    "S": "strings",
+    "M": "dates",
+    "m": "time spans",
+    "V": "raw bytes of no stated type",
+    "f": "long doubles, whose layout depends on the machine",
+    "c": "long doubles, whose layout depends on the machine",
+}
+
+
+class Parsed(NamedTuple):
+    """An array and the offset at which it ends; or no array, and what kind of thing is there."""
+
+    array: Array | None
+    end: int = 0
+    kind: str = ""
+
+
+def data_start(source: Source, start: int = 0) -> tuple[int, int]:
+    """Where the header's text and the data begin."""
+    lead = source.read(start, 10)
+    if not lead.startswith(MAGIC):
+        raise UnknownFormatError(f"not an npy array: it starts with {lead!r}")
+    if lead[6] not in (1, 2, 3):
+        raise UnsupportedError(f"npy version {lead[6]}.{lead[7]} is unknown")
+    field = lead[8:] if lead[6] == 1 else source.read(start + 8, 4)
+    length = int.from_bytes(field, "little")
+    _HEADER.check(length)
+    return start + 8 + len(field), start + 8 + len(field) + length
+
+
+def parse(source: Source, start: int = 0) -> Parsed:
+    text_at, data_at = data_start(source, start)
+    descr, fortran_order, shape = _fields(source.read(text_at, data_at - text_at))
+    code = str(descr).lstrip("<>|=")
+    dtype = _DISGUISED.get(str(descr)) or _DTYPE_OF.get(code)
+    if dtype is None:
+        kind = _NOT_TENSORS.get(code[:1], f"unknown dtype {code[:40]}")
+        return Parsed(None, kind="records" if isinstance(descr, list) else kind)
+    transposed = fortran_order and len(shape) > 1
+    stored_shape = shape[::-1] if transposed else shape
+    stored = StoredArray(source, data_at, dtype, stored_shape, big_endian=str(descr)[0] == ">")
+    end = data_at + math.prod(shape) * dtype.itemsize
+    return Parsed(Transposed(stored) if transposed else stored, end)
+
+
+def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
+    # Only the names of record fields can be outside ASCII, and those are not used.
+    text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", raw.decode("latin-1"))  # Python 2 wrote (2L,)
+    try:
+        header = ast.literal_eval(text.strip())
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        header = None
+    match header:
+        case {"descr": str() | list() as descr, "fortran_order": bool(order), "shape": [*dims]}:
+            return descr, order, checked_shape(dims)
+    raise DamagedError(f"damaged npy header: {text.strip()[:80]!r}")
+
+
+def header_for(dtype: DType, shape: Shape) -> bytes:
+    """Types that numpy lacks go by name, which `np.load` knows once ml_dtypes is imported."""
+    order = "|" if dtype.itemsize == 1 else "<"
+    return header(order + _CODES[dtype] if dtype.in_numpy else dtype.name, shape)
+
+
+def header(descr: str, shape: Shape) -> bytes:
+    text = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape!r}, }}"
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return MAGIC + b"\x01\x00" + len(text).to_bytes(2, "little") + text.encode()

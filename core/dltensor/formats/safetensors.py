@@ -1,0 +1,189 @@
+"""safetensors: a u64 length, that many bytes of JSON, then the data with no gaps.
+
+The JSON maps each name to `{"dtype", "shape", "data_offsets"}`, with offsets counted from the end
+of the header, and `__metadata__` to a map of strings.
+Specification: https://github.com/huggingface/safetensors#format
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dltensor.arrays.base import Move, Transfer
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sinks import FileSink, PackedFileSink
+from dltensor.arrays.stored import StoredArray
+from dltensor.files.output import DiskFile
+from dltensor.files.source import Source
+from dltensor.formats import base
+from dltensor.formats.base import Contents, Input, as_text, check_nesting, is_unicode, parse_json
+from dltensor.model import limits
+from dltensor.model.dtype import DTYPES
+from dltensor.model.errors import (
+    DamagedError,
+    DltError,
+    UnknownFormatError,
+    UnsupportedError,
+)
+from dltensor.model.info import Change, Other, checked_shape, shape_text
+
+_METADATA = "__metadata__"
+_OFFICIAL_HEADER = limits.Limit("the safetensors header's size in bytes", 100_000_000)
+
+_DTYPE_OF = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
+    "F4": "float4_e2m1fn",
+}
+_CODE_OF = {name: code for code, name in _DTYPE_OF.items()}
+
+
+class _Record(NamedTuple):
+    """A header entry. Parsed JSON would take four times the memory."""
+
+    code: str
+    shape: tuple[Any, ...]
+    begin: int
+    end: int
+
+
+def _compact(fields: dict[str, Any]) -> Any:
+    match fields:
+        case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
+            return _Record(code, tuple(shape), begin, end)
+    return fields
+
+
+def read(file: Input) -> Contents:
+    source = file.source
+    length = int.from_bytes(source.read(0, 8, "the header's length"), "little")
+    if file.head[8:].lstrip()[:1] not in (b"{", b""):
+        raise UnknownFormatError(f"not a safetensors file: it starts with {file.head[:12]!r}")
+    limits.HEADER_BYTES.check(length)
+    header = parse_json(source.read(8, length), "the header", object_hook=_compact)
+    if not isinstance(header, dict):
+        raise DamagedError("damaged: the header is not a JSON object")
+    metadata = header.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict):
+        raise DamagedError(f"damaged: {_METADATA} is not a JSON object")
+    check_nesting(metadata)
+    limits.TENSORS.check(len(header))
+    _check_ranges(header, source, 8 + length)
+
+    contents = Contents(metadata=metadata)
+    for name, record in header.items():
+        if record.code not in _DTYPE_OF:
+            contents.others.append(Other(name, f"tensor of unknown dtype {record.code}"))
+            continue
+        try:
+            contents.add(Entry.dense(name, _array(record, source, 8 + length)))
+        except DltError as error:
+            raise error.locate(name=name) from None
+    return contents
+
+
+def _check_ranges(header: dict[str, Any], source: Source, start: int) -> None:
+    """The ranges must tile the data exactly. Anything else means that bytes have shifted."""
+    for name, record in header.items():
+        if not isinstance(record, _Record) or not 0 <= record.begin <= record.end < 1 << 64:
+            raise DamagedError("damaged: it needs a dtype, a shape and two offsets", name=name)
+    end = max((record.end for record in header.values()), default=0)
+    source.require(start + end, "the data")
+    if start + end < source.size:
+        extra = source.size - start - end
+        raise DamagedError(
+            f"damaged: {extra:,} bytes follow the last tensor; a download may have been appended"
+        )
+    previous = (0, 0)
+    for name in sorted(header, key=lambda name: header[name].begin):
+        span = header[name][2:]
+        if span[0] == span[1] or span == previous:  # empty, or tied
+            continue
+        if span[0] != previous[1]:
+            raise DamagedError(
+                f"damaged: its data starts at {span[0]:,}, but the tensor before it ends at "
+                f"{previous[1]:,}",
+                name=name,
+            )
+        previous = span
+
+
+def _array(record: _Record, source: Source, start: int) -> StoredArray:
+    dtype, shape = DTYPES[_DTYPE_OF[record.code]], checked_shape(record.shape)
+    bits = dtype.bits
+    for dim in shape:
+        bits *= dim
+    if bits != (record.end - record.begin) * 8:
+        raise DamagedError(
+            f"damaged: {shape_text(shape)} of {dtype} needs {bits / 8:,.12g} bytes, "
+            f"but its range has {record.end - record.begin:,}"
+        )
+    return StoredArray(source, start + record.begin, dtype, shape, packed=True)
+
+
+class Writer(base.Writer):
+    def lay_out(self) -> int:
+        # Widest first, as the official writer has it: every tensor then starts aligned.
+        self._entries = sorted(self.contents.entries.values(), key=lambda e: -e.dtype.bits)
+        metadata = json.dumps(self._metadata(), ensure_ascii=False, separators=(",", ":"))
+        header = bytearray(f'{{"{_METADATA}":{metadata}'.encode())
+        end = 0
+        for entry in self._entries:
+            _check_writable(entry)
+            begin, end = end, end + entry.data.nbytes
+            header += (
+                f",{json.dumps(entry.name, ensure_ascii=False)}:"
+                f'{{"dtype":"{_CODE_OF[entry.dtype.name]}",'
+                f'"shape":[{",".join(map(str, entry.shape))}],"data_offsets":[{begin},{end}]}}'
+            ).encode()
+        header += b"}" + b" " * (-(len(header) + 1) % 8)
+        _OFFICIAL_HEADER.check(len(header))
+        self._header = header
+        return 8 + len(header) + end
+
+    def _metadata(self) -> dict[str, str]:
+        metadata = {"format": "pt"}  # transformers 4 refuses a file that does not say
+        for key, value in self.contents.metadata.items():
+            if is_unicode(key + (text := as_text(value))):
+                metadata[key] = text
+            else:
+                message = f'dropped metadata "{key}": it is not valid Unicode'
+                self.changes.append(Change("dropped_metadata", message))
+        return metadata
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        file.reserve(self.nbytes)
+        file.write_at(0, len(self._header).to_bytes(8, "little"))
+        file.write_at(8, self._header)
+        move(self._transfers(file))
+
+    def _transfers(self, file: DiskFile) -> Iterator[Transfer]:
+        offset = 8 + len(self._header)
+        for entry in self._entries:
+            sink = PackedFileSink if entry.dtype.bits < 8 else FileSink
+            yield Transfer(entry.name, entry.data, sink(file, offset, entry.data))
+            offset += entry.data.nbytes
+
+
+def _check_writable(entry: Entry) -> None:
+    if entry.name == _METADATA:
+        raise UnsupportedError("safetensors reserves this name; use --rename", name=entry.name)
+    if entry.data.size * entry.dtype.bits % 8:
+        raise UnsupportedError(
+            f"safetensors needs whole bytes, which {entry.data.size:,} values of {entry.dtype} "
+            "do not fill; widen them with --cast",
+            name=entry.name,
+        )

@@ -1,0 +1,83 @@
+/* The Python face of the optional kernels: stable ABI, plain buffers, the GIL released. */
+#include <Python.h>
+
+#include "_casts.h"
+
+#ifdef HAVE_AVX2_LOOPS
+#define LOOPS(pair) portable_##pair, avx2_##pair
+#else
+#define LOOPS(pair) portable_##pair, NULL
+static int cpu_has_avx2(void) { return 0; }
+#endif
+
+typedef struct {
+    const char *source, *target;
+    Py_ssize_t source_width, target_width;
+    CastLoop portable, avx2;
+} Cast;
+
+static const Cast CASTS[] = {
+    {"float32", "float16", 4, 2, LOOPS(f32_f16)},
+    {"float32", "bfloat16", 4, 2, LOOPS(f32_bf16)},
+    {"float16", "float32", 2, 4, LOOPS(f16_f32)},
+    {"float16", "bfloat16", 2, 2, LOOPS(f16_bf16)},
+    {"bfloat16", "float32", 2, 4, LOOPS(bf16_f32)},
+    {"bfloat16", "float16", 2, 2, LOOPS(bf16_f16)},
+};
+
+static int has_avx2;
+
+static const Cast *find_cast(const char *source, const char *target) {
+    for (size_t i = 0; i < sizeof CASTS / sizeof *CASTS; i++)
+        if (!strcmp(CASTS[i].source, source) && !strcmp(CASTS[i].target, target)) return &CASTS[i];
+    return NULL;
+}
+
+static PyObject *cast(PyObject *module, PyObject *args) {
+    const char *source_name, *target_name;
+    Py_buffer source, target;
+    int use_avx2;
+    PyObject *result = NULL;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "ssy*w*p", &source_name, &target_name, &source, &target, &use_avx2))
+        return NULL;
+
+    const Cast *found = find_cast(source_name, target_name);
+    if (!found) {
+        PyErr_Format(PyExc_ValueError, "no loop from %s to %s", source_name, target_name);
+    } else if (source.len % found->source_width ||
+               source.len / found->source_width * found->target_width != target.len) {
+        PyErr_SetString(PyExc_ValueError, "the buffers hold different numbers of values");
+    } else {
+        CastLoop loop = use_avx2 && has_avx2 ? found->avx2 : found->portable;
+        size_t count = (size_t)(source.len / found->source_width);
+        Tally tally = {0, 0};
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t done = 0; done < count; done += MAX_RUN)
+            loop((const char *)source.buf + done * found->source_width,
+                 (char *)target.buf + done * found->target_width,
+                 count - done < MAX_RUN ? count - done : MAX_RUN, &tally);
+        Py_END_ALLOW_THREADS
+        result = Py_BuildValue("KK", (unsigned long long)tally.overflow,
+                               (unsigned long long)tally.underflow);
+    }
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    return result;
+}
+
+static PyMethodDef METHODS[] = {
+    {"cast", cast, METH_VARARGS, "Cast one buffer into another; return (overflow, underflow)."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef MODULE = {
+    PyModuleDef_HEAD_INIT, "_native", NULL, -1, METHODS, NULL, NULL, NULL, NULL,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&MODULE);
+    has_avx2 = cpu_has_avx2();
+    if (module && PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2) < 0) Py_CLEAR(module);
+    return module;
+}

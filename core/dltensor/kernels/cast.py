@@ -1,0 +1,189 @@
+"""Casts between any two numeric dtypes, on arrays of carriers.
+
+`_reference` defines the result. Lookup tables and the C loops are faster ways to the same bits,
+NaN payloads aside.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal, NamedTuple, get_args
+
+from dltensor.kernels import native
+from dltensor.kernels.numbers import decode, range_of, round_to_float
+from dltensor.model.dtype import BFLOAT16, COMPLEX_HALVES, FLOAT16, FLOAT32, NUMERIC, DType
+from dltensor.model.errors import CastOverflowError, UnsupportedError, UsageError
+from dltensor.model.lazy import NDArray, np
+
+Overflow = Literal["error", "saturate", "allow"]
+
+_NATIVE_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
+# numpy makes a temporary for each step; at this length they all stay in cache.
+_STEP = 1 << 15
+
+
+class Tally(NamedTuple):
+    """How many values did not fit, and how many non-zero ones became zero."""
+
+    overflow: int = 0
+    underflow: int = 0
+
+    def plus(self, other: Tally) -> Tally:
+        return Tally(self.overflow + other.overflow, self.underflow + other.underflow)
+
+
+class _Outcome(NamedTuple):
+    carried: NDArray
+    overflow: NDArray
+    underflow: NDArray
+
+
+def parse_overflow(word: str) -> Overflow:
+    choices: tuple[Overflow, ...] = get_args(Overflow)
+    if word not in choices:
+        raise UsageError(f'--overflow is "{word}"; choose from {", ".join(choices)}')
+    return choices[choices.index(word)]
+
+
+class Caster:
+    """One pair of dtypes and one overflow rule. Holds no state, so threads may share it."""
+
+    __slots__ = ("_kernels", "overflow", "source", "target")
+
+    def __init__(
+        self, source: DType, target: DType, overflow: Overflow = "error", kernels: str | None = None
+    ) -> None:
+        if source not in NUMERIC or target not in NUMERIC:
+            raise UnsupportedError(f"cannot cast {source} to {target}")
+        self.source, self.target, self.overflow = source, target, overflow
+        has_loop = source != target and source in _NATIVE_TYPES and target in _NATIVE_TYPES
+        self._kernels = (kernels or native.chosen()) if has_loop else "numpy"
+
+    def __call__(self, values: NDArray, out: NDArray) -> Tally:
+        """Cast `values` into `out`, which must be C-contiguous and of the same size."""
+        assert out.flags.c_contiguous
+        values, out = np.ascontiguousarray(values).reshape(-1), out.reshape(-1)
+        if self._kernels != "numpy":
+            from dltensor.kernels import _native
+
+            names = self.source.name, self.target.name
+            tally = Tally(*_native.cast(*names, values, out, self._kernels == "avx2"))
+            if not tally.overflow or self.overflow == "allow":
+                return tally
+            # Otherwise go again in numpy, which can clamp the culprits or point at one.
+        tally = Tally()
+        for start in range(0, len(values), _STEP):
+            part = slice(start, start + _STEP)
+            tally = tally.plus(self._in_numpy(values[part], out[part]))
+        return tally
+
+    def _in_numpy(self, values: NDArray, out: NDArray) -> Tally:
+        saturate = self.overflow == "saturate"
+        if self.source.itemsize <= 2:
+            table = _table(self.source, self.target, saturate)
+            patterns = values.view(f"u{self.source.itemsize}").astype(np.intp)
+            np.take(table.carried, patterns, out=out, mode="wrap")
+            overflow, underflow = (
+                np.take(flags, patterns, mode="wrap") if len(flags) else flags
+                for flags in (table.overflow, table.underflow)
+            )
+        else:
+            out[:], overflow, underflow = _reference(values, self.source, self.target, saturate)
+        tally = Tally(int(np.count_nonzero(overflow)), int(np.count_nonzero(underflow)))
+        if tally.overflow and self.overflow == "error":
+            raise self._refusal(values[overflow][:1])
+        return tally
+
+    def _refusal(self, culprit: NDArray) -> CastOverflowError:
+        halves = _halves(culprit, self.source)
+        with np.errstate(all="ignore"):
+            parts = [decode(half, _real_type(self.source))[0] for half in halves]
+        shown = f"{complex(*parts):.9g}" if len(parts) == 2 else str(parts[0])
+        if len(parts) == 2 and parts[1] != 0 and self.target.kind != "complex":
+            return CastOverflowError(
+                f"{shown} would lose its imaginary part in {self.target}; "
+                "--overflow allow keeps the real part"
+            )
+        low, high = range_of(_real_type(self.target))[:2]
+        span = f"{low} to {high}" if self.target.is_integer else f"{low:.6g} to {high:.6g}"
+        return CastOverflowError(
+            f"{shown} does not fit {self.target} ({span}); "
+            "choose a wider dtype, or pass --overflow saturate or --overflow allow"
+        )
+
+
+@functools.lru_cache(maxsize=32)
+def _table(source: DType, target: DType, saturate: bool) -> _Outcome:
+    """The outcome for every bit pattern. Flags that are never set are left empty."""
+    patterns = np.arange(1 << 8 * source.itemsize).astype(f"u{source.itemsize}")
+    if source.bits < 8:
+        patterns &= (1 << source.bits) - 1
+    carried, *flags = _reference(patterns.view(source.carrier), source, target, saturate)
+    return _Outcome(carried, *(flag if flag.any() else flag[:0] for flag in flags))
+
+
+def _real_type(dtype: DType) -> DType:
+    return COMPLEX_HALVES.get(dtype, dtype)
+
+
+def _halves(carried: NDArray, dtype: DType) -> list[NDArray]:
+    """The real part and, for a complex type, the imaginary part."""
+    if dtype.kind != "complex":
+        return [carried]
+    pairs = carried.view(COMPLEX_HALVES[dtype].carrier)
+    return [pairs[0::2], pairs[1::2]]
+
+
+def _reference(carried: NDArray, source: DType, target: DType, saturate: bool) -> _Outcome:
+    with np.errstate(all="ignore"):
+        parts = [decode(half, _real_type(source)) for half in _halves(carried, source)]
+        if target.kind == "bool":
+            never = np.zeros(len(carried), bool)
+            return _Outcome(np.any([part != 0 for part in parts], axis=0), never, never)
+        convert = _to_integer if target.is_integer else _to_float
+        real = convert(parts[0], _real_type(target), saturate)
+        if target.kind != "complex":
+            lost = real.overflow if len(parts) == 1 else real.overflow | (parts[1] != 0)
+            return real._replace(overflow=lost)
+        imaginary = parts[1] if len(parts) == 2 else np.zeros_like(parts[0])
+        imag = convert(imaginary, _real_type(target), saturate)
+    pairs = np.stack([real.carried, imag.carried], axis=-1).reshape(-1).view(target.carrier)
+    return _Outcome(pairs, real.overflow | imag.overflow, real.underflow | imag.underflow)
+
+
+def _to_float(values: NDArray, target: DType, saturate: bool) -> _Outcome:
+    span = range_of(target)
+    carried = round_to_float(values, target)
+    result = decode(carried, target)
+    if span.rounds_past is not None:
+        overflow = ~(np.abs(values.astype(np.float64)) < span.rounds_past)
+    else:
+        overflow = ~np.isfinite(result)
+        if overflow.any():
+            overflow &= np.isfinite(values) if span.has_inf else ~np.isnan(values)
+    if saturate and overflow.any():
+        culprits = np.nan_to_num(values[overflow].astype(np.float64))
+        carried[overflow] = round_to_float(np.clip(culprits, span.low, span.high), target)
+    return _Outcome(carried, overflow, (result == 0) & (values != 0) & ~overflow)
+
+
+def _to_integer(values: NDArray, target: DType, saturate: bool) -> _Outcome:
+    low, high = map(int, range_of(target)[:2])
+    container = np.dtype(f"{target.kind}{max(target.bits, 8)}")
+    if values.dtype.kind == "f":
+        truncated = np.trunc(values)
+        # `high` may have no exact float; `high + 1` is a power of two, and has.
+        above, below = truncated >= float(high + 1), truncated < float(low)
+        overflow = above | below | np.isnan(values)
+        result = np.where(overflow, 0, truncated).astype(container)
+        underflow = (truncated == 0) & (values != 0)
+        saturate = True  # C leaves the alternative undefined, and processors disagree on it
+    else:
+        above, below = values > high, values < low
+        overflow, underflow = above | below, np.zeros(len(values), bool)
+        result = values.astype(container)
+    if saturate:
+        result[above], result[below] = high, low
+    if target.bits < 8:
+        result = result.view(np.uint8) & ((1 << target.bits) - 1)
+    return _Outcome(result, overflow, underflow)

@@ -1,0 +1,104 @@
+"""Index arithmetic on boxes: N-d rectangles, given as one step-less slice for each axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from dltensor.model.info import Shape
+from dltensor.model.lazy import NDArray
+
+Box: TypeAlias = tuple[slice, ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(slice(0, dim) for dim in shape)
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(axis.stop - axis.start for axis in box)
+
+
+def relative(box: Box, outer: Box) -> Box:
+    """`box` counted from the corner of `outer`."""
+    return tuple(
+        slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
+    )
+
+
+def view_of(array: NDArray, box: Box, skip: int = 0) -> NDArray:
+    """A view even at rank 0. The first `skip` axes are taken whole."""
+    index: Any = (*[slice(None)] * skip, *box[skip:], ...)
+    view: NDArray = array[index]
+    return view
+
+
+def c_strides(shape: Shape) -> Shape:
+    """Strides in items of a compact array whose last axis varies fastest."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def tiles(box: Box, tile: Shape, order: Sequence[int] | None = None) -> Iterator[Box]:
+    """Cut `box` into tiles. `order` lists the axes from slowest to fastest; C order by default."""
+    if any(axis.start >= axis.stop for axis in box):
+        return
+    fastest_first = list(range(len(box)) if order is None else order)[::-1]
+    first = [slice(a.start, min(a.start + n, a.stop)) for a, n in zip(box, tile, strict=True)]
+    current = list(first)
+    while True:
+        yield tuple(current)
+        for axis in fastest_first:
+            start, end = current[axis].stop, box[axis].stop
+            if start < end:
+                current[axis] = slice(start, min(start + tile[axis], end))
+                break
+            current[axis] = first[axis]
+        else:
+            return
+
+
+def tile_count(shape: Shape, tile: Shape) -> int:
+    return math.prod(-(-dim // n) for dim, n in zip(shape, tile, strict=True))
+
+
+def slab(shape: Shape, items: int, order: Sequence[int] | None = None) -> Shape:
+    """The largest tile of at most `items` that is one unbroken run in the given order."""
+    tile = [1] * len(shape)
+    for axis in reversed(range(len(shape)) if order is None else order):
+        tile[axis] = max(1, min(shape[axis], items))
+        items //= max(shape[axis], 1)
+    return tuple(tile)
+
+
+class Runs(NamedTuple):
+    """The unbroken stretches that a box makes in a C-order array, counted in items.
+
+    Each is `length` long, and spans `axis` and the axes after it.
+    """
+
+    axis: int
+    length: int
+    starts: Sequence[int]
+
+
+def runs(box: Box, shape: Shape) -> Runs:
+    if not box:
+        return Runs(0, 1, (0,))
+    axis, inner = len(shape) - 1, 1
+    while axis and box[axis].stop - box[axis].start == shape[axis]:
+        inner *= shape[axis]
+        axis -= 1
+    starts: Sequence[int] = (box[axis].start * inner,)
+    stride = inner * shape[axis]
+    for outer in range(axis - 1, -1, -1):
+        first, end = box[outer].start * stride, box[outer].stop * stride
+        if len(starts) == 1:
+            starts = range(starts[0] + first, starts[0] + end, stride)
+        else:
+            starts = [step + start for step in range(first, end, stride) for start in starts]
+        stride *= shape[outer]
+    return Runs(axis, (box[axis].stop - box[axis].start) * inner, starts)

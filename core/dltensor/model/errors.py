@@ -1,0 +1,125 @@
+"""Every error that the library raises on purpose. `kind` is the word that JSON output uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar, Self
+
+
+class DltError(Exception):
+    """The root. Reads as `path: "tensor": detail`, less the parts that are not known."""
+
+    kind: ClassVar[str] = "internal"
+
+    def __init__(self, detail: str, path: str | None = None, name: str | None = None) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.path = path
+        self.name = name
+
+    def locate(self, path: str | None = None, name: str | None = None) -> Self:
+        """Add the file or tensor, unless code nearer to the fault has already named it."""
+        if self.path is None:
+            self.path = path
+        if self.name is None:
+            self.name = name
+        return self
+
+    def __str__(self) -> str:
+        tensor = None if self.name is None else f'"{self.name}"'
+        return ": ".join(part for part in (self.path, tensor, self.detail) if part is not None)
+
+
+class UsageError(DltError, ValueError):
+    """The request itself is malformed or contradictory."""
+
+    kind = "usage"
+
+
+class NotFoundError(DltError, KeyError):
+    """A file, shard or tensor does not exist."""
+
+    kind = "not_found"
+
+
+class UnknownFormatError(DltError):
+    """The content is not a tensor file that we know."""
+
+    kind = "unknown_format"
+
+
+class TruncatedError(DltError):
+    """The file ends before its own header says it should."""
+
+    kind = "truncated"
+
+
+class DamagedError(DltError):
+    """The file contradicts itself or fails a checksum."""
+
+    kind = "damaged"
+
+
+class UnsupportedError(DltError):
+    """The request is sound, but a format or device cannot do it without loss."""
+
+    kind = "unsupported"
+
+
+class LimitError(DltError):
+    """One of the limits in `limits.py`, or the size of a memory, would be passed."""
+
+    kind = "limit"
+
+
+class MissingPackageError(DltError, ImportError):
+    """An optional package is needed."""
+
+    kind = "missing_package"
+
+
+class CollisionError(DltError):
+    """Two tensors would end up under one name."""
+
+    kind = "collision"
+
+
+class CastOverflowError(DltError, OverflowError):
+    """A value does not fit the dtype that was asked for."""
+
+    kind = "overflow"
+
+
+class ExistsError(DltError):
+    """The output is already there."""
+
+    kind = "exists"
+
+
+class IoError(DltError):
+    """The operating system refused a read or a write."""
+
+    kind = "io"
+
+
+class DeviceError(DltError):
+    """A device is absent, full, or failed."""
+
+    kind = "device"
+
+
+@contextmanager
+def located(path: str | None = None, name: str | None = None) -> Iterator[None]:
+    """Name the file or tensor in any of our errors that passes through."""
+    try:
+        yield
+    except DltError as error:
+        error.locate(path, name)
+        raise
+
+
+def from_os_error(error: OSError, doing: str, path: str) -> DltError:
+    """Our error for a failed system call; `doing` is a verb such as "read"."""
+    reason = error.strerror or str(error)
+    return IoError(f"cannot {doing}: {reason[:1].lower()}{reason[1:]}", path)

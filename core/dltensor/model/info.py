@@ -1,0 +1,101 @@
+"""Plain records that describe tensors and what happens to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from dltensor.model import limits
+from dltensor.model.dtype import DType
+from dltensor.model.errors import DamagedError
+from dltensor.model.storage import DENSE, StorageType
+
+Shape: TypeAlias = tuple[int, ...]
+# Values are what JSON can hold, and non-finite floats.
+Metadata: TypeAlias = dict[str, Any]
+ChangeKind = Literal[
+    "cast",
+    "not_cast",
+    "underflow",
+    "overflow",
+    "dequantized",
+    "stype",
+    "untied",
+    "renamed",
+    "dropped_entry",
+    "dropped_metadata",
+    "compatibility",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What a header says of one tensor.
+
+    `nbytes` is the size as stored, before compression: packed for sub-byte and block types,
+    values plus indices for sparse. `stored` counts the values that a sparse tensor keeps.
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    stype: StorageType = DENSE
+    stored: int | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of values in the dense form."""
+        return math.prod(self.shape)
+
+    @property
+    def dense_nbytes(self) -> int:
+        return self.dtype.nbytes(self.size)
+
+    def to_json(self) -> dict[str, Any]:
+        record = {
+            "name": self.name,
+            "dtype": self.dtype.name,
+            "shape": list(self.shape),
+            "stype": self.stype.value,
+            "nbytes": self.nbytes,
+        }
+        return record if self.stored is None else record | {"stored": self.stored}
+
+
+class Other(NamedTuple):
+    """An entry of a file that is not a numeric tensor."""
+
+    name: str
+    kind: str
+
+
+class Change(NamedTuple):
+    """One way in which an output differs from its input.
+
+    `name` is the tensor, if there is one. Where values were counted, `values` is their number,
+    and the message ends with it, after a colon.
+    """
+
+    kind: ChangeKind
+    message: str
+    name: str | None = None
+    values: int | None = None
+
+
+def checked_shape(dims: Iterable[object]) -> Shape:
+    """A shape read from a file, which may hold anything."""
+    found = tuple(dims)
+    limits.RANK.check(len(found))
+    shape = tuple(dim for dim in found if type(dim) is int and dim >= 0)
+    if len(shape) != len(found):
+        raise DamagedError(f"{str(list(found))[:80]} is not a shape")
+    if (span := math.prod(filter(None, shape))) > limits.VALUES.most:
+        limits.VALUES.check(min(span, 10**30))  # longer numbers cannot be printed
+    return shape
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) if shape else "scalar"

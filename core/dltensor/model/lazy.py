@@ -1,0 +1,43 @@
+"""Imports that wait until they are used.
+
+Listing a file must not pay for numpy, which takes as long to import as the rest of the program.
+Modules on that path write `from dltensor.model.lazy import np` and use it as usual.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dltensor.model.errors import MissingPackageError
+
+__all__ = ["NDArray", "np", "require"]
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._module_name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        value = getattr(importlib.import_module(self._module_name), attribute)
+        setattr(self, attribute, value)
+        return value
+
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+else:
+    np = _LazyModule("numpy")
+    NDArray = Any
+
+
+def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
+    """Import an optional package, or say what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module
+        raise MissingPackageError(f"{purpose} needs {package}: pip install {package}") from error

@@ -1,0 +1,27 @@
+"""What no real file needs and a damaged one may ask for. Each is refused at once, by name."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from dltensor.model.errors import LimitError
+
+
+class Limit(NamedTuple):
+    what: str
+    most: int
+
+    def check(self, value: int) -> None:
+        if value > self.most:
+            raise LimitError(f"{self.what} is {value:,}, over the limit of {self.most:,}")
+
+
+HEADER_BYTES = Limit("the header size in bytes", 256 << 20)
+TENSORS = Limit("the tensor count", 2_000_000)
+RANK = Limit("the rank", 64)
+NESTING = Limit("the nesting depth", 200)
+# Offsets are signed 64-bit numbers, and the widest value takes 16 bytes.
+VALUES = Limit("the number of values that the shape spans", (1 << 59) - 1)
+
+DENSIFY_UNASKED_BYTES = 1 << 30
+HASH_DENSE_BYTES = 64 << 30

@@ -1,0 +1,41 @@
+"""Sizes and counts as people write them. MB is 10^6 and MiB is 2^20, both ways."""
+
+from __future__ import annotations
+
+_BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+def size_text(nbytes: float) -> str:
+    """Three significant digits in binary units: `86.6 MiB`."""
+    power = 0
+    while nbytes >= 1000 and power < len(_BINARY_UNITS) - 1:
+        nbytes, power = nbytes / 1024, power + 1
+    return f"{figure(nbytes)} {_BINARY_UNITS[power]}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or the whole number where that has more."""
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def few(words: list[str], most: int = 3) -> str:
+    """The first words of a list, and how many follow."""
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def duration_text(nanoseconds: float) -> str:
+    for unit, scale in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
+        if nanoseconds >= scale * 0.9995:
+            return f"{figure(nanoseconds / scale)} {unit}"
+    return f"{figure(nanoseconds)} ns"
+
+
+def rate_text(bytes_per_second: float) -> str:
+    if bytes_per_second < 1e8:
+        return f"{figure(bytes_per_second / 1e6)} MB/s"
+    return f"{figure(bytes_per_second / 1e9)} GB/s"

@@ -1,0 +1,138 @@
+"""The edits that a user can ask for on the way: select, rename, cast, and storage type."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sparse import canonical_in_memory, is_canonical
+from dltensor.arrays.views import Cast
+from dltensor.kernels import sparse
+from dltensor.kernels.cast import Caster, Overflow
+from dltensor.model.dtype import DType
+from dltensor.model.errors import CollisionError, UnsupportedError, UsageError, located
+from dltensor.model.info import Change, ChangeKind
+from dltensor.model.storage import DENSE, StorageType
+from dltensor.model.units import few
+from dltensor.ops.layouts import with_storage_type
+from dltensor.ops.selection import Patterns, Rename, matching, select
+
+# The kinds of tensor that `--dtype` casts, by the kind that it names.
+_INTEGERS = ("int", "uint")
+_REACH = {"float": ("float", "block"), "int": _INTEGERS, "uint": _INTEGERS}
+
+
+@dataclass(frozen=True)
+class Edits:
+    include: Patterns = ()
+    exclude: Patterns = ()
+    renames: tuple[Rename, ...] = ()
+    dtype: DType | None = None
+    casts: Mapping[str, DType] = field(default_factory=dict)
+    overflow: Overflow = "error"
+    stype: StorageType | None = None
+
+
+class Step(NamedTuple):
+    """One tensor, as it is and as it will be."""
+
+    source: Entry
+    result: Entry
+
+
+class Edited:
+    """Entries with the edits applied. Casts happen, and are counted, as the values are read."""
+
+    def __init__(self, entries: Mapping[str, Entry], edits: Edits) -> None:
+        self.changes: list[Change] = []
+        self._edits = edits
+        self._casts: list[tuple[str, Cast]] = []
+        chosen = select(entries, edits.include, edits.exclude)
+        dtypes = self._dtypes(chosen)
+        self.steps = [
+            Step(entry, self._laid_out(self._cast(entry, name, dtypes.get(entry.name))))
+            for entry, name in zip(chosen, self._names(chosen), strict=True)
+        ]
+
+    def losses(self) -> Iterator[Change]:
+        """What the casts have done to the values read so far."""
+        fate = "clamped to fit" if self._edits.overflow == "saturate" else "that did not fit"
+        for name, cast in self._casts:
+            over, under = cast.tally or (0, 0)
+            if over:
+                yield Change("overflow", f"values {fate} {cast.dtype}: {over:,}", name, over)
+            if under:
+                message = f"values flushed to zero in {cast.dtype}: {under:,}"
+                yield Change("underflow", message, name, under)
+
+    def _names(self, entries: list[Entry]) -> list[str]:
+        names = [entry.name for entry in entries]
+        if not self._edits.renames:
+            return names
+        for rename in self._edits.renames:
+            names = rename.apply(names)
+        owners: dict[str, str] = {}
+        for entry, name in zip(entries, names, strict=True):
+            if owners.setdefault(name, entry.name) != entry.name:
+                raise CollisionError(
+                    f'"{owners[name]}" and "{entry.name}" would both be named "{name}"; '
+                    "change --rename, or leave one out with -x"
+                )
+            if name != entry.name:
+                self.changes.append(Change("renamed", f'renamed from "{entry.name}"', name))
+        return names
+
+    def _dtypes(self, entries: list[Entry]) -> dict[str, DType]:
+        """The dtype asked for each tensor, by its old name. A later `--cast` wins."""
+        names = {entry.name: None for entry in entries}
+        casts = self._edits.casts.items()
+        asked = {name: dtype for glob, dtype in casts for name in matching(glob, names)}
+        dtype, rest = self._edits.dtype, [entry for entry in entries if entry.name not in asked]
+        if dtype is None or not rest:
+            return asked
+        if len(entries) == 1:
+            return {rest[0].name: dtype}
+        floats = [entry.name for entry in rest if entry.dtype.kind in _REACH["float"]]
+        hint = f"choose tensors with --cast 'GLOB={dtype}'"
+        if floats and dtype.kind in (*_INTEGERS, "bool"):
+            raise UsageError(f"--dtype {dtype} would truncate floats such as {few(floats)}; {hint}")
+        reach = _REACH.get(dtype.kind, (dtype.kind,))
+        if not any(entry.dtype.kind in reach for entry in rest):
+            raise UsageError(f"--dtype {dtype} finds no {reach[0]} tensor to cast; {hint}")
+        return dict.fromkeys((e.name for e in rest if e.dtype.kind in reach), dtype) | asked
+
+    def _cast(self, entry: Entry, name: str, dtype: DType | None) -> Entry:
+        if name != entry.name:
+            entry = replace(entry, name=name)
+        if dtype is None and self._edits.dtype:
+            self._note("not_cast", f"left as {entry.dtype}; --cast would cast it", name)
+        if dtype is None or dtype == entry.dtype:
+            return entry
+        self._note("cast", f"cast from {entry.dtype} to {dtype}", name)
+        with located(name=name):
+            caster = Caster(entry.dtype, dtype, self._edits.overflow)
+            if entry.stype != DENSE and not sparse.can_be_sparse(dtype):
+                raise UnsupportedError(f"{dtype} has no zero, so it cannot be sparse")
+            if entry.stype != DENSE and not is_canonical(entry):
+                entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
+        self._casts.append((name, cast := Cast(entry.data, caster)))
+        return replace(entry, data=cast)
+
+    def _laid_out(self, entry: Entry) -> Entry:
+        stype = self._edits.stype
+        if stype is None or stype == entry.stype:
+            return entry
+        try:
+            sparse.check_layout(stype, entry.shape, entry.dtype)
+        except UnsupportedError as obstacle:
+            self._note("stype", f"left as {entry.stype}: {obstacle.detail}", entry.name)
+            return entry
+        self._note("stype", f"changed from {entry.stype} to {stype}", entry.name)
+        return with_storage_type(entry, stype)
+
+    def _note(self, kind: ChangeKind, message: str, name: str) -> None:
+        # Interned, because a model repeats a few messages for every one of its tensors.
+        self.changes.append(Change(kind, sys.intern(message), name))

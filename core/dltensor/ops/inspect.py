@@ -1,0 +1,89 @@
+"""Says what is in a file. Reads only headers, unless hashes are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dltensor.arrays.entry import find_ties
+from dltensor.formats.opening import open_contents
+from dltensor.model import limits
+from dltensor.model.errors import located
+from dltensor.model.info import Metadata, Other, TensorInfo
+from dltensor.model.units import size_text
+from dltensor.ops.selection import Patterns, select
+
+if TYPE_CHECKING:
+    from dltensor.ops.mover import Progress
+
+
+class Inspection(NamedTuple):
+    """`ties` maps a name to the earlier tensor whose stored values it shares."""
+
+    path: str
+    format: str
+    file_count: int
+    file_nbytes: int
+    metadata: Metadata
+    tensors: list[TensorInfo]
+    unselected: int
+    others: list[Other]
+    ties: dict[str, str]
+    hashes: dict[str, str | None] | None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "path": self.path,
+            "format": self.format,
+            "file_count": self.file_count,
+            "file_nbytes": self.file_nbytes,
+            "metadata": self.metadata,
+            "tensors": self._tensor_records(),
+            "others": [other._asdict() for other in self.others],
+        }
+
+    def _tensor_records(self) -> Iterator[dict[str, Any]]:
+        for info in self.tensors:
+            record = info.to_json()
+            if info.name in self.ties:
+                record["tied_to"] = self.ties[info.name]
+            if self.hashes is not None:
+                record["sha256"] = self.hashes[info.name]
+                if record["sha256"] is None:
+                    record["note"] = NOT_HASHED
+            yield record
+
+
+NOT_HASHED = f"not hashed: the dense form passes {size_text(limits.HASH_DENSE_BYTES)}"
+
+
+def inspect(
+    path: str,
+    *,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    from_format: str | None = None,
+    with_hashes: bool = False,
+    progress: Progress | None = None,
+) -> Inspection:
+    with ExitStack() as resources, located(path):
+        contents = open_contents(path, from_format, resources)
+        entries = select(contents.entries, include, exclude)
+        hashes = None
+        if with_hashes:
+            from dltensor.ops.hashing import sha256_of
+
+            hashes = sha256_of(entries, progress)
+    return Inspection(
+        path=path,
+        format=contents.format,
+        file_count=contents.file_count,
+        file_nbytes=contents.file_nbytes,
+        metadata=contents.metadata,
+        ties=find_ties(entries),
+        tensors=[entry.info for entry in entries],
+        unselected=len(contents.entries) - len(entries),
+        others=contents.others,
+        hashes=hashes,
+    )

@@ -1,0 +1,271 @@
+"""Moves boxes from arrays to sinks. The only module that starts threads.
+
+Each thread takes the next task, reads its box into its own scratch memory, encodes it and writes
+it, so the bytes in flight are bounded by the number of threads, which is bounded by the budget.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+
+from dltensor.arrays.base import Array, Scratch, Transfer
+from dltensor.arrays.sinks import FileSink, MemorySink
+from dltensor.arrays.stored import StoredArray
+from dltensor.arrays.tiling import Budget, Detour, Tiling, choose_tiling
+from dltensor.arrays.views import Transposed
+from dltensor.files.output import temporary_file
+from dltensor.files.source import Extent
+from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
+from dltensor.model.errors import UsageError, located
+from dltensor.model.lazy import NDArray, np
+
+# Called with the bytes done and the bytes in all, from any thread but one at a time.
+Progress: TypeAlias = Callable[[int, int], None]
+Task: TypeAlias = Callable[[Scratch], None]
+
+# Tests shrink this, so that tiny tensors take the paths of huge ones.
+BUDGET = Budget()
+# Past this, threads mostly wait for the file system's lock and for the interpreter's.
+_MOST_THREADS_UNASKED = 8
+_KERNEL_COPY_BOXES = 8
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_count(asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise UsageError(f"--threads is {asked}; it must be 1 or more")
+    return asked or min(core_count(), _MOST_THREADS_UNASKED)
+
+
+class _StoppedError(Exception):
+    """Another thread has failed, so a turn that was awaited will never come."""
+
+
+class _Turns:
+    """Lets numbered tasks through one at a time, in order."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._now = self._issued = 0
+        self._stopped = False
+
+    def ticket(self) -> int:
+        self._issued += 1
+        return self._issued - 1
+
+    @contextmanager
+    def take(self, ticket: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or self._now == ticket)
+            if self._stopped:
+                raise _StoppedError
+        yield
+        with self._changed:
+            self._now += 1
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
+
+@dataclass(slots=True)
+class _Leg:
+    """A transfer with its boxes chosen. Legs of one `stage` may overlap in time."""
+
+    transfer: Transfer
+    tiling: Tiling
+    stage: int
+    threads: int
+    counts_as_progress: bool
+    cleanup: ExitStack | None
+    tasks_left: int = field(default=0, init=False)
+
+
+class Mover:
+    """`spill_folder` is where a transfer whose ends disagree on order puts its temporary file."""
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        progress: Progress | None = None,
+        total_nbytes: int = 0,
+        spill_folder: str | None = None,
+    ) -> None:
+        self.threads = thread_count(threads)
+        self._progress, self._total, self._done_bits = progress, total_nbytes, 0
+        self._spill_folder = spill_folder
+        self._lock = threading.Lock()
+        self._stage = 0
+
+    def __call__(self, transfers: Iterable[Transfer]) -> None:
+        """Carry out the transfers, drawing them from the iterable as threads fall free."""
+        self._reads, self._writes = _Turns(), _Turns()
+        self._failures: list[BaseException] = []
+        with ExitStack() as self._spills:
+            legs = (leg for transfer in transfers for leg in self._legs(transfer))
+            for (_, threads), group in itertools.groupby(legs, lambda x: (x.stage, x.threads)):
+                self._run((task for leg in group for task in self._tasks(leg)), threads)
+
+    def read(self, name: str, array: Array) -> NDArray:
+        """A whole array in new memory, as carriers."""
+        out = np.empty(array.shape, array.dtype.carrier)
+        self([Transfer(name, array, MemorySink(out))])
+        return out
+
+    def _legs(
+        self, transfer: Transfer, counts: bool = True, cleanup: ExitStack | None = None
+    ) -> Iterator[_Leg]:
+        name, array, sink = transfer
+        # An encoder needs room for its output, and often for a rearranged copy of its input.
+        footprint = array.footprint + (2 * array.dtype.itemsize if sink.takes_turns else 0)
+        choice = choose_tiling(array.shape, footprint, array.grid, sink.grid, BUDGET)
+        if not isinstance(choice, Detour):
+            box_nbytes = max(math.prod(choice.box) * footprint, BUDGET.box)
+            threads = max(1, min(self.threads, BUDGET.total // box_nbytes))
+            yield _Leg(transfer, choice, self._stage, threads, counts, cleanup)
+            return
+        self._stage += 1
+        spill = self._spills.enter_context(ExitStack())
+        nbytes = array.size * array.dtype.itemsize
+        file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
+        laid_out = Transposed(array, choice.order)
+        yield from self._legs(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)
+        self._stage += 1
+        back = tuple(choice.order.index(axis) for axis in range(len(array.shape)))
+        spilled = Transposed(StoredArray(file, 0, array.dtype, laid_out.shape), back)
+        yield from self._legs(Transfer(name, spilled, sink), counts, spill)
+
+    def _tasks(self, leg: _Leg) -> Iterator[Task]:
+        _, array, sink = leg.transfer
+        extent = array.extent if isinstance(sink, FileSink) else None
+        boxes = tiles(whole(array.shape), *leg.tiling)
+        if extent and extent.nbytes:
+            starts = range(0, extent.nbytes, BUDGET.box * _KERNEL_COPY_BOXES)
+            leg.tasks_left = len(starts)
+            yield from (partial(self._copy_bytes, leg, extent, at, starts.step) for at in starts)
+        elif sink.takes_turns:
+            leg.tasks_left = tile_count(array.shape, leg.tiling.box) or 1
+            for box in boxes if array.size else [None]:
+                reading = self._reads.ticket() if array.grid.sequential else None
+                yield partial(self._copy_in_turn, leg, box, reading, self._writes.ticket())
+        elif array.grid.sequential or sink.grid.sequential or not array.size:
+            # One thread takes the whole stream, while the others go on to the next ones.
+            leg.tasks_left = 1
+            yield partial(self._copy_boxes, leg, boxes)
+        else:
+            leg.tasks_left = tile_count(array.shape, leg.tiling.box)
+            yield from (partial(self._copy_boxes, leg, (box,)) for box in boxes)
+
+    def _copy_bytes(self, leg: _Leg, extent: Extent, start: int, most: int, _: Scratch) -> None:
+        name, _array, sink = leg.transfer
+        assert isinstance(sink, FileSink)
+        part = Extent(extent.file, extent.offset + start, min(most, extent.nbytes - start))
+        with located(name=name):
+            sink.file.copy_from(part, sink.offset + start)
+            self._advance(leg, part.nbytes * 8)
+            self._end_task(leg)
+
+    def _copy_boxes(self, leg: _Leg, boxes: Iterable[Box], scratch: Scratch) -> None:
+        name, array, sink = leg.transfer
+        with located(name=name):
+            for box in boxes:
+                if self._failures:
+                    raise _StoppedError
+                if (values := sink.window(box)) is not None:
+                    array.read(box, values, scratch)
+                else:
+                    with scratch.array(box_shape(box), array.dtype) as values:
+                        array.read(box, values, scratch)
+                        sink.write(box, sink.encode(box, values))
+                self._advance(leg, values.size * array.dtype.bits)
+            self._end_task(leg)
+
+    def _copy_in_turn(
+        self, leg: _Leg, box: Box | None, reading: int | None, writing: int, scratch: Scratch
+    ) -> None:
+        name, array, sink = leg.transfer
+        shape = array.shape if box is None else box_shape(box)
+        with located(name=name), scratch.array(shape, array.dtype) as values:
+            with nullcontext() if reading is None else self._reads.take(reading):
+                if box is not None:
+                    array.read(box, values, scratch)
+            encoded = None if box is None else sink.encode(box, values)
+            with self._writes.take(writing):
+                if box is not None:
+                    sink.write(box, encoded)
+                self._end_task(leg)
+        self._advance(leg, values.size * array.dtype.bits)
+
+    def _advance(self, leg: _Leg, bits: int) -> None:
+        if self._progress and leg.counts_as_progress:
+            with self._lock:
+                self._done_bits += bits
+                self._progress(min(self._done_bits // 8, self._total), self._total)
+
+    def _end_task(self, leg: _Leg) -> None:
+        with self._lock:
+            leg.tasks_left -= 1
+            if leg.tasks_left:
+                return
+        leg.transfer.array.verify()
+        leg.transfer.sink.finish()
+        if leg.cleanup:
+            leg.cleanup.close()
+
+    def _run(self, tasks: Iterator[Task], threads: int) -> None:
+        """Work through the tasks on this thread, starting helpers only as tasks turn up."""
+        dispatch = threading.Lock()
+        helpers: list[threading.Event] = []  # not Thread.join, which Ctrl-C leaves unreliable
+        upcoming = next(tasks, None)
+
+        def take() -> Task | None:
+            nonlocal upcoming
+            with dispatch:
+                if self._failures:
+                    return None
+                task, upcoming = upcoming, next(tasks, None)
+                if upcoming and len(helpers) < threads - 1:
+                    done = threading.Event()
+                    threading.Thread(target=work, args=(done,), name="dlt-mover").start()
+                    helpers.append(done)
+                return task
+
+        def work(done: threading.Event) -> None:
+            scratch = Scratch()
+            try:
+                while task := take():
+                    task(scratch)
+            except BaseException as failure:
+                self._fail(failure)
+            done.set()
+
+        work(threading.Event())
+        # The caller closes files next, so even Ctrl-C must wait until no helper is using them.
+        while not all(done.is_set() for done in helpers):
+            try:
+                for done in helpers:
+                    done.wait()
+            except BaseException as failure:
+                self._fail(failure)
+        if self._failures:
+            raise self._failures[0]
+
+    def _fail(self, failure: BaseException) -> None:
+        self._failures.append(failure)
+        self._reads.stop()
+        self._writes.stop()

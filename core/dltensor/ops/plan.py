@@ -1,0 +1,154 @@
+"""Fits edited tensors to a target format, refusing whatever would be lost. Writes nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.formats.base import Compression, Contents, Writer, is_unicode
+from dltensor.formats.table import FORMATS, Format
+from dltensor.model import limits
+from dltensor.model.dtype import DType
+from dltensor.model.errors import LimitError, UnsupportedError, UsageError
+from dltensor.model.info import Change, Metadata
+from dltensor.model.storage import CSR, DENSE, StorageType
+from dltensor.model.units import counted, few, size_text
+from dltensor.ops.edits import Edited, Edits, Step
+from dltensor.ops.layouts import with_storage_type
+
+# For a dtype that the target lacks, a wider one to suggest.
+_ROOMIER = {"float": "float32", "int": "int8", "uint": "uint8", "complex": "complex64"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything decided. `--dry-run` prints this, and a real run hands `writer` a file."""
+
+    steps: list[Step]
+    changes: list[Change]
+    edited: Edited
+    writer: Writer
+
+
+def make_plan(
+    source: Contents, target: Format, edits: Edits, meta: Metadata, compression: Compression | None
+) -> Plan:
+    edited = Edited(source.entries, edits)
+    changes = edited.changes
+    _check_count(edited.steps, source, target)
+    stypes = target.stypes
+    if not target.scalars_beside_sparse and any(not step.result.shape for step in edited.steps):
+        stypes = (DENSE,)
+    if edits.stype and edits.stype not in stypes:
+        raise UnsupportedError(f"{_lack_of(edits.stype, target)}; change or drop --stype")
+
+    output = Contents(target.name, nameless=source.nameless)
+    steps = edited.steps
+    for at, (before, entry) in enumerate(steps):
+        _check_fits(entry, target)
+        if entry.stype not in stypes:
+            entry = _in_a_layout_of(target, stypes, entry, changes)
+            steps[at] = Step(before, entry)
+        output.add(entry)
+    _note_untied(steps, target, changes)
+    _carry_metadata(source, output, steps, target, meta, changes)
+    changes += (Change("dropped_entry", f"left out: {kind}", name) for name, kind in source.others)
+    writer = target.writer(output, compression)
+    return Plan(steps, changes + writer.changes, edited, writer)
+
+
+def _check_count(steps: list[Step], source: Contents, target: Format) -> None:
+    if not steps:
+        reason = "-i and -x leave none" if source.entries else "the input has none"
+        if source.others and not source.entries:
+            reason += f", only {few([f'{name} ({kind})' for name, kind in source.others])}"
+        raise UsageError(f"no tensors to write: {reason}")
+    if target.one_tensor and len(steps) > 1:
+        names = few([step.source.name for step in steps])
+        raise UnsupportedError(
+            f"{target.name} holds one tensor, and there are {len(steps):,} ({names}); "
+            "pick one with -i NAME, or write .npz"
+        )
+
+
+def _check_fits(entry: Entry, target: Format) -> None:
+    if entry.dtype not in target.dtypes:
+        raise UnsupportedError(
+            f"{target.name} cannot hold {entry.dtype}; {_cast_advice(entry.dtype, target)}, "
+            "or leave it out with -x",
+            name=entry.name,
+        )
+    if len(entry.shape) > target.max_rank:
+        raise UnsupportedError(
+            f"{target.name} holds rank {target.max_rank} at most, not {len(entry.shape)}; "
+            "leave it out with -x",
+            name=entry.name,
+        )
+    if not target.one_tensor and not is_unicode(entry.name):
+        raise UnsupportedError("its name is not valid UTF-8; use --rename", name=entry.name)
+
+
+def _cast_advice(dtype: DType, target: Format) -> str:
+    roomier = _ROOMIER.get(dtype.kind)
+    if roomier and DType.parse(roomier) in target.dtypes:
+        return f"cast it with --cast 'NAME={roomier}'"
+    able = ", ".join(row.name for row in FORMATS.values() if dtype in row.dtypes)
+    return f"write one of {able}, cast it with --cast"
+
+
+def _lack_of(stype: StorageType, target: Format) -> str:
+    beside = " beside 0-d tensors" if stype in target.stypes else ""
+    return f"{target.name} cannot hold {stype}{beside}"
+
+
+def _in_a_layout_of(
+    target: Format, stypes: tuple[StorageType, ...], entry: Entry, changes: list[Change]
+) -> Entry:
+    stype = CSR if CSR in stypes and len(entry.shape) == 2 else DENSE
+    lack = _lack_of(entry.stype, target)
+    if stype == DENSE and entry.dense_nbytes > limits.DENSIFY_UNASKED_BYTES:
+        raise LimitError(
+            f"{lack}, and the dense form takes {size_text(entry.dense_nbytes)}, over the limit of "
+            f"{size_text(limits.DENSIFY_UNASKED_BYTES)}; pass --stype dense to write it anyway",
+            name=entry.name,
+        )
+    changes.append(Change("stype", f"changed to {stype}: {lack}", entry.name))
+    return with_storage_type(entry, stype)
+
+
+def _note_untied(steps: list[Step], target: Format, changes: list[Change]) -> None:
+    ties = find_ties(step.source for step in steps)
+    kept = find_ties(step.result for step in steps) if ties and target.keeps_ties else {}
+    for before, after in steps if ties else ():
+        if before.name in ties and after.name not in kept:
+            message = f'written as a copy, no longer tied to "{ties[before.name]}"'
+            changes.append(Change("untied", message, after.name))
+
+
+def _carry_metadata(
+    source: Contents,
+    output: Contents,
+    steps: list[Step],
+    target: Format,
+    meta: Metadata,
+    changes: list[Change],
+) -> None:
+    """A tensor's own attributes follow it: they take its new name, or are left out with it."""
+    new_names = {step.source.name: step.result.name for step in steps} if source.origins else {}
+    for key, value in source.metadata.items():
+        origin = source.origins.get(key)
+        if origin and origin.owner is not None and origin.owner in source.entries:
+            if origin.owner not in new_names:
+                continue
+            owner = new_names[origin.owner]
+            key, origin = owner + key[len(origin.owner) :], origin._replace(owner=owner)
+        output.metadata[key] = value
+        if origin:
+            output.origins[key] = origin._replace(dtype=None) if key in meta else origin
+    if target.metadata == "none":
+        if meta:
+            raise UnsupportedError(f"{target.name} cannot hold metadata; drop --meta")
+        if keys := list(output.metadata):
+            dropped = f"dropped {counted(len(keys), 'key')}: {few(keys, 5)}"
+            changes.append(Change("dropped_metadata", f"{target.name} has no metadata; {dropped}"))
+    output.metadata |= meta
