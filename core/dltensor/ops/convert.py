@@ -20,9 +20,10 @@ from dltensor.model.errors import CollisionError, UsageError, located
 from dltensor.model.info import Change, Metadata, Other, TensorInfo
 from dltensor.model.storage import StorageType
 from dltensor.ops.edits import Edits, Step
-from dltensor.ops.mover import Mover, Progress, thread_count
+from dltensor.ops.mover import Mover, Progress
 from dltensor.ops.plan import make_plan
 from dltensor.ops.selection import Patterns, Rename, as_list
+from dltensor.threads import thread_count
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

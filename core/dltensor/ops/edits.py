@@ -21,8 +21,8 @@ from dltensor.ops.layouts import with_storage_type
 from dltensor.ops.selection import Patterns, Rename, matching, select
 
 # The kinds of tensor that `--dtype` casts, by the kind that it names.
-_INTEGERS = ("int", "uint")
-_REACH = {"float": ("float", "block"), "int": _INTEGERS, "uint": _INTEGERS}
+_FLOATS, _INTEGERS = ("float", "block"), ("int", "uint")
+_REACH = {"float": _FLOATS, "block": _FLOATS, "int": _INTEGERS, "uint": _INTEGERS}
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Edited:
             return asked
         if len(entries) == 1:
             return {rest[0].name: dtype}
-        floats = [entry.name for entry in rest if entry.dtype.kind in _REACH["float"]]
+        floats = [entry.name for entry in rest if entry.dtype.kind in _FLOATS]
         hint = f"choose tensors with --cast 'GLOB={dtype}'"
         if floats and dtype.kind in (*_INTEGERS, "bool"):
             raise UsageError(f"--dtype {dtype} would truncate floats such as {few(floats)}; {hint}")

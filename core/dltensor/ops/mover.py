@@ -1,4 +1,4 @@
-"""Moves boxes from arrays to sinks. The only module that starts threads.
+"""Moves boxes from arrays to sinks.
 
 Each thread takes the next task, reads its box into its own scratch memory, encodes it and writes
 it, so the bytes in flight are bounded by the number of threads, which is bounded by the budget.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -24,8 +23,9 @@ from dltensor.arrays.views import Transposed
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Extent
 from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
-from dltensor.model.errors import UsageError, located
+from dltensor.model.errors import located
 from dltensor.model.lazy import NDArray, np
+from dltensor.threads import Crew, thread_count
 
 # Called with the bytes done and the bytes in all, from any thread but one at a time.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -33,21 +33,7 @@ Task: TypeAlias = Callable[[Scratch], None]
 
 # Tests shrink this, so that tiny tensors take the paths of huge ones.
 BUDGET = Budget()
-# Past this, threads mostly wait for the file system's lock and for the interpreter's.
-_MOST_THREADS_UNASKED = 8
 _KERNEL_COPY_BOXES = 8
-
-
-def core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def thread_count(asked: int | None) -> int:
-    if asked is not None and asked < 1:
-        raise UsageError(f"--threads is {asked}; it must be 1 or more")
-    return asked or min(core_count(), _MOST_THREADS_UNASKED)
 
 
 class _StoppedError(Exception):
@@ -115,11 +101,12 @@ class Mover:
     def __call__(self, transfers: Iterable[Transfer]) -> None:
         """Carry out the transfers, drawing them from the iterable as threads fall free."""
         self._reads, self._writes = _Turns(), _Turns()
-        self._failures: list[BaseException] = []
+        self._stopped = False
         with ExitStack() as self._spills:
             legs = (leg for transfer in transfers for leg in self._legs(transfer))
             for (_, threads), group in itertools.groupby(legs, lambda x: (x.stage, x.threads)):
-                self._run((task for leg in group for task in self._tasks(leg)), threads)
+                crew = Crew(threads, Scratch, self._stop)
+                crew.run(task for leg in group for task in self._tasks(leg))
 
     def read(self, name: str, array: Array) -> NDArray:
         """A whole array in new memory, as carriers."""
@@ -184,7 +171,7 @@ class Mover:
         name, array, sink = leg.transfer
         with located(name=name):
             for box in boxes:
-                if self._failures:
+                if self._stopped:
                     raise _StoppedError
                 if (values := sink.window(box)) is not None:
                     array.read(box, values, scratch)
@@ -227,45 +214,7 @@ class Mover:
         if leg.cleanup:
             leg.cleanup.close()
 
-    def _run(self, tasks: Iterator[Task], threads: int) -> None:
-        """Work through the tasks on this thread, starting helpers only as tasks turn up."""
-        dispatch = threading.Lock()
-        helpers: list[threading.Event] = []  # not Thread.join, which Ctrl-C leaves unreliable
-        upcoming = next(tasks, None)
-
-        def take() -> Task | None:
-            nonlocal upcoming
-            with dispatch:
-                if self._failures:
-                    return None
-                task, upcoming = upcoming, next(tasks, None)
-                if upcoming and len(helpers) < threads - 1:
-                    done = threading.Event()
-                    threading.Thread(target=work, args=(done,), name="dlt-mover").start()
-                    helpers.append(done)
-                return task
-
-        def work(done: threading.Event) -> None:
-            scratch = Scratch()
-            try:
-                while task := take():
-                    task(scratch)
-            except BaseException as failure:
-                self._fail(failure)
-            done.set()
-
-        work(threading.Event())
-        # The caller closes files next, so even Ctrl-C must wait until no helper is using them.
-        while not all(done.is_set() for done in helpers):
-            try:
-                for done in helpers:
-                    done.wait()
-            except BaseException as failure:
-                self._fail(failure)
-        if self._failures:
-            raise self._failures[0]
-
-    def _fail(self, failure: BaseException) -> None:
-        self._failures.append(failure)
+    def _stop(self) -> None:
+        self._stopped = True
         self._reads.stop()
         self._writes.stop()

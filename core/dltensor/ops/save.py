@@ -14,8 +14,8 @@ from dltensor.model.errors import UsageError, located
 from dltensor.model.lazy import np
 from dltensor.ops.convert import ConvertReport, Destination, Job, PathLike, plain_metadata
 from dltensor.ops.edits import Edits
-from dltensor.ops.mover import thread_count
 from dltensor.ops.reading import LazyTensor
+from dltensor.threads import thread_count
 
 
 def save(

@@ -113,7 +113,7 @@ class _LibraryArray(Array):
             except LIBRARY_ERRORS as error:
                 _explain_missing_filter(dataset, self._datasets.source.name)
                 raise DamagedError(f"damaged: {error}", self._datasets.source.name) from error
-        if self._element.big_endian and self._element.verbatim:
+        if self._element.big_endian and self.dtype.itemsize > 1:
             swap_bytes(out, self.dtype)
 
     def _read_elements(self, dataset: Any, box: Box, out: NDArray) -> None:
@@ -121,8 +121,11 @@ class _LibraryArray(Array):
         if box:
             in_file, in_memory = dataset.get_space(), h5s.create_simple(box_shape(box))
             in_file.select_hyperslab(tuple(axis.start for axis in box), box_shape(box))
-        verbatim = self._element.verbatim
-        as_type = dataset.get_type() if verbatim else h5t.py_create(np.dtype(self.dtype.name))
+        as_type = dataset.get_type()
+        if not self._element.verbatim:
+            # In the file's byte order: asked to swap too, the library forgets to extend the sign.
+            order = ">" if self._element.big_endian else "<"
+            as_type = h5t.py_create(np.dtype(self.dtype.name).newbyteorder(order))
         out.fill(0)  # the library leaves unwritten parts alone when the fill time is "never"
         dataset.read(in_memory, in_file, out, as_type)
 

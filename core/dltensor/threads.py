@@ -1,0 +1,95 @@
+"""The only module that starts threads."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
+
+from dltensor.model.errors import UsageError
+
+State = TypeVar("State")
+
+# Past this, threads mostly wait for the file system's lock and for the interpreter's.
+_MOST_UNASKED = 8
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_count(asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise UsageError(f"--threads is {asked}; it must be 1 or more")
+    return asked or min(core_count(), _MOST_UNASKED)
+
+
+class Crew(Generic[State]):
+    """Runs tasks on the calling thread, and on helpers that start only as tasks turn up.
+
+    Tasks are drawn in order, one ahead of need. Each is given its thread's own `new_state()`.
+    After a failure no task starts, and `on_failure` should wake any that are waiting.
+    """
+
+    def __init__(
+        self, threads: int, new_state: Callable[[], State], on_failure: Callable[[], None]
+    ) -> None:
+        self._threads, self._new_state, self._on_failure = threads, new_state, on_failure
+        self._dispatch = threading.Lock()
+        self._failures: list[BaseException] = []
+        self._helpers: list[threading.Event] = []  # not Thread.join, which Ctrl-C leaves broken
+
+    def run(self, tasks: Iterable[Callable[[State], object]]) -> None:
+        self._tasks = iter(tasks)
+        self._upcoming = next(self._tasks, None)
+        self._work(threading.Event())
+        # The caller closes files next, so even Ctrl-C must wait until no helper is using them.
+        while not all(done.is_set() for done in self._helpers):
+            try:
+                for done in self._helpers:
+                    done.wait()
+            except BaseException as failure:
+                self._fail(failure)
+        if self._failures:
+            raise self._failures[0]
+
+    def _take(self) -> Callable[[State], object] | None:
+        with self._dispatch:
+            if self._failures:
+                return None
+            task, self._upcoming = self._upcoming, next(self._tasks, None)
+            if self._upcoming and len(self._helpers) < self._threads - 1:
+                done = threading.Event()
+                threading.Thread(target=self._work, args=(done,), name="dlt").start()
+                self._helpers.append(done)
+            return task
+
+    def _work(self, done: threading.Event) -> None:
+        try:
+            state = self._new_state()
+            while task := self._take():
+                task(state)
+        except BaseException as failure:
+            self._fail(failure)
+        done.set()
+
+    def _fail(self, failure: BaseException) -> None:
+        self._failures.append(failure)
+        self._on_failure()
+
+
+def share_out(total: int, least: int, threads: int, work: Callable[[int, int], object]) -> None:
+    """Call `work(start, stop)` on equal shares of `range(total)`, each at least `least` long."""
+    shares = min(threads, total // max(least, 1))
+    if shares <= 1:
+        work(0, total)
+        return
+    step = -(-total // shares)
+
+    def task(start: int) -> Callable[[None], object]:
+        return lambda _: work(start, min(start + step, total))
+
+    Crew(shares, lambda: None, lambda: None).run(map(task, range(0, total, step)))

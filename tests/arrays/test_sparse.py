@@ -1,0 +1,107 @@
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import dltensor
+from helpers import assert_holds, kinds, numpy_dtype, random_bits, read_all, write_sparse_npz
+
+SPARSE = ["csr", "csc", "coo", "row_sparse"]
+# Unsorted, with (0, 1) given twice.
+MESSY = {
+    "csr": {"data": [2.0, 1, 3, 7], "indices": [1, 0, 1, 2], "indptr": [0, 3, 3, 4]},
+    "csc": {"data": [1.0, 2, 3, 7], "indices": [0, 0, 0, 2], "indptr": [0, 1, 3, 4, 4]},
+    "coo": {"data": [7.0, 2, 1, 3], "indices": [[2, 0, 0, 0], [2, 1, 0, 1]]},
+    "row_sparse": {"data": [[0.0, 0, 7, 0], [1, 2, 0, 0], [0, 3, 0, 0]], "indices": [2, 0, 0]},
+}
+MESSY_DENSE = np.array([[1.0, 5, 0, 0], [0, 0, 0, 0], [0, 0, 7, 0]])
+
+
+def mostly_zero(name, shape):
+    values = random_bits(name, shape).copy()
+    values[np.random.default_rng(1).random(shape) < 0.8] = np.zeros((), numpy_dtype(name))
+    return values
+
+
+@pytest.mark.usefixtures("tiny_boxes")
+@pytest.mark.parametrize("name", ["bfloat16", "bool", "complex128", "int4"])
+@pytest.mark.parametrize("second", SPARSE)
+@pytest.mark.parametrize("first", SPARSE)
+def test_every_bit_survives_every_layout(first, second, name):
+    tensors = {"m": mostly_zero(name, (23, 131)), "none": np.zeros((0, 4), numpy_dtype(name))}
+    dltensor.save("dense.npz", tensors)
+    dltensor.convert("dense.npz", "first.npz", stype=first, compress="gzip")
+    report = dltensor.convert("first.npz", "second.h5", stype=second)
+    assert {info.stype for info in report.tensors} == {second}
+    assert_holds("first.npz", tensors)
+    assert_holds("second.h5", tensors)
+
+
+@pytest.mark.parametrize("stype", ["csr", "csc"])
+def test_parts_equal_scipys(stype):
+    values = np.nan_to_num(mostly_zero("int32", (40, 30)))
+    np.save("m.npy", values)
+    dltensor.convert("m.npy", "m.npz", stype=stype)
+    expected = scipy.sparse.coo_array(values).asformat(stype)
+    with np.load("m.npz") as archive:
+        assert (archive["m/format"].item(), archive["m/shape"].tolist()) == (
+            stype.encode(),
+            [40, 30],
+        )
+        for role in ("data", "indices", "indptr"):
+            assert np.array_equal(archive[f"m/{role}"], getattr(expected, role))
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("target", ["npy", "params", "h5"])
+@pytest.mark.parametrize("stype", SPARSE)
+def test_repeats_add_up(stype, target, compression):
+    write_sparse_npz("in.npz", stype, (3, 4), compression, **MESSY[stype])
+    dltensor.convert("in.npz", f"m.{target}")
+    assert_holds(f"m.{target}", {"m": MESSY_DENSE})
+
+
+def test_repeats_add_up_before_a_cast():
+    write_sparse_npz("in.npz", "coo", (2,), data=[0.6, 0.6], indices=[[1, 1]])
+    dltensor.convert("in.npz", "out.npz", dtype="int8")
+    assert read_all("out.npz")["m"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("target", ["out.npy", "out.npz", "out.params"])
+@pytest.mark.parametrize(
+    ("stype", "fault", "words"),
+    [
+        ("csr", {"indices": [1, 0, 1, 4]}, "index 4 is outside 0 to 3"),
+        ("csr", {"indices": [1, -1, 1, 2]}, "index -1"),
+        ("csr", {"indptr": [0, 3, 2, 4]}, "indptr does not rise"),
+        ("csr", {"indptr": [0, 3, 3, 3]}, "indptr does not rise"),
+        ("csr", {"indptr": [1, 3, 3, 4]}, "indptr does not rise"),
+        ("csr", {"indptr": [0, 4]}, "indptr has shape 2, not 4"),
+        ("csr", {"indices": [1.0, 0, 1, 2]}, "not integers"),
+        ("coo", {"indices": [[3, 0, 0, 0], [2, 1, 0, 1]]}, "index 3 is outside 0 to 2"),
+        ("row_sparse", {"indices": [3, 0, 0]}, "index 3"),
+    ],
+)
+def test_bad_indices(stype, fault, words, target, refused):
+    write_sparse_npz("in.npz", stype, (3, 4), **MESSY[stype] | fault)
+    message = refused("damaged", "convert", "in.npz", target)
+    assert words in message
+    assert 'in.npz: "m"' in message
+
+
+def test_a_vast_matrix_never_becomes_dense_unasked(dlt, refused):
+    write_sparse_npz("in.npz", "coo", (10**6, 10**6), data=[1.0], indices=[[999_999], [5]])
+    assert "--stype dense" in refused("limit", "convert", "in.npz", "out.safetensors")
+    assert dlt("inspect", "in.npz", "--hash", "--json").json["tensors"][0]["sha256"] is None
+    dltensor.convert("in.npz", "out.params")
+    with dltensor.open("out.params") as file:
+        assert (file["m"].stype, file["m"][-1, 4:7].tolist()) == ("csr", [0, 1, 0])
+
+
+def test_a_layout_that_cannot_apply_is_listed():
+    dltensor.save("in.npz", {"bias": np.ones(3), "m": np.eye(2)})
+    report = dltensor.convert("in.npz", "out.npz", stype="csr")
+    assert [info.stype for info in report.tensors] == ["dense", "csr"]
+    assert kinds(report) == [("stype", "bias"), ("stype", "m")]
+    assert "left as dense" in report.changes[0].message

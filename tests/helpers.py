@@ -1,0 +1,75 @@
+"""Test data, and files laid out without the code under test."""
+
+import json
+import math
+import struct
+import zipfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import dltensor
+from dltensor.model.dtype import NUMERIC, DType
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "sample_data"
+DTYPE_NAMES = sorted(t.name for t in NUMERIC if t.in_numpy or hasattr(ml_dtypes, t.name))
+
+
+def numpy_dtype(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def random_bits(name, shape, seed=0):
+    """Any bit pattern that the type allows, so NaN payloads and minus zero too."""
+    dtype = DType.parse(name)
+    most = 2 if name == "bool" else 1 << min(dtype.bits, 8)
+    raw = np.random.default_rng(seed).integers(0, most, math.prod(shape) * dtype.itemsize, "u1")
+    return raw.view(numpy_dtype(name)).reshape(shape)
+
+
+def assert_same_bits(found, expected):
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    assert found.tobytes() == expected.tobytes()
+
+
+def read_all(path):
+    with dltensor.open(path) as file:
+        return {name: tensor[...] for name, tensor in file.items()}
+
+
+def assert_holds(path, expected):
+    found = read_all(path)
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        assert_same_bits(found[name], values)
+
+
+def kinds(report):
+    return [(change.kind, change.name) for change in report.changes]
+
+
+def write_safetensors(path, header, data=b""):
+    text = json.dumps(header).encode()
+    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def f32_record(begin, count):
+    return {"dtype": "F32", "shape": [count], "data_offsets": [begin, begin + 4 * count]}
+
+
+def write_sparse_npz(path, stype, shape, compression=zipfile.ZIP_STORED, **parts):
+    """One sparse tensor named `m`."""
+    members = {"format": np.array(stype.encode()), "shape": np.array(shape), **parts}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for role, values in members.items():
+            with archive.open(f"m/{role}.npy", "w") as member:
+                np.save(member, np.asarray(values))
+
+
+def flip_byte(path, at):
+    raw = bytearray(Path(path).read_bytes())
+    raw[at] ^= 0x40
+    Path(path).write_bytes(raw)

@@ -1,0 +1,35 @@
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dltensor.kernels.bits import pack, unpack
+from dltensor.kernels.copy import copy_array
+from dltensor.kernels.crc import crc32_join
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 6])
+@given(data=st.data())
+def test_packing_starts_at_the_lowest_bit(bits, data):
+    values = data.draw(st.lists(st.integers(0, (1 << bits) - 1), max_size=20))
+    number = sum(value << at * bits for at, value in enumerate(values))
+    packed = pack(np.array(values, np.uint8), bits)
+    assert packed.tobytes() == number.to_bytes((len(values) * bits + 7) // 8, "little")
+    assert unpack(packed, bits)[: len(values)].tolist() == values
+
+
+@given(st.binary(), st.binary(), st.integers(0, 100_000))
+def test_crcs_join(first, second, zeros):
+    second += bytes(zeros)
+    joined = crc32_join(zlib.crc32(first), zlib.crc32(second), len(second))
+    assert joined == zlib.crc32(first + second)
+
+
+@pytest.mark.parametrize("shape", [(700, 600), (3, 50_000), (50_000, 3), (30, 70, 90)])
+def test_transposed_copy(shape):
+    source = np.arange(np.prod(shape)).reshape(shape).T
+    target = np.empty(source.shape, source.dtype)
+    copy_array(target, source)
+    assert np.array_equal(target, source)
