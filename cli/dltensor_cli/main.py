@@ -1,5 +1,6 @@
 """The entry point: builds the application, and turns every failure into an exit code."""
 
+import gc
 import importlib
 import os
 import signal
@@ -99,4 +100,8 @@ def main() -> NoReturn:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Nothing here multiplies matrices, and starting BLAS's threads slows numpy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.exit(run(sys.argv[1:]))
+    # Headers make many long-lived objects and few cycles, so collections would find nothing.
+    gc.set_threshold(100_000)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

@@ -46,5 +46,6 @@ arrays.update(csr=m.tostype("csr"), rows=m.tostype("row_sparse"))
 mx.nd.save("theirs.params", arrays)
 {DUMP % "theirs.params"}
 """)
-    assert len(seen := read_all("seen.npz")) == 10
+    seen = read_all("seen.npz")
+    assert len(seen) == 10
     assert_holds("theirs.params", seen)

@@ -21,7 +21,7 @@ class Budget(NamedTuple):
     call. All threads together stay within `total`.
     """
 
-    box: int = 1 << 20
+    box: int = 1536 << 10
     largest_box: int = 16 << 20
     run: int = 8 << 10
     total: int = 40 << 20

@@ -9,9 +9,7 @@ import h5py
 import numpy as np
 
 from dltensor.formats.base import as_text, is_unicode
-
-# What h5py raises for an object that it cannot make sense of.
-LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+from dltensor.formats.hdf5.library import LIBRARY_ERRORS
 
 # Dimension scales point at other objects by address, which means nothing in another file.
 _BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}

@@ -16,7 +16,7 @@ from h5py import h5d, h5g, h5p, h5s, h5t, h5z
 from dltensor.arrays.base import Array, Grid, Scratch
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Source
-from dltensor.formats.hdf5.attributes import LIBRARY_ERRORS
+from dltensor.formats.hdf5.library import LIBRARY_ERRORS
 from dltensor.formats.hdf5.types import Element, element_of
 from dltensor.kernels.bits import swap_bytes
 from dltensor.model.box import Box, box_shape, view_of, whole
@@ -124,8 +124,8 @@ class _LibraryArray(Array):
         as_type = dataset.get_type()
         if not self._element.verbatim:
             # In the file's byte order: asked to swap too, the library forgets to extend the sign.
-            order = ">" if self._element.big_endian else "<"
-            as_type = h5t.py_create(np.dtype(self.dtype.name).newbyteorder(order))
+            plain = np.dtype(self.dtype.name)
+            as_type = h5t.py_create(plain.newbyteorder(">") if self._element.big_endian else plain)
         out.fill(0)  # the library leaves unwritten parts alone when the fill time is "never"
         dataset.read(in_memory, in_file, out, as_type)
 

@@ -15,8 +15,9 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import Contents, Input, Origin
-from dltensor.formats.hdf5.attributes import LIBRARY_ERRORS, Attribute, read_attributes, text
+from dltensor.formats.hdf5.attributes import Attribute, read_attributes, text
 from dltensor.formats.hdf5.datasets import Datasets, address_of
+from dltensor.formats.hdf5.library import LIBRARY_ERRORS, limit_cache
 from dltensor.formats.hdf5.types import ENCODINGS, LABEL
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, DltError, UnknownFormatError, located
@@ -37,6 +38,7 @@ def read(file: Input) -> Contents:
         walker = _Walker(handle["/"].id, file.source)
         # The library would otherwise close the file after Python has gone, and call into it.
         file.resources.callback(weakref.finalize(walker.datasets, handle.close))
+        limit_cache(handle)
         walker.walk()
     except DltError:
         raise

@@ -21,6 +21,7 @@ from dltensor.files.source import SeekableFile
 from dltensor.formats import base
 from dltensor.formats.base import Origin, as_text
 from dltensor.formats.hdf5 import attributes
+from dltensor.formats.hdf5.library import LIBRARY_ERRORS, limit_cache
 from dltensor.formats.hdf5.types import ENCODINGS, LABEL, h5type_for, is_labelled
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
@@ -151,6 +152,7 @@ class Writer(base.Writer):
         try:
             # Tracked order keeps the tensors' order, and lifts the 64 KiB limit on attributes.
             with h5py.File(self.shield, "w", track_order=True, **_ALIGNMENT) as self.root:
+                limit_cache(self.root)
                 entries = self.contents.entries.values()
                 offsets = [offset for entry in entries for offset in self._create(entry)]
                 self._write_metadata()
@@ -159,7 +161,7 @@ class Writer(base.Writer):
                 if self.compression is None:
                     file.reserve(self.shield.length())
                 move(self._transfers(file, iter(offsets)))
-        except attributes.LIBRARY_ERRORS:
+        except LIBRARY_ERRORS:
             self.shield.check()  # the library may have tripped over what could not be written
             raise
         self.shield.check()
