@@ -34,6 +34,8 @@ Task: TypeAlias = Callable[[Scratch], None]
 # Tests shrink this, so that tiny tensors take the paths of huge ones.
 BUDGET = Budget()
 _KERNEL_COPY_BOXES = 8
+# On a long streak of tiny tensors, threads only fight over the interpreter's lock.
+_TINY_RUNS, _TINY_STREAK = 8, 32
 
 
 class _StoppedError(Exception):
@@ -96,7 +98,7 @@ class Mover:
         self._progress, self._total, self._done_bits = progress, total_nbytes, 0
         self._spill_folder = spill_folder
         self._lock = threading.Lock()
-        self._stage = 0
+        self._stage = self._tiny_streak = 0
 
     def __call__(self, transfers: Iterable[Transfer]) -> None:
         """Carry out the transfers, drawing them from the iterable as threads fall free."""
@@ -124,6 +126,9 @@ class Mover:
         if not isinstance(choice, Detour):
             box_nbytes = max(math.prod(choice.box) * footprint, BUDGET.box)
             threads = max(1, min(self.threads, BUDGET.total // box_nbytes))
+            is_tiny = array.size * footprint < BUDGET.run * _TINY_RUNS
+            self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
+            threads = 1 if self._tiny_streak > _TINY_STREAK else threads
             yield _Leg(transfer, choice, self._stage, threads, counts, cleanup)
             return
         self._stage += 1
