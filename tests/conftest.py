@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from dltensor.arrays.tiling import Budget
 from dltensor.ops import mover
 from dltensor_cli import main
+from helpers import needs_device
 
 settings.register_profile(
     "dlt", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck), database=None
@@ -61,3 +62,13 @@ def refused(dlt):
 def tiny_boxes(monkeypatch):
     """Makes tensors of a few hundred values take the paths of tensors larger than memory."""
     monkeypatch.setattr(mover, "BUDGET", Budget(box=96, largest_box=512, run=32, total=4096))
+
+
+@pytest.fixture(params=["cpu", "cpu_pinned", "cpu_shared", "opencl:0", "cuda:0"])
+def device(request):
+    return needs_device(request.param)
+
+
+@pytest.fixture(params=["opencl:0", "cuda:0"])
+def accelerator(request):
+    return needs_device(request.param)

@@ -2,14 +2,19 @@
 
 import json
 import math
+import os
 import struct
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import dltensor
+from dltensor.memory.devices import backend_for
 from dltensor.model.dtype import NUMERIC, DType
 
 ROOT = Path(__file__).parent.parent
@@ -73,3 +78,21 @@ def flip_byte(path, at):
     raw = bytearray(Path(path).read_bytes())
     raw[at] ^= 0x40
     Path(path).write_bytes(raw)
+
+
+def needs_device(name):
+    """Skips where the device is absent, unless DLT_TEST_DEVICES says that it must be there."""
+    try:
+        backend_for(name).check_room(1)
+    except dltensor.DeviceError as error:
+        if name in os.environ.get("DLT_TEST_DEVICES", "").split(","):
+            raise
+        pytest.skip(str(error))
+    return name
+
+
+def run_python(code, *args, **options):
+    command = [sys.executable, "-c", code, *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()

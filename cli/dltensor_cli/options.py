@@ -25,6 +25,12 @@ def _stypes() -> list[str]:
     return list(StorageType)
 
 
+def device_names() -> list[str]:
+    from dltensor.model.device import HOST_KINDS, NUMBERED_KINDS
+
+    return [*HOST_KINDS, *(f"{kind}:0" for kind in NUMBERED_KINDS)]
+
+
 Include = Annotated[
     list[str] | None,
     typer.Option("--include", "-i", metavar="GLOB", help="Only these tensors. Repeatable."),
@@ -75,6 +81,25 @@ Stype = Annotated[
         help="Storage type: dense, csr, row_sparse, csc or coo.",
     ),
 ]
+Casts = Annotated[
+    list[str] | None,
+    typer.Option("--cast", metavar="GLOB=TYPE", help="Cast whatever matches. Repeatable."),
+]
+Compress = Annotated[
+    str | None,
+    typer.Option("--compress", metavar="CODEC[:N]", help="Compress, as in gzip or gzip:9."),
+]
+OnDevice = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="DEVICE",
+        autocompletion=device_names,
+        help="cpu (the default), cpu_pinned, cpu_shared, opencl:N or cuda:N.",
+    ),
+]
+Dlpack = Annotated[bool, typer.Option("--dlpack", help="Show each tensor's DLPack descriptor.")]
+Unfold = Annotated[bool, typer.Option("--all", "-a", help="Unfold repeated layers.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
 Threads = Annotated[
     int | None,

@@ -1,4 +1,4 @@
-"""Open, convert and save tensors in any format, with no ML framework.
+"""Open, convert, load and save tensors in any format and on any device, with no ML framework.
 
 What `__all__` lists is public; every other name may change. Each is imported on first use, so
 that the command starts quickly.
@@ -14,31 +14,48 @@ __all__ = [
     "Change",
     "CollisionError",
     "ConvertReport",
+    "DLManagedTensor",
+    "DLManagedTensorVersioned",
+    "DLTensor",
     "DType",
     "DamagedError",
     "Device",
     "DeviceError",
     "DltError",
+    "ExchangeError",
     "ExistsError",
     "IoError",
     "LazyTensor",
     "LimitError",
+    "MXTensor",
+    "MemoryGroup",
+    "MemoryPool",
     "MissingPackageError",
     "NotFoundError",
+    "PassResource",
+    "ResourceManager",
+    "ResourceRequest",
     "StorageType",
     "TensorFile",
+    "TensorHandle",
     "TensorInfo",
     "TruncatedError",
     "UnknownFormatError",
     "UnsupportedError",
     "UsageError",
     "convert",
+    "from_dlpack",
+    "load",
     "open",
     "save",
 ]
 
 if TYPE_CHECKING:
+    from dltensor.memory.group import MemoryGroup
+    from dltensor.memory.pools import MemoryPool
+    from dltensor.memory.resources import ResourceManager, ResourceRequest
     from dltensor.model.device import Device
+    from dltensor.model.dlpack import DLManagedTensor, DLManagedTensorVersioned, DLTensor
     from dltensor.model.dtype import DType
     from dltensor.model.errors import (
         CastOverflowError,
@@ -46,6 +63,7 @@ if TYPE_CHECKING:
         DamagedError,
         DeviceError,
         DltError,
+        ExchangeError,
         ExistsError,
         IoError,
         LimitError,
@@ -59,26 +77,38 @@ if TYPE_CHECKING:
     from dltensor.model.info import Change, TensorInfo
     from dltensor.model.storage import StorageType
     from dltensor.ops.convert import ConvertReport, convert
+    from dltensor.ops.load import load
     from dltensor.ops.reading import LazyTensor, TensorFile, open
     from dltensor.ops.save import save
+    from dltensor.tensor.handle import TensorHandle
+    from dltensor.tensor.mxtensor import MXTensor, from_dlpack
+    from dltensor.tensor.pass_resource import PassResource
 else:
-    # Cheapest first: a name is looked for in each of these in turn.
-    _HOMES = (
-        "model.errors",
-        "model.info",
-        "model.device",
-        "ops.reading",
-        "ops.convert",
-        "ops.save",
-    )
+    # The errors are not listed: whatever is left is looked for among them.
+    _NAMES_IN = {
+        "memory.group": ("MemoryGroup",),
+        "memory.pools": ("MemoryPool",),
+        "memory.resources": ("ResourceManager", "ResourceRequest"),
+        "model.device": ("Device",),
+        "model.dlpack": ("DLManagedTensor", "DLManagedTensorVersioned", "DLTensor"),
+        "model.dtype": ("DType",),
+        "model.info": ("Change", "TensorInfo"),
+        "model.storage": ("StorageType",),
+        "ops.convert": ("ConvertReport", "convert"),
+        "ops.load": ("load",),
+        "ops.reading": ("LazyTensor", "TensorFile", "open"),
+        "ops.save": ("save",),
+        "tensor.handle": ("TensorHandle",),
+        "tensor.mxtensor": ("MXTensor", "from_dlpack"),
+        "tensor.pass_resource": ("PassResource",),
+    }
 
     def __getattr__(name: str) -> Any:
-        for home in _HOMES if name in __all__ else ():
-            module = importlib.import_module(f"dltensor.{home}")
-            if hasattr(module, name):
-                globals()[name] = getattr(module, name)
-                return globals()[name]
-        raise AttributeError(f"module 'dltensor' has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module 'dltensor' has no attribute {name!r}")
+        home = next((home for home, names in _NAMES_IN.items() if name in names), "model.errors")
+        globals()[name] = getattr(importlib.import_module(f"dltensor.{home}"), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

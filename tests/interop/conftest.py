@@ -11,7 +11,7 @@ def mxnet():
     """Runs code under real MXNet, which needs an old numpy and so an environment of its own."""
     python = os.environ.get("DLT_MXNET_PYTHON")
     if not python:
-        pytest.skip("set DLT_MXNET_PYTHON to a Python that has mxnet 1.9.1")
+        pytest.skip("set DLT_MXNET_PYTHON to a Python that has mxnet 1.9.1 and this package")
 
     def run(code):
         preamble = "import mxnet as mx, numpy as np\n"

@@ -49,3 +49,28 @@ mx.nd.save("theirs.params", arrays)
     seen = read_all("seen.npz")
     assert len(seen) == 10
     assert_holds("theirs.params", seen)
+
+
+def test_capsules_both_ways_with_no_copy(mxnet):
+    shown = mxnet("""
+import dltensor
+
+theirs = mx.nd.array([[1, 2], [3, 4]])
+ours = dltensor.from_dlpack(theirs.to_dlpack_for_write())
+ours.data()[0, 0] = 9
+row = mx.nd.from_dlpack(ours.handle.subtensor((1, 2), (1, 0)).tensor().__dlpack__())
+row *= 2
+row.wait_to_read()
+print(theirs.asnumpy().tolist())
+
+halves = dltensor.from_dlpack(mx.nd.amp_cast(theirs, dtype=np.dtype([("bfloat16", np.uint16)])))
+back = mx.nd.from_dlpack(halves.__dlpack__())
+print(halves.dtype, mx.nd.amp_cast(back, dtype="float32").asnumpy().tolist())
+print(dltensor.from_dlpack(theirs.astype("bool")).dtype)
+try:
+    dltensor.from_dlpack(theirs.tostype("csr"))
+except BufferError:
+    print("refused")
+""")
+    matrix = "[[9.0, 2.0], [6.0, 8.0]]"
+    assert shown.splitlines() == [matrix, f"bfloat16 {matrix}", "bool", "refused"]

@@ -35,16 +35,10 @@ def command(
         typer.Option("--rename", metavar="s/OLD/NEW/", help="Rename by regex. Repeatable."),
     ] = None,
     dtype: options.CastFloats = None,
-    cast: Annotated[
-        list[str] | None,
-        typer.Option("--cast", metavar="GLOB=TYPE", help="Cast whatever matches. Repeatable."),
-    ] = None,
+    cast: options.Casts = None,
     overflow: options.Overflow = "error",
     stype: options.Stype = None,
-    compress: Annotated[
-        str | None,
-        typer.Option("--compress", metavar="CODEC[:N]", help="Compress, as in gzip or gzip:9."),
-    ] = None,
+    compress: options.Compress = None,
     meta: Annotated[
         list[str] | None,
         typer.Option("--meta", metavar="KEY=VALUE", help="Set metadata. Repeatable."),

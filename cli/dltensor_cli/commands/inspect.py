@@ -35,6 +35,7 @@ def command(
     with_hashes: Annotated[
         bool, typer.Option("--hash", help="Read the values, and give each tensor's SHA-256.")
     ] = False,
+    with_descriptors: options.Dlpack = False,
     from_format: options.FromFormat = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -53,6 +54,7 @@ def command(
                     exclude=exclude or (),
                     from_format=from_format,
                     with_hashes=with_hashes,
+                    with_descriptors=with_descriptors,
                     progress=progress,
                 )
         except DltError as error:
@@ -80,6 +82,11 @@ def _draw(screen: Screen, report: Inspection, show_all: bool) -> None:
     if report.tensors:
         screen.line()
         draw_tensors(screen, report.tensors, extras, unfolded=show_all or hashes is not None)
+    if report.descriptors:
+        from dltensor_cli.descriptors import draw_descriptors
+
+        screen.line()
+        draw_descriptors(screen, report.descriptors)
     if report.others:
         shown = report.others if show_all or screen.width is None else report.others[:_MOST_LISTED]
         screen.line()

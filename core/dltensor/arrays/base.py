@@ -78,6 +78,10 @@ class Array(ABC):
     def verify(self) -> None:  # noqa: B027
         """Called once every box has been read: the time to compare checksums."""
 
+    def resident(self) -> NDArray | None:
+        """A read-only view of all the values, where they are in memory that can be shared."""
+        return None
+
     @property
     def grid(self) -> Grid:
         return PLAIN

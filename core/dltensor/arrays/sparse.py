@@ -11,11 +11,11 @@ from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.views import Transposed
-from dltensor.kernels import sparse
+from dltensor.kernels import sparse, sparse_checks
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box, c_strides, runs
-from dltensor.model.errors import DamagedError, UnsupportedError
-from dltensor.model.info import Shape, shape_text
+from dltensor.model.errors import located
+from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
 
@@ -26,29 +26,25 @@ _STEP = 1 << 16
 def sparse_entry(name: str, stype: StorageType, shape: Shape, parts: dict[str, Array]) -> Entry:
     """An entry from a file's parts. Their shapes are checked now, and their values when read."""
     data, indices = parts["data"], parts["indices"]
-    if not stype.allows_rank(len(shape)):
-        raise DamagedError(f"{stype.rank_rule()}, but the shape is {shape_text(shape)}", name=name)
-    if not sparse.can_be_sparse(data.dtype):
-        raise UnsupportedError(f"{data.dtype} cannot be sparse", name=name)
-    count = indices.shape[-1] if indices.shape else 0
-    expected = {
-        "data": (count, *shape[1:]) if stype == ROW_SPARSE else (count,),
-        "indices": (len(shape), count) if stype == COO else (count,),
-        "indptr": (shape[-1 if stype == CSC else 0] + 1,),
-    }
-    for role in stype.parts:
-        part = parts[role]
-        if part.shape != expected[role]:
-            found, wanted = shape_text(part.shape), shape_text(expected[role])
-            raise DamagedError(f"damaged: its {role} has shape {found}, not {wanted}", name=name)
-        if role != "data" and not (part.dtype.is_integer and part.dtype.in_numpy):
-            raise DamagedError(f"damaged: its {role} is {part.dtype}, not integers", name=name)
-    bounds = shape if stype == COO else (shape[1 if stype == CSR else 0],)
+    with located(name=name):
+        count = sparse_checks.check_shapes(
+            stype, shape, {r: part.shape for r, part in parts.items()}
+        )
+        sparse_checks.check_layout(stype, shape, data.dtype)
+        for role in stype.parts[1:]:
+            sparse_checks.check_index_type(role, parts[role].dtype)
+    bounds = sparse_checks.index_bounds(stype, shape)
     indptr = _CheckedIndptr(parts["indptr"], count) if stype.is_compressed else None
     return Entry(name, shape, data, stype, _CheckedIndices(indices, bounds), indptr)
 
 
-class _CheckedIndices(Wrapper):
+class CheckedPart(Wrapper):
+    """Gives the inner array's values unchanged, or raises."""
+
+    __slots__ = ()
+
+
+class _CheckedIndices(CheckedPart):
     __slots__ = ("_bounds",)
 
     def __init__(self, inner: Array, bounds: Shape) -> None:
@@ -57,14 +53,10 @@ class _CheckedIndices(Wrapper):
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         self.inner.read(box, out, scratch)
-        bounds = self._bounds[box[0]] if out.ndim == 2 else self._bounds
-        for row, bound in zip(np.atleast_2d(out), bounds, strict=True):
-            for index in (int(row.min()), int(row.max())):
-                if not 0 <= index < bound:
-                    raise DamagedError(f"damaged: sparse index {index} is outside 0 to {bound - 1}")
+        sparse_checks.check_indices(out, self._bounds[box[0]] if out.ndim == 2 else self._bounds)
 
 
-class _CheckedIndptr(Wrapper):
+class _CheckedIndptr(CheckedPart):
     __slots__ = ("_count",)
 
     def __init__(self, inner: Array, count: int) -> None:
@@ -77,10 +69,7 @@ class _CheckedIndptr(Wrapper):
         with scratch.array((stop - start,), self.dtype) as pointers:
             self.inner.read((slice(start, stop),), pointers, scratch)
             out[:] = pointers[box[0].start - start :]
-            first, last = int(pointers[0]), int(pointers[-1])
-            rises = not (pointers[1:] < pointers[:-1]).any() and 0 <= first <= last <= self._count
-        if not rises or (start == 0 and first) or (stop == self.shape[0] and last != self._count):
-            raise DamagedError(f"damaged: its indptr does not rise from 0 to {self._count:,}")
+            sparse_checks.check_indptr(pointers, self._count, start == 0, stop == self.shape[0])
 
 
 def dense_array(entry: Entry) -> Array:

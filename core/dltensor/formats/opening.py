@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dltensor.formats.base import Contents, Input, check_nesting, parse_json
 from dltensor.formats.detect import detect
 from dltensor.formats.table import Format, format_by_suffix, format_named
-from dltensor.model import limits
+from dltensor.model import limits, shared_names
 from dltensor.model.errors import (
     DamagedError,
     NotFoundError,
@@ -32,6 +32,8 @@ _INDEX_BOOKKEEPING = ("total_size", "total_parameters")
 
 def open_contents(path: str, format_name: str | None, resources: ExitStack) -> Contents:
     """Read the headers. The entries stay readable until `resources` is closed."""
+    if path.startswith(shared_names.SCHEME):
+        return _open_kept(path, resources)
     forced = None if format_name is None else format_named(format_name)
     if os.path.isdir(path):
         paths = _weights_in(path)
@@ -41,6 +43,16 @@ def open_contents(path: str, format_name: str | None, resources: ExitStack) -> C
     with located(path):
         file = Input(path, resources)
         return _read_index(file, forced) if _is_index(file) else detect(file, forced).read(file)
+
+
+def _open_kept(url: str, resources: ExitStack) -> Contents:
+    from dltensor.files.shared import Segment
+    from dltensor.formats import shm
+
+    with located(url):
+        segment = Segment(url)
+        resources.callback(segment.close)
+        return shm.read(segment)
 
 
 def _weights_in(folder: str) -> list[str]:

@@ -12,13 +12,10 @@ from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.kernels.cast import Caster
 from dltensor.model.box import c_strides
 from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
-from dltensor.model.errors import CastOverflowError, UnsupportedError
+from dltensor.model.errors import CastOverflowError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR, ROW_SPARSE, StorageType
-
-# The one type in which no bit pattern means zero.
-_NO_ZERO = DTYPES["float8_e8m0fnu"]
 
 
 class Points(NamedTuple):
@@ -26,17 +23,6 @@ class Points(NamedTuple):
 
     positions: NDArray
     values: NDArray
-
-
-def can_be_sparse(dtype: DType) -> bool:
-    return dtype.block_size == 1 and dtype != _NO_ZERO
-
-
-def check_layout(stype: StorageType, shape: Shape, dtype: DType) -> None:
-    if not stype.allows_rank(len(shape)):
-        raise UnsupportedError(f"{stype.rank_rule()}, and this tensor has rank {len(shape)}")
-    if stype != StorageType.DENSE and not can_be_sparse(dtype):
-        raise UnsupportedError(f"{dtype} cannot be sparse")
 
 
 def is_stored(values: NDArray, dtype: DType) -> NDArray:
@@ -49,6 +35,21 @@ def is_stored(values: NDArray, dtype: DType) -> NDArray:
 def points_of_dense(values: NDArray, dtype: DType, first_position: int = 0) -> Points:
     found = np.flatnonzero(is_stored(values, dtype))
     return Points(found + first_position, values.reshape(-1)[found])
+
+
+class Collector:
+    """Gathers the non-zero values of a dense tensor that arrives in runs, in C order."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype, self._position = dtype, 0
+        self._found = [points_of_dense(np.empty(0, dtype.carrier), dtype)]
+
+    def take(self, values: NDArray) -> None:
+        self._found.append(points_of_dense(values, self._dtype, self._position))
+        self._position += values.size
+
+    def points(self) -> Points:
+        return Points(*map(np.concatenate, zip(*self._found, strict=True)))
 
 
 def points_of_parts(

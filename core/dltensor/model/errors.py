@@ -67,6 +67,10 @@ class UnsupportedError(DltError):
     kind = "unsupported"
 
 
+class ExchangeError(UnsupportedError, BufferError):
+    """DLPack cannot describe the tensor, or a capsule holds what we cannot use."""
+
+
 class LimitError(DltError):
     """One of the limits in `limits.py`, or the size of a memory, would be passed."""
 

@@ -14,15 +14,13 @@ from dltensor.files.output import check_target, whole_file
 from dltensor.formats.base import Compression, Contents
 from dltensor.formats.opening import open_contents
 from dltensor.formats.table import FORMATS, Format, format_by_suffix, format_named
-from dltensor.kernels.cast import parse_overflow
-from dltensor.model.dtype import DType
 from dltensor.model.errors import CollisionError, UsageError, located
 from dltensor.model.info import Change, Metadata, Other, TensorInfo
 from dltensor.model.storage import StorageType
 from dltensor.ops.edits import Edits, Step
 from dltensor.ops.mover import Mover, Progress
 from dltensor.ops.plan import make_plan
-from dltensor.ops.selection import Patterns, Rename, as_list
+from dltensor.ops.selection import Patterns
 from dltensor.threads import thread_count
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -112,15 +110,7 @@ def convert(
     The keywords mean what the flags of `dlt convert` mean. `progress` is called with the bytes
     done and the bytes in all.
     """
-    edits = Edits(
-        include=as_list(include),
-        exclude=as_list(exclude),
-        renames=tuple(map(Rename.parse, as_list(rename))),
-        dtype=None if dtype is None else DType.parse(dtype),
-        casts={glob: DType.parse(spec) for glob, spec in (cast or {}).items()},
-        overflow=parse_overflow(overflow),
-        stype=None if stype is None else StorageType.parse(stype),
-    )
+    edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype)
     sources = [source] if isinstance(source, str | os.PathLike) else source
     paths = [os.fspath(path) for path in sources]
     with ExitStack() as inputs:

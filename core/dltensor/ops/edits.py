@@ -5,20 +5,20 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import canonical_in_memory, is_canonical
 from dltensor.arrays.views import Cast
-from dltensor.kernels import sparse
-from dltensor.kernels.cast import Caster, Overflow
+from dltensor.kernels import sparse_checks
+from dltensor.kernels.cast import Caster, Overflow, parse_overflow
 from dltensor.model.dtype import DType
 from dltensor.model.errors import CollisionError, UnsupportedError, UsageError, located
 from dltensor.model.info import Change, ChangeKind
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import few
 from dltensor.ops.layouts import with_storage_type
-from dltensor.ops.selection import Patterns, Rename, matching, select
+from dltensor.ops.selection import Patterns, Rename, as_list, matching, select
 
 # The kinds of tensor that `--dtype` casts, by the kind that it names.
 _FLOATS, _INTEGERS = ("float", "block"), ("int", "uint")
@@ -34,6 +34,26 @@ class Edits:
     casts: Mapping[str, DType] = field(default_factory=dict)
     overflow: Overflow = "error"
     stype: StorageType | None = None
+
+    @staticmethod
+    def parse(
+        include: Patterns,
+        exclude: Patterns,
+        rename: Patterns,
+        dtype: Any,
+        cast: Mapping[str, Any] | None,
+        overflow: str,
+        stype: StorageType | str | None,
+    ) -> Edits:
+        return Edits(
+            include=as_list(include),
+            exclude=as_list(exclude),
+            renames=tuple(map(Rename.parse, as_list(rename))),
+            dtype=None if dtype is None else DType.parse(dtype),
+            casts={glob: DType.parse(spec) for glob, spec in (cast or {}).items()},
+            overflow=parse_overflow(overflow),
+            stype=None if stype is None else StorageType.parse(stype),
+        )
 
 
 class Step(NamedTuple):
@@ -114,8 +134,7 @@ class Edited:
         self._note("cast", f"cast from {entry.dtype} to {dtype}", name)
         with located(name=name):
             caster = Caster(entry.dtype, dtype, self._edits.overflow)
-            if entry.stype != DENSE and not sparse.can_be_sparse(dtype):
-                raise UnsupportedError(f"{dtype} has no zero, so it cannot be sparse")
+            sparse_checks.check_layout(entry.stype, entry.shape, dtype)
             if entry.stype != DENSE and not is_canonical(entry):
                 entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
         self._casts.append((name, cast := Cast(entry.data, caster)))
@@ -126,7 +145,7 @@ class Edited:
         if stype is None or stype == entry.stype:
             return entry
         try:
-            sparse.check_layout(stype, entry.shape, entry.dtype)
+            sparse_checks.check_layout(stype, entry.shape, entry.dtype)
         except UnsupportedError as obstacle:
             self._note("stype", f"left as {entry.stype}: {obstacle.detail}", entry.name)
             return entry

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dltensor.arrays.entry import find_ties
+from dltensor.arrays.entry import Entry, find_ties
 from dltensor.formats.opening import open_contents
 from dltensor.model import limits
+from dltensor.model.box import c_strides
+from dltensor.model.device import CPU
 from dltensor.model.errors import located
 from dltensor.model.info import Metadata, Other, TensorInfo
 from dltensor.model.units import size_text
 from dltensor.ops.selection import Patterns, select
 
 if TYPE_CHECKING:
+    from dltensor.model.dlpack import DLTensor
     from dltensor.ops.mover import Progress
 
 
@@ -31,6 +34,7 @@ class Inspection(NamedTuple):
     others: list[Other]
     ties: dict[str, str]
     hashes: dict[str, str | None] | None
+    descriptors: dict[str, dict[str, DLTensor]] | None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -52,6 +56,10 @@ class Inspection(NamedTuple):
                 record["sha256"] = self.hashes[info.name]
                 if record["sha256"] is None:
                     record["note"] = NOT_HASHED
+            if self.descriptors is not None:
+                from dltensor.model.dlpack import parts_to_json
+
+                record |= parts_to_json(self.descriptors[info.name])
             yield record
 
 
@@ -65,6 +73,7 @@ def inspect(
     exclude: Patterns = (),
     from_format: str | None = None,
     with_hashes: bool = False,
+    with_descriptors: bool = False,
     progress: Progress | None = None,
 ) -> Inspection:
     with ExitStack() as resources, located(path):
@@ -86,4 +95,15 @@ def inspect(
         unselected=len(contents.entries) - len(entries),
         others=contents.others,
         hashes=hashes,
+        descriptors={e.name: _descriptors(e) for e in entries} if with_descriptors else None,
     )
+
+
+def _descriptors(entry: Entry) -> dict[str, DLTensor]:
+    """What each part would be exported as once loaded on the CPU, less the address."""
+    from dltensor.model.dlpack import describe
+
+    return {
+        role: describe(None, 0, CPU, part.dtype, part.shape, c_strides(part.shape))
+        for role, part in entry.parts.items()
+    }

@@ -6,9 +6,8 @@ from dltensor.arrays.base import Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import StreamSink
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
-from dltensor.kernels import sparse
+from dltensor.kernels import sparse, sparse_checks
 from dltensor.model.errors import located
-from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.ops.mover import Mover
 
@@ -20,19 +19,12 @@ def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
     if stype == DENSE:
         return Entry.dense(entry.name, dense_array(entry))
     with located(name=entry.name):
-        sparse.check_layout(stype, entry.shape, entry.dtype)
+        sparse_checks.check_layout(stype, entry.shape, entry.dtype)
         points = _nonzero_points(entry) if entry.stype == DENSE else load_points(entry)
     return entry_of_points(entry, stype, points)
 
 
 def _nonzero_points(entry: Entry) -> sparse.Points:
-    found = [sparse.points_of_dense(np.empty(0, entry.dtype.carrier), entry.dtype)]
-    position = 0
-
-    def take(values: NDArray) -> None:
-        nonlocal position
-        found.append(sparse.points_of_dense(values, entry.dtype, position))
-        position += values.size
-
-    Mover()([Transfer(entry.name, entry.data, StreamSink(take))])
-    return sparse.Points(*map(np.concatenate, zip(*found, strict=True)))
+    collector = sparse.Collector(entry.dtype)
+    Mover()([Transfer(entry.name, entry.data, StreamSink(collector.take))])
+    return collector.points()

@@ -22,7 +22,9 @@ from dltensor.arrays.tiling import Budget, Detour, Tiling, choose_tiling
 from dltensor.arrays.views import Transposed
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Extent
+from dltensor.memory.resources import ResourceManager, ResourceRequest
 from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
+from dltensor.model.device import CPU, Device
 from dltensor.model.errors import located
 from dltensor.model.lazy import NDArray, np
 from dltensor.threads import Crew, thread_count
@@ -93,7 +95,10 @@ class Mover:
         progress: Progress | None = None,
         total_nbytes: int = 0,
         spill_folder: str | None = None,
+        scratch_device: Device = CPU,
+        budget: Budget | None = None,
     ) -> None:
+        self._budget, self._scratch_device = budget or BUDGET, scratch_device
         self.threads = thread_count(threads)
         self._progress, self._total, self._done_bits = progress, total_nbytes, 0
         self._spill_folder = spill_folder
@@ -107,7 +112,7 @@ class Mover:
         with ExitStack() as self._spills:
             legs = (leg for transfer in transfers for leg in self._legs(transfer))
             for (_, threads), group in itertools.groupby(legs, lambda x: (x.stage, x.threads)):
-                crew = Crew(threads, Scratch, self._stop)
+                crew = Crew(threads, self._scratch_supply(threads), self._stop)
                 crew.run(task for leg in group for task in self._tasks(leg))
 
     def read(self, name: str, array: Array) -> NDArray:
@@ -116,17 +121,27 @@ class Mover:
         self([Transfer(name, array, MemorySink(out))])
         return out
 
+    def _scratch_supply(self, threads: int) -> Callable[[], Scratch]:
+        """Each thread gets a temp space of its own, as requests rotate through the copies."""
+        manager = ResourceManager(self._scratch_device, temp_copies=threads)
+
+        def new_scratch() -> Scratch:
+            space = manager.request(ResourceRequest.TEMP_SPACE)
+            return Scratch(lambda nbytes: np.asarray(space.get_space(nbytes)))
+
+        return new_scratch
+
     def _legs(
         self, transfer: Transfer, counts: bool = True, cleanup: ExitStack | None = None
     ) -> Iterator[_Leg]:
         name, array, sink = transfer
         # An encoder needs room for its output, and often for a rearranged copy of its input.
         footprint = array.footprint + (2 * array.dtype.itemsize if sink.takes_turns else 0)
-        choice = choose_tiling(array.shape, footprint, array.grid, sink.grid, BUDGET)
+        choice = choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)
         if not isinstance(choice, Detour):
-            box_nbytes = max(math.prod(choice.box) * footprint, BUDGET.box)
-            threads = max(1, min(self.threads, BUDGET.total // box_nbytes))
-            is_tiny = array.size * footprint < BUDGET.run * _TINY_RUNS
+            box_nbytes = max(math.prod(choice.box) * footprint, self._budget.box)
+            threads = max(1, min(self.threads, self._budget.total // box_nbytes))
+            is_tiny = array.size * footprint < self._budget.run * _TINY_RUNS
             self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
             threads = 1 if self._tiny_streak > _TINY_STREAK else threads
             yield _Leg(transfer, choice, self._stage, threads, counts, cleanup)
@@ -147,7 +162,7 @@ class Mover:
         extent = array.extent if isinstance(sink, FileSink) else None
         boxes = tiles(whole(array.shape), *leg.tiling)
         if extent and extent.nbytes:
-            starts = range(0, extent.nbytes, BUDGET.box * _KERNEL_COPY_BOXES)
+            starts = range(0, extent.nbytes, self._budget.box * _KERNEL_COPY_BOXES)
             leg.tasks_left = len(starts)
             yield from (partial(self._copy_bytes, leg, extent, at, starts.step) for at in starts)
         elif sink.takes_turns:

@@ -34,6 +34,8 @@ class LazyTensor:
     def __getitem__(self, index: Any) -> NDArray:
         array = dense_array(self._entry)
         part = array if index is Ellipsis else Sliced(array, index)
+        if (resident := array.resident()) is not None:
+            return np.asarray(self.dtype.show(resident)[index])
         with located(self._path):
             return self.dtype.show(Mover().read(self.name, part))
 

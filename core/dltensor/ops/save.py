@@ -15,12 +15,15 @@ from dltensor.model.lazy import np
 from dltensor.ops.convert import ConvertReport, Destination, Job, PathLike, plain_metadata
 from dltensor.ops.edits import Edits
 from dltensor.ops.reading import LazyTensor
+from dltensor.ops.resident import entry_of_tensor
+from dltensor.tensor.mxtensor import MXTensor
+from dltensor.tensor.pass_resource import PassResource
 from dltensor.threads import thread_count
 
 
 def save(
     path: PathLike,
-    tensors: Mapping[str, Any],
+    tensors: Mapping[str, Any] | PassResource,
     *,
     meta: Mapping[str, Any] | None = None,
     compress: str | None = None,
@@ -29,25 +32,26 @@ def save(
     sync: bool = False,
     threads: int | None = None,
 ) -> ConvertReport:
-    """Write named tensors to `path`, which appears whole or not at all."""
+    """Write named tensors to `path`, which appears whole or not at all.
+
+    A tensor is whatever `MXTensor` takes, on any device, or a tensor of an open file.
+    """
+    destination = Destination.parse(path, to_format, compress, force, sync)
+    if isinstance(tensors, PassResource):
+        tensors = tensors._named(for_mxnet=destination.format.name == "mxnet")
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise UsageError('tensors must map names to tensors, as in {"weight": array}')
     contents = Contents()
     for name, tensor in tensors.items():
         with located(name=name):
-            contents.add(entry_of(name, tensor))
-    destination = Destination.parse(path, to_format, compress, force, sync)
+            contents.add(_entry_of(name, tensor))
     job = Job(Edits(), plain_metadata(meta), thread_count(threads))
     return job.run(contents, destination, ExitStack())
 
 
-def entry_of(name: str, tensor: Any) -> Entry:
+def _entry_of(name: str, tensor: Any) -> Entry:
     if isinstance(tensor, LazyTensor):
         return replace(tensor._entry, name=name)
-    if isinstance(tensor, np.ma.MaskedArray):
-        raise UsageError("a masked array would lose its mask; save array.filled(...) instead")
-    try:
-        values = np.asarray(tensor)
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"not a tensor: {error}") from error
-    return Entry.dense(name, MemoryArray(values))
+    if type(tensor) in (np.ndarray, np.memmap):  # directly, so that no byte order needs a copy
+        return Entry.dense(name, MemoryArray(tensor))
+    return entry_of_tensor(name, MXTensor(tensor))

@@ -1,0 +1,56 @@
+"""`dlt devices`."""
+
+import textwrap
+from typing import Any
+
+from dltensor.files.shared import kept_sizes
+from dltensor.memory.devices import DeviceReport, list_devices
+from dltensor.model.shared_names import SCHEME
+from dltensor.model.units import size_text
+from dltensor_cli import options
+from dltensor_cli.columns import Columns, Row
+from dltensor_cli.json_output import emit
+from dltensor_cli.screen import stdout
+
+_TAKEN_BY_OTHER_COLUMNS = 34
+
+
+def command(as_json: options.Json = False, debug: options.Debug = False) -> None:
+    """List the devices with their memory, or why one is missing; and the kept models.
+
+    Example: dlt devices --json
+    """
+    devices, kept = list_devices(), kept_sizes()
+    if as_json:
+        models = [{"name": SCHEME + name, "nbytes": nbytes} for name, nbytes in kept.items()]
+        emit({"devices": [_record(device) for device in devices], "kept": models})
+        return
+    rows = [row for device in devices for row in _rows(device)]
+    Columns(("device", "free", "total", "what"), rows, right=("free", "total")).draw(stdout())
+    if kept:
+        stdout().line()
+        rows = [[SCHEME + name, size_text(nbytes)] for name, nbytes in kept.items()]
+        Columns(("kept", "size"), rows, right=("size",)).draw(stdout())
+
+
+def _record(device: DeviceReport) -> dict[str, Any]:
+    if device.reason is not None:
+        return {"name": device.name, "available": False, "reason": device.reason}
+    return {
+        "name": device.name,
+        "available": True,
+        "description": device.description,
+        "free_nbytes": device.capacity.free,
+        "total_nbytes": device.capacity.total,
+    }
+
+
+def _rows(device: DeviceReport) -> list[Row]:
+    room = max((stdout().width or 10**6) - _TAKEN_BY_OTHER_COLUMNS, 20)
+    text = device.description if device.reason is None else f"missing: {device.reason}"
+    style = "" if device.reason is None else "yellow"
+    first, *rest = textwrap.wrap(text, room, break_on_hyphens=False)
+    sizes = ["-" if n is None else size_text(n) for n in device.capacity[:2]]
+    head: Row = [(device.name, "bold cyan"), *sizes, (first, style)]
+    more: list[Row] = [["", "", "", (line, style)] for line in rest]
+    return [head, *more]

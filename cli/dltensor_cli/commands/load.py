@@ -1,0 +1,64 @@
+"""`dlt load`."""
+
+from typing import Annotated
+
+import typer
+
+from dltensor.memory.system import peak_resident_nbytes
+from dltensor.model.shared_names import SCHEME
+from dltensor.ops.edits import Edits
+from dltensor.ops.load import Loading
+from dltensor_cli import options
+from dltensor_cli.changes import warn_of_losses
+from dltensor_cli.json_output import emit
+from dltensor_cli.placed import draw_placed
+from dltensor_cli.progress import byte_progress
+from dltensor_cli.screen import stdout
+
+
+def command(
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A file, shard index, model folder or shm://NAME.")
+    ],
+    device: options.OnDevice = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    dtype: options.CastFloats = None,
+    cast: options.Casts = None,
+    overflow: options.Overflow = "error",
+    stype: options.Stype = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read the tensors back, and compare with the file.")
+    ] = False,
+    keep: Annotated[
+        str | None,
+        typer.Option("--keep", metavar="NAME", help="Leave them in shared memory, as shm://NAME."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Replace a kept model.")] = False,
+    with_descriptors: options.Dlpack = False,
+    show_all: options.Unfold = False,
+    from_format: options.FromFormat = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Put a file's tensors on a device, and report the time and memory that it took.
+
+    Example: dlt load model.safetensors --device cuda:0 --dtype float16 --verify
+    """
+    casts = options.pairs(cast, "--cast", "GLOB=TYPE", split_last=True)
+    edits = Edits.parse(include or (), exclude or (), (), dtype, casts, overflow, stype)
+    with byte_progress("loading") as progress:
+        job = Loading(path, device, edits, from_format, threads, progress, verify, keep, force)
+        placed = job.run()
+    warn_of_losses(placed.changes)
+    name = None if keep is None else keep.removeprefix(SCHEME)
+    if as_json:
+        more = {"path": path, "verified": verify, "kept": name and SCHEME + name}
+        emit(placed.to_json(with_descriptors) | more | {"peak_nbytes": peak_resident_nbytes()})
+        return
+    draw_placed("loaded", placed, show_all, with_descriptors)
+    if verify:
+        stdout().line("  verified: every bit on the device is as expected")
+    if name:
+        stdout().line("  kept as ", (SCHEME + name, "bold"), f"; `dlt free {name}` drops it")

@@ -1,0 +1,115 @@
+"""The files behind `shm://NAME`: made without a name, and named only once they are whole."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+
+from dltensor.files import syscalls
+from dltensor.files.output import DiskFile
+from dltensor.files.source import LocalFile
+from dltensor.model import shared_names
+from dltensor.model.errors import ExistsError, IoError, NotFoundError, from_os_error
+from dltensor.model.units import few
+
+
+def _url(name: str) -> str:
+    return shared_names.SCHEME + name.removeprefix(shared_names.SCHEME)
+
+
+def _own_path(name: str) -> str:
+    """The folder is writable by all, so a file with the right name may be someone else's."""
+    path = shared_names.path_of(name)
+    if not os.path.lexists(path):
+        kept = few(shared_names.names(), 8) or "none"
+        raise NotFoundError(f"nothing is kept under this name (kept: {kept})", _url(name))
+    if hasattr(os, "getuid") and os.lstat(path).st_uid != os.getuid():
+        raise IoError(f"{path} belongs to another user", _url(name))
+    return path
+
+
+class Segment(LocalFile):
+    """A kept model, open for reading."""
+
+    def __init__(self, name: str) -> None:
+        self._path = _own_path(name)
+        super().__init__(self._path)
+        self.name = _url(name)
+        self._read_only: mmap.mmap | None = None
+
+    def mapped(self, *, private: bool) -> mmap.mmap:
+        """All of it, writable. Other processes see the writes unless the mapping is `private`."""
+        if private:
+            return mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY)
+        try:
+            with open(self._path, "r+b") as file:
+                if not os.path.sameopenfile(file.fileno(), self.fd):
+                    raise IoError("it was replaced while being opened; try again", self.name)
+                return mmap.mmap(file.fileno(), 0)
+        except OSError as error:
+            raise from_os_error(error, "map", self.name) from error
+
+    def mapped_read_only(self) -> mmap.mmap:
+        self.read_into(0, memoryview(bytearray()))  # refuses a closed file
+        if self._read_only is None:
+            self._read_only = mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ)
+        return self._read_only
+
+
+def _taken(name: str) -> ExistsError:
+    return ExistsError(f"already kept; pass --force, or first run `dlt free {name}`", _url(name))
+
+
+@contextlib.contextmanager
+def new_segment(name: str, force: bool) -> Iterator[DiskFile]:
+    """On Linux the file has no name until the block ends well, so even SIGKILL leaks nothing."""
+    path = shared_names.path_of(name)
+    if os.path.lexists(path) and not force:
+        raise _taken(name)
+    draft = f"{path}~{os.urandom(4).hex()}"
+    try:
+        fd, is_nameless = _open_draft(draft)
+        try:
+            yield DiskFile(fd, _url(name))
+            if is_nameless:
+                # Giving a folder selects linkat, the one call that can follow this link.
+                os.link(f"/proc/self/fd/{fd}", draft, src_dir_fd=fd, follow_symlinks=True)
+        finally:
+            os.close(fd)
+        (os.replace if force else syscalls.rename_unless_taken)(draft, path)
+    except FileExistsError:
+        raise _taken(name) from None
+    except OSError as error:
+        raise from_os_error(error, "keep it", _url(name)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def _open_draft(draft: str) -> tuple[int, bool]:
+    if sys.platform == "linux" and "link" in syscalls.SUPPORTED and os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            return os.open(os.path.dirname(draft), os.O_TMPFILE | os.O_RDWR, 0o600), True
+    return os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL | syscalls.OPEN_FLAGS, 0o600), False
+
+
+def free(name: str) -> int:
+    """Drop the name, and return the size. Processes that have the model mapped keep it."""
+    path = _own_path(name)
+    try:
+        nbytes = os.lstat(path).st_size
+        os.unlink(path)
+    except OSError as error:
+        raise from_os_error(error, "free it", _url(name)) from error
+    return nbytes
+
+
+def kept_sizes() -> dict[str, int]:
+    sizes = {}
+    for name in shared_names.names():
+        with contextlib.suppress(OSError):  # freed meanwhile
+            sizes[name] = os.lstat(shared_names.path_of(name)).st_size
+    return sizes

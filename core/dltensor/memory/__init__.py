@@ -1,0 +1,1 @@
+"""Device memory: backends, pools, arenas and resources. Knows nothing of files."""

@@ -1,0 +1,235 @@
+"""CUDA devices and CUDA's pinned host memory, through the driver API of NVIDIA's cuda-bindings.
+
+Work is done in each device's primary context, which torch and CuPy use too, so pointers pass
+between them freely. Our streams are of the kind that waits for the legacy default stream, so
+whatever a library has queued there comes before our copies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dltensor.memory.backend import Backend, Buffer, Capacity
+from dltensor.memory.host import HostBackend
+from dltensor.model.device import Device
+from dltensor.model.errors import DeviceError
+from dltensor.model.lazy import NDArray, require
+from dltensor.model.units import size_text
+
+driver: Any = require("cuda.bindings.driver", "CUDA", "cuda-bindings")
+
+# The same numbers in the driver and in DLPack.
+LEGACY_STREAM, _NO_SYNC = 1, -1
+# Small enough that a staged piece is still in cache when the device fetches it.
+_STAGE_BYTES = 2 << 20
+# Up to here, the driver's own handling of pageable memory is as fast as staging.
+_DIRECT_BYTES = 1 << 20
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def device_count() -> int:
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(
+            "no NVIDIA driver found; CUDA needs an NVIDIA GPU and its driver"
+        ) from error
+    if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise DeviceError(
+            "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES and nvidia-smi"
+        )
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"the NVIDIA driver did not start ({status.name}); check nvidia-smi")
+    return int(_call(driver.cuDeviceGetCount))
+
+
+class _Context:
+    """Makes a primary context current for a `with` block, then restores the thread's own."""
+
+    def __init__(self, device: Any) -> None:
+        self._context, self._process = _call(driver.cuDevicePrimaryCtxRetain, device), os.getpid()
+
+    def __enter__(self) -> None:
+        _call(driver.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def free_with(self, buffer: Buffer, free: Callable[[int], object]) -> Buffer:
+        # Not at exit: borrowers may still be running, and the driver reclaims everything anyway.
+        weakref.finalize(buffer, self._free, free, buffer.address).atexit = False
+        return buffer
+
+    def _free(self, free: Callable[[int], object], address: int) -> None:
+        if os.getpid() == self._process:  # a forked child has no context
+            with contextlib.suppress(DeviceError), self:
+                free(address)
+
+
+class PinnedBackend(HostBackend):
+    """Page-locked memory that every GPU can reach by DMA."""
+
+    is_pageable = False
+
+    def __init__(self, context: _Context) -> None:
+        super().__init__(Device("cpu_pinned"), "main memory, locked by CUDA")
+        self._context = context
+
+    def _allocate(self, nbytes: int) -> Buffer:
+        with self._context:
+            status, address = driver.cuMemHostAlloc(max(nbytes, 1), driver.CU_MEMHOSTALLOC_PORTABLE)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise OSError(0, status.name)
+        return self._context.free_with(
+            Buffer(self, int(address), nbytes, None), driver.cuMemFreeHost
+        )
+
+
+class _Lane:
+    """A stream and two staging buffers: the CPU works on one while the device has the other."""
+
+    def __init__(self, pinned: PinnedBackend) -> None:
+        self._pinned = pinned
+        self.stream = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_DEFAULT)
+        self._stages: list[tuple[Buffer, Any]] = []
+
+    def _pieces(self, nbytes: int) -> list[tuple[int, int, int, Any]]:
+        """For each piece: its offset and size, and its staging address and event."""
+        while len(self._stages) < 2:
+            self._stages.append((self._pinned.allocate(_STAGE_BYTES), _new_event()))
+        return [
+            (offset, min(_STAGE_BYTES, nbytes - offset), stage.address, event)
+            for number, offset in enumerate(range(0, nbytes, _STAGE_BYTES))
+            for stage, event in [self._stages[number % 2]]
+        ]
+
+    def upload(self, target: int, source: int, nbytes: int) -> None:
+        for offset, size, stage, sent in self._pieces(nbytes):
+            _call(driver.cuEventSynchronize, sent)
+            ctypes.memmove(stage, source + offset, size)
+            _call(driver.cuMemcpyHtoDAsync, target + offset, stage, size, self.stream)
+            _call(driver.cuEventRecord, sent, self.stream)
+
+    def download(self, source: int, target: int, nbytes: int) -> None:
+        pieces = self._pieces(nbytes)
+        for ahead, behind in zip([*pieces, None], [None, *pieces], strict=True):
+            if ahead:
+                offset, size, stage, arrived = ahead
+                _call(driver.cuMemcpyDtoHAsync, stage, source + offset, size, self.stream)
+                _call(driver.cuEventRecord, arrived, self.stream)
+            if behind:
+                offset, size, stage, arrived = behind
+                _call(driver.cuEventSynchronize, arrived)
+                ctypes.memmove(target + offset, stage, size)
+
+
+def _new_event() -> Any:
+    return _call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+
+def _needs_staging(host_address: int, nbytes: int) -> bool:
+    if nbytes <= _DIRECT_BYTES:
+        return False
+    kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    status, _ = driver.cuPointerGetAttribute(kind, host_address)
+    return bool(status != driver.CUresult.CUDA_SUCCESS)  # the driver knows only pinned addresses
+
+
+class CudaBackend(Backend):
+    def __init__(self, index: int) -> None:
+        device = _call(driver.cuDeviceGet, index)
+        name = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
+        super().__init__(Device("cuda", index), name)
+        self._context = _Context(device)
+        self.pinned = PinnedBackend(self._context)
+        self._idle_lanes: list[_Lane] = []
+        self._lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def _lane(self) -> Iterator[_Lane]:
+        """A lane for this thread alone, whose work has ended when the block does."""
+        with self._context:
+            try:
+                lane = self._idle_lanes.pop()
+            except IndexError:
+                lane = _Lane(self.pinned)
+            try:
+                yield lane
+            finally:
+                _call(driver.cuStreamSynchronize, lane.stream)
+                self._idle_lanes.append(lane)
+
+    def capacity(self) -> Capacity:
+        with self._context:
+            return Capacity(*_call(driver.cuMemGetInfo))
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self._context:
+            status, address = driver.cuMemAlloc(max(nbytes, 1))
+        if status != driver.CUresult.CUDA_SUCCESS:
+            self.check_room(nbytes)
+            raise DeviceError(f"{self.device} cannot allocate {size_text(nbytes)} ({status.name})")
+        return self._context.free_with(Buffer(self, int(address), nbytes, None), driver.cuMemFree)
+
+    def upload(self, target: Buffer, source: NDArray) -> None:
+        address, nbytes = source.ctypes.data, target.nbytes
+        with self._lane() as lane:
+            if _needs_staging(address, nbytes):
+                lane.upload(target.address, address, nbytes)
+            elif nbytes:
+                _call(driver.cuMemcpyHtoDAsync, target.address, address, nbytes, lane.stream)
+
+    def download(self, source: Buffer, target: NDArray) -> None:
+        address, nbytes = target.ctypes.data, source.nbytes
+        with self._lane() as lane:
+            if _needs_staging(address, nbytes):
+                lane.download(source.address, address, nbytes)
+            elif nbytes:
+                _call(driver.cuMemcpyDtoHAsync, address, source.address, nbytes, lane.stream)
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        with self._lane() as lane:
+            if target.nbytes:
+                _call(
+                    driver.cuMemcpyAsync, target.address, source.address, target.nbytes, lane.stream
+                )
+
+    def clear(self, target: Buffer) -> None:
+        with self._lane() as lane:
+            if target.nbytes:
+                _call(driver.cuMemsetD8Async, target.address, 0, target.nbytes, lane.stream)
+
+    def synchronize(self) -> None:
+        with self._context:
+            _call(driver.cuCtxSynchronize)
+
+    def lend(self, buffer: Buffer, stream: int | None) -> None:
+        """Our own work has ended, but the library that we borrowed from may have queued some."""
+        if stream is not None and (stream == 0 or stream < _NO_SYNC):
+            raise ValueError(f"{stream} is not a CUDA stream; DLPack's default stream is 1")
+        self._lent.add(buffer.root)
+        if stream not in (None, LEGACY_STREAM, _NO_SYNC):
+            with self._context:
+                event = _new_event()
+                try:
+                    _call(driver.cuEventRecord, event, driver.CUstream(LEGACY_STREAM))
+                    _call(driver.cuStreamWaitEvent, driver.CUstream(stream), event, 0)
+                finally:
+                    driver.cuEventDestroy(event)
+
+    def reclaim(self, buffer: Buffer) -> None:
+        """A borrower may let go while its kernels are still running."""
+        if buffer in self._lent:
+            self._lent.discard(buffer)
+            self.synchronize()

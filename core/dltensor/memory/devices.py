@@ -1,0 +1,90 @@
+"""Finds the backend of a device, and lists the devices that this machine has."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dltensor.memory import host
+from dltensor.memory.backend import Backend, Capacity
+from dltensor.model.device import HOST_KINDS, NUMBERED_KINDS, Device
+from dltensor.model.errors import DeviceError, DltError
+
+_CLASS_OF_KIND = {"opencl": "OpenClBackend", "cuda": "CudaBackend"}
+
+_backends: dict[Device, Backend] = {}
+_lock = threading.RLock()
+
+
+def backend_for(spec: Device | str) -> Backend:
+    """The one backend of a device, started on first use."""
+    device = Device.parse(spec)
+    if device not in _backends:
+        with _lock:
+            if device not in _backends:
+                _backends[device] = _start(device)
+    return _backends[device]
+
+
+@functools.cache
+def _count(kind: str) -> int:
+    return int(importlib.import_module(f"dltensor.memory.{kind}").device_count())
+
+
+def _start(device: Device) -> Backend:
+    if device.kind == "cpu":
+        return host.cpu_backend()
+    if device.kind == "cpu_shared":
+        return host.SharedBackend()
+    if device.kind == "cpu_pinned":
+        try:
+            pinned: Backend = backend_for("cuda:0").pinned  # type: ignore[attr-defined]
+        except DltError:
+            return host.LockedBackend()
+        return pinned
+    try:
+        count = _count(device.kind)
+    except DltError as error:
+        raise DeviceError(f"{device} is not available: {error}") from error
+    if device.index >= count:
+        present = ", ".join(f"{device.kind}:{index}" for index in range(count))
+        raise DeviceError(f"{device} is not available: this machine has only {present}")
+    module = importlib.import_module(f"dltensor.memory.{device.kind}")
+    backend: Backend = getattr(module, _CLASS_OF_KIND[device.kind])(device.index)
+    return backend
+
+
+class DeviceReport(NamedTuple):
+    """`reason` says why a device is missing and what would cure that."""
+
+    name: str
+    reason: str | None = None
+    description: str = ""
+    capacity: Capacity = Capacity(None, None)
+
+
+def list_devices() -> list[DeviceReport]:
+    return [_report(device) for device in _candidates()]
+
+
+def _candidates() -> Iterator[Device]:
+    yield from map(Device, HOST_KINDS)
+    for kind in NUMBERED_KINDS:
+        try:
+            count = _count(kind)
+        except DltError:
+            count = 0
+        yield from (Device(kind, index) for index in range(max(count, 1)))
+
+
+def _report(device: Device) -> DeviceReport:
+    try:
+        backend = backend_for(device)
+        capacity = backend.capacity()
+        backend.check_room(1)
+    except DltError as error:
+        return DeviceReport(str(device), str(error).removeprefix(f"{device} is not available: "))
+    return DeviceReport(str(device), None, backend.description, capacity)

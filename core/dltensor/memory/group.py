@@ -1,0 +1,101 @@
+"""Memory groups, after Arm Compute Library's: many tensors in one arena."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from dltensor.memory.backend import Buffer
+from dltensor.memory.pools import MemoryPool, pool_for
+from dltensor.model.device import Device
+from dltensor.model.errors import UsageError
+from dltensor.model.units import counted, size_text
+
+
+@dataclass(slots=True)
+class Lifetime:
+    """One tensor's claim. `bind` is given its memory at `acquire`, and None at `release`."""
+
+    nbytes: int
+    bind: Callable[[Buffer | None], None]
+    slot: int
+    offset: int = 0
+
+
+class MemoryGroup:
+    """Tensors whose lifetimes do not overlap share space in the arena.
+
+    A lifetime runs from a handle's `manage` to its `allocate`. The handles have memory only
+    between `acquire` and `release`, which `with group:` calls.
+    """
+
+    def __init__(self, device: Device | str = "cpu", *, pool: MemoryPool | None = None) -> None:
+        self._pool = pool_for(device, pool)
+        self.device: Device = self._pool.device
+        self._lifetimes: list[Lifetime] = []
+        self._nbytes = self._open = self._placed = 0
+        self._slot_sizes: list[int] = []
+        self._free_slots: list[tuple[int, int]] = []  # (size, slot), smallest first
+        self._arena: Buffer | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the arena."""
+        return max(self._nbytes, sum(self._slot_sizes))
+
+    def acquire(self) -> None:
+        """Allocate the arena, and give each tensor its place."""
+        if self._arena is not None:
+            raise UsageError("this memory group is already acquired")
+        if self._open:
+            waiting = counted(self._open, "managed tensor")
+            raise UsageError(f"call allocate() first, which ends a lifetime: {waiting} still open")
+        self._arena = self._pool.allocate(self.nbytes)
+        for lifetime in self._lifetimes:
+            lifetime.bind(self._arena.part(lifetime.offset, lifetime.nbytes))
+
+    def release(self) -> None:
+        """Take the memory from the tensors. It is freed once no view of it remains."""
+        for lifetime in self._lifetimes:
+            lifetime.bind(None)
+        self._arena = None
+
+    def _start(self, nbytes: int, bind: Callable[[Buffer | None], None]) -> Lifetime:
+        """Take the smallest free slot that fits, else grow the largest, else add one."""
+        if self._arena is not None:
+            raise UsageError("a memory group cannot take new tensors while it is acquired")
+        size = nbytes + -nbytes % self._pool._backend.alignment
+        if self._free_slots:
+            fitting = bisect.bisect_left(self._free_slots, (size, 0))
+            _, slot = self._free_slots.pop(min(fitting, len(self._free_slots) - 1))
+        else:
+            slot = len(self._slot_sizes)
+            self._slot_sizes.append(0)
+        self._slot_sizes[slot] = max(self._slot_sizes[slot], size)
+        self._open += 1
+        self._lifetimes.append(Lifetime(nbytes, bind, slot))
+        return self._lifetimes[-1]
+
+    def _end(self, lifetime: Lifetime) -> None:
+        self._open -= 1
+        bisect.insort(self._free_slots, (self._slot_sizes[lifetime.slot], lifetime.slot))
+        if not self._open:  # nothing later overlaps these, so the whole arena is free to recut
+            offsets = [0, *itertools.accumulate(self._slot_sizes)]
+            for ended in self._lifetimes[self._placed :]:
+                ended.offset = offsets[ended.slot]
+            self._nbytes, self._placed = self.nbytes, len(self._lifetimes)
+            self._slot_sizes, self._free_slots = [], []
+
+    def __enter__(self) -> Self:
+        self.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        tensors = counted(len(self._lifetimes), "tensor")
+        return f"<MemoryGroup on {self.device}: {tensors} in {size_text(self.nbytes)}>"

@@ -1,0 +1,168 @@
+"""Values laid out in a device's memory, and copies between any two such layouts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from dltensor.kernels.copy import copy_array
+from dltensor.memory.backend import Buffer
+from dltensor.memory.copies import LEAST_BYTES_A_THREAD, STAGE_BYTES, copy_bytes, overlap
+from dltensor.memory.devices import backend_for
+from dltensor.model.box import Box, box_shape, c_strides, slab, tiles, view_of, whole
+from dltensor.model.device import CPU, Device
+from dltensor.model.dtype import DType
+from dltensor.model.info import Shape
+from dltensor.model.lazy import NDArray, np
+from dltensor.threads import share_out, thread_count
+
+
+def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The items before the first value, and the items in all, that a layout spans."""
+    if 0 in shape:
+        return 0, 0
+    steps = [(dim - 1) * stride for dim, stride in zip(shape, strides, strict=True)]
+    return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + 1
+
+
+class Strided(NamedTuple):
+    """`buffer` spans exactly the values. Strides count items, and sub-byte values take a byte."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    read_only: bool = False
+
+    @staticmethod
+    def compact(buffer: Buffer, dtype: DType, shape: Shape) -> Strided:
+        return Strided(buffer, dtype, shape, c_strides(shape))
+
+    @staticmethod
+    def empty(device: Device, dtype: DType, shape: Shape) -> Strided:
+        buffer = backend_for(device).allocate(math.prod(shape) * dtype.itemsize)
+        return Strided.compact(buffer, dtype, shape)
+
+    @staticmethod
+    def of_array(values: NDArray, dtype: DType) -> Strided:
+        """The array's own memory if DLPack could describe it, and otherwise a copy."""
+        width = values.itemsize
+        if not values.dtype.isnative or any(stride % width for stride in values.strides):
+            values = values.astype(values.dtype.newbyteorder("="), order="C")
+        strides = tuple(stride // width for stride in values.strides)
+        before, span = reach(values.shape, strides)
+        start = values.ctypes.data - before * width
+        buffer = Buffer(backend_for(CPU), start, span * width, values)
+        return Strided(buffer, dtype, values.shape, strides, not values.flags.writeable)
+
+    @property
+    def device(self) -> Device:
+        return self.buffer.backend.device
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def place(self) -> Hashable:
+        """Equal for two descriptions of the same values in the same memory."""
+        buffer = self.buffer
+        handle = buffer.root.owner.int_ptr if self.device.kind == "opencl" else None
+        return (self.device, handle, buffer.address, self.dtype, self.shape, self.strides)
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether the values are in C order with no gaps."""
+        expected = zip(self.shape, self.strides, c_strides(self.shape), strict=True)
+        return 0 in self.shape or all(dim == 1 or have == want for dim, have, want in expected)
+
+    @property
+    def lead_nbytes(self) -> int:
+        """How far into the buffer the first value is. Zero unless a stride is negative."""
+        return reach(self.shape, self.strides)[0] * self.dtype.itemsize
+
+    def locate(self) -> tuple[int, int, Any]:
+        """`Backend.locate` for the first value."""
+        lead = self.lead_nbytes
+        buffer = self.buffer.part(lead, self.buffer.nbytes - lead) if lead else self.buffer
+        return buffer.backend.locate(buffer)
+
+    def offset_in(self, outer: Strided) -> int:
+        return self.buffer.address - outer.buffer.address
+
+    def within(self, box: Box) -> Strided:
+        shape, width = box_shape(box), self.dtype.itemsize
+        before, span = reach(shape, self.strides)
+        first = sum(axis.start * stride for axis, stride in zip(box, self.strides, strict=True))
+        offset = self.lead_nbytes + (first - before) * width if span else 0
+        return self._replace(buffer=self.buffer.part(offset, span * width), shape=shape)
+
+    def over(self, raw: NDArray) -> NDArray:
+        """The carriers, given the buffer's bytes on the host."""
+        strides = [stride * self.dtype.itemsize for stride in self.strides] if len(raw) else None
+        values: NDArray = np.ndarray(self.shape, self.dtype.carrier, raw, self.lead_nbytes, strides)
+        values.flags.writeable = not self.read_only
+        return values
+
+    def on_host(self) -> NDArray:
+        """The carriers: a view on a host device, and otherwise a copy."""
+        if self.device.is_host:
+            return self.over(np.asarray(self.buffer))
+        return self.copied_to(CPU).on_host()
+
+    def copied_to(self, device: Device) -> Strided:
+        copy = Strided.empty(device, self.dtype, self.shape)
+        copy_values(copy, self)
+        return copy
+
+
+def copy_values(target: Strided, source: Strided, threads: int | None = None) -> None:
+    """Copy between layouts of one shape and dtype, on any two devices."""
+    assert (target.shape, target.dtype) == (source.shape, source.dtype)
+    if not target.buffer.nbytes:
+        return
+    if overlap(target.buffer, source.buffer):
+        source = source.copied_to(source.device)
+    if target.is_compact and source.is_compact:
+        copy_bytes(target.buffer, source.buffer, threads)
+    elif target.device.is_host and source.device.is_host:
+        _copy_arrays(target.on_host(), source.on_host(), thread_count(threads))
+    elif not source.device.is_host:
+        _gather(target, source, threads)
+    elif target.is_compact:
+        for box in tiles(
+            whole(target.shape), slab(target.shape, STAGE_BYTES // target.dtype.itemsize)
+        ):
+            copy_bytes(target.within(box).buffer, source.within(box).copied_to(CPU).buffer, threads)
+    else:  # a device has no scatter, so the gaps make the round trip too
+        backend = target.buffer.backend
+        mapped = backend.map(target.buffer, blocking=True)
+        copy_array(target.over(mapped), source.on_host())
+        backend.unmap(target.buffer, mapped, write_back=True)
+
+
+def _gather(target: Strided, source: Strided, threads: int | None) -> None:
+    """Fetch a device's values with the gaps between them, halving until those are few enough."""
+    span, wanted = source.buffer.nbytes, source.size * source.dtype.itemsize
+    if span <= max(2 * wanted, STAGE_BYTES):
+        fetched = backend_for(CPU).allocate(span)
+        copy_bytes(fetched, source.buffer, threads)
+        copy_values(target, source._replace(buffer=fetched), threads)
+        return
+    axes = (axis for axis, dim in enumerate(source.shape) if dim > 1)
+    axis = max(axes, key=lambda axis: abs(source.strides[axis]))
+    half = (*source.shape[:axis], -(-source.shape[axis] // 2), *source.shape[axis + 1 :])
+    for box in tiles(whole(source.shape), half):
+        _gather(target.within(box), source.within(box), threads)
+
+
+def _copy_arrays(target: NDArray, source: NDArray, threads: int) -> None:
+    axis = max(range(target.ndim), key=lambda axis: target.shape[axis])
+
+    def share(start: int, stop: int) -> None:
+        box = (*whole(target.shape[:axis]), slice(start, stop))
+        copy_array(view_of(target, box), view_of(source, box))
+
+    least = LEAST_BYTES_A_THREAD * target.shape[axis] // target.nbytes
+    share_out(target.shape[axis], least, threads, share)

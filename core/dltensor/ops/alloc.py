@@ -1,0 +1,183 @@
+"""Makes tensors on a device, from shapes or as stand-ins for a file's, and can save them."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.stored import MemoryArray, Zeros
+from dltensor.formats.base import Contents
+from dltensor.formats.opening import open_contents
+from dltensor.kernels import sparse, sparse_checks
+from dltensor.memory.devices import backend_for
+from dltensor.memory.resources import ParallelRandom, ResourceManager, ResourceRequest
+from dltensor.model.dtype import FLOAT32, INT64, DType
+from dltensor.model.errors import CollisionError, UnsupportedError, UsageError, located
+from dltensor.model.info import Change, TensorInfo, checked_shape
+from dltensor.model.lazy import np
+from dltensor.model.storage import COO, CSR, DENSE, ROW_SPARSE, StorageType
+from dltensor.ops.convert import ConvertReport, Destination, Job
+from dltensor.ops.edits import Edits
+from dltensor.ops.fills import filled, parse_fill
+from dltensor.ops.mover import Progress
+from dltensor.ops.placing import Placed, Placement, memory_nbytes
+from dltensor.ops.resident import entry_of_tensor
+from dltensor.ops.selection import Patterns, select
+from dltensor.tensor.pass_resource import ARG, AUX
+from dltensor.threads import thread_count
+
+_USUAL_DENSITY = 0.01
+# Choosing and sorting positions takes a few int64 arrays of their length on the host.
+_HOST_BYTES_A_POSITION = 64
+
+
+class Allocating(NamedTuple):
+    """The options of `dlt alloc`."""
+
+    specs: Sequence[str] = ()
+    like: str | None = None
+    include: Patterns = ()
+    exclude: Patterns = ()
+    device: str = "cpu"
+    fill: str | None = None
+    seed: int = 0
+    stype: str | None = None
+    density: float | None = None
+    output: Destination | None = None
+    threads: int | None = None
+    progress: Progress | None = None
+
+    def run(self) -> tuple[Placed, ConvertReport | None]:
+        changes: list[Change] = []
+        infos = self._wanted(changes)
+        backend, manager = backend_for(self.device), ResourceManager(self.device, self.seed)
+        random = manager.request(ResourceRequest.PARALLEL_RANDOM)
+        outlines = [self._outline(info, random) for info in infos]
+        backend.check_room(sum(map(memory_nbytes, outlines)))
+        backend_for("cpu").check_room(_HOST_BYTES_A_POSITION * sum(map(_position_count, outlines)))
+        self._save(outlines, dry_run=True)
+
+        started = time.perf_counter_ns()
+        placement = Placement([_with_positions(entry, random) for entry in outlines], backend)
+        placement.fill(self.threads, self.progress)
+        placed = placement.placed
+        placed.elapsed_ns = time.perf_counter_ns() - started
+        saved = self._save([entry_of_tensor(*item) for item in placed.tensors.items()], False)
+        placed.changes = changes + (saved.changes if saved else [])
+        return placed, saved
+
+    def _wanted(self, changes: list[Change]) -> list[TensorInfo]:
+        if not self.specs and self.like is None:
+            raise UsageError("give a shape such as w=1024x768:f16, or --like PATH")
+        if self.like is None and (self.include or self.exclude):
+            raise UsageError("-i and -x choose among the tensors of --like, which was not given")
+        stype = None if self.stype is None else StorageType.parse(self.stype)
+        infos = [] if self.like is None else self._stand_ins(self.like, stype, changes)
+        for number, spec in enumerate(self.specs):
+            info = parse_spec(spec, str(number))
+            with located(name=info.name):
+                sparse_checks.check_layout(stype or DENSE, info.shape, info.dtype)
+            infos.append(replace(info, name=self._name(info.name), stype=stype or DENSE))
+        names: set[str] = set()
+        for info in infos:
+            if info.name in names:
+                raise CollisionError("two tensors have this name", name=info.name)
+            names.add(info.name)
+        if self.density is not None and not 0 <= self.density <= 1:
+            raise UsageError(f"--density is {self.density}; it must be from 0 to 1")
+        if self.density is not None and all(info.stype == DENSE for info in infos):
+            raise UsageError("--density needs a sparse tensor; add --stype csr or another")
+        return infos
+
+    def _name(self, name: str) -> str:
+        """As in a PassResource, a tensor is an argument unless named `aux:`; MXNet is told so."""
+        for_mxnet = self.output is not None and self.output.format.name == "mxnet"
+        return ARG + name if for_mxnet and not name.startswith((ARG, AUX)) else name
+
+    def _stand_ins(
+        self, path: str, stype: StorageType | None, changes: list[Change]
+    ) -> list[TensorInfo]:
+        with ExitStack() as resources, located(path):
+            entries = open_contents(path, None, resources).entries
+            infos = [entry.info for entry in select(entries, self.include, self.exclude)]
+        for at, info in enumerate(infos):
+            if stype in (None, info.stype):
+                continue
+            try:
+                sparse_checks.check_layout(stype, info.shape, info.dtype)
+                infos[at] = replace(info, stype=stype, stored=None)
+            except UnsupportedError as obstacle:
+                changes.append(
+                    Change("stype", f"left as {info.stype}: {obstacle.detail}", info.name)
+                )
+        return infos
+
+    def _outline(self, info: TensorInfo, random: ParallelRandom) -> Entry:
+        """The entry with its values, but with zeros in place of its indices: free to make."""
+        name, shape, stype = info.name, info.shape, info.stype
+        fill = parse_fill(self.fill or ("zeros" if stype == DENSE else "uniform"))
+        with located(name=name):
+            if stype == DENSE:
+                return Entry.dense(name, filled(fill, name, info.dtype, shape, random, False))
+            row = shape[1:] if stype == ROW_SPARSE else ()
+            choices = shape[0] if stype == ROW_SPARSE else info.size
+            count = round((_USUAL_DENSITY if self.density is None else self.density) * choices)
+            if self.density is None and info.stored is not None:
+                count = info.stored // max(math.prod(row), 1)
+            count = min(count, choices)
+            data = filled(fill, name, info.dtype, (count, *row), random, True)
+        indices = Zeros(INT64, (len(shape), count) if stype == COO else (count,))
+        lines = shape[0 if stype == CSR else -1]
+        indptr = Zeros(INT64, (lines + 1,)) if stype.is_compressed else None
+        return Entry(name, shape, data, stype, indices, indptr)
+
+    def _save(self, entries: list[Entry], dry_run: bool) -> ConvertReport | None:
+        if self.output is None:
+            return None
+        if dry_run:  # for the refusals alone, which need no sparse tensor's indices
+            entries = [entry for entry in entries if entry.stype == DENSE]
+            if not entries:
+                return None
+        contents = Contents(entries={entry.name: entry for entry in entries})
+        job = Job(Edits(), {}, thread_count(self.threads), self.progress, dry_run)
+        return job.run(contents, self.output, ExitStack())
+
+
+def parse_spec(spec: str, default_name: str) -> TensorInfo:
+    """`[NAME=]SHAPE[:DTYPE]`, where SHAPE is like `1024x768`, or the word `scalar`."""
+    name, equals, rest = spec.rpartition("=")
+    dims, colon, dtype_name = rest.partition(":")
+    dims = dims.strip().lower()
+    if (equals and not name) or not re.fullmatch(r"scalar|[0-9]{1,19}([x,×][0-9]{1,19})*", dims):
+        raise UsageError(f'"{spec}" is not [NAME=]SHAPE[:DTYPE], as in w=1024x768:f16')
+    dtype = DType.parse(dtype_name) if colon else FLOAT32
+    with located(name=name or None):
+        shape = checked_shape(map(int, re.findall("[0-9]+", dims)))
+    return TensorInfo(name or default_name, dtype, shape, dtype.nbytes(math.prod(shape)))
+
+
+def _position_count(entry: Entry) -> int:
+    return 0 if entry.stype == DENSE else entry.data.shape[0]
+
+
+def _with_positions(entry: Entry, random: ParallelRandom) -> Entry:
+    """Choose where the stored values go, in memory proportional to their number."""
+    if entry.stype == DENSE:
+        return entry
+    count = _position_count(entry)
+    choices = entry.shape[0] if entry.stype == ROW_SPARSE else math.prod(entry.shape)
+    generator = random.get_parallel_random(0, f"positions of {entry.name}")
+    positions = generator.choice(choices, count, replace=False, shuffle=False).astype(np.int64)
+    positions.sort()
+    parts = {"indices": positions}
+    if entry.stype != ROW_SPARSE:
+        points = sparse.Points(positions, np.zeros(count, np.uint8))
+        parts = sparse.parts_of_points(entry.stype, entry.shape, points)
+    indptr = MemoryArray(parts["indptr"]) if "indptr" in parts else None
+    return replace(entry, indices=MemoryArray(parts["indices"]), indptr=indptr)

@@ -1,0 +1,146 @@
+"""Loads a file onto a device, or into shared memory under a name."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.sparse import CheckedPart
+from dltensor.files.output import DiskFile
+from dltensor.files.shared import Segment, new_segment
+from dltensor.formats import shm
+from dltensor.formats.opening import open_contents
+from dltensor.memory.backend import Buffer
+from dltensor.memory.devices import backend_for
+from dltensor.memory.host import SegmentBackend, address_of
+from dltensor.memory.strided import Strided
+from dltensor.model import shared_names
+from dltensor.model.device import CPU, Device
+from dltensor.model.errors import UsageError, located
+from dltensor.model.info import Change, Metadata
+from dltensor.model.storage import StorageType
+from dltensor.ops.edits import Edited, Edits
+from dltensor.ops.mover import Progress
+from dltensor.ops.placing import Placed, Placement, memory_nbytes
+from dltensor.ops.selection import Patterns
+from dltensor.tensor.handle import TensorHandle
+from dltensor.tensor.mxtensor import MXTensor
+
+_SHARED = Device("cpu_shared")
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: Device | str | None = None,
+    *,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    dtype: Any = None,
+    cast: Mapping[str, Any] | None = None,
+    overflow: str = "error",
+    stype: StorageType | str | None = None,
+    from_format: str | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> dict[str, MXTensor]:
+    """Read tensors into one arena on `device`, which is freed when the last of them goes.
+
+    The default is `cpu`. `shm://NAME` is mapped rather than read: by default as `cpu_shared`,
+    where every process sees a write, or with `device="cpu"` privately.
+    """
+    edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype)
+    return Loading(os.fspath(path), device, edits, from_format, threads, progress).run().tensors
+
+
+class Loading(NamedTuple):
+    path: str
+    device: Device | str | None
+    edits: Edits
+    from_format: str | None = None
+    threads: int | None = None
+    progress: Progress | None = None
+    verify: bool = False
+    keep: str | None = None
+    force: bool = False
+
+    def run(self) -> Placed:
+        backend = backend_for(self._target())
+        started = time.perf_counter_ns()
+        with ExitStack() as resources, located(self.path):
+            segment = None
+            if self.keep is not None:
+                segment = resources.enter_context(new_segment(self.keep, self.force))
+                backend = SegmentBackend(segment.fd)
+            contents = open_contents(self.path, self.from_format, resources)
+            edited = Edited(contents.entries, self.edits)
+            entries = [step.result for step in edited.steps]
+
+            placement = None
+            if segment or not (placed := _attached(entries, backend.device)):
+                placement = Placement(entries, backend)
+                placement.fill(self.threads, self.progress)
+                placed = placement.placed
+            placed.elapsed_ns = time.perf_counter_ns() - started
+            placed.changes = [*edited.changes, *edited.losses()]
+            placed.changes += (
+                Change("dropped_entry", f"left out: {k}", n) for n, k in contents.others
+            )
+            if self.verify and placement:
+                placement.verify(self.threads, self.progress)
+            if segment:
+                _write_directory(segment, entries, placed, contents.metadata)
+        return placed
+
+    def _target(self) -> Device:
+        is_shared = self.keep is not None or self.path.startswith(shared_names.SCHEME)
+        device = Device.parse(self.device or (_SHARED if is_shared else CPU))
+        if self.keep is not None and device != _SHARED:
+            raise UsageError(
+                f"--keep leaves the model on cpu_shared, so --device cannot be {device}"
+            )
+        return device
+
+
+def _write_directory(file: DiskFile, entries: list[Entry], placed: Placed, meta: Metadata) -> None:
+    offsets = {
+        name: {
+            role: p.buffer.address - p.buffer.root.address for role, p in tensor._parts().items()
+        }
+        for name, tensor in placed.tensors.items()
+    }
+    file.write_at(placed.arena_nbytes, shm.directory_for(entries, offsets, meta))
+
+
+def _attached(entries: list[Entry], device: Device) -> Placed | None:
+    """Tensors over a kept model's own pages, if that is where all these entries are, unedited."""
+    arrays = [_unwrapped(part) for entry in entries for part in entry.parts.values()]
+    shared = [array for array in arrays if isinstance(array, shm.SharedArray)]
+    if device not in (CPU, _SHARED) or not shared or len(shared) < len(arrays):
+        return None
+    segment = shared[0].source
+    assert isinstance(segment, Segment)
+    pages = segment.mapped(private=device == CPU)
+    arena = Buffer(backend_for(device), address_of(pages), len(pages), pages)
+    handles = (
+        TensorHandle._holding(
+            Strided.compact(arena.part(a.offset, a.stored_nbytes), a.dtype, a.shape)
+        )
+        for a in shared
+    )
+    tensors = {
+        e.name: MXTensor._of_handles(e.stype, e.shape, {role: next(handles) for role in e.parts})
+        for e in entries
+    }
+    ties = find_ties(entries)
+    nbytes = sum(memory_nbytes(entry) for entry in entries if entry.name not in ties)
+    return Placed(device, [entry.info for entry in entries], tensors, ties, nbytes, 0)
+
+
+def _unwrapped(array: Array) -> Array:
+    """Without the wrapper that only checks sparse indices, which were checked when kept."""
+    return array.inner if isinstance(array, CheckedPart) else array

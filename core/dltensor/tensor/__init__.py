@@ -1,0 +1,1 @@
+"""Tensors in memory: handles, MXTensor, and their exchange with other libraries by DLPack."""

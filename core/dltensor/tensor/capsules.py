@@ -1,0 +1,40 @@
+"""The few calls of Python's C API that DLPack's capsules need."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_char_p, c_int, c_void_p, py_object
+from typing import Any
+
+LEGACY, VERSIONED = b"dltensor", b"dltensor_versioned"
+
+
+def _api(name: str, result: Any, *arguments: Any) -> Any:
+    """A private prototype, since `ctypes.pythonapi`'s own are shared with every other library."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_is_valid = _api("PyCapsule_IsValid", c_int, py_object, c_char_p)
+_get_pointer = _api("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
+_set_name = _api("PyCapsule_SetName", c_int, py_object, c_char_p)
+
+_USED = {name: b"used_" + name for name in (LEGACY, VERSIONED)}
+# A capsule keeps only a pointer to its name, and reads it even while Python shuts down.
+_api("Py_IncRef", None, py_object)(tuple(_USED.values()))
+
+
+def is_capsule(candidate: object) -> bool:
+    return type(candidate).__name__ == "PyCapsule"
+
+
+def unused_name(capsule: object) -> bytes | None:
+    return next((name for name in _USED if _is_valid(capsule, name)), None)
+
+
+def pointer(capsule: object, name: bytes) -> int:
+    return int(_get_pointer(capsule, name))
+
+
+def mark_used(capsule: object, name: bytes) -> None:
+    """From here on the capsule will not call the deleter; the caller must."""
+    _set_name(capsule, _USED[name])

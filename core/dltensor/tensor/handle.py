@@ -1,0 +1,238 @@
+"""Tensor handles, after Arm Compute Library's `ITensorHandle`: when a tensor has memory."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dltensor.memory.backend import Buffer
+from dltensor.memory.devices import backend_for
+from dltensor.memory.group import Lifetime, MemoryGroup
+from dltensor.memory.pools import MemoryPool, pool_for
+from dltensor.memory.strided import Strided
+from dltensor.model.box import Box, whole
+from dltensor.model.device import Device
+from dltensor.model.dlpack import DLTensor
+from dltensor.model.dtype import DType
+from dltensor.model.errors import UnsupportedError, UsageError
+from dltensor.model.info import Shape, checked_shape, shape_text
+from dltensor.model.lazy import NDArray
+from dltensor.tensor.lending import descriptor
+
+if TYPE_CHECKING:
+    from dltensor.tensor.mxtensor import MXTensor
+
+
+def as_shape(spec: int | Sequence[int]) -> Shape:
+    """A shape from a caller, who may give one number or numpy's integers."""
+    try:
+        dims = [operator.index(dim) for dim in (spec if hasattr(spec, "__iter__") else [spec])]
+    except TypeError:
+        dims = [-1]
+    if any(dim < 0 for dim in dims):
+        raise UsageError(f"{spec!r} is not a shape: it takes whole numbers, 0 or more")
+    return checked_shape(dims)
+
+
+class TensorHandle:
+    """A dense tensor's claim on a device's memory. Axes are in numpy's order.
+
+    Giving memory up only drops this handle's reference to it: views and exported tensors stay
+    valid, and the handle itself refuses further use until it has memory again.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        dtype: Any = "float32",
+        device: Device | str = "cpu",
+        *,
+        pool: MemoryPool | None = None,
+    ) -> None:
+        self.shape: Shape = as_shape(shape)
+        self.dtype: DType = DType.parse(dtype)
+        if self.dtype.kind == "block":
+            raise UnsupportedError(f"{self.dtype} exists only in files; use a float dtype")
+        self._device, self._pool = Device.parse(device), pool
+        self._values: Strided | None = None
+        self._parent: TensorHandle | None = None
+        self._box: Box = ()
+        # The group is held only while the lifetime is open, so that the two form no cycle.
+        self._group: MemoryGroup | None = None
+        self._lifetime: Lifetime | None = None
+        self._is_managed = self._is_unused = False
+        self._mapping: _Mapping | None = None
+        self._view: NDArray | None = None
+        # Kept by the root, so that they last exactly as long as its memory does.
+        self._descriptors: dict[Hashable, DLTensor] = {}
+
+    @staticmethod
+    def _holding(values: Strided) -> TensorHandle:
+        handle = TensorHandle(values.shape, values.dtype, values.device)
+        handle._values = values
+        return handle
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the values take in memory, where sub-byte ones take a byte each."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def target(self) -> Device:
+        return self._device
+
+    def is_subtensor(self) -> bool:
+        return self._parent is not None
+
+    def parent_handle(self) -> TensorHandle:
+        """The root ancestor: itself, unless it is a sub-tensor."""
+        return self._parent or self
+
+    def is_allocated(self) -> bool:
+        return self.parent_handle()._values is not None
+
+    def tensor(self) -> MXTensor:
+        """The tensor whose memory this handle governs."""
+        from dltensor.tensor.mxtensor import MXTensor  # each of the two classes leads to the other
+
+        return MXTensor(self)
+
+    def subtensor(self, shape: Sequence[int], start: Sequence[int]) -> TensorHandle:
+        """A block of this tensor that shares its memory, whenever it has some."""
+        shape, start = as_shape(shape), as_shape(start)
+        ends = [first + dim for first, dim in zip(start, shape, strict=False)]
+        if not len(shape) == len(start) == len(self.shape) or any(
+            map(operator.gt, ends, self.shape)
+        ):
+            raise UsageError(
+                f"a sub-tensor of {shape_text(shape)} at {start} does not fit in "
+                f"{shape_text(self.shape)}"
+            )
+        part = TensorHandle(shape, self.dtype, self._device)
+        part._parent = self.parent_handle()
+        axes = zip(self._box or whole(self.shape), start, ends, strict=True)
+        part._box = tuple(slice(own.start + first, own.start + end) for own, first, end in axes)
+        return part
+
+    def manage(self, group: MemoryGroup | None) -> None:
+        """Start a lifetime in the group, which will then supply the memory."""
+        if group is None or self._parent:
+            return
+        if self._is_managed or self._values is not None:
+            raise UsageError("manage() must come once, and before allocate()")
+        if group.device != self._device:
+            raise UsageError(f"the group is on {group.device}, and the tensor on {self._device}")
+        self._lifetime = group._start(self.nbytes, self._bind)
+        self._group, self._is_managed = group, True
+
+    def allocate(self) -> None:
+        """Get uncleared memory; or, if managed, end the lifetime."""
+        if self._group and self._lifetime:
+            self._group._end(self._lifetime)
+            self._group = self._lifetime = None
+        elif not (self._parent or self._is_managed or self._values):
+            self._bind(pool_for(self._device, self._pool).allocate(self.nbytes))
+
+    def free(self) -> None:
+        if not self._parent:
+            self._bind(None)
+
+    def mark_as_unused(self) -> None:
+        self._is_unused = True
+
+    def release_if_unused(self) -> None:
+        """Free the memory if `mark_as_unused` was called: a flag, not a count of references."""
+        if self._is_unused:
+            self.free()
+
+    def map(self, blocking: bool = True) -> NDArray:
+        """The values as a numpy array. Without `blocking`, call `synchronize` before using it.
+
+        On a host device this is the memory itself, at any time. Elsewhere the whole parent is
+        mapped, and writes reach the device once every handle on it has been unmapped.
+        """
+        if self._device.is_host:
+            return self.dtype.show(self._strided().on_host())
+        root = self.parent_handle()
+        if self._is_mapped():
+            raise UsageError("the tensor is already mapped")
+        if root._mapping is None:
+            root._mapping = _Mapping(root._strided(), blocking)
+        elif blocking:
+            self.synchronize()
+        self._view = self.dtype.show(root._mapping.view(self._box if self._parent else None))
+        root._mapping.views.append(self._view)
+        return self._view
+
+    def unmap(self) -> None:
+        """On a device, the array from `map` stays readable, but no longer follows the tensor."""
+        if self._device.is_host:
+            return
+        root = self.parent_handle()
+        if not self._is_mapped():
+            raise UsageError("the tensor is not mapped")
+        assert root._mapping
+        assert self._view is not None
+        if root._mapping.drop(self._view):
+            root._mapping = None
+        self._view = None
+
+    def synchronize(self) -> None:
+        """Wait until the device has finished, as after `map(blocking=False)`."""
+        backend_for(self._device).synchronize()
+
+    def _is_mapped(self) -> bool:
+        mapping = self.parent_handle()._mapping
+        return mapping is not None and any(view is self._view for view in mapping.views)
+
+    def _bind(self, buffer: Buffer | None) -> None:
+        while self._mapping and self._mapping.views:
+            self._mapping.drop(self._mapping.views[0])
+        self._mapping, self._descriptors = None, {}
+        self._values = None if buffer is None else Strided.compact(buffer, self.dtype, self.shape)
+
+    def _descriptor(self, afresh: bool = False) -> DLTensor:
+        values, known = self._strided(), self.parent_handle()._descriptors
+        if afresh or values.place not in known:
+            known[values.place] = descriptor(values)
+        return known[values.place]
+
+    def _strided(self) -> Strided:
+        root = self.parent_handle()
+        if root._values is None:
+            cure = "acquire its memory group" if root._is_managed else "call allocate()"
+            raise UsageError(f"the tensor has no memory: it was freed or never had any; {cure}")
+        if root._mapping is not None:
+            raise UsageError(f"the tensor is mapped, so {self._device} may be stale; unmap() it")
+        return root._values.within(self._box) if self._parent else root._values
+
+    def __repr__(self) -> str:
+        state = "allocated" if self.is_allocated() else "no memory"
+        kind = "sub-tensor " if self._parent else ""
+        return (
+            f"<TensorHandle {kind}{self.dtype} {shape_text(self.shape)} on {self._device}, {state}>"
+        )
+
+
+class _Mapping:
+    """A device's buffer on the host, for as long as any handle has a view of it."""
+
+    def __init__(self, values: Strided, blocking: bool) -> None:
+        self._values = values
+        self._raw = values.buffer.backend.map(values.buffer, blocking)
+        self.views: list[NDArray] = []
+
+    def view(self, box: Box | None) -> NDArray:
+        part = self._values if box is None else self._values.within(box)
+        offset = part.offset_in(self._values)
+        return part.over(self._raw[offset : offset + part.buffer.nbytes])
+
+    def drop(self, view: NDArray) -> bool:
+        """Whether that was the last view, so that the buffer is back with the device."""
+        view.flags.writeable = False  # a later write would be lost in silence
+        self.views = [other for other in self.views if other is not view]
+        if not self.views:
+            buffer = self._values.buffer
+            buffer.backend.unmap(buffer, self._raw, write_back=not self._values.read_only)
+        return not self.views

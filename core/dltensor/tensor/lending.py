@@ -1,0 +1,119 @@
+"""Lends our memory to another library: the producer's half of DLPack.
+
+A deleter written in Python would crash a consumer that calls it during or after shutdown. So the
+capsule is numpy's, made from an empty array that refers to our memory, with our description
+written over its own. numpy's compiled deleter then drops that array, safely and from any thread.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dltensor.kernels.bits import pack
+from dltensor.memory.devices import backend_for
+from dltensor.memory.strided import Strided
+from dltensor.model import dlpack
+from dltensor.model.box import c_strides
+from dltensor.model.device import Device
+from dltensor.model.dlpack import DLManagedTensor, DLManagedTensorVersioned, DLTensor
+from dltensor.model.dtype import UINT8
+from dltensor.model.errors import DeviceError, ExchangeError
+from dltensor.tensor import capsules
+
+_PADDING_SINCE = (1, 1)
+# MXNet 1.9 needs numpy 1.23. Before 2.1 numpy makes only legacy capsules, and the deleter of its
+# older releases does not take the GIL.
+_IS_OLD_NUMPY = np.lib.NumpyVersion(np.__version__) < "2.1.0"
+
+
+class _Anchor(np.ndarray[Any, Any]):
+    held: DLTensor
+
+
+def descriptor(values: Strided) -> DLTensor:
+    """A struct that keeps alive all that it points at."""
+    data, byte_offset, held = values.locate()
+    address = data if values.buffer.nbytes else None
+    tensor = dlpack.describe(
+        address, byte_offset, values.device, values.dtype, values.shape, values.strides
+    )
+    tensor.held = held
+    return tensor
+
+
+def lend(
+    values: Strided,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    """What `__dlpack__` returns."""
+    version = min(tuple(max_version or (0, 0)), (0, 0) if _IS_OLD_NUMPY else dlpack.VERSION)
+    device = _device_asked(values.device, dl_device)
+    must_pack = values.dtype.bits < 8 and version < _PADDING_SINCE
+    obstacle = _obstacle(values, device, version, must_pack)
+    if obstacle and copy is False:
+        raise ExchangeError(f"cannot export without a copy: {obstacle}")
+    copied = bool(obstacle or copy)
+    if must_pack:
+        values = _packed(values, device)
+    elif copied:
+        values = values.copied_to(device)
+    values.buffer.backend.lend(values.buffer, stream)
+
+    anchor = np.empty(0, np.uint8).view(_Anchor)
+    anchor.held = descriptor(values)
+    if version < (1, 0):
+        capsule = anchor.__dlpack__()
+        address = capsules.pointer(capsule, capsules.LEGACY)
+        DLManagedTensor.from_address(address).dl_tensor = anchor.held
+        if _IS_OLD_NUMPY:
+            from dltensor.tensor.old_numpy import guard_deleter
+
+            guard_deleter(address)
+        return capsule
+    capsule = anchor.__dlpack__(max_version=(1, 0))
+    managed = DLManagedTensorVersioned.from_address(capsules.pointer(capsule, capsules.VERSIONED))
+    managed.version, managed.dl_tensor = dlpack.VERSION, anchor.held
+    managed.flags = (
+        dlpack.READ_ONLY * values.read_only
+        | dlpack.IS_COPIED * copied
+        | dlpack.IS_SUBBYTE_TYPE_PADDED * (values.dtype.bits < 8 and not must_pack)
+    )
+    return capsule
+
+
+def _device_asked(own: Device, dl_device: tuple[int, int] | None) -> Device:
+    if dl_device is None or tuple(map(int, dl_device)) == dlpack.device_pair(own):
+        return own
+    device = dlpack.device_of(*map(int, dl_device))
+    try:
+        if dlpack.device_pair(backend_for(device).device) == tuple(map(int, dl_device)):
+            return device
+    except DeviceError as error:
+        raise ExchangeError(str(error)) from error
+    raise ExchangeError(f"cannot export to the DLPack device {tuple(dl_device)}")
+
+
+def _obstacle(
+    values: Strided, device: Device, version: tuple[int, ...], must_pack: bool
+) -> str | None:
+    """Why the memory cannot go out as it is."""
+    if device != values.device:
+        return f"the tensor is on {values.device}, not {device}"
+    if any(stride < 0 for stride in values.strides):
+        return "negative strides would abort torch"
+    if values.read_only and version < (1, 0):
+        return "the legacy struct cannot say that the tensor is read-only"
+    if must_pack:
+        return f"before DLPack 1.1, {values.dtype} has to be packed"
+    return None
+
+
+def _packed(values: Strided, device: Device) -> Strided:
+    packed = Strided.of_array(pack(values.on_host().reshape(-1), values.dtype.bits), UINT8)
+    buffer = packed.copied_to(device).buffer
+    return Strided(buffer, values.dtype, values.shape, c_strides(values.shape))
