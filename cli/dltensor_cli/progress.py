@@ -53,3 +53,31 @@ def _byte_bar() -> "Progress":
         redirect_stdout=False,
         redirect_stderr=False,
     )
+
+
+@contextlib.contextmanager
+def step_progress() -> Iterator[Callable[[str, int, int], None] | None]:
+    """Redraws only between steps: a thread that animated it would disturb what is measured."""
+    if stderr().console is None:
+        yield None
+        return
+    from rich import progress
+
+    bar = progress.Progress(
+        progress.BarColumn(bar_width=24),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=stderr().console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task = bar.add_task("starting", total=None)
+
+    def update(title: str, done: int, total: int) -> None:
+        bar.update(task, description=title, completed=done, total=total, refresh=True)
+
+    with bar:
+        yield update

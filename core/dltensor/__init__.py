@@ -7,7 +7,9 @@ that the command starts quickly.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from dltensor.model.version import VERSION
+
+__version__ = VERSION
 
 __all__ = [
     "CastOverflowError",

@@ -59,6 +59,7 @@ def test_save_streams_tensors_from_an_open_file():
     "tensors",
     [np.ones(2), {1: np.ones(2)}, {"a": "text"}, {"a": [[1], []]}, {"a": np.ma.masked_all(2)}],
 )
+@pytest.mark.filterwarnings("ignore:Creating an ndarray from ragged")
 def test_save_refuses_what_is_not_a_tensor(tensors):
     with pytest.raises(dltensor.DltError):
         dltensor.save("out.npz", tensors)

@@ -83,7 +83,7 @@ class Contents:
     others: list[Other] = field(default_factory=list)
     # The names are ours, made up for a file that has none.
     nameless: bool = False
-    file_count: int = 1
+    files: list[str] = field(default_factory=list)
     file_nbytes: int = 0
 
     def add(self, entry: Entry) -> None:

@@ -117,7 +117,7 @@ def _join_shards(
     """`homes` gives the shard of each tensor, where an index says so."""
     if missing := [os.path.basename(path) for path in paths if not os.path.exists(path)]:
         raise NotFoundError(f"{len(missing)} of {len(paths)} shards missing: {few(missing)}", owner)
-    joined = Contents("safetensors", file_count=len(paths))
+    joined = Contents("safetensors", files=paths)
     unseen = dict(homes or {})
     for path in paths:
         with located(path):

@@ -41,6 +41,7 @@ class Format(NamedTuple):
     def read(self, file: Input) -> Contents:
         contents: Contents = importlib.import_module(f"dltensor.formats.{self.name}").read(file)
         contents.format, contents.file_nbytes = self.name, file.source.size
+        contents.files = [file.path]
         return contents
 
     def writer(self, contents: Contents, compression: Compression | None) -> Writer:

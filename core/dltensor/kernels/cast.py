@@ -48,7 +48,7 @@ def parse_overflow(word: str) -> Overflow:
 class Caster:
     """One pair of dtypes and one overflow rule. Holds no state, so threads may share it."""
 
-    __slots__ = ("_kernels", "overflow", "source", "target")
+    __slots__ = ("has_loop", "kernels", "overflow", "source", "target")
 
     def __init__(
         self, source: DType, target: DType, overflow: Overflow = "error", kernels: str | None = None
@@ -56,18 +56,18 @@ class Caster:
         if source not in NUMERIC or target not in NUMERIC:
             raise UnsupportedError(f"cannot cast {source} to {target}")
         self.source, self.target, self.overflow = source, target, overflow
-        has_loop = source != target and source in _NATIVE_TYPES and target in _NATIVE_TYPES
-        self._kernels = (kernels or native.chosen()) if has_loop else "numpy"
+        self.has_loop = source != target and source in _NATIVE_TYPES and target in _NATIVE_TYPES
+        self.kernels = (kernels or native.chosen()) if self.has_loop else "numpy"
 
     def __call__(self, values: NDArray, out: NDArray) -> Tally:
         """Cast `values` into `out`, which must be C-contiguous and of the same size."""
         assert out.flags.c_contiguous
         values, out = np.ascontiguousarray(values).reshape(-1), out.reshape(-1)
-        if self._kernels != "numpy":
+        if self.kernels != "numpy":
             from dltensor.kernels import _native
 
             names = self.source.name, self.target.name
-            tally = Tally(*_native.cast(*names, values, out, self._kernels == "avx2"))
+            tally = Tally(*_native.cast(*names, values, out, self.kernels == "avx2"))
             if not tally.overflow or self.overflow == "allow":
                 return tally
             # Otherwise go again in numpy, which can clamp the culprits or point at one.

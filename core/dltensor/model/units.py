@@ -2,7 +2,23 @@
 
 from __future__ import annotations
 
+import re
+
+from dltensor.model.errors import UsageError
+
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+def parse_size(text: str) -> int:
+    """`4096`, `4KiB` or `1.5 GB`, in any case. A bare `K`, `M` or `G` is binary, as in `dd`."""
+    found = re.fullmatch(
+        r"([0-9]{1,20})(?:\.([0-9]{1,9}))? ?(?:([kmgt])(i?b|i?)|b?)", text.strip().lower()
+    )
+    if not found:
+        raise UsageError(f'"{text}" is not a size; write it like 4096, 64KiB or 1.5GB')
+    whole, decimals, prefix, ending = found.groups("")
+    unit = (1000 if ending == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    return int(int(whole + decimals) * unit // 10 ** len(decimals))
 
 
 def size_text(nbytes: float) -> str:

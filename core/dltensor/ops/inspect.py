@@ -87,7 +87,7 @@ def inspect(
     return Inspection(
         path=path,
         format=contents.format,
-        file_count=contents.file_count,
+        file_count=len(contents.files) or 1,
         file_nbytes=contents.file_nbytes,
         metadata=contents.metadata,
         ties=find_ties(entries),

@@ -1,0 +1,1 @@
+"""Measures the library's own allocators, copies, casts and loads. One module for each suite."""

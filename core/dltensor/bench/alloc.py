@@ -1,0 +1,163 @@
+"""Allocating, first touching and freeing, each timed apart.
+
+Allocating only reserves addresses, so its "rate" would be absurd. The cost comes at first touch,
+when the system has to find and clear each page; a pool's gain is that it pays this once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dltensor.bench.records import Result, Saving, Settings, Step, verified
+from dltensor.bench.timing import Operation
+from dltensor.memory.backend import Backend, Buffer
+from dltensor.memory.group import MemoryGroup
+from dltensor.memory.pools import STRATEGIES, MemoryPool
+from dltensor.model.units import size_text
+from dltensor.tensor.handle import TensorHandle
+
+BASELINE, ARENA = "numpy.empty", "arena"
+
+_HELD_BYTES, _HELD_BLOCKS = 32 << 20, 256
+_CHAIN_LENGTH, _CHAIN_LINK_BYTES = 16, 1 << 16
+
+
+def sizes(settings: Settings) -> list[int]:
+    return settings.sizes_or(4 << 10, 1 << 20, 64 << 20)
+
+
+def steps(settings: Settings) -> Iterator[Step]:
+    for backend in settings.backends:
+        device = backend.device
+        if settings.brief and backend.is_cpu and device != "cpu":
+            continue
+        for nbytes in sizes(settings):
+            title = f"{size_text(nbytes)} on {device}"
+            yield Step("alloc", title, partial(_strategies, settings, backend, nbytes))
+        yield Step("alloc", f"memory group on {device}", partial(_chain, backend))
+
+
+class Allocator(NamedTuple):
+    """`allocate` gives a block, `memory_of` its memory, and `free` takes it back."""
+
+    allocate: Callable[[], Any]
+    memory_of: Callable[[Any], Buffer] = lambda block: block
+    free: Callable[[Any], object] = id
+
+
+def _most_held(nbytes: int) -> int:
+    return max(1, min(_HELD_BYTES // nbytes, _HELD_BLOCKS))
+
+
+def allocator_for(strategy: str, backend: Backend, nbytes: int) -> Allocator:
+    if strategy == BASELINE:
+        return Allocator(
+            partial(np.empty, nbytes, np.uint8),
+            lambda array: backend.adopt(array.ctypes.data, 0, nbytes, array),
+        )
+    if strategy != ARENA:
+        return Allocator(partial(MemoryPool(backend, strategy).allocate, nbytes))
+    # As in Arm's library, groups are planned beforehand and draw their arenas from a pool.
+    pool, idle = MemoryPool(backend, "page"), []
+    for _ in range(_most_held(nbytes)):
+        group = MemoryGroup(backend.device, pool=pool)
+        handle = TensorHandle(nbytes, "uint8", backend.device)
+        handle.manage(group)
+        handle.allocate()
+        idle.append((group, handle))
+
+    def acquire() -> tuple[MemoryGroup, TensorHandle]:
+        planned = idle.pop()
+        planned[0].acquire()
+        return planned
+
+    def release(planned: tuple[MemoryGroup, TensorHandle]) -> None:
+        planned[0].release()
+        idle.append(planned)
+
+    return Allocator(acquire, lambda planned: planned[1]._strided().buffer, release)
+
+
+class Blocks:
+    """Holds blocks between the three timed steps, so that each can be prepared by the others."""
+
+    def __init__(self, allocator: Allocator, backend: Backend, nbytes: int) -> None:
+        self._allocator, self._backend = allocator, backend
+        self._held: list[Any] = []
+        self._untouched: list[Buffer] = []
+        self._most = _most_held(nbytes)
+
+    def operation(self, case: str) -> Operation:
+        run, prepare = {
+            "allocate": (self._allocate, lambda _: self._hold(0)),
+            "first_touch": (self._touch, self._hold),
+            "free": (self._free, self._hold_touched),
+        }[case]
+        return Operation(run, self._backend.synchronize, prepare, self._most)
+
+    def touching_works(self) -> bool:
+        self._hold(1)
+        memory = self._untouched[0]
+        last, found = memory.part(memory.nbytes - 1, 1), np.ones(1, np.uint8)
+        self._backend.upload(last, found)
+        self._touch()
+        self._backend.download(last, found)
+        return not found[0]
+
+    def _allocate(self) -> None:
+        self._held.append(self._allocator.allocate())
+
+    def _touch(self) -> None:
+        """Writes every byte. One byte a page would give a used block a rate that nothing has."""
+        self._backend.clear(self._untouched.pop())
+
+    def _free(self) -> None:
+        self._allocator.free(self._held.pop())
+
+    def _hold(self, count: int) -> None:
+        self._untouched = []
+        while self._held:
+            self._free()
+        for _ in range(count):
+            self._allocate()
+        self._untouched = [self._allocator.memory_of(block) for block in self._held]
+
+    def _hold_touched(self, count: int) -> None:
+        self._hold(count)
+        while self._untouched:
+            self._touch()
+
+
+def _strategies(settings: Settings, backend: Backend, nbytes: int) -> Iterator[Result]:
+    baseline = [BASELINE] if backend.device == "cpu" else []
+    for strategy in (*baseline, *STRATEGIES, ARENA):
+        blocks = Blocks(allocator_for(strategy, backend, nbytes), backend, nbytes)
+        details = {"device": str(backend.device), "strategy": strategy}
+        for case in ("allocate", "first_touch", "free"):
+            timing = settings.timer.measure(blocks.operation(case))
+            yield Result("alloc", case, nbytes, 1, timing, details, case != "first_touch")
+        verified(blocks.touching_works(), f"touching memory on {backend.device}")
+
+
+def _chain(backend: Backend) -> Iterator[Saving]:
+    """Each tensor is needed only until the next is made, as a network's activations are."""
+    peaks = []
+    for is_grouped in (False, True):
+        pool = MemoryPool(backend, "unpooled")
+        group = MemoryGroup(backend.device, pool=pool)
+        chain = [
+            TensorHandle(_CHAIN_LINK_BYTES * (1 + link % 3), "uint8", backend.device, pool=pool)
+            for link in range(_CHAIN_LENGTH)
+        ]
+        for made, finished in zip([*chain, None], [None, *chain], strict=True):
+            if made and is_grouped:
+                made.manage(group)
+            if finished:
+                finished.allocate()
+        with group:
+            peaks.append(pool.counters.peak_nbytes)
+    yield Saving(str(backend.device), _CHAIN_LENGTH, *peaks)

@@ -1,0 +1,169 @@
+"""A user's own file on its way from the disk to a device, beside the ceiling of each stage."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from dltensor.bench import copy
+from dltensor.bench.alloc import Blocks, allocator_for
+from dltensor.bench.page_cache import evict
+from dltensor.bench.records import Result, Settings, Skipped, Step
+from dltensor.bench.timing import Operation
+from dltensor.files.source import LocalFile
+from dltensor.formats.opening import open_contents
+from dltensor.memory.backend import Backend
+from dltensor.memory.devices import backend_for
+from dltensor.model.errors import UsageError
+from dltensor.model.units import rate_text, size_text
+from dltensor.ops.edits import Edits
+from dltensor.ops.load import Loading
+from dltensor.ops.placing import Placed, memory_nbytes
+from dltensor.threads import share_out
+
+# Each case reads its bytes at least six times, so only the start of a larger file is measured.
+_MOST_BYTES = 2 << 30
+_READ_BYTES, _CEILING_BYTES = 1 << 20, 256 << 20
+# A stage is to blame when taking it away would speed things up by this much.
+_MARKED = 1.5
+
+
+class LoadSuite:
+    def __init__(self, path: str, settings: Settings, resources: ExitStack) -> None:
+        self._path, self._settings = path, settings
+        contents = open_contents(path, None, resources)
+        most = settings.sizes[-1] if settings.sizes else _MOST_BYTES
+        self._names: list[str] = []
+        self.nbytes = 0
+        for entry in contents.entries.values():
+            if not self.nbytes or self.nbytes + memory_nbytes(entry) <= most:
+                self._names.append(entry.name)
+                self.nbytes += memory_nbytes(entry)
+        if not self.nbytes or not contents.files:
+            raise UsageError("there is nothing on disk to load: give a file with tensors", path)
+        self._files = [LocalFile(name) for name in contents.files]
+        self._spans: list[tuple[LocalFile, int]] = []
+        for file in self._files:
+            resources.callback(file.close)
+            if nbytes := min(file.size, most - sum(taken for _, taken in self._spans)):
+                self._spans.append((file, nbytes))
+        self.warnings = []
+        if len(self._names) < len(contents.entries):
+            self.warnings.append(
+                f"measured {size_text(self.nbytes)} of the {size_text(contents.file_nbytes)} in "
+                "the file; --sizes sets how much"
+            )
+
+    def steps(self) -> Iterator[Step]:
+        settings, cpu = self._settings, backend_for("cpu")
+        threads, nbytes = settings.threads[-1], sum(taken for _, taken in self._spans)
+        for case, read in (("read", self._read), ("mmap", self._touch_mapped)):
+            run = partial(self._cold_and_warm, case, nbytes, Operation(partial(read, threads)), {})
+            yield Step("load", case, run)
+        for backend in settings.backends:
+            yield Step("load", f"load to {backend.device}", partial(self._load, backend))
+        yield Step("load", "first touch", partial(self._first_touch, cpu))
+        for backend in [cpu, *(b for b in settings.backends if not b.device.is_host)]:
+            yield Step("load", f"copy to {backend.device}", partial(self._ceiling, backend))
+
+    def _cold_and_warm(
+        self, case: str, nbytes: int, operation: Operation, details: dict[str, str]
+    ) -> Iterator[Result | Skipped]:
+        timer, threads = self._settings.timer, self._settings.threads[-1]
+        obstacles = [evict(self._files)]
+
+        def prepare_cold(count: int) -> None:
+            operation.prepare(count)
+            obstacles.append(evict(self._files))
+
+        if not any(obstacles):
+            timing = timer.measure(operation._replace(prepare=prepare_cold, most_at_once=1))
+        if obstacle := next(filter(None, obstacles), None):
+            yield Skipped("load", f"cold {case}", obstacle)
+        else:
+            yield Result("load", case, nbytes, threads, timing, details | {"cache": "cold"})
+        timing = timer.measure(operation)
+        yield Result("load", case, nbytes, threads, timing, details | {"cache": "warm"})
+
+    def _over_spans(self, threads: int, work: Callable[[LocalFile, int, int], None]) -> None:
+        for file, nbytes in self._spans:
+            share_out(nbytes, 4 * _READ_BYTES, threads, partial(work, file))
+
+    def _read(self, threads: int) -> None:
+        """Into small buffers that are used again, so that only the reading is timed."""
+
+        def read(file: LocalFile, start: int, stop: int) -> None:
+            buffer = np.empty(min(_READ_BYTES, stop - start), np.uint8).data
+            for offset in range(start, stop, _READ_BYTES):
+                file.read_into(offset, buffer[: stop - offset])
+
+        self._over_spans(threads, read)
+
+    def _touch_mapped(self, threads: int) -> None:
+        def touch(file: LocalFile, start: int, stop: int) -> None:
+            with mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as pages:
+                np.frombuffer(pages, np.uint8)[start : stop : mmap.PAGESIZE].max()
+
+        self._over_spans(threads, touch)
+
+    def _load(self, backend: Backend) -> Iterator[Result | Skipped]:
+        edits, threads = Edits(include=self._names), self._settings.threads[-1]
+        job = Loading(self._path, backend.device, edits, threads=threads)
+        nbytes = job._replace(verify=True).run().nbytes
+        held: list[Placed] = []  # so that freeing is not timed
+        operation = Operation(
+            lambda: held.append(job.run()), backend.synchronize, lambda _: held.clear(), 1
+        )
+        yield from self._cold_and_warm("load", nbytes, operation, {"device": str(backend.device)})
+
+    def _ceiling_nbytes(self) -> int:
+        return min(max(_CEILING_BYTES, self._settings.past_cache_nbytes), self.nbytes)
+
+    def _first_touch(self, cpu: Backend) -> Iterator[Result]:
+        nbytes = self._ceiling_nbytes()
+        blocks = Blocks(allocator_for("unpooled", cpu, nbytes), cpu, nbytes)
+        timing = self._settings.timer.measure(blocks.operation("first_touch"))
+        yield Result("load", "first_touch", nbytes, 1, timing, {"device": "cpu"})
+
+    def _ceiling(self, target: Backend) -> Iterator[Result]:
+        source = backend_for("cpu_pinned" if target.device.kind == "cuda" else "cpu")
+        timer, threads = self._settings.timer, self._settings.threads[-1:]
+        nbytes = max(_CEILING_BYTES, self._settings.past_cache_nbytes)
+        for found in copy.between(timer, source, target, [nbytes], threads):
+            yield Result("load", "copy", found.nbytes, found.threads, found.timing, found.details)
+
+
+def bottleneck(results: list[Result]) -> str | None:
+    """One line on what holds back the last load that was measured."""
+
+    def find(case: str, **details: str) -> Result | None:
+        same = (r for r in results if r.case == case and details.items() <= r.details.items())
+        return next(reversed(list(same)), None)
+
+    def rate(result: Result | None) -> float:
+        return (result and result.bytes_per_second) or float("inf")
+
+    if (warm := find("load", cache="warm")) is None:
+        return None
+    device = warm.details["device"]
+    cold, pace = find("load", cache="cold", device=device), rate_text(rate(warm))
+    if rate(warm) > _MARKED * rate(cold):
+        return f"the disk: a cold load runs at {rate_text(rate(cold))}, and a cached one at {pace}"
+    stages = {"copying out of the file cache": rate(find("read", cache="warm"))}
+    if copied := find("copy", target=device if device != "cpu" else ""):
+        stages[f"the copy to {device}"] = rate(copied)
+    else:
+        stages["first touch of new memory"] = rate(find("first_touch")) * warm.threads
+    slowest = min(stages, key=lambda stage: stages[stage])
+    together = 1 / (sum(1 / stage for stage in stages.values()) or float("inf"))
+    when = "" if cold else " once the file is cached"
+    if together > 2 * rate(warm):
+        return (
+            f"work on the CPU{when} (decoding, checksums, or a cost for each tensor): "
+            f"the load runs at {pace}, where its bytes could move at {rate_text(together)}"
+        )
+    return f"{slowest}{when}, at {rate_text(stages[slowest])}; the whole load runs at {pace}"

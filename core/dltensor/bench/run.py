@@ -1,0 +1,154 @@
+"""Checks a request, then runs its suites step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from dltensor.bench import alloc, cast, copy
+from dltensor.bench.compare import compare, read_baseline
+from dltensor.bench.load import LoadSuite, bottleneck
+from dltensor.bench.machine import describe_machine, last_level_cache_nbytes
+from dltensor.bench.plot import check_plot_path, write_plot
+from dltensor.bench.records import Report, Result, Saving, Settings, Skipped, Step
+from dltensor.bench.timing import NOISY_SPREAD, Timer
+from dltensor.memory.backend import Backend
+from dltensor.memory.devices import backend_for, list_devices
+from dltensor.model.errors import DeviceError, UsageError
+from dltensor.model.units import parse_size, size_text
+from dltensor.threads import core_count, thread_count
+
+KINDS = ("alloc", "copy", "cast", "load")
+
+_SUITES = {"alloc": alloc, "copy": copy, "cast": cast}
+# How many buffers of the largest size a suite holds at once: on the host, and on a device.
+_BUFFERS = {"alloc": (1, 1), "copy": (3, 2), "cast": (6, 0)}
+_UNKNOWN_CACHE_BYTES = 32 << 20
+
+
+class Benchmark(NamedTuple):
+    """The options of `dlt bench`. With no `kind`, a brief set of allocations and copies."""
+
+    kind: str | None = None
+    path: str | None = None
+    sizes: str | None = None
+    devices: Sequence[str] = ()
+    threads: int | None = None
+    density: float = 0.01
+    compare: str | None = None
+    plot: str | None = None
+    timer: Timer = Timer()
+
+    def run(self, progress: Callable[[str, int, int], None] | None = None) -> Report:
+        """`progress` is told each step's title, its number, and the number of steps."""
+        self._check_words()
+        sizes = self._sizes()
+        baseline = None if self.compare is None else read_baseline(self.compare)
+        if self.plot is not None:
+            check_plot_path(self.plot)
+        backends, absent = self._backends()
+        report = Report(describe_machine(backends), skipped=absent)
+        cache_nbytes = last_level_cache_nbytes() or _UNKNOWN_CACHE_BYTES
+        threads = (
+            sorted({1, core_count()}) if self.threads is None else [thread_count(self.threads)]
+        )
+        past_cache = 1 << (4 * cache_nbytes - 1).bit_length()
+        settings = Settings(
+            backends, sizes, past_cache, threads, self.density, self.timer, not self.kind
+        )
+        if sizes and sizes[-1] < 4 * cache_nbytes and self.kind != "load":
+            report.warnings.append(
+                f"the largest size is under 4 times the {size_text(cache_nbytes)} cache, "
+                "so these are not the figures of main memory"
+            )
+
+        with ExitStack() as resources:
+            steps = self._steps(settings, report, resources)
+            for number, step in enumerate(steps):
+                if progress:
+                    progress(f"{step.kind}: {step.title}", number, len(steps))
+                _take(step, report)
+        if self.kind == "load":
+            report.bottleneck = bottleneck(report.results)
+        if noisy := sum(result.is_noisy for result in report.results):
+            report.warnings.append(
+                f"{noisy} of {len(report.results)} figures are noisy, with a spread over "
+                f"{NOISY_SPREAD:.0%}; other work may be sharing this machine"
+            )
+        if baseline:
+            compare(report, baseline)
+        if self.plot is not None:
+            write_plot(report, self.plot)
+        return report
+
+    def _check_words(self) -> None:
+        if self.kind not in (None, *KINDS):
+            raise UsageError(f'unknown benchmark "{self.kind}"; choose from {", ".join(KINDS)}')
+        if (self.kind == "load") != (self.path is not None):
+            raise UsageError("a PATH goes with `dlt bench load`, and only with that")
+        if not 0 < self.density <= 1:
+            raise UsageError(f"--density is {self.density}; it must be above 0 and at most 1")
+        if self.kind == "cast" and (set(self.devices) - {"cpu"} or (self.threads or 1) > 1):
+            raise UsageError(
+                "casts are measured on one thread of the CPU; drop --device and --threads"
+            )
+
+    def _sizes(self) -> list[int] | None:
+        if self.sizes is None:
+            return None
+        sizes = sorted({parse_size(text) for text in self.sizes.split(",")})
+        if not sizes[0]:
+            raise UsageError("--sizes must be at least 1 byte each")
+        return sizes
+
+    def _backends(self) -> tuple[list[Backend], list[Skipped]]:
+        """Those asked for, or all that there are. Copies always include `cpu`, as one end."""
+        if self.devices:
+            names = [*(["cpu"] if self.kind in (None, "copy") else []), *self.devices]
+            return list(dict.fromkeys(map(backend_for, names))), []
+        if self.kind in ("cast", "load"):
+            return [backend_for("cpu")], []
+        found = list_devices()
+        absent = [Skipped(self.kind or "copy", d.name, d.reason) for d in found if d.reason]
+        return [backend_for(device.name) for device in found if not device.reason], absent
+
+    def _steps(self, settings: Settings, report: Report, resources: ExitStack) -> list[Step]:
+        """Refuses what will not fit on `cpu` or on a device asked for. Others skip it later."""
+        asked = settings.backends if self.devices else []
+        if self.path is not None:
+            suite = LoadSuite(self.path, settings, resources)
+            report.warnings += suite.warnings
+            for backend in settings.backends:
+                _check_room(backend, suite.nbytes, 1)
+            return list(suite.steps())
+        steps: list[Step] = []
+        for kind in [self.kind] if self.kind else ["alloc", "copy"]:
+            largest, (on_host, on_device) = _SUITES[kind].sizes(settings)[-1], _BUFFERS[kind]
+            _check_room(backend_for("cpu"), largest, on_host)
+            for backend in asked:
+                _check_room(backend, largest, on_device)
+            steps += _SUITES[kind].steps(settings)
+        return steps
+
+
+def _check_room(backend: Backend, nbytes: int, count: int) -> None:
+    try:
+        backend.check_room(nbytes * count)
+        if nbytes > (largest := backend.capacity().largest or nbytes):
+            raise DeviceError(f"{backend.device} allows {size_text(largest)} in one buffer")
+    except DeviceError as error:
+        raise DeviceError(f"{size_text(nbytes)} will not fit: {error}; lower --sizes") from None
+
+
+def _take(step: Step, report: Report) -> None:
+    try:
+        for found in step.run():
+            if isinstance(found, Result):
+                report.results.append(found)
+            elif isinstance(found, Saving):
+                report.savings.append(found)
+            else:
+                report.skipped.append(found)
+    except DeviceError as error:
+        report.skipped.append(Skipped(step.kind, step.title, str(error)))
