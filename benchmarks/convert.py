@@ -1,9 +1,8 @@
 """`dlt convert` and `dlt inspect` against their peers. Needs torch and safetensors."""
 
 from functools import partial
-from pathlib import Path
 
-from harness import DLT, Run, benchmark, layers, paired, python, run, write_model
+from harness import DLT, benchmark, layers, paired, python, run, write_model, writing
 
 TORCH_ROUTE = """
 import sys, torch
@@ -11,19 +10,7 @@ from safetensors.torch import load_file, save_file
 dtype = getattr(torch, sys.argv[2])
 save_file({name: t.to(dtype) for name, t in load_file(sys.argv[1]).items()}, sys.argv[3])
 """
-FORTRAN_COPY = """
-import sys, numpy as np
-values = np.lib.format.open_memmap(sys.argv[2], "w+", "f4", (int(sys.argv[1]), 4096), True)
-values.T[:] = 1.5
-"""
 TIMES_CP = {"safetensors": 1.5, "params": 1.5, "h5": 1.75, "npz": 2.5}
-MANY = 100_000
-
-
-def writing(command: list[object], output: Path) -> Run:
-    result = run([*command, output])
-    output.unlink()
-    return result
 
 
 with benchmark(__doc__) as (args, folder, report):
@@ -50,19 +37,3 @@ with benchmark(__doc__) as (args, folder, report):
         runs = paired(partial(run, [*DLT, "inspect", path]), bare, args.rounds * 4)
         report.times(f"inspect {path.suffix}", "importing typer and rich", runs, at_most=1.5)
     (folder / "model.params").unlink()
-
-    write_model(model, layers(1, args.mib))
-    cast = writing([*convert, "--dtype", "float8_e4m3fn", model], folder / "out.h5")
-    report.peak("one huge tensor to float8 in HDF5", [cast], 128)
-    packed = run([*convert, "--compress", "gzip:1", model, folder / "packed.h5"])
-    unpacked = writing([*convert, "--compress", "gzip:0", folder / "packed.h5"], folder / "out.npz")
-    report.peak("one huge tensor to gzip HDF5, and on to npz", [packed, unpacked], 128)
-    run(python(FORTRAN_COPY, args.mib * 64, folder / "fortran.npy"))
-    turned = [writing([*convert, folder / "fortran.npy"], folder / f"out.{s}") for s in TIMES_CP]
-    report.peak("one huge Fortran-order tensor to each format", turned, 128)
-
-    write_model(model, {f"model.layers.{n}.self_attn.weight": (4, 4) for n in range(MANY)})
-    for suffix in TIMES_CP:
-        there = run([*convert, "--dtype", "float16", model, folder / f"many.{suffix}"])
-        back = writing([*convert, folder / f"many.{suffix}"], out)
-        report.peak(f"{MANY:,} tensors to .{suffix} and back", [there, back], 128 + MANY / 1024)

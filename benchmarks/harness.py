@@ -44,6 +44,19 @@ def run(command: list[object]) -> Run:
     return Run(seconds, usage.ru_maxrss / (MIB if sys.platform == "darwin" else 1024), output)
 
 
+def writing(command: list[object], output: Path) -> Run:
+    """Run with `output` as the last argument, and remove that file afterwards."""
+    result = run([*command, output])
+    output.unlink()
+    return result
+
+
+def timed(command: list[object]) -> Run:
+    """For a process that times its own job, and prints the seconds."""
+    done = run(command)
+    return done._replace(seconds=float(done.output.split()[-1]))
+
+
 def paired(
     ours: Callable[[], Run], peer: Callable[[], Run], rounds: int
 ) -> tuple[list[Run], list[Run]]:
@@ -53,6 +66,11 @@ def paired(
         for side in (0, 1) if number % 2 else (1, 0):
             runs[side].append((ours, peer)[side]())
     return runs[0][1:], runs[1][1:]
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 0.1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
 
 
 class Report:
@@ -73,16 +91,19 @@ class Report:
         runs: tuple[list[Run], list[Run]],
         *,
         faster: float = 0,
+        at_least: float = 0,
         at_most: float = 0,
     ) -> None:
         """The median of the rounds' ratios, with their range. Give `faster` or `at_most`."""
         pairs = [(a.seconds, b.seconds) for a, b in zip(*runs, strict=True)]
         ratios = sorted(b / a if faster else a / b for a, b in pairs)
         ratio, words = statistics.median(ratios), "as fast" if faster else "the time"
-        ours, peer = (f"{statistics.median(side):.3g} s" for side in zip(*pairs, strict=True))
+        ours, peer = (_duration(statistics.median(side)) for side in zip(*pairs, strict=True))
         result = f"{ratio:.2f}× {words} ({ratios[0]:.2f}–{ratios[-1]:.2f})"
-        target = f"≥ {faster}×" if faster else f"≤ {at_most}×"
-        met = ratio >= faster if faster else ratio <= at_most
+        target = (
+            f"≥ {faster}×" if faster else f"{at_least}–{at_most}×" if at_least else f"≤ {at_most}×"
+        )
+        met = ratio >= faster if faster else at_least <= ratio <= at_most
         self.row(job, ours, f"{peer_name} {peer}", result, target, met)
 
     def peak(self, job: str, runs: list[Run], most_mib: float) -> None:

@@ -1,0 +1,94 @@
+"""The method, on a clock that only the tests advance."""
+
+import pytest
+
+from dltensor.bench.compare import ratio
+from dltensor.bench.load import bottleneck
+from dltensor.bench.records import Result
+from dltensor.bench.timing import Operation, Timer, Timing, spread
+from dltensor.model.units import parse_size
+
+
+class Clock:
+    """Reading it takes 50 ns, as reading a real one does."""
+
+    now = 0
+
+    def __call__(self):
+        self.now += 50
+        return self.now
+
+    def taking(self, *nanoseconds):
+        """An operation whose calls take these times, the last of them for ever after."""
+        costs = list(nanoseconds)
+
+        def run(*_):
+            self.now += costs.pop(0) if len(costs) > 1 else costs[0]
+
+        return run
+
+
+def test_a_short_operation_is_repeated_and_the_overhead_taken_out():
+    clock = Clock()
+    samples, repetitions = Timer(clock).measure(Operation(clock.taking(100)))
+    assert (set(samples), repetitions) == ({100}, 32768)
+
+
+@pytest.mark.parametrize("first", [50_000_000, 5_000_000_000])
+def test_a_slow_first_call_is_not_a_sample(first):
+    clock = Clock()
+    assert Timer(clock).measure(Operation(clock.taking(first, 10**9))) == ([10**9] * 5, 1)
+
+
+def test_synchronizing_is_timed_and_preparing_is_not():
+    clock, batches = Clock(), []
+
+    def prepare(count):
+        batches.append(count)
+        clock.now += 7777
+
+    operation = Operation(clock.taking(1000), clock.taking(400), prepare, most_at_once=4)
+    assert (set(Timer(clock).measure(operation).samples_ns), max(batches)) == ({1100}, 4)
+
+
+def result(samples, case="contiguous", **details):
+    return Result("copy", case, 1000, 1, Timing(samples, 1), details)
+
+
+def test_statistics():
+    steady = result([100, 98, 102, 99, 5000])
+    assert (steady.median_ns, steady.bytes_per_second, steady.is_noisy) == (100, 1e10, False)
+    assert spread(steady.timing.samples_ns) == pytest.approx(0.029652)
+    assert result([100, 80, 120, 70, 130]).is_noisy
+
+
+def test_a_ratio_counts_only_beyond_its_noise():
+    old = result([200] * 5)
+    assert ratio(old, result([100] * 5)) == (2, 0, "faster")
+    assert ratio(old, result([400] * 5)) == (0.5, 0, "slower")
+    assert ratio(old, result([196] * 5)).verdict == "same"
+    assert ratio(old, result([150, 100, 200, 110, 190])).verdict == "same"
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        ({"cold": 2000}, "the disk: a cold load runs at 0.5 GB/s"),
+        ({"warm": 5000, "cold": 5000}, "work on the CPU"),
+        ({}, "first touch of new memory, at 5 GB/s"),
+        ({"read": 250}, "copying out of the file cache"),
+    ],
+)
+def test_the_bottleneck_is_named(changed, words):
+    times = {"read": 100, "touch": 200, "warm": 300, "cold": 310} | changed
+    results = [
+        result([times["read"]], "read", cache="warm"),
+        result([times["touch"]], "first_touch", device="cpu"),
+        *(result([times[cache]], "load", cache=cache, device="cpu") for cache in ("cold", "warm")),
+    ]
+    assert bottleneck(results).startswith(words)
+
+
+def test_sizes():
+    sizes = {"7": 7, "4KiB": 4096, "4 kb": 4000, "1.5GB": 1_500_000_000, "2M": 2 << 20, "9b": 9}
+    assert {text: parse_size(text) for text in sizes} == sizes
