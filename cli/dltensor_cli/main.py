@@ -82,7 +82,9 @@ def _as_ours(error: Exception, args: list[str]) -> DltError:
     if isinstance(error, _ParserError):
         command = f"dlt {args[0]}" if args and args[0] in COMMANDS else "dlt"
         message = " ".join(error.format_message().split())  # type: ignore[attr-defined]
-        return UsageError(f"{message} See `{command} --help`.")
+        return UsageError(
+            f"{message}{'' if message[-1:] in '.?)' else '.'} See `{command} --help`."
+        )
     if isinstance(error, MemoryError):
         return LimitError(f"out of memory. {error}".strip())
     if isinstance(error, OSError) and error.errno:
@@ -96,8 +98,10 @@ def main() -> NoReturn:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by whoever started us
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(errors="backslashreplace")
     # Nothing here multiplies matrices, and starting BLAS's threads slows numpy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Headers make many long-lived objects and few cycles, so collections would find nothing.

@@ -105,3 +105,9 @@ def test_a_layout_that_cannot_apply_is_listed():
     assert [info.stype for info in report.tensors] == ["dense", "csr"]
     assert kinds(report) == [("stype", "bias"), ("stype", "m")]
     assert "left as dense" in report.changes[0].message
+
+
+def test_rows_too_large_for_memory_are_refused_with_their_size(refused):
+    write_sparse_npz("in.npz", "coo", (2, 1 << 50), data=[1.0], indices=[[1], [5]])
+    message = refused("limit", "load", "in.npz", "--stype", "row_sparse")
+    assert 'in.npz: "m": as row_sparse its 1 stored rows take 8 PiB' in message

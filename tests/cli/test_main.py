@@ -95,3 +95,9 @@ def test_a_closed_pipe_is_quiet():
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_closed_stdout_is_quiet():
+    command = [sys.executable, "-m", "dltensor_cli", "formats"]
+    done = subprocess.run(command, stderr=subprocess.PIPE, preexec_fn=lambda: os.close(1))
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -159,3 +159,11 @@ def test_a_file_that_is_open_for_writing():
         file["x"] = [1.0]
         file.flush()
         assert_holds("in.h5", {"x": np.ones(1)})
+
+
+def test_enum_labels_and_clashing_attributes_are_not_lost_in_silence():
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("a", data=[1], dtype=h5py.enum_dtype({"cat": 0, "dog": 1}))
+        file.attrs["a@n"], file["a"].attrs["n"] = 1, 2
+    report = dltensor.convert("in.h5", "out.h5")
+    assert kinds(report) == [("dropped_entry", "a@n"), ("dropped_entry", "a@labels")]

@@ -93,3 +93,20 @@ def test_more_members_than_a_plain_zip_holds():
     dltensor.save("many.npz", dict.fromkeys(map(str, range(66_000)), np.zeros(0)), threads=1)
     with np.load("many.npz") as archive:
         assert (len(archive.files), archive["65999"].shape) == (66_000, (0,))
+
+
+@pytest.mark.parametrize(("at", "words"), [(33, "lists 1 of 2 members"), (50, 'is named "a.npy"')])
+def test_a_damaged_directory_never_hides_a_tensor(at, words, refused):
+    np.savez("in.npz", a=np.ones(3), b=np.zeros(3))
+    flip_byte("in.npz", Path("in.npz").read_bytes().find(b"PK\x01\x02") + at)
+    assert words in refused("damaged", "convert", "in.npz", "out.h5")
+
+
+def test_names_that_readers_could_mistake():
+    tensors = {"a": np.ones(1), "a.npy": np.ones(2), "__MACOSX/._a": np.ones(3)}
+    assert kinds(dltensor.save("out.npz", tensors)) == [("compatibility", "a.npy")]
+    with zipfile.ZipFile("out.npz", "a") as archive:
+        archive.writestr("__MACOSX/._b.npy", b"\0\5\26\7")
+    assert_holds("out.npz", tensors)
+    with np.load("out.npz") as archive:
+        assert len(archive["a.npy.npy"]) == 2

@@ -15,7 +15,7 @@ from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 22 + 0xFFFF
-_ENCRYPTED = 1
+_ENCRYPTED, _UTF8_NAME = 1, 0x800
 _BEST_DEFLATE_RATIO = 1032
 _STEP = 1 << 20
 
@@ -23,32 +23,50 @@ _STEP = 1 << 20
 class ZipArchive:
     def __init__(self, source: Source) -> None:
         self.source = source
-        try:
-            with zipfile.ZipFile(SourceFile(source)) as archive:
-                self.members = [info for info in archive.infolist() if info.filename[-1:] != "/"]
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
-            reach = min(source.size, _END_RECORD_REACH)
-            if _END_RECORD in source.read(source.size - reach, reach)[:-18]:
-                raise DamagedError(f"damaged zip directory ({error})", source.name) from error
+        reach = min(source.size, _END_RECORD_REACH)
+        tail = source.read(source.size - reach, reach)
+        end_at = tail[:-18].rfind(_END_RECORD)
+        if end_at < 0:
             raise TruncatedError(
                 f"truncated: the zip ends at byte {source.size:,} without its directory; "
                 "the download or copy may be incomplete",
                 source.name,
-            ) from error
+            )
+        try:
+            with zipfile.ZipFile(SourceFile(source)) as archive:
+                infos = archive.infolist()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
+            raise DamagedError(f"damaged zip directory ({error})", source.name) from error
+        # zipfile does not count, so a wrong length in one entry would hide those after it.
+        promised = int.from_bytes(tail[end_at + 10 : end_at + 12], "little")
+        if promised not in (0xFFFF, len(infos) & 0xFFFF):
+            detail = f"damaged zip directory: it lists {len(infos):,} of {promised:,} members"
+            raise DamagedError(detail, source.name)
+        self.members = [info for info in infos if info.filename[-1:] != "/" or info.file_size]
 
-    def open(self, info: zipfile.ZipInfo) -> Source:
+    def locate(self, info: zipfile.ZipInfo) -> int:
+        """Where a member's data starts, once its own header has borne the directory out."""
         what = f'zip member "{info.filename}"'
-        if info.flag_bits & _ENCRYPTED:
-            raise UnsupportedError(f"{what} is encrypted; unzip it first")
         if info.header_offset < 0:
             raise DamagedError(f"{what} starts before the file does; bytes are missing")
         header = self.source.read(info.header_offset, _LOCAL_HEADER.size, what)
         magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         if magic != b"PK\x03\x04":
             raise DamagedError(f"damaged: {what} is not where the directory says")
+        name_at = info.header_offset + _LOCAL_HEADER.size
+        encoding = "utf-8" if info.flag_bits & _UTF8_NAME else "cp437"
+        name = self.source.read(name_at, name_length, what).decode(encoding, "replace")
+        if name != info.orig_filename:
+            raise DamagedError(f'damaged: {what} is named "{name[:80]}" in its own header')
         # The lengths must be the local ones: the directory's extra field differs.
-        start = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        start = name_at + name_length + extra_length
         self.source.require(start + info.compress_size, what)
+        return start
+
+    def open(self, info: zipfile.ZipInfo) -> Source:
+        what, start = f'zip member "{info.filename}"', self.locate(info)
+        if info.flag_bits & _ENCRYPTED:
+            raise UnsupportedError(f"{what} is encrypted; unzip it first")
         if info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size:
             return StoredMember(self.source, start, info)
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -30,7 +30,7 @@ from dltensor.model.errors import (
     UnsupportedError,
     located,
 )
-from dltensor.model.info import Other, checked_shape
+from dltensor.model.info import Change, Other, checked_shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE, StorageType
 
@@ -43,10 +43,11 @@ def read(file: Input) -> Contents:
     contents = Contents()
     members: list[tuple[str, Source]] = []
     for info in file.archive.members:
-        # A zip made by macOS's Finder has a resource fork named after each member.
-        if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/"):
-            members.append((info.filename.removesuffix(".npy"), file.archive.open(info)))
+        member = file.archive.open(info) if info.filename.endswith(".npy") else None
+        if member and not _is_resource_fork(info.filename, member):
+            members.append((info.filename.removesuffix(".npy"), member))
         else:
+            file.archive.locate(info)  # which tells a damaged name from a file of another kind
             contents.others.append(Other(info.filename, "file"))
     del file.archive  # its directory takes more memory than all that is kept of it
 
@@ -61,6 +62,13 @@ def read(file: Input) -> Contents:
             elif role not in ("format", "shape", *entry.parts):
                 _add_member(contents, name, member)
     return contents
+
+
+def _is_resource_fork(name: str, member: Source) -> bool:
+    """A zip made by macOS's Finder has one named after each member."""
+    if not name.startswith("__MACOSX/"):
+        return False
+    return member.read(0, min(member.size, len(npy_layout.MAGIC))) != npy_layout.MAGIC
 
 
 def _parse(member: Source) -> npy_layout.Parsed:
@@ -159,6 +167,10 @@ class Writer(base.Writer):
                     )
                 nbytes += zip_writer.most_overhead(name) + len(preamble)
                 nbytes += array.size * array.dtype.itemsize
+        for name in self.contents.entries.keys() & owners.keys():
+            message = f'np.load gives "{owners[name]}" under this name; ask it for "{name}.npy"'
+            self.changes.append(Change("compatibility", message, name))
+        self.changes.sort()
         return nbytes
 
     def write(self, file: DiskFile, move: Move) -> None:

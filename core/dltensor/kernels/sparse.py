@@ -6,16 +6,17 @@ Every layout converts through `Points`: the stored values with their flat, C-ord
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.kernels.cast import Caster
 from dltensor.model.box import c_strides
 from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
-from dltensor.model.errors import CastOverflowError
+from dltensor.model.errors import CastOverflowError, LimitError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR, ROW_SPARSE, StorageType
+from dltensor.model.units import size_text
 
 
 class Points(NamedTuple):
@@ -84,7 +85,7 @@ def parts_of_points(stype: StorageType, shape: Shape, points: Points) -> dict[st
     lines, indices = np.divmod(positions, max(row_size, 1))
     if stype == ROW_SPARSE:
         is_first = _first_of_each(lines)
-        data = np.zeros((np.count_nonzero(is_first), row_size), values.dtype)
+        data = _zero_rows(int(np.count_nonzero(is_first)), row_size, values.dtype)
         data[np.cumsum(is_first) - 1, indices] = values
         return {"data": data.reshape(len(data), *shape[1:]), "indices": lines[is_first]}
     if stype == CSC:
@@ -93,6 +94,17 @@ def parts_of_points(stype: StorageType, shape: Shape, points: Points) -> dict[st
     indptr = np.zeros(shape[0 if stype == CSR else 1] + 1, np.int64)
     np.cumsum(np.bincount(lines, minlength=len(indptr) - 1), out=indptr[1:])
     return {"data": values, "indices": indices, "indptr": indptr}
+
+
+def _zero_rows(count: int, row_size: int, carrier: np.dtype[Any]) -> NDArray:
+    """One value costs a whole row, so this can be vastly more than the points took."""
+    try:
+        return np.zeros((count, row_size), carrier)
+    except MemoryError:
+        size = size_text(count * row_size * carrier.itemsize)
+        raise LimitError(
+            f"as row_sparse its {count:,} stored rows take {size}, more than the memory holds"
+        ) from None
 
 
 def expand_indptr(indptr: NDArray) -> NDArray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from dltensor.model.errors import UsageError
@@ -31,6 +32,8 @@ def size_text(nbytes: float) -> str:
 
 def figure(value: float) -> str:
     """Three significant digits, or the whole number where that has more."""
+    if 0 < value < 1e-4:
+        return f"{value:.{2 - math.floor(math.log10(value))}f}".rstrip("0")
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
 
 

@@ -10,8 +10,8 @@ from dltensor.kernels.cast import Caster, Overflow
 from dltensor.kernels.numbers import range_of
 from dltensor.memory.resources import ParallelRandom
 from dltensor.model.box import Box, runs
-from dltensor.model.dtype import COMPLEX_HALVES, INT64, DType
-from dltensor.model.errors import UsageError
+from dltensor.model.dtype import COMPLEX_HALVES, INT64, NUMERIC, DType
+from dltensor.model.errors import CastOverflowError, UnsupportedError, UsageError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
@@ -44,6 +44,8 @@ def filled(
     fill: str | complex, name: str, dtype: DType, shape: Shape, random: ParallelRandom, sparse: bool
 ) -> Array:
     """Refuses now what would not fit the dtype. For `sparse` data, random integers are not zero."""
+    if dtype not in NUMERIC:
+        raise UnsupportedError(f"{dtype} does not hold plain numbers, so it cannot be filled")
     if not isinstance(fill, str):
         value = _cast(np.array([fill]), dtype)
         is_zero = not value.view(np.uint8).any()
@@ -65,7 +67,10 @@ def filled(
 
 def _cast(values: NDArray, dtype: DType, overflow: Overflow = "error") -> NDArray:
     out = np.empty(len(values), dtype.carrier)
-    Caster(DType.parse(values.dtype), dtype, overflow)(values, out)
+    try:
+        Caster(DType.parse(values.dtype), dtype, overflow)(values, out)
+    except CastOverflowError as error:  # without the advice, which is for `convert`
+        raise CastOverflowError(f"--fill: {error.detail.partition(';')[0]}") from None
     return out
 
 

@@ -21,7 +21,7 @@ def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
     with located(name=entry.name):
         sparse_checks.check_layout(stype, entry.shape, entry.dtype)
         points = _nonzero_points(entry) if entry.stype == DENSE else load_points(entry)
-    return entry_of_points(entry, stype, points)
+        return entry_of_points(entry, stype, points)
 
 
 def _nonzero_points(entry: Entry) -> sparse.Points:

@@ -17,7 +17,7 @@ from dltensor.model.device import CPU, Device
 from dltensor.model.info import Change, TensorInfo
 from dltensor.ops import mover
 from dltensor.ops.mover import Mover, Progress
-from dltensor.ops.resident import ComparingSink, DeviceSink
+from dltensor.ops.resident import ComparingSink, sink_into
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.tensor.pass_resource import PassResource
 
@@ -107,7 +107,7 @@ class Placement:
         return tensors
 
     def fill(self, threads: int | None, progress: Progress | None) -> None:
-        self._move(DeviceSink, threads, progress)
+        self._move(sink_into, threads, progress)
         for entry in self._entries:
             self.placed.tensors[entry.name].ver_id += 1
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from dltensor.arrays.base import PLAIN, Array, Grid, Scratch, Sink
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.sinks import MemorySink
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.kernels.bits import as_bytes
 from dltensor.memory.strided import Strided, copy_values
@@ -45,23 +46,17 @@ def entry_of_tensor(name: str, tensor: MXTensor) -> Entry:
     return sparse_entry(name, tensor.stype, tensor.shape, parts)
 
 
-class DeviceSink(Sink):
-    """A compact tensor on any device. On the host, boxes are read straight into it."""
+def sink_into(values: Strided) -> Sink:
+    """For a compact tensor on any device. On the host, boxes are read straight into it."""
+    return MemorySink(values.on_host()) if values.device.is_host else _UploadSink(values)
 
+
+class _UploadSink(Sink):
     def __init__(self, values: Strided) -> None:
         self._values = values
 
-    def window(self, box: Box) -> NDArray | None:
-        if not self._values.device.is_host:
-            return None
-        part = self._values.within(box)
-        return part.on_host() if part.is_compact else None
-
     def write(self, box: Box, encoded: NDArray) -> None:
         values = self._values
-        if values.device.is_host:
-            copy_values(values.within(box), Strided.of_array(encoded, values.dtype), threads=1)
-            return
         _, length, starts = runs(box, values.shape)
         width, buffer = values.dtype.itemsize, values.buffer
         for start, run in zip(starts, as_bytes(encoded).reshape(-1, length * width), strict=True):

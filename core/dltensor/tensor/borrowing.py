@@ -73,7 +73,7 @@ def _capsule_of(source: Any) -> Any:
             return source.__dlpack__(max_version=dlpack.VERSION, **stream)
         except TypeError:  # a producer from before DLPack 1.0
             return source.__dlpack__(**stream)
-    except BufferError as error:
+    except (BufferError, ValueError) as error:  # torch gives the latter for a meta tensor
         raise ExchangeError(str(error)) from error
 
 

@@ -90,6 +90,10 @@ class _Walker:
             else:
                 self.contents.add(Entry.dense(name, found))
                 self._keep(name, attributes)
+                if found.dtype != "bool" and target.get_type().get_class() == h5py.h5t.ENUM:
+                    self.contents.others.append(
+                        Other(f"{name}@labels", "names of an enum's values")
+                    )
         elif isinstance(target, h5py.h5g.GroupID) and address_of(target) not in ancestors:
             attributes = dict(read_attributes(target))
             with located(name=name):
@@ -152,6 +156,8 @@ class _Walker:
             key = name if owner is None else f"{owner}@{name}"
             if attribute is None:
                 self.contents.others.append(Other(key, "attribute that is not numbers or text"))
+            elif key in self.contents.metadata:
+                self.contents.others.append(Other(key, "attribute hidden by another of this name"))
             else:
                 self.contents.metadata[key] = attribute.value
                 self.contents.origins[key] = Origin(attribute.dtype, owner)
