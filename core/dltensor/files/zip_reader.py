@@ -59,7 +59,7 @@ class ZipArchive:
         if name != info.orig_filename:
             raise DamagedError(f'damaged: {what} is named "{name[:80]}" in its own header')
         # The lengths must be the local ones: the directory's extra field differs.
-        start = name_at + name_length + extra_length
+        start: int = name_at + name_length + extra_length
         self.source.require(start + info.compress_size, what)
         return start
 
