@@ -25,21 +25,29 @@ job = lambda: target.copy_(source)
 POOLED = """
 import numpy as np, dltensor
 pool = dltensor.MemoryPool("cpu", "page")
-job = lambda: np.asarray(pool.allocate(64 << 20)).fill(1)
+job = lambda: np.asarray(pool.allocate(64 << 20))[::4096].fill(1)
 """
 EMPTY = """
 import numpy as np
-job = lambda: np.empty(64 << 20, np.uint8).fill(1)
+job = lambda: np.empty(64 << 20, np.uint8)[::4096].fill(1)
 """
 
 
+def reported(args: list[object], **wanted: tuple[str, ...]) -> Run:
+    """The sum of the medians that `dlt bench` gives for the wanted rows."""
+    done = run([*DLT, "bench", *args, "--device", "cpu", "--json"])
+    rows = json.loads(next(line for line in done.output.splitlines() if line[0] == "{"))["results"]
+    rows = [row for row in rows if all(row[key] in values for key, values in wanted.items())]
+    return done._replace(seconds=sum(row["median_ns"] for row in rows) / 1e9)
+
+
 def reported_copy(threads: int) -> Run:
-    options = ["--device", "cpu", "--sizes", "256MiB", "--threads", threads, "--json"]
-    done = run([*DLT, "bench", "copy", *options])
-    rows = json.loads(done.output.splitlines()[0])["results"]
-    return done._replace(
-        seconds=next(r for r in rows if r["case"] == "contiguous")["median_ns"] / 1e9
-    )
+    return reported(["copy", "--sizes", "256MiB", "--threads", threads], case=("contiguous",))
+
+
+def reported_touch(strategy: str) -> Run:
+    cases = ("allocate", "first_touch")
+    return reported(["alloc", "--sizes", "64MiB"], case=cases, strategy=(strategy,))
 
 
 with benchmark(__doc__) as (args, _, report):
@@ -50,6 +58,8 @@ with benchmark(__doc__) as (args, _, report):
     report.times(f"copy of 256 MiB, {CORES} threads", "`torch.Tensor.copy_`", runs, faster=1)
     ours, peer = (partial(timed, python(code + MEDIAN)) for code in (POOLED, EMPTY))
     runs = paired(ours, peer, args.rounds)
-    report.times("allocate and fill 64 MiB from a pool", "`numpy.empty`", runs, faster=2)
+    report.times("64 MiB from a pool, touching each page", "`numpy.empty`", runs, faster=2)
+    runs = paired(*(partial(reported_touch, way) for way in ("page", "numpy.empty")), args.rounds)
+    report.times("64 MiB from a pool, clearing every byte", "`numpy.empty`", runs, faster=2)
     bare = run([*DLT, "bench"]).seconds
     report.row("bare `dlt bench`", f"{bare:.0f} s", "", "", "< 30 s", bare < 30)

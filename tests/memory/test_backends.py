@@ -51,6 +51,12 @@ def test_parts_are_copied_and_cleared_in_place(device):
     assert np.array_equal(contents(buffer), expected)
 
 
+def test_a_large_unaligned_part_is_cleared_exactly(device):
+    buffer = holding(device, np.ones(nbytes := large(device), np.uint8))
+    buffer.backend.clear(buffer.part(3, nbytes - 8))
+    assert np.flatnonzero(contents(buffer)).tolist() == [0, 1, 2, *range(nbytes - 5, nbytes)]
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("other", ["cpu", "cpu_pinned", "opencl:0", "cuda:0"])
 def test_copies_between_any_two_devices(device, other, threads):

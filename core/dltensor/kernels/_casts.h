@@ -139,20 +139,28 @@ AVX2 static inline __m256i round16_f16(__m256i low, __m256i high) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(first), second, 1);
 }
 
-AVX2 static inline __m256i round8_bf16(__m256i bits) {
-    __m256i top = _mm256_srli_epi32(bits, 16);
-    __m256i bias = _mm256_add_epi32(_mm256_and_si256(top, _mm256_set1_epi32(1)),
-                                    _mm256_set1_epi32(0x7FFF));
-    __m256i rounded = _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16);
-    __m256i is_nan = _mm256_cmpgt_epi32(_mm256_and_si256(bits, _mm256_set1_epi32(F32_ABS)),
-                                        _mm256_set1_epi32(F32_INF));
-    return _mm256_blendv_epi8(rounded, _mm256_or_si256(top, _mm256_set1_epi32(0x0040)), is_nan);
+/* Right for all but NaNs, which come out as zero, infinity or NaN. */
+AVX2 static inline __m256i quick8_bf16(__m256i bits) {
+    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    return _mm256_srli_epi32(
+        _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd), 16);
 }
 
-AVX2 static inline __m256i round16_bf16(__m256i low, __m256i high) {
-    /* Packing interleaves the 128-bit halves; the permutation restores the order. */
-    return _mm256_permute4x64_epi64(_mm256_packus_epi32(round8_bf16(low), round8_bf16(high)), 0xD8);
+AVX2 static inline __m256i round8_bf16(__m256i bits) {
+    __m256i quiet = _mm256_or_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(0x0040));
+    __m256i is_nan = _mm256_cmpgt_epi32(_mm256_and_si256(bits, _mm256_set1_epi32(F32_ABS)),
+                                        _mm256_set1_epi32(F32_INF));
+    return _mm256_blendv_epi8(quick8_bf16(bits), quiet, is_nan);
 }
+
+AVX2 static inline __m256i pack16(__m256i low, __m256i high) {
+    /* Packing interleaves the 128-bit halves; the permutation restores the order. */
+    return _mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), 0xD8);
+}
+
+#define quick16_f16 round16_f16
+#define quick16_bf16(low, high) pack16(quick8_bf16(low), quick8_bf16(high))
+#define round16_bf16(low, high) pack16(round8_bf16(low), round8_bf16(high))
 
 /* All ones in a 16-bit lane for each of the sixteen float32s whose magnitude has these bits. */
 AVX2 static inline __m256i match16(__m256i low, __m256i high, int bits) {
@@ -179,7 +187,7 @@ AVX2 static inline uint64_t lane_sum(__m256i counts) {
         portable_##from##_f32(source + 2 * i, target + 4 * i, count - i, t);                      \
     }
 
-/* Zeros and infinities are rare in weights, so the inputs are examined only where one came out. */
+/* Zeros, infinities and NaNs are rare in weights, so care is taken only where one came out. */
 #define AVX2_NARROW(from, to)                                                                      \
     AVX2 static void avx2_##from##_##to(const char *source, char *target, size_t count, Tally *t) { \
         __m256i zero = _mm256_setzero_si256(), overflow = zero, underflow = zero;                  \
@@ -187,17 +195,20 @@ AVX2 static inline uint64_t lane_sum(__m256i counts) {
         for (; i + 16 <= count; i += 16) {                                                         \
             __m256i low = load8_##from(source + WIDTH_##from * i);                                 \
             __m256i high = load8_##from(source + WIDTH_##from * (i + 8));                          \
-            __m256i halves = round16_##to(low, high);                                              \
-            __m256i size = _mm256_and_si256(halves, _mm256_set1_epi16(0x7FFF));                    \
-            __m256i is_inf = _mm256_cmpeq_epi16(size, _mm256_set1_epi16(INF_##to));                \
-            __m256i is_zero = _mm256_cmpeq_epi16(size, zero);                                      \
-            _mm256_storeu_si256((__m256i *)(target + 2 * i), halves);                              \
-            if (_mm256_movemask_epi8(_mm256_or_si256(is_inf, is_zero))) {                          \
+            __m256i halves = quick16_##to(low, high), abs = _mm256_set1_epi16(0x7FFF);             \
+            /* Taking 1 from the magnitude moves zero to the top, beside infinity and NaN. */      \
+            __m256i less = _mm256_and_si256(_mm256_add_epi16(halves, abs), abs);                   \
+            if (_mm256_movemask_epi8(_mm256_cmpgt_epi16(less, _mm256_set1_epi16(INF_##to - 2)))) { \
+                halves = round16_##to(low, high);                                                  \
+                __m256i size = _mm256_and_si256(halves, abs);                                      \
+                __m256i is_inf = _mm256_cmpeq_epi16(size, _mm256_set1_epi16(INF_##to));            \
+                __m256i is_zero = _mm256_cmpeq_epi16(size, zero);                                  \
                 overflow = _mm256_sub_epi16(                                                       \
                     overflow, _mm256_andnot_si256(match16(low, high, F32_INF), is_inf));           \
                 underflow = _mm256_sub_epi16(                                                      \
                     underflow, _mm256_andnot_si256(match16(low, high, 0), is_zero));               \
             }                                                                                      \
+            _mm256_storeu_si256((__m256i *)(target + 2 * i), halves);                              \
         }                                                                                          \
         t->overflow += lane_sum(overflow);                                                         \
         t->underflow += lane_sum(underflow);                                                       \

@@ -66,8 +66,34 @@ static PyObject *cast(PyObject *module, PyObject *args) {
     return result;
 }
 
+/* Streaming stores skip reading each line first, which many C libraries' memset does not. */
+static void clear_past_the_cache(char *at, size_t nbytes) {
+#ifdef HAVE_AVX2_LOOPS
+    size_t head = -(uintptr_t)at % 64;
+    if (head <= nbytes) {
+        memset(at, 0, head);
+        for (at += head, nbytes -= head; nbytes >= 64; at += 64, nbytes -= 64)
+            for (int i = 0; i < 4; i++) _mm_stream_si128((__m128i *)at + i, _mm_setzero_si128());
+        _mm_sfence();
+    }
+#endif
+    memset(at, 0, nbytes);
+}
+
+static PyObject *clear(PyObject *module, PyObject *args) {
+    Py_buffer target;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "w*", &target)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    clear_past_the_cache(target.buf, (size_t)target.len);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&target);
+    return Py_BuildValue("");
+}
+
 static PyMethodDef METHODS[] = {
     {"cast", cast, METH_VARARGS, "Cast one buffer into another; return (overflow, underflow)."},
+    {"clear", clear, METH_VARARGS, "Zero a buffer that is too large to stay in cache."},
     {NULL, NULL, 0, NULL},
 };
 

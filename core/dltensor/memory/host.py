@@ -10,6 +10,7 @@ import shutil
 import sys
 from typing import Any
 
+from dltensor.kernels import native
 from dltensor.memory import system
 from dltensor.memory.backend import ALIGNMENT, Backend, Buffer, Capacity
 from dltensor.model import shared_names
@@ -22,6 +23,7 @@ HUGE_PAGE = 2 << 20
 
 # Asking the system for its free memory takes longer than a smaller allocation does.
 _CHECKED_FROM = 256 << 20
+_PAST_CACHE = 16 << 20
 _PRIVATE: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
 
 
@@ -69,7 +71,12 @@ class HostBackend(Backend):
         ctypes.memmove(target.address, source.address, target.nbytes)
 
     def clear(self, target: Buffer) -> None:
-        ctypes.memset(target.address, 0, target.nbytes)
+        if target.nbytes < _PAST_CACHE or native.chosen() == "numpy":
+            ctypes.memset(target.address, 0, target.nbytes)
+            return
+        from dltensor.kernels import _native
+
+        _native.clear(np.asarray(target))
 
     def map(self, buffer: Buffer, blocking: bool) -> NDArray:
         return np.asarray(buffer)
