@@ -133,3 +133,18 @@ def test_progress_rises_to_the_total(tiny_boxes):
     assert len(calls) > 5
     assert calls == sorted(calls)
     assert calls[-2] == calls[-1] == (4000, 4000)
+
+
+@pytest.mark.usefixtures("tiny_boxes")
+@pytest.mark.parametrize("suffix", ["npy", "npz"])  # straight through the C loop, and by boxes
+def test_a_long_cast_counts_and_refuses_wherever_the_value_is(suffix, refused):
+    values = np.linspace(1, 2, 1001, dtype="f4")
+    values[[5, 600, 1000]] = 1e-9, -1e-9, 1e9
+    np.save("x.npy", values)
+    assert "does not fit float16" in refused(
+        "overflow", "convert", "x.npy", f"o.{suffix}", "--dtype", "f16"
+    )
+    report = dltensor.convert("x.npy", f"o.{suffix}", dtype="f16", overflow="saturate", threads=3)
+    assert [(c.kind, c.values) for c in report.changes[1:]] == [("overflow", 1), ("underflow", 2)]
+    (found,) = read_all(f"o.{suffix}").values()
+    assert found.tobytes() == np.minimum(values, 65504).astype("f2").tobytes()

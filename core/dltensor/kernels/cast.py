@@ -64,13 +64,22 @@ class Caster:
         assert out.flags.c_contiguous
         values, out = np.ascontiguousarray(values).reshape(-1), out.reshape(-1)
         if self.kernels != "numpy":
-            from dltensor.kernels import _native
+            return self.on_buffers(values, out)
+        return self._in_steps(values, out)
 
-            names = self.source.name, self.target.name
-            tally = Tally(*_native.cast(*names, values, out, self.kernels == "avx2"))
-            if not tally.overflow or self.overflow == "allow":
-                return tally
-            # Otherwise go again in numpy, which can clamp the culprits or point at one.
+    def on_buffers(self, values: NDArray | memoryview, out: NDArray | memoryview) -> Tally:
+        """The C loop, which `kernels` must name. Needs numpy only once a value does not fit."""
+        from dltensor.kernels import _native
+
+        names = self.source.name, self.target.name
+        tally = Tally(*_native.cast(*names, values, out, self.kernels == "avx2"))
+        if not tally.overflow or self.overflow == "allow":
+            return tally
+        # Go again in numpy, which can clamp the culprits or point at one.
+        arrays = np.frombuffer(values, self.source.carrier), np.frombuffer(out, self.target.carrier)
+        return self._in_steps(*arrays)
+
+    def _in_steps(self, values: NDArray, out: NDArray) -> Tally:
         tally = Tally()
         for start in range(0, len(values), _STEP):
             part = slice(start, start + _STEP)

@@ -19,7 +19,7 @@ from dltensor.arrays.base import Array, Scratch, Transfer
 from dltensor.arrays.sinks import FileSink, MemorySink
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.tiling import Budget, Detour, Tiling, choose_tiling
-from dltensor.arrays.views import Transposed
+from dltensor.arrays.views import Cast, Transposed
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Extent
 from dltensor.memory.resources import ResourceManager, ResourceRequest
@@ -35,7 +35,7 @@ Task: TypeAlias = Callable[[Scratch], None]
 
 # Tests shrink this, so that tiny tensors take the paths of huge ones.
 BUDGET = Budget()
-_KERNEL_COPY_BOXES = 8
+_KERNEL_COPY_BOXES, _DIRECT_CAST_STEPS = 8, 32
 # On a long streak of tiny tensors, threads only fight over the interpreter's lock.
 _TINY_RUNS, _TINY_STREAK = 8, 32
 
@@ -165,6 +165,21 @@ class Mover:
             starts = range(0, extent.nbytes, self._budget.box * _KERNEL_COPY_BOXES)
             leg.tasks_left = len(starts)
             yield from (partial(self._copy_bytes, leg, extent, at, starts.step) for at in starts)
+        elif (
+            isinstance(sink, FileSink)
+            and isinstance(array, Cast)
+            and array.is_direct
+            and array.size
+        ):
+            step = max(
+                self._budget.box // 2 // array.footprint, 1
+            )  # half a box stays nearer the core
+            starts = range(0, array.size, step * _DIRECT_CAST_STEPS)
+            leg.tasks_left = len(starts)
+            for at in starts:
+                yield partial(
+                    self._cast_bytes, leg, range(at, min(at + starts.step, array.size), step)
+                )
         elif sink.takes_turns:
             leg.tasks_left = tile_count(array.shape, leg.tiling.box) or 1
             for box in boxes if array.size else [None]:
@@ -185,6 +200,16 @@ class Mover:
         with located(name=name):
             sink.file.copy_from(part, sink.offset + start)
             self._advance(leg, part.nbytes * 8)
+            self._end_task(leg)
+
+    def _cast_bytes(self, leg: _Leg, items: range, _: Scratch) -> None:
+        name, array, sink = leg.transfer
+        assert isinstance(array, Cast)
+        assert isinstance(sink, FileSink)
+        with located(name=name):
+            for offset, data in array.direct_runs(items):
+                sink.file.write_at(sink.offset + offset, data)
+            self._advance(leg, (items.stop - items.start) * array.dtype.bits)
             self._end_task(leg)
 
     def _copy_boxes(self, leg: _Leg, boxes: Iterable[Box], scratch: Scratch) -> None:
