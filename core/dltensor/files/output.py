@@ -30,12 +30,6 @@ class DiskFile(Source):
         except OSError as error:
             raise from_os_error(error, "write", self.name) from error
 
-    def reserve(self, nbytes: int) -> None:
-        """Claim the space for a file of this final size."""
-        with self._writing():
-            syscalls.preallocate(self.fd, nbytes)
-        self.truncate(nbytes)
-
     def truncate(self, nbytes: int) -> None:
         with self._writing():
             os.ftruncate(self.fd, nbytes)
@@ -129,5 +123,5 @@ def temporary_file(folder: str | None, nbytes: int) -> Iterator[DiskFile]:
         except OSError as error:
             raise from_os_error(error, "write", name) from error
         file = DiskFile(handle.fileno(), name)
-        file.reserve(nbytes)
+        file.truncate(nbytes)
         yield file

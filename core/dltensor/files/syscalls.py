@@ -13,14 +13,13 @@ import threading
 # Tests empty this set to run what macOS and Windows run.
 SUPPORTED = {
     call
-    for call in ("preadv", "pwrite", "copy_file_range", "posix_fallocate", "posix_fadvise", "link")
+    for call in ("preadv", "pwrite", "copy_file_range", "posix_fadvise", "link")
     if hasattr(os, call)
 }
 OPEN_FLAGS = getattr(os, "O_BINARY", 0)
 
 # Some systems refuse a single transfer of 2 GiB.
 _MOST_AT_ONCE = 1 << 30
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _seek_lock = threading.Lock()
 
 
@@ -69,16 +68,6 @@ def copy_in_kernel(source: int, source_offset: int, target: int, offset: int, nb
                 break
             done += count
     return done
-
-
-def preallocate(fd: int, nbytes: int) -> None:
-    """Claim disk space now: a full disk shows at once, and later writes are faster."""
-    if "posix_fallocate" in SUPPORTED and nbytes:
-        try:
-            os.posix_fallocate(fd, 0, nbytes)
-        except OSError as error:
-            if error.errno in _NO_ROOM:
-                raise
 
 
 def rename_unless_taken(source: str, target: str) -> None:

@@ -202,7 +202,7 @@ class Writer(base.Writer):
         return fields
 
     def write(self, file: DiskFile, move: Move) -> None:
-        file.reserve(self.nbytes)
+        file.truncate(self.nbytes)
         file.write_at(0, struct.pack("<3Q", _LIST_MAGIC, 0, len(self._entries)))
         move(self._transfers(file))
         file.write_at(self.nbytes - len(self._footer), self._footer)

@@ -38,7 +38,7 @@ class Writer(base.Writer):
         return len(self._header) + self._entry.data.size * self._entry.dtype.itemsize
 
     def write(self, file: DiskFile, move: Move) -> None:
-        file.reserve(self.nbytes)
+        file.truncate(self.nbytes)
         file.write_at(0, self._header)
         data = self._entry.data
         move([Transfer(self._entry.name, data, FileSink(file, len(self._header), data))])

@@ -174,8 +174,6 @@ class Writer(base.Writer):
         return nbytes
 
     def write(self, file: DiskFile, move: Move) -> None:
-        if self.compression is None:
-            file.reserve(self.nbytes)
         archive = ZipWriter(file, self.compression.level if self.compression else None)
         move(
             Transfer(entry.name, array, _MemberSink(archive, name, preamble))

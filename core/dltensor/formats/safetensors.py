@@ -165,7 +165,7 @@ class Writer(base.Writer):
         return metadata
 
     def write(self, file: DiskFile, move: Move) -> None:
-        file.reserve(self.nbytes)
+        file.truncate(self.nbytes)
         file.write_at(0, len(self._header).to_bytes(8, "little"))
         file.write_at(8, self._header)
         move(self._transfers(file))

@@ -158,8 +158,6 @@ class Writer(base.Writer):
                 self._write_metadata()
                 self.root.flush()
                 self.shield.check()
-                if self.compression is None:
-                    file.reserve(self.shield.length())
                 move(self._transfers(file, iter(offsets)))
         except LIBRARY_ERRORS:
             self.shield.check()  # the library may have tripped over what could not be written
