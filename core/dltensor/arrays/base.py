@@ -31,6 +31,10 @@ class Grid(NamedTuple):
     chunk: Shape | None = None
     sequential: bool = False
 
+    @staticmethod
+    def of_strides(strides: Shape) -> Grid:
+        return Grid(tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))))
+
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(rank)) if self.order is None else self.order
 
@@ -109,6 +113,11 @@ class Array(ABC):
     def nbytes(self) -> int:
         """The size when packed."""
         return (self.size * self.dtype.bits + 7) // 8
+
+    @property
+    def memory_nbytes(self) -> int:
+        """The size as carriers, where sub-byte values take a byte each."""
+        return self.size * self.dtype.itemsize
 
     def read_all(self) -> NDArray:
         """Everything, on the calling thread. For parts that are small or needed whole."""

@@ -42,7 +42,7 @@ class StoredArray(Array):
 
     @property
     def stored_nbytes(self) -> int:
-        return self.nbytes if self.packed else self.size * self.dtype.itemsize
+        return self.nbytes if self.packed else self.memory_nbytes
 
     @property
     def grid(self) -> Grid:
@@ -105,10 +105,7 @@ class MemoryArray(Array):
 
     @property
     def grid(self) -> Grid:
-        strides = self.values.strides
-        if self.values.flags.c_contiguous:
-            return PLAIN
-        return Grid(tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))))
+        return PLAIN if self.values.flags.c_contiguous else Grid.of_strides(self.values.strides)
 
     @property
     def identity(self) -> Hashable | None:

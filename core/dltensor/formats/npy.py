@@ -35,7 +35,7 @@ class Writer(base.Writer):
     def lay_out(self) -> int:
         (self._entry,) = self.contents.entries.values()
         self._header = npy_layout.header_for(self._entry.dtype, self._entry.shape)
-        return len(self._header) + self._entry.data.size * self._entry.dtype.itemsize
+        return len(self._header) + self._entry.data.memory_nbytes
 
     def write(self, file: DiskFile, move: Move) -> None:
         file.truncate(self.nbytes)

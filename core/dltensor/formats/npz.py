@@ -166,7 +166,7 @@ class Writer(base.Writer):
                         name=entry.name,
                     )
                 nbytes += zip_writer.most_overhead(name) + len(preamble)
-                nbytes += array.size * array.dtype.itemsize
+                nbytes += array.memory_nbytes
         for name in self.contents.entries.keys() & owners.keys():
             message = f'np.load gives "{owners[name]}" under this name; ask it for "{name}.npy"'
             self.changes.append(Change("compatibility", message, name))

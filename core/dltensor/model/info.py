@@ -71,6 +71,9 @@ class Other(NamedTuple):
     name: str
     kind: str
 
+    def dropped(self) -> Change:
+        return Change("dropped_entry", f"left out: {self.kind}", self.name)
+
 
 class Change(NamedTuple):
     """One way in which an output differs from its input.

@@ -22,7 +22,7 @@ from dltensor.memory.strided import Strided
 from dltensor.model import shared_names
 from dltensor.model.device import CPU, Device
 from dltensor.model.errors import UsageError, located
-from dltensor.model.info import Change, Metadata
+from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
 from dltensor.ops.edits import Edited, Edits
 from dltensor.ops.mover import Progress
@@ -87,9 +87,7 @@ class Loading(NamedTuple):
                 placed = placement.placed
             placed.elapsed_ns = time.perf_counter_ns() - started
             placed.changes = [*edited.changes, *edited.losses()]
-            placed.changes += (
-                Change("dropped_entry", f"left out: {k}", n) for n, k in contents.others
-            )
+            placed.changes += (other.dropped() for other in contents.others)
             if self.verify and placement:
                 placement.verify(self.threads, self.progress)
             if segment:

@@ -148,7 +148,7 @@ class Mover:
             return
         self._stage += 1
         spill = self._spills.enter_context(ExitStack())
-        nbytes = array.size * array.dtype.itemsize
+        nbytes = array.memory_nbytes
         file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
         laid_out = Transposed(array, choice.order)
         yield from self._legs(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)

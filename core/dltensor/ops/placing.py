@@ -60,7 +60,7 @@ class Placed:
 
 
 def memory_nbytes(entry: Entry) -> int:
-    return sum(part.size * part.dtype.itemsize for part in entry.parts.values())
+    return sum(part.memory_nbytes for part in entry.parts.values())
 
 
 class Placement:

@@ -52,7 +52,7 @@ def make_plan(
         output.add(entry)
     _note_untied(steps, target, changes)
     _carry_metadata(source, output, steps, target, meta, changes)
-    changes += (Change("dropped_entry", f"left out: {kind}", name) for name, kind in source.others)
+    changes += (other.dropped() for other in source.others)
     writer = target.writer(output, compression)
     return Plan(steps, changes + writer.changes, edited, writer)
 

@@ -26,10 +26,7 @@ class DeviceArray(Array):
 
     @property
     def grid(self) -> Grid:
-        if self._values.is_compact:
-            return PLAIN
-        strides = self._values.strides
-        return Grid(tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))))
+        return PLAIN if self._values.is_compact else Grid.of_strides(self._values.strides)
 
     @property
     def identity(self) -> Hashable | None:

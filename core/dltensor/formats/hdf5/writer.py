@@ -124,7 +124,7 @@ class Writer(base.Writer):
                 self.changes.append(Change("dropped_metadata", message))
         own = (entry for entry in entries.values() if entry.name not in self._ties)
         arrays = (part for entry in own for part in entry.parts.values())
-        nbytes = sum(array.size * array.dtype.itemsize + _BYTES_PER_OBJECT for array in arrays)
+        nbytes = sum(array.memory_nbytes + _BYTES_PER_OBJECT for array in arrays)
         return nbytes + len(as_text(self._metadata)) + 4096
 
     def _check_name(self, name: str) -> None:
