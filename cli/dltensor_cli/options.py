@@ -7,7 +7,7 @@ import typer
 from dltensor.model.errors import UsageError
 
 
-def _formats() -> list[str]:
+def format_names() -> list[str]:
     from dltensor.formats.table import FORMATS
 
     return list(FORMATS)
@@ -39,18 +39,12 @@ Exclude = Annotated[
     list[str] | None,
     typer.Option("--exclude", "-x", metavar="GLOB", help="Not these tensors. Repeatable."),
 ]
-FromFormat = Annotated[
-    str | None,
-    typer.Option(
-        "--from", metavar="FORMAT", autocompletion=_formats, help="Read the input as this format."
-    ),
-]
 ToFormat = Annotated[
     str | None,
     typer.Option(
         "--to",
         metavar="FORMAT",
-        autocompletion=_formats,
+        autocompletion=format_names,
         help="Write this format, whatever the suffix.",
     ),
 ]

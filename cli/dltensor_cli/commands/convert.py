@@ -1,9 +1,10 @@
 """`dlt convert`."""
 
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
+from dltensor.formats.options import ReadKeywords
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo
 from dltensor.model.units import counted, duration_text, rate_text, size_text
@@ -12,6 +13,7 @@ from dltensor_cli import options
 from dltensor_cli.changes import draw_changes, warn_of_losses
 from dltensor_cli.json_output import emit
 from dltensor_cli.progress import byte_progress
+from dltensor_cli.reading_options import reads_files
 from dltensor_cli.screen import stdout
 from dltensor_cli.tensor_table import draw_tensors
 
@@ -19,6 +21,7 @@ from dltensor_cli.tensor_table import draw_tensors
 _RATE_FROM_BYTES = 1 << 24
 
 
+@reads_files
 def command(
     paths: Annotated[
         list[str],
@@ -39,11 +42,14 @@ def command(
     overflow: options.Overflow = "error",
     stype: options.Stype = None,
     compress: options.Compress = None,
+    chunks: Annotated[
+        str | None,
+        typer.Option("--chunks", metavar="SHAPE", help="Chunks for Zarr and HDF5, as in 256x-1."),
+    ] = None,
     meta: Annotated[
         list[str] | None,
         typer.Option("--meta", metavar="KEY=VALUE", help="Set metadata. Repeatable."),
     ] = None,
-    from_format: options.FromFormat = None,
     to_format: options.ToFormat = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", "-n", help="Show the plan, and write nothing.")
@@ -55,6 +61,7 @@ def command(
     threads: options.Threads = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **reading: Unpack[ReadKeywords],
 ) -> None:
     """Change a file's format, dtypes, storage types or names. Nothing is lost in silence.
 
@@ -80,13 +87,14 @@ def command(
             stype=stype,
             compress=compress,
             meta=options.pairs(meta, "--meta", "KEY=VALUE", split_last=False),
-            from_format=from_format,
+            chunks=chunks,
             to_format=to_format,
             force=force,
             sync=sync,
             dry_run=dry_run,
             threads=threads,
             progress=progress,
+            **reading,
         )
     warn_of_losses(report.changes)
     if as_json:

@@ -3,10 +3,11 @@
 import json
 import os
 from collections import Counter
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
+from dltensor.formats.options import ReadKeywords
 from dltensor.model.errors import DltError
 from dltensor.model.info import TensorInfo
 from dltensor.model.units import counted, figure, size_text
@@ -15,6 +16,7 @@ from dltensor_cli import failures, options
 from dltensor_cli.columns import Columns
 from dltensor_cli.json_output import emit
 from dltensor_cli.progress import byte_progress
+from dltensor_cli.reading_options import reads_files
 from dltensor_cli.screen import Screen, stdout
 from dltensor_cli.tensor_table import draw_tensors
 
@@ -23,6 +25,7 @@ _LABEL_WIDTH = 12
 _ROLES = {"arg:": "arg", "aux:": "aux"}
 
 
+@reads_files
 def command(
     paths: Annotated[
         list[str], typer.Argument(metavar="PATH...", help="Files, shard indexes or model folders.")
@@ -36,9 +39,9 @@ def command(
         bool, typer.Option("--hash", help="Read the values, and give each tensor's SHA-256.")
     ] = False,
     with_descriptors: options.Dlpack = False,
-    from_format: options.FromFormat = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **reading: Unpack[ReadKeywords],
 ) -> None:
     """Say what is in a file. Reads only the headers, unless values are asked for.
 
@@ -52,10 +55,10 @@ def command(
                     path,
                     include=include or (),
                     exclude=exclude or (),
-                    from_format=from_format,
                     with_hashes=with_hashes,
                     with_descriptors=with_descriptors,
                     progress=progress,
+                    **reading,
                 )
         except DltError as error:
             if debug:
@@ -114,6 +117,7 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
         "format": [f"{report.format}, {size_text(report.file_nbytes)}{shards}"],
         "tensors": [_census(report)],
         "dtypes": _bytes_by_dtype(screen, report),
+        "would run": _listed(screen, report.foreign_globals),
         "metadata": _metadata_lines(screen, report, show_all),
     }
     for label, lines in fields.items():
@@ -138,8 +142,12 @@ def _bytes_by_dtype(screen: Screen, report: Inspection) -> list[str]:
     nbytes: Counter[str] = Counter()
     for info in report.tensors:
         nbytes[info.dtype.name] += 0 if info.name in report.ties else info.nbytes
+    return _listed(screen, [f"{name} {size_text(size)}" for name, size in nbytes.most_common()])
+
+
+def _listed(screen: Screen, items: list[str]) -> list[str]:
     lines: list[str] = []
-    for item in (f"{name} {size_text(size)}" for name, size in nbytes.most_common()):
+    for item in items:
         if lines and (not screen.width or _LABEL_WIDTH + len(lines[-1] + item) + 2 <= screen.width):
             lines[-1] += f", {item}"
         else:

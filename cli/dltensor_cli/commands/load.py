@@ -1,9 +1,10 @@
 """`dlt load`."""
 
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
+from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model.shared_names import SCHEME
 from dltensor.ops.edits import Edits
@@ -13,9 +14,11 @@ from dltensor_cli.changes import warn_of_losses
 from dltensor_cli.json_output import emit
 from dltensor_cli.placed import draw_placed
 from dltensor_cli.progress import byte_progress
+from dltensor_cli.reading_options import reads_files
 from dltensor_cli.screen import stdout
 
 
+@reads_files
 def command(
     path: Annotated[
         str, typer.Argument(metavar="PATH", help="A file, shard index, model folder or shm://NAME.")
@@ -37,10 +40,10 @@ def command(
     force: Annotated[bool, typer.Option("--force", "-f", help="Replace a kept model.")] = False,
     with_descriptors: options.Dlpack = False,
     show_all: options.Unfold = False,
-    from_format: options.FromFormat = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **reading: Unpack[ReadKeywords],
 ) -> None:
     """Put a file's tensors on a device, and report the time and memory that it took.
 
@@ -49,7 +52,9 @@ def command(
     casts = options.pairs(cast, "--cast", "GLOB=TYPE", split_last=True)
     edits = Edits.parse(include or (), exclude or (), (), dtype, casts, overflow, stype)
     with byte_progress("loading") as progress:
-        job = Loading(path, device, edits, from_format, threads, progress, verify, keep, force)
+        job = Loading(
+            path, device, edits, ReadOptions(**reading), threads, progress, verify, keep, force
+        )
         placed = job.run()
     warn_of_losses(placed.changes)
     name = None if keep is None else keep.removeprefix(SCHEME)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from dltensor.files.source import Extent
 from dltensor.model.box import Box, whole
 from dltensor.model.dtype import DType
+from dltensor.model.errors import DltError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
@@ -87,6 +88,16 @@ class Array(ABC):
         return None
 
     @property
+    def obstacle(self) -> DltError | None:
+        """Why the values cannot be read, where the headers already show it."""
+        return None
+
+    @property
+    def checksum(self) -> str | None:
+        """The name of the checksum that reading everything and then `verify` has compared."""
+        return None
+
+    @property
     def grid(self) -> Grid:
         return PLAIN
 
@@ -139,6 +150,14 @@ class Wrapper(Array):
 
     def verify(self) -> None:
         self.inner.verify()
+
+    @property
+    def obstacle(self) -> DltError | None:
+        return self.inner.obstacle
+
+    @property
+    def checksum(self) -> str | None:
+        return self.inner.checksum
 
     @property
     def grid(self) -> Grid:

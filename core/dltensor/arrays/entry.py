@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dltensor.arrays.base import Array
 from dltensor.model.dtype import DType
+from dltensor.model.errors import DltError
 from dltensor.model.info import Shape, TensorInfo
 from dltensor.model.storage import DENSE, StorageType
 
@@ -25,7 +26,7 @@ class Entry:
 
     @staticmethod
     def dense(name: str, data: Array) -> Entry:
-        return Entry(name, data.shape, data)
+        return Entry(name, data.dtype.values_in(data.shape), data)
 
     @property
     def dtype(self) -> DType:
@@ -35,6 +36,10 @@ class Entry:
     def parts(self) -> dict[str, Array]:
         parts = {"data": self.data, "indices": self.indices, "indptr": self.indptr}
         return {role: part for role, part in parts.items() if part is not None}
+
+    @property
+    def obstacle(self) -> DltError | None:
+        return next(filter(None, (part.obstacle for part in self.parts.values())), None)
 
     @property
     def nbytes(self) -> int:

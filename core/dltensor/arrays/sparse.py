@@ -14,7 +14,7 @@ from dltensor.arrays.views import Transposed
 from dltensor.kernels import sparse, sparse_checks
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box, c_strides, runs
-from dltensor.model.errors import located
+from dltensor.model.errors import DltError, located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
@@ -73,7 +73,11 @@ class _CheckedIndptr(CheckedPart):
 
 
 def dense_array(entry: Entry) -> Array:
-    """The values of any entry as one dense array, made box by box."""
+    """The values of any entry as one dense array, made box by box. Blocks become float32."""
+    if entry.dtype.kind == "block":
+        from dltensor.arrays.quantized import Dequantized
+
+        return Dequantized(entry.data)
     if entry.stype == DENSE:
         return entry.data
     if entry.stype == CSC:
@@ -121,6 +125,10 @@ class _Densified(Array):
     @property
     def grid(self) -> Grid:
         return Grid(sequential=any(part.grid.sequential for part in self._entry.parts.values()))
+
+    @property
+    def obstacle(self) -> DltError | None:
+        return self._entry.obstacle
 
     def verify(self) -> None:
         for part in self._entry.parts.values():

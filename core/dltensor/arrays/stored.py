@@ -11,6 +11,7 @@ from dltensor.kernels.bits import as_bytes, group_size, swap_bytes, unpack
 from dltensor.kernels.copy import copy_array
 from dltensor.model.box import Box, box_shape, relative, runs, slab, tiles, view_of, whole
 from dltensor.model.dtype import DType
+from dltensor.model.errors import DltError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
@@ -57,6 +58,10 @@ class StoredArray(Array):
     @property
     def identity(self) -> Hashable | None:
         return (self.source, self.offset, self.dtype.name, self.shape) if self.size else None
+
+    @property
+    def checksum(self) -> str | None:
+        return self.source.checksum
 
     def verify(self) -> None:
         self.source.verify()
@@ -115,6 +120,23 @@ class MemoryArray(Array):
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         copy_array(out, view_of(self.values, box))
+
+
+class Unreadable(Array):
+    """A tensor that can be listed but not read, so that it neither hides the rest nor vanishes."""
+
+    __slots__ = ("_error",)
+
+    def __init__(self, dtype: DType, shape: Shape, error: DltError) -> None:
+        super().__init__(dtype, shape)
+        self._error = error
+
+    @property
+    def obstacle(self) -> DltError:
+        return type(self._error)(self._error.detail, self._error.path)
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        raise self.obstacle
 
 
 class Zeros(Array):

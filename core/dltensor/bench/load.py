@@ -16,6 +16,7 @@ from dltensor.bench.records import Result, Settings, Skipped, Step
 from dltensor.bench.timing import Operation
 from dltensor.files.source import LocalFile
 from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadOptions
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for
 from dltensor.model.errors import UsageError
@@ -35,7 +36,7 @@ _MARKED = 1.5
 class LoadSuite:
     def __init__(self, path: str, settings: Settings, resources: ExitStack) -> None:
         self._path, self._settings = path, settings
-        contents = open_contents(path, None, resources)
+        contents = open_contents(path, ReadOptions(), resources)
         most = settings.sizes[-1] if settings.sizes else _MOST_BYTES
         self._names: list[str] = []
         self.nbytes = 0

@@ -8,7 +8,7 @@ import stat
 import struct
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from dltensor.files import syscalls
 from dltensor.model.errors import (
@@ -28,6 +28,11 @@ class Source(ABC):
     size: int
     # Whether reading anywhere but straight ahead is costly, as in a compressed stream.
     sequential = False
+
+    @property
+    def checksum(self) -> str | None:
+        """The name of the checksum that `verify` compares."""
+        return None
 
     @abstractmethod
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -54,6 +59,15 @@ class Source(ABC):
     def rest(self) -> None:  # noqa: B027
         """Drop what is held only to speed up the next read."""
 
+    def close(self) -> None:  # noqa: B027
+        """Give back whatever the system lent."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
 
 class LocalFile(Source):
     """A regular file, open until `close` or until nothing refers to it."""
@@ -63,7 +77,7 @@ class LocalFile(Source):
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise UnsupportedError("not a regular file; save pipes to a file first", path)
-            self.fd = os.open(path, os.O_RDONLY | syscalls.OPEN_FLAGS)
+            self.fd = syscalls.open_to_read(path)
         except (FileNotFoundError, NotADirectoryError):
             detail = "a link to a file that is gone" if os.path.islink(path) else "no such file"
             raise NotFoundError(detail, path) from None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import sys
 import threading
 
 # Tests empty this set to run what macOS and Windows run.
@@ -21,6 +22,22 @@ OPEN_FLAGS = getattr(os, "O_BINARY", 0)
 # Some systems refuse a single transfer of 2 GiB.
 _MOST_AT_ONCE = 1 << 30
 _seek_lock = threading.Lock()
+
+
+def open_to_read(path: str) -> int:
+    """A model may be thousands of files, more than a process is let open until it asks."""
+    try:
+        return os.open(path, os.O_RDONLY | OPEN_FLAGS)
+    except OSError as error:
+        if error.errno != errno.EMFILE or sys.platform == "win32":
+            raise
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = soft * 2 if hard == resource.RLIM_INFINITY else min(soft * 2, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return os.open(path, os.O_RDONLY | OPEN_FLAGS)
 
 
 def read_at(fd: int, offset: int, out: memoryview) -> int:

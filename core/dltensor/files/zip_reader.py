@@ -88,6 +88,10 @@ class _Member(Source):
         self._archive, self._start, self._crc = archive, start, info.CRC
         self.name, self.size = archive.name, info.file_size
 
+    @property
+    def checksum(self) -> str | None:
+        return "crc32"
+
     def _compare(self, crc: int) -> None:
         if crc != self._crc:
             raise DamagedError(

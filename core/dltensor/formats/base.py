@@ -1,7 +1,8 @@
 """What a format module is given and gives back.
 
-A module offers `read(file: Input) -> Contents` and, if it can write, a `Writer` subclass named
-`Writer`. Its row in `table.py` says the rest.
+A module offers `read(file: Input) -> Contents`, and a `Writer` or `StoreWriter` subclass named
+`Writer`. A store's also offers `read_store(folder: Folder)`, and one whose sign is `confirmed`
+offers `recognizes(file)`. Its row in `table.py` says the rest.
 """
 
 from __future__ import annotations
@@ -10,19 +11,23 @@ import functools
 import json
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dltensor.arrays.base import Move
+from dltensor.arrays.base import Move, Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.files.output import DiskFile
-from dltensor.files.source import LocalFile, Source
+from dltensor.files.places import DISKS, Folder, Place
+from dltensor.files.source import Source
+from dltensor.formats.options import ReadOptions, WriteOptions
 from dltensor.model import limits
-from dltensor.model.errors import DamagedError, LimitError
+from dltensor.model.errors import DamagedError, LimitError, located
 from dltensor.model.info import Change, Metadata, Other
 
 if TYPE_CHECKING:
+    from dltensor.files.drafts import Draft
     from dltensor.files.zip_reader import ZipArchive
 
 HEAD_BYTES = 1024
@@ -31,16 +36,19 @@ HEAD_BYTES = 1024
 class Input:
     """A file being identified or read. Whatever is put on `resources` closes with it."""
 
-    def __init__(self, path: str, resources: ExitStack) -> None:
-        self.path, self.resources = path, resources
-        file = LocalFile(path)
-        resources.callback(file.close)
-        self.source: Source = file
-        self.head = file.read(0, min(HEAD_BYTES, file.size))
+    def __init__(
+        self, path: str, resources: ExitStack, options: ReadOptions, place: Place = DISKS
+    ) -> None:
+        self.path, self.resources, self.options = path, resources, options
+        folder, self.name = place.split(path)
+        self.folder = Folder(place, folder)
+        self.source: Source = resources.enter_context(place.open(path))
+        self.head = self.source.read(0, min(HEAD_BYTES, self.source.size))
+        self.neighbours: list[Input] = []
 
     @property
     def stem(self) -> str:
-        return os.path.splitext(os.path.basename(self.path))[0]
+        return os.path.splitext(self.name.removesuffix(".gz"))[0]
 
     @functools.cached_property
     def archive(self) -> ZipArchive | None:
@@ -51,15 +59,12 @@ class Input:
 
         return ZipArchive(self.source)
 
-    def neighbour(self, name: str) -> str:
-        """The path of a file that this one names, which must lie within this one's folder.
-
-        Only the text is judged, because the files of a Hugging Face cache are all symlinks.
-        """
-        steps = name.replace("\\", "/").split("/")
-        if not steps[0] or ".." in steps or ":" in steps[0] or "\0" in name:
-            raise DamagedError(f'it names "{name}", which is outside its own folder', self.path)
-        return os.path.join(os.path.dirname(self.path), *steps)
+    def neighbour(self, name: str) -> Input:
+        """Open a file that this one names, which must lie within this one's folder."""
+        with located(self.path):
+            path = self.folder.path_of(name)
+        self.neighbours.append(Input(path, self.resources, self.options, self.folder.place))
+        return self.neighbours[-1]
 
 
 class Origin(NamedTuple):
@@ -85,6 +90,10 @@ class Contents:
     nameless: bool = False
     files: list[str] = field(default_factory=list)
     file_nbytes: int = 0
+    # What the format's own loader would import and call, beyond what rebuilds tensors.
+    foreign_globals: list[str] = field(default_factory=list)
+    # Beginnings of names, such as `state_dict.`, that stand for a container and not for a layer.
+    wrappers: list[str] = field(default_factory=list)
 
     def add(self, entry: Entry) -> None:
         """Of two tensors with one name the later counts, as in the formats' own libraries."""
@@ -94,29 +103,51 @@ class Contents:
         limits.TENSORS.check(len(self.entries))
 
 
-class Compression(NamedTuple):
-    codec: str
-    level: int
+class Layout(ABC):
+    """Decides where everything goes, before anything is written.
 
-
-class Writer(ABC):
-    """Lays out a file, then writes it.
-
-    The entries of `contents` already respect the format's row in the table. `lay_out` does no
-    I/O, and raises whatever else would make the writing fail.
+    The entries of `contents` already respect the format's row in the table. `lay_out` writes
+    nothing, and raises whatever else would make the writing fail.
     """
 
-    def __init__(self, contents: Contents, compression: Compression | None) -> None:
-        self.contents, self.compression = contents, compression
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
+        self.contents, self.options, self.compression = contents, options, options.compression
         self.changes: list[Change] = []
         self.nbytes = self.lay_out()
 
     @abstractmethod
     def lay_out(self) -> int:
-        """Return the file's size before compression; a close estimate will do."""
+        """Return the output's size before compression; a close estimate will do."""
+
+    def read_back(self) -> Iterable[Entry]:
+        """The tensors as reading the output will show them, for `--verify`.
+
+        They are the ones given, unless the format pads a shape or has one dtype for several.
+        """
+        return self.contents.entries.values()
+
+
+class Writer(Layout):
+    """For a format that is one file."""
 
     @abstractmethod
     def write(self, file: DiskFile, move: Move) -> None: ...
+
+
+class StoreWriter(Layout):
+    """For a format that is a folder of chunks, which different machines may write."""
+
+    @abstractmethod
+    def transfers(self, draft: Draft) -> Iterator[Transfer]:
+        """Always the same ones in the same order. No I/O happens until a sink is written to.
+
+        Each sink has a `grid.chunk`, takes boxes of whole chunks in any order and more than once,
+        and has nothing to do in `finish`.
+        """
+
+    @abstractmethod
+    def documents(self) -> Iterator[tuple[str, bytes]]:
+        """The other files, by name. The last is the one that makes the folder a store."""
 
 
 def parse_json(text: bytes, what: str, **options: Any) -> Any:

@@ -9,9 +9,11 @@ import os
 import re
 from contextlib import ExitStack
 
+from dltensor.files.places import DISKS, Folder
 from dltensor.formats.base import Contents, Input, check_nesting, parse_json
 from dltensor.formats.detect import detect
-from dltensor.formats.table import Format, format_by_suffix, format_named
+from dltensor.formats.options import ReadOptions
+from dltensor.formats.table import FORMATS, Format, format_by_suffix, format_named
 from dltensor.model import limits, shared_names
 from dltensor.model.errors import (
     DamagedError,
@@ -30,18 +32,22 @@ _NUMBERED_SHARD = r"(.*)-(\d{5})-of-(\d{5})(\.\w+)"
 _INDEX_BOOKKEEPING = ("total_size", "total_parameters")
 
 
-def open_contents(path: str, format_name: str | None, resources: ExitStack) -> Contents:
+def open_contents(path: str, options: ReadOptions, resources: ExitStack) -> Contents:
     """Read the headers. The entries stay readable until `resources` is closed."""
     if path.startswith(shared_names.SCHEME):
         return _open_kept(path, resources)
-    forced = None if format_name is None else format_named(format_name)
+    forced = None if options.format_name is None else format_named(options.format_name)
     if os.path.isdir(path):
+        for row in FORMATS.values():
+            if any(map(Folder(DISKS, path).has, row.store_marks)):
+                with located(path):
+                    return row.read_store(Folder(DISKS, path))
         paths = _weights_in(path)
         if len(paths) > 1:
-            return _join_shards(path, paths, forced, resources)
+            return _join_shards(path, paths, forced, resources, options)
         path = paths[0]
     with located(path):
-        file = Input(path, resources)
+        file = Input(path, resources, options)
         return _read_index(file, forced) if _is_index(file) else detect(file, forced).read(file)
 
 
@@ -98,9 +104,11 @@ def _read_index(file: Input, forced: Format | None) -> Contents:
         raise UnknownFormatError("JSON, but not a shard index: it has no weight_map")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise DamagedError("damaged: weight_map must map tensor names to file names")
-    paths = {home: file.neighbour(home) for home in sorted(set(homes.values()))}
+    paths = {home: file.folder.path_of(home) for home in sorted(set(homes.values()))}
     wanted = {name: paths[home] for name, home in homes.items()}
-    contents = _join_shards(file.path, list(paths.values()), forced, file.resources, wanted)
+    contents = _join_shards(
+        file.path, list(paths.values()), forced, file.resources, file.options, wanted
+    )
     if isinstance(metadata := index.get("metadata"), dict):
         check_nesting(metadata)
         contents.metadata |= {k: v for k, v in metadata.items() if k not in _INDEX_BOOKKEEPING}
@@ -112,6 +120,7 @@ def _join_shards(
     paths: list[str],
     forced: Format | None,
     resources: ExitStack,
+    options: ReadOptions,
     homes: dict[str, str] | None = None,
 ) -> Contents:
     """`homes` gives the shard of each tensor, where an index says so."""
@@ -121,7 +130,7 @@ def _join_shards(
     unseen = dict(homes or {})
     for path in paths:
         with located(path):
-            file = Input(path, resources)
+            file = Input(path, resources, options)
             shard = detect(file, forced).read(file)
         for name, entry in shard.entries.items():
             if unseen.get(name) == path:

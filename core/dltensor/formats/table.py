@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import importlib
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Literal, NamedTuple
 
-from dltensor.formats.base import Compression, Contents, Input, Writer
+from dltensor.files.places import Folder
+from dltensor.formats import signs
+from dltensor.formats.base import Contents, Input, Layout
+from dltensor.formats.options import Compression, WriteOptions
+from dltensor.formats.signs import Sign, confirmed, either, matches, zip_holding
 from dltensor.model import limits
-from dltensor.model.dtype import NUMERIC, DType, dtypes_named
+from dltensor.model.dtype import BLOCKS, NUMERIC, DType, dtypes_named
 from dltensor.model.errors import UsageError
-from dltensor.model.storage import CSR, DENSE, ROW_SPARSE, StorageType
-
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
 
 
 class Levels(NamedTuple):
@@ -23,30 +25,48 @@ class Levels(NamedTuple):
 
 
 class Format(NamedTuple):
-    """`name` is also the module's. The fields from `dtypes` on say what writing can keep."""
+    """`name` is also the module's. The fields from `dtypes` on say what writing can keep.
+
+    `read_suffixes` are kinds of the format that are read but not written. A format with
+    `store_marks` is a folder, which holds one of those files.
+    """
 
     name: str
     title: str
     suffixes: tuple[str, ...]
-    recognizes: Callable[[Input], bool]
+    recognizes: Sign
     dtypes: frozenset[DType]
     stypes: tuple[StorageType, ...] = (DENSE,)
+    sparse_dtypes: frozenset[DType] | None = None  # where they are fewer than `dtypes`
     max_rank: int = limits.RANK.most
     one_tensor: bool = False
     metadata: Literal["none", "text", "typed"] = "none"
     keeps_ties: bool = False
     scalars_beside_sparse: bool = True
     codecs: Mapping[str, Levels] = {}
+    chunked: bool = False
+    shards: bool = False
+    read_suffixes: tuple[str, ...] = ()
+    store_marks: tuple[str, ...] = ()
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"dltensor.formats.{self.name}")
 
     def read(self, file: Input) -> Contents:
-        contents: Contents = importlib.import_module(f"dltensor.formats.{self.name}").read(file)
-        contents.format, contents.file_nbytes = self.name, file.source.size
-        contents.files = [file.path]
+        contents: Contents = self.module.read(file)
+        inputs = [file, *file.neighbours]
+        contents.format, contents.files = self.name, [each.path for each in inputs]
+        contents.file_nbytes = sum(each.source.size for each in inputs)
         return contents
 
-    def writer(self, contents: Contents, compression: Compression | None) -> Writer:
-        module = importlib.import_module(f"dltensor.formats.{self.name}")
-        writer: Writer = module.Writer(contents, compression)
+    def read_store(self, folder: Folder) -> Contents:
+        contents: Contents = self.module.read_store(folder)
+        contents.format, contents.files = self.name, [folder.path]
+        return contents
+
+    def writer(self, contents: Contents, options: WriteOptions) -> Layout:
+        writer: Layout = self.module.Writer(contents, options)
         return writer
 
     def compression(self, spec: str) -> Compression:
@@ -64,80 +84,167 @@ class Format(NamedTuple):
         return Compression(codec, int(level) if colon else usual)
 
 
-def _is_safetensors(file: Input) -> bool:
-    # There is no magic: the sign is a believable length, and then the start of a JSON object.
-    return file.head[5:8] == bytes(3) and bool(re.match(rb'\s*\{\s*("|\}|$)', file.head[8:]))
+_WHOLE = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+_PLAIN = f"{_WHOLE} float16 bfloat16 float32 float64"
+_COMPLEX = "complex64 complex128"
+_FLOAT8 = "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+_SUB_BYTE_FLOATS = "float6_e2m3fn float6_e3m2fn float4_e2m1fn"
+_REAL = frozenset(dtype for dtype in NUMERIC if dtype.kind != "complex")
+_ANY_LAYOUT = tuple(StorageType)
+_GZIP = {"gzip": Levels(0, 6, 9)}
 
-
-def _is_npz(file: Input) -> bool:
-    if file.archive is None:
-        return False
-    members = file.archive.members
-    return not members or any(member.filename.endswith(".npy") for member in members)
-
-
-def _is_hdf5(file: Input) -> bool:
-    offset = 0
-    while offset + len(HDF5_MAGIC) <= file.source.size:  # a user block may come first
-        if file.source.read(offset, len(HDF5_MAGIC)) == HDF5_MAGIC:
-            return True
-        offset = offset * 2 or 512
-    return False
-
-
-def _starts_with(magic: bytes) -> Callable[[Input], bool]:
-    return lambda file: file.head.startswith(magic)
-
-
-_PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
-
-# Detection tries the rows in this order.
+# Detection tries the rows in this order: long magic first, guesses last.
 FORMATS = {
     row.name: row
     for row in (
         Format(
             "safetensors",
-            "safetensors files, shard indexes and model folders",
+            "safetensors",
             (".safetensors", ".sft"),
-            _is_safetensors,
-            dtypes_named(
-                f"{_PLAIN} complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "
-                "float8_e8m0fnu float6_e2m3fn float6_e3m2fn float4_e2m1fn"
-            ),
+            signs.safetensors,
+            dtypes_named(f"{_PLAIN} complex64 {_FLOAT8} {_SUB_BYTE_FLOATS}"),
             metadata="text",
+            shards=True,
         ),
-        Format(
-            "npy", "NumPy array", (".npy",), _starts_with(b"\x93NUMPY"), NUMERIC, one_tensor=True
-        ),
+        Format("npy", "NumPy array", (".npy",), matches(b"\x93NUMPY"), NUMERIC, one_tensor=True),
         Format(
             "mxnet",
             "MXNet NDArray lists and checkpoints",
             (".params", ".nd"),
-            _starts_with(b"\x12\x01" + bytes(6)),
+            matches(rb"\x12\x01\0{6}"),
             dtypes_named(_PLAIN),
             stypes=(DENSE, CSR, ROW_SPARSE),
             scalars_beside_sparse=False,
         ),
         Format(
+            "tvm",
+            "TVM parameter dictionaries",
+            (".tvm",),
+            matches(rb"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7"),
+            dtypes_named(f"{_PLAIN} {_FLOAT8} float8_e3m4 float8_e4m3 float8_e4m3b11fnuz"),
+        ),
+        Format(
+            "gguf",
+            "GGUF, quantized or not",
+            (".gguf",),
+            matches(b"GGUF"),
+            dtypes_named("int8 int16 int32 int64 float16 bfloat16 float32 float64") | BLOCKS,
+            max_rank=4,
+            metadata="typed",
+        ),
+        Format(
+            "torch",
+            "PyTorch checkpoints and TorchScript",
+            (".pt", ".pth", ".ckpt", ".bin", ".pth.tar"),
+            either(
+                zip_holding(r"(?!__MACOSX/)(.*/)?data\.pkl"),
+                confirmed(matches(rb"\x80[\x02-\x05]|\(?L119547|.{257}ustar"), "torch"),
+            ),
+            dtypes_named(f"{_PLAIN} {_COMPLEX} complex32 {_FLOAT8} float4_e2m1fn"),
+            stypes=(DENSE, CSR, CSC, COO),
+            keeps_ties=True,
+            shards=True,
+        ),
+        Format(
+            "scipy",
+            "SciPy sparse matrix (.npz with --to scipy)",
+            (),
+            confirmed(zip_holding(r"format\.npy"), "scipy"),
+            dtypes_named(f"{_WHOLE} float32 float64 {_COMPLEX}"),
+            stypes=(CSR, CSC, COO),
+            one_tensor=True,
+            codecs=_GZIP,
+        ),
+        Format(
             "npz",
             "NumPy archive, MXNet 2's included",
             (".npz",),
-            _is_npz,
+            either(zip_holding(r".*\.npy"), signs.empty_zip),
             NUMERIC,
-            stypes=tuple(StorageType),
-            codecs={"gzip": Levels(0, 6, 9)},
+            stypes=_ANY_LAYOUT,
+            codecs=_GZIP,
+        ),
+        Format(
+            "zarr",
+            "Zarr stores: v2 and v3 are read, v3 is written",
+            (".zarr",),
+            zip_holding(r"(.*/)?(zarr\.json|\.zarray|\.zgroup)"),
+            NUMERIC,
+            stypes=_ANY_LAYOUT,
+            metadata="typed",
+            codecs={"zstd": Levels(1, 3, 22), "blosc": Levels(0, 5, 9), **_GZIP},
+            chunked=True,
+            store_marks=("zarr.json", ".zgroup", ".zarray"),
+        ),
+        Format(
+            "mat",
+            "MATLAB: v4 to v7.3 are read, v5 is written",
+            (".mat",),
+            matches(rb".{124}(\0[\x01\x02]IM|[\x01\x02]\0MI)"),
+            dtypes_named(f"{_WHOLE} float32 float64 {_COMPLEX}"),
+            stypes=(DENSE, CSC),
+            sparse_dtypes=dtypes_named("bool float64 complex128"),
+            max_rank=32,
+            codecs=_GZIP,
         ),
         Format(
             "hdf5",
-            "HDF5",
+            "HDF5, with NetCDF-4, Keras and AnnData",
             (".h5", ".hdf5", ".hdf"),
-            _is_hdf5,
+            either(zip_holding(r"(.*/)?model\.weights(_\d+)?\.h5"), signs.hdf5),
             NUMERIC,
-            stypes=tuple(StorageType),
+            stypes=_ANY_LAYOUT,
             max_rank=32,
             metadata="typed",
             keeps_ties=True,
             codecs={"gzip": Levels(0, 4, 9)},
+            chunked=True,
+            read_suffixes=(".nc", ".nc4", ".keras", ".h5ad"),
+        ),
+        Format(
+            "mtx",
+            "Matrix Market",
+            (".mtx", ".mtx.gz"),
+            confirmed(matches(rb"(?i)\x1f\x8b|.{0,16}%.{0,3}M.?a.?t.?r.?i.?x"), "mtx"),
+            NUMERIC,
+            stypes=(DENSE, COO),
+            max_rank=2,
+            one_tensor=True,
+            codecs=_GZIP,
+        ),
+        Format(
+            "onnx",
+            "ONNX: models are read, a lone tensor is read and written",
+            (".pb",),
+            confirmed(matches(rb"[\x08\x0a\x10\x12\x3a\x42]"), "onnx"),
+            dtypes_named(f"{_PLAIN} {_COMPLEX} {_FLOAT8} {_SUB_BYTE_FLOATS} int4 uint4 int2 uint2"),
+            one_tensor=True,
+            read_suffixes=(".onnx",),
+        ),
+        Format(
+            "flax",
+            "Flax msgpack",
+            (".msgpack",),
+            confirmed(matches(rb"[\x81-\x9f\xc7-\xc9\xd7\xd8\xdc-\xdf]"), "flax"),
+            NUMERIC,
+        ),
+        Format(
+            "csv",
+            "CSV, TSV and numbers between blanks",
+            (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz"),
+            confirmed(signs.not_a_zip, "csv"),
+            _REAL,
+            max_rank=2,
+            one_tensor=True,
+            codecs=_GZIP,
+        ),
+        Format(
+            "raw",
+            "Bare bytes (read with --raw DTYPE:SHAPE)",
+            (".raw",),
+            signs.never,
+            NUMERIC,
+            one_tensor=True,
         ),
     )
 }
@@ -152,4 +259,5 @@ def format_named(name: str) -> Format:
 
 
 def format_by_suffix(path: str) -> Format | None:
-    return next((row for row in FORMATS.values() if path.lower().endswith(row.suffixes)), None)
+    name = path.lower().rstrip("/")
+    return next((r for r in FORMATS.values() if name.endswith(r.suffixes + r.read_suffixes)), None)

@@ -64,6 +64,10 @@ class DType:
         """Bytes that `count` values take when packed."""
         return (count // self.block_size * self.bits + 7) // 8
 
+    def values_in(self, items: tuple[int, ...]) -> tuple[int, ...]:
+        """A shape counted in values, from one counted in items."""
+        return items if self.block_size == 1 else (*items[:-1], items[-1] * self.block_size)
+
     def to_numpy(self) -> np.dtype[Any]:
         """The numpy or ml_dtypes dtype that shows the true values."""
         if self.in_numpy:
@@ -172,6 +176,7 @@ DTYPES: dict[str, DType] = {
 }
 # The types whose items are single numbers.
 NUMERIC = frozenset(t for t in DTYPES.values() if t.kind not in ("block", "opaque"))
+BLOCKS = frozenset(t for t in DTYPES.values() if t.kind == "block")
 
 # Widths count bits, as in safetensors: `i8` is int8, not numpy's eight-byte integer.
 _SHORT_FORMS = {

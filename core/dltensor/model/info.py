@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dltensor.model import limits
 from dltensor.model.dtype import DType
-from dltensor.model.errors import DamagedError
+from dltensor.model.errors import DamagedError, UsageError
 from dltensor.model.storage import DENSE, StorageType
 
 Shape: TypeAlias = tuple[int, ...]
@@ -98,6 +99,17 @@ def checked_shape(dims: Iterable[object]) -> Shape:
     if (span := math.prod(filter(None, shape))) > limits.VALUES.most:
         limits.VALUES.check(min(span, 10**30))  # longer numbers cannot be printed
     return shape
+
+
+def parse_dims(text: str, flag: str, example: str) -> Shape:
+    """A shape as a user types it: `2x-1` or `2,-1`. What -1 means is for the caller to say."""
+    words = re.split("[x,×]", "".join(text.lower().split()).strip("()[]").removesuffix(","))
+    if words == ["scalar"]:
+        return ()
+    if not all(re.fullmatch("-1|[0-9]{1,18}", word) for word in words):
+        raise UsageError(f'{flag} "{text}" is not a shape; write it like {example}')
+    limits.RANK.check(len(words))
+    return tuple(map(int, words))
 
 
 def shape_text(shape: Shape) -> str:

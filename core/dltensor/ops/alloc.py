@@ -14,6 +14,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray, Zeros
 from dltensor.formats.base import Contents
 from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadOptions
 from dltensor.kernels import sparse, sparse_checks
 from dltensor.memory.devices import backend_for
 from dltensor.memory.resources import ParallelRandom, ResourceManager, ResourceRequest
@@ -104,7 +105,7 @@ class Allocating(NamedTuple):
         self, path: str, stype: StorageType | None, changes: list[Change]
     ) -> list[TensorInfo]:
         with ExitStack() as resources, located(path):
-            entries = open_contents(path, None, resources).entries
+            entries = open_contents(path, ReadOptions(), resources).entries
             infos = [entry.info for entry in select(entries, self.include, self.exclude)]
         for at, info in enumerate(infos):
             if stype in (None, info.stype):

@@ -8,14 +8,15 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from dltensor.files.output import check_target, whole_file
-from dltensor.formats.base import Compression, Contents
+from dltensor.formats.base import Contents, Writer
 from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadKeywords, ReadOptions, WriteOptions
 from dltensor.formats.table import FORMATS, Format, format_by_suffix, format_named
 from dltensor.model.errors import CollisionError, UsageError, located
-from dltensor.model.info import Change, Metadata, Other, TensorInfo
+from dltensor.model.info import Change, Metadata, Other, TensorInfo, parse_dims
 from dltensor.model.storage import StorageType
 from dltensor.ops.edits import Edits, Step
 from dltensor.ops.mover import Mover, Progress
@@ -66,13 +67,18 @@ class ConvertReport:
 class Destination(NamedTuple):
     path: str
     format: Format
-    compression: Compression | None
+    options: WriteOptions
     force: bool
     sync: bool
 
     @staticmethod
     def parse(
-        path: PathLike, format_name: str | None, compress: str | None, force: bool, sync: bool
+        path: PathLike,
+        format_name: str | None,
+        compress: str | None,
+        force: bool,
+        sync: bool,
+        chunks: str | None = None,
     ) -> Destination:
         path = os.fspath(path)
         check_target(path, force, 0)
@@ -81,7 +87,9 @@ class Destination(NamedTuple):
             suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values())
             raise UsageError(f"the suffix names no format; use one of {suffixes}, or --to", path)
         compression = None if compress is None else target.compression(compress)
-        return Destination(path, target, compression, force, sync)
+        sides = None if chunks is None else parse_dims(chunks, "--chunks", "256x-1")
+        options = WriteOptions(os.path.basename(path), compression, sides)
+        return Destination(path, target, options, force, sync)
 
 
 def convert(
@@ -97,13 +105,14 @@ def convert(
     stype: StorageType | str | None = None,
     compress: str | None = None,
     meta: Mapping[str, Any] | None = None,
-    from_format: str | None = None,
+    chunks: str | None = None,
     to_format: str | None = None,
     force: bool = False,
     sync: bool = False,
     dry_run: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
+    **reading: Unpack[ReadKeywords],
 ) -> ConvertReport:
     """Convert one file, or merge several, into `target`, which appears whole or not at all.
 
@@ -114,8 +123,8 @@ def convert(
     sources = [source] if isinstance(source, str | os.PathLike) else source
     paths = [os.fspath(path) for path in sources]
     with ExitStack() as inputs:
-        opened = [(path, open_contents(path, from_format, inputs)) for path in paths]
-        destination = Destination.parse(target, to_format, compress, force, sync)
+        opened = [(path, open_contents(path, ReadOptions(**reading), inputs)) for path in paths]
+        destination = Destination.parse(target, to_format, compress, force, sync, chunks)
         with located(paths[0] if len(paths) == 1 else None):
             job = Job(edits, plain_metadata(meta), thread_count(threads), progress, dry_run)
             return job.run(_merged(opened), destination, inputs)
@@ -130,13 +139,14 @@ class Job(NamedTuple):
 
     def run(self, contents: Contents, to: Destination, inputs: ExitStack) -> ConvertReport:
         started = time.perf_counter_ns()
-        plan = make_plan(contents, to.format, self.edits, self.meta, to.compression)
+        plan = make_plan(contents, to.format, self.edits, self.meta, to.options)
         nbytes = plan.writer.nbytes
         # How well the data compresses is unknown, so only a full disk can then tell.
-        check_target(to.path, to.force, 0 if to.compression else nbytes)
+        check_target(to.path, to.force, 0 if to.options.compression else nbytes)
         if not self.dry_run:
             total = sum(step.result.nbytes for step in plan.steps)
             mover = Mover(self.threads, self.progress, total, os.path.dirname(to.path) or ".")
+            assert isinstance(plan.writer, Writer)
             with whole_file(to.path, to.force, to.sync) as file:
                 plan.writer.write(file, mover)
                 nbytes = os.fstat(file.fd).st_size

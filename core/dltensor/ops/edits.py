@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sparse import canonical_in_memory, is_canonical
+from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
 from dltensor.arrays.views import Cast
 from dltensor.kernels import sparse_checks
 from dltensor.kernels.cast import Caster, Overflow, parse_overflow
-from dltensor.model.dtype import DType
+from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.errors import CollisionError, UnsupportedError, UsageError, located
-from dltensor.model.info import Change, ChangeKind
+from dltensor.model.info import Change, ChangeKind, shape_text
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import few
 from dltensor.ops.layouts import with_storage_type
@@ -63,14 +63,25 @@ class Step(NamedTuple):
     result: Entry
 
 
-class Edited:
-    """Entries with the edits applied. Casts happen, and are counted, as the values are read."""
+def _divides(entry: Entry, dtype: DType) -> bool:
+    return bool(entry.shape) and entry.shape[-1] % dtype.block_size == 0
 
-    def __init__(self, entries: Mapping[str, Entry], edits: Edits) -> None:
+
+class Edited:
+    """Entries with the edits applied. Casts happen, and are counted, as the values are read.
+
+    A quantized tensor stays so only if its type is among those that the target `keeps`.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], edits: Edits, keeps: Set[DType]) -> None:
         self.changes: list[Change] = []
-        self._edits = edits
+        self._edits, self._keeps = edits, keeps
         self._casts: list[tuple[str, Cast]] = []
         chosen = select(entries, edits.include, edits.exclude)
+        for entry in chosen:
+            if obstacle := entry.obstacle:
+                obstacle.detail += "; -x leaves it out"
+                raise obstacle.locate(name=entry.name)
         dtypes = self._dtypes(chosen)
         self.steps = [
             Step(entry, self._laid_out(self._cast(entry, name, dtypes.get(entry.name))))
@@ -122,22 +133,63 @@ class Edited:
         reach = _REACH.get(dtype.kind, (dtype.kind,))
         if not any(entry.dtype.kind in reach for entry in rest):
             raise UsageError(f"--dtype {dtype} finds no {reach[0]} tensor to cast; {hint}")
-        return dict.fromkeys((e.name for e in rest if e.dtype.kind in reach), dtype) | asked
+        reached = [entry for entry in rest if entry.dtype.kind in reach]
+        if dtype.kind == "block":
+            reached = [e for e in reached if len(e.shape) > 1 and _divides(e, dtype)]
+            if not reached:
+                raise UsageError(
+                    f"--dtype {dtype} finds no float matrix whose rows divide into blocks of "
+                    f"{dtype.block_size}"
+                )
+        return dict.fromkeys((entry.name for entry in reached), dtype) | asked
 
     def _cast(self, entry: Entry, name: str, dtype: DType | None) -> Entry:
         if name != entry.name:
             entry = replace(entry, name=name)
         if dtype is None and self._edits.dtype:
-            self._note("not_cast", f"left as {entry.dtype}; --cast would cast it", name)
+            why = "--cast would cast it"
+            if entry.dtype.kind in _FLOATS and self._edits.dtype.kind == "block":
+                why = f"not a matrix whose rows divide into {self._edits.dtype.block_size}s"
+            self._note("not_cast", f"left as {entry.dtype}; {why}", name)
+        stays = dtype is None or dtype == entry.dtype
+        if entry.dtype.kind == "block" and not (stays and entry.dtype in self._keeps):
+            entry = self._dequantized(entry)
         if dtype is None or dtype == entry.dtype:
             return entry
         self._note("cast", f"cast from {entry.dtype} to {dtype}", name)
         with located(name=name):
-            caster = Caster(entry.dtype, dtype, self._edits.overflow)
-            sparse_checks.check_layout(entry.stype, entry.shape, dtype)
-            if entry.stype != DENSE and not is_canonical(entry):
-                entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
-        self._casts.append((name, cast := Cast(entry.data, caster)))
+            if dtype.kind == "block":
+                return self._quantized(entry, dtype)
+            return self._in_dtype(entry, dtype)
+
+    def _dequantized(self, entry: Entry) -> Entry:
+        values = dense_array(entry)
+        if obstacle := values.obstacle:
+            raise obstacle.locate(name=entry.name)
+        self._note("dequantized", f"dequantized from {entry.dtype} to float32", entry.name)
+        return Entry.dense(entry.name, values)
+
+    def _quantized(self, entry: Entry, dtype: DType) -> Entry:
+        from dltensor.arrays.quantized import Quantized
+
+        if dtype not in self._keeps:
+            raise UnsupportedError(f"only gguf can hold {dtype}")
+        if not _divides(entry, dtype):
+            raise UnsupportedError(
+                f"{dtype} needs a last axis that divides into blocks of {dtype.block_size}, "
+                f"and the shape is {shape_text(entry.shape)}"
+            )
+        values = self._in_dtype(with_storage_type(entry, DENSE), FLOAT32).data
+        return Entry.dense(entry.name, Quantized(values, dtype))
+
+    def _in_dtype(self, entry: Entry, dtype: DType) -> Entry:
+        if dtype == entry.dtype:
+            return entry
+        caster = Caster(entry.dtype, dtype, self._edits.overflow)
+        sparse_checks.check_layout(entry.stype, entry.shape, dtype)
+        if entry.stype != DENSE and not is_canonical(entry):
+            entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
+        self._casts.append((entry.name, cast := Cast(entry.data, caster)))
         return replace(entry, data=cast)
 
     def _laid_out(self, entry: Entry) -> Entry:

@@ -11,6 +11,7 @@ from dltensor.arrays.sparse import dense_array
 from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.model import limits
 from dltensor.model.box import Box
+from dltensor.model.dtype import DType
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
 from dltensor.ops.mover import Mover, Progress
@@ -19,14 +20,14 @@ from dltensor.ops.mover import Mover, Progress
 class _DigestSink(Sink):
     grid = STREAM
 
-    def __init__(self, entry: Entry, digests: dict[str, str | None]) -> None:
-        self._entry, self._digests, self._state = entry, digests, hashlib.sha256()
+    def __init__(self, name: str, dtype: DType, digests: dict[str, str | None]) -> None:
+        self._name, self._dtype, self._digests, self._state = name, dtype, digests, hashlib.sha256()
 
     def write(self, box: Box, encoded: NDArray) -> None:
-        self._state.update(as_bytes(without_spare_bits(encoded, self._entry.dtype)).data)
+        self._state.update(as_bytes(without_spare_bits(encoded, self._dtype)).data)
 
     def finish(self) -> None:
-        self._digests[self._entry.name] = self._state.hexdigest()
+        self._digests[self._name] = self._state.hexdigest()
 
 
 def sha256_of(entries: list[Entry], progress: Progress | None = None) -> dict[str, str | None]:
@@ -42,8 +43,9 @@ def sha256_of(entries: list[Entry], progress: Progress | None = None) -> dict[st
 
     def transfers() -> Iterator[Transfer]:
         for entry in todo:
-            yield Transfer(entry.name, dense_array(entry), _DigestSink(entry, digests))
+            array = dense_array(entry)
+            yield Transfer(entry.name, array, _DigestSink(entry.name, array.dtype, digests))
 
-    Mover(None, progress, sum(entry.dense_nbytes for entry in todo))(transfers())
+    Mover(None, progress, sum(dense_array(entry).nbytes for entry in todo))(transfers())
     digests.update({name: digests[first] for name, first in ties.items()})
     return digests

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model import limits
 from dltensor.model.box import c_strides
 from dltensor.model.device import CPU
@@ -32,6 +33,7 @@ class Inspection(NamedTuple):
     tensors: list[TensorInfo]
     unselected: int
     others: list[Other]
+    foreign_globals: list[str]
     ties: dict[str, str]
     hashes: dict[str, str | None] | None
     descriptors: dict[str, dict[str, DLTensor]] | None
@@ -45,6 +47,7 @@ class Inspection(NamedTuple):
             "metadata": self.metadata,
             "tensors": self._tensor_records(),
             "others": [other._asdict() for other in self.others],
+            "foreign_globals": self.foreign_globals,
         }
 
     def _tensor_records(self) -> Iterator[dict[str, Any]]:
@@ -71,13 +74,13 @@ def inspect(
     *,
     include: Patterns = (),
     exclude: Patterns = (),
-    from_format: str | None = None,
     with_hashes: bool = False,
     with_descriptors: bool = False,
     progress: Progress | None = None,
+    **reading: Unpack[ReadKeywords],
 ) -> Inspection:
     with ExitStack() as resources, located(path):
-        contents = open_contents(path, from_format, resources)
+        contents = open_contents(path, ReadOptions(**reading), resources)
         entries = select(contents.entries, include, exclude)
         hashes = None
         if with_hashes:
@@ -94,6 +97,7 @@ def inspect(
         tensors=[entry.info for entry in entries],
         unselected=len(contents.entries) - len(entries),
         others=contents.others,
+        foreign_globals=contents.foreign_globals,
         hashes=hashes,
         descriptors={e.name: _descriptors(e) for e in entries} if with_descriptors else None,
     )

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry, find_ties
@@ -15,12 +15,14 @@ from dltensor.files.output import DiskFile
 from dltensor.files.shared import Segment, new_segment
 from dltensor.formats import shm
 from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.memory.host import SegmentBackend, address_of
 from dltensor.memory.strided import Strided
 from dltensor.model import shared_names
 from dltensor.model.device import CPU, Device
+from dltensor.model.dtype import NUMERIC
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
@@ -44,9 +46,9 @@ def load(
     cast: Mapping[str, Any] | None = None,
     overflow: str = "error",
     stype: StorageType | str | None = None,
-    from_format: str | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    **reading: Unpack[ReadKeywords],
 ) -> dict[str, MXTensor]:
     """Read tensors into one arena on `device`, which is freed when the last of them goes.
 
@@ -54,14 +56,15 @@ def load(
     where every process sees a write, or with `device="cpu"` privately.
     """
     edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype)
-    return Loading(os.fspath(path), device, edits, from_format, threads, progress).run().tensors
+    job = Loading(os.fspath(path), device, edits, ReadOptions(**reading), threads, progress)
+    return job.run().tensors
 
 
 class Loading(NamedTuple):
     path: str
     device: Device | str | None
     edits: Edits
-    from_format: str | None = None
+    reading: ReadOptions
     threads: int | None = None
     progress: Progress | None = None
     verify: bool = False
@@ -76,8 +79,8 @@ class Loading(NamedTuple):
             if self.keep is not None:
                 segment = resources.enter_context(new_segment(self.keep, self.force))
                 backend = SegmentBackend(segment.fd)
-            contents = open_contents(self.path, self.from_format, resources)
-            edited = Edited(contents.entries, self.edits)
+            contents = open_contents(self.path, self.reading, resources)
+            edited = Edited(contents.entries, self.edits, keeps=NUMERIC)
             entries = [step.result for step in edited.steps]
 
             placement = None

@@ -135,6 +135,8 @@ class Mover:
         self, transfer: Transfer, counts: bool = True, cleanup: ExitStack | None = None
     ) -> Iterator[_Leg]:
         name, array, sink = transfer
+        if obstacle := array.obstacle:
+            raise obstacle.locate(name=name)
         # An encoder needs room for its output, and often for a rearranged copy of its input.
         footprint = array.footprint + (2 * array.dtype.itemsize if sink.takes_turns else 0)
         choice = choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)

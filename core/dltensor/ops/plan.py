@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.formats.base import Compression, Contents, Writer, is_unicode
+from dltensor.formats.base import Contents, Layout, is_unicode
+from dltensor.formats.options import WriteOptions
 from dltensor.formats.table import FORMATS, Format
 from dltensor.model import limits
 from dltensor.model.dtype import DType
 from dltensor.model.errors import LimitError, UnsupportedError, UsageError
 from dltensor.model.info import Change, Metadata
-from dltensor.model.storage import CSR, DENSE, StorageType
+from dltensor.model.storage import COO, CSC, CSR, DENSE, StorageType
 from dltensor.model.units import counted, few, size_text
 from dltensor.ops.edits import Edited, Edits, Step
 from dltensor.ops.layouts import with_storage_type
@@ -27,13 +28,13 @@ class Plan:
     steps: list[Step]
     changes: list[Change]
     edited: Edited
-    writer: Writer
+    writer: Layout
 
 
 def make_plan(
-    source: Contents, target: Format, edits: Edits, meta: Metadata, compression: Compression | None
+    source: Contents, target: Format, edits: Edits, meta: Metadata, options: WriteOptions
 ) -> Plan:
-    edited = Edited(source.entries, edits)
+    edited = Edited(source.entries, edits, target.dtypes)
     changes = edited.changes
     _check_count(edited.steps, source, target)
     stypes = target.stypes
@@ -46,14 +47,15 @@ def make_plan(
     steps = edited.steps
     for at, (before, entry) in enumerate(steps):
         _check_fits(entry, target)
-        if entry.stype not in stypes:
-            entry = _in_a_layout_of(target, stypes, entry, changes)
+        able = stypes if entry.dtype in (target.sparse_dtypes or target.dtypes) else (DENSE,)
+        if entry.stype not in able:
+            entry = _in_a_layout_of(target, able, entry, changes)
             steps[at] = Step(before, entry)
         output.add(entry)
     _note_untied(steps, target, changes)
     _carry_metadata(source, output, steps, target, meta, changes)
     changes += (other.dropped() for other in source.others)
-    writer = target.writer(output, compression)
+    writer = target.writer(output, options)
     return Plan(steps, changes + writer.changes, edited, writer)
 
 
@@ -104,8 +106,11 @@ def _lack_of(stype: StorageType, target: Format) -> str:
 def _in_a_layout_of(
     target: Format, stypes: tuple[StorageType, ...], entry: Entry, changes: list[Change]
 ) -> Entry:
-    stype = CSR if CSR in stypes and len(entry.shape) == 2 else DENSE
+    fitting = (CSR, CSC, COO) if len(entry.shape) == 2 else (COO,)
+    stype = next((stype for stype in fitting if stype in stypes), DENSE)
     lack = _lack_of(entry.stype, target)
+    if entry.dtype not in (target.sparse_dtypes or target.dtypes):
+        lack = f"{target.name} cannot hold sparse {entry.dtype}"
     if stype == DENSE and entry.dense_nbytes > limits.DENSIFY_UNASKED_BYTES:
         raise LimitError(
             f"{lack}, and the dense form takes {size_text(entry.dense_nbytes)}, over the limit of "

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.views import Sliced
 from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model.dtype import DType
 from dltensor.model.errors import located
 from dltensor.model.info import Metadata, Other, Shape, shape_text
@@ -35,9 +36,9 @@ class LazyTensor:
         array = dense_array(self._entry)
         part = array if index is Ellipsis else Sliced(array, index)
         if (resident := array.resident()) is not None:
-            return np.asarray(self.dtype.show(resident)[index])
+            return np.asarray(array.dtype.show(resident)[index])
         with located(self._path):
-            return self.dtype.show(Mover().read(self.name, part))
+            return array.dtype.show(Mover().read(self.name, part))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -59,10 +60,10 @@ class LazyTensor:
 class TensorFile(Mapping[str, LazyTensor]):
     """An open file, shard set or model folder. Threads may read from it at once."""
 
-    def __init__(self, path: str | os.PathLike[str], from_format: str | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> None:
         self.path: str = os.fspath(path)
         with ExitStack() as resources:
-            contents = open_contents(self.path, from_format, resources)
+            contents = open_contents(self.path, ReadOptions(**reading), resources)
             self._resources = resources.pop_all()
         self._entries = contents.entries
         self.format: str = contents.format
@@ -96,6 +97,6 @@ class TensorFile(Mapping[str, LazyTensor]):
         return f"<TensorFile {self.path!r}: {self.format}, {len(self)} tensors>"
 
 
-def open(path: str | os.PathLike[str], *, from_format: str | None = None) -> TensorFile:
+def open(path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> TensorFile:
     """Read the headers of a file, shard index or model folder. No values are read yet."""
-    return TensorFile(path, from_format)
+    return TensorFile(path, **reading)
