@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import re
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
 import h5py
-from h5py import h5l, h5o
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
-from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import Contents, Input, Origin
-from dltensor.formats.hdf5.attributes import Attribute, read_attributes, text
-from dltensor.formats.hdf5.datasets import Datasets, address_of
-from dltensor.formats.hdf5.library import LIBRARY_ERRORS, limit_cache
-from dltensor.formats.hdf5.types import ENCODINGS, LABEL
+from dltensor.formats.h5 import File, address_of, array_of, open_file
+from dltensor.formats.h5.attributes import Attribute, read_attributes, text
+from dltensor.formats.h5.types import ENCODINGS, LABEL
 from dltensor.model import limits
-from dltensor.model.errors import DamagedError, DltError, UnknownFormatError, located
+from dltensor.model.errors import DamagedError, located
 from dltensor.model.info import Other, checked_shape
 
-_MOST_SOFT_LINKS = 16  # the library's own limit
 # Groups that each link twice to the next would otherwise be walked an exponential number of times.
 _REVISITS = limits.Limit("the number of links in groups that were already listed", 100_000)
 _STYPE_OF = {encoding: stype for stype, encoding in ENCODINGS.items()}
@@ -32,31 +26,16 @@ Attributes = dict[str, Attribute | None]
 
 
 def read(file: Input) -> Contents:
-    try:
-        # A file object takes no lock, so a file that a writer still has open can be read.
-        handle = h5py.File(SourceFile(file.source), "r")
-        walker = _Walker(handle["/"].id, file.source)
-        # The library would otherwise close the file after Python has gone, and call into it.
-        file.resources.callback(weakref.finalize(walker.datasets, handle.close))
-        limit_cache(handle)
+    opened = open_file(file.source, file.resources)
+    walker = _Walker(opened)
+    with opened.explaining():
         walker.walk()
-    except DltError:
-        raise
-    except LIBRARY_ERRORS as error:
-        if size := re.search(r"stored_eof = (\d+)", str(error)):
-            file.source.require(int(size[1]), "the HDF5 data")
-        if "signature not found" in str(error):
-            raise UnknownFormatError(
-                f"not an HDF5 file: it starts with {file.head[:12]!r}"
-            ) from None
-        raise DamagedError(f"damaged HDF5 file: {error}") from error
     return walker.contents
 
 
 class _Walker:
-    def __init__(self, root: Any, source: Source) -> None:
-        self._root = root
-        self.datasets = Datasets(root, source)
+    def __init__(self, file: File) -> None:
+        self._file, self._root = file, file.root
         self.contents = Contents()
         self._seen: set[Hashable] = set()
         self._revisits = 0
@@ -75,7 +54,7 @@ class _Walker:
         self._seen.add(ancestors[-1])
         for link in group:
             if text(link) not in skip:
-                self._visit(self._follow(group, link), path + link, ancestors)
+                self._visit(self._file.follow(group, link), path + link, ancestors)
 
     def _visit(self, target: Any, path: bytes, ancestors: tuple[Hashable, ...]) -> None:
         name = text(path)
@@ -103,7 +82,7 @@ class _Walker:
 
     def _array(self, dataset: Any, path: bytes, attributes: Attributes) -> Array | str:
         label = attributes.get(LABEL)
-        found = self.datasets.array(dataset, path, label and label.value)
+        found = array_of(dataset, self._file, label and label.value)
         if label and not isinstance(found, str) and not found.dtype.in_numpy:
             del attributes[LABEL]  # it has become the dtype, and a cast would make it false
         return found
@@ -116,7 +95,7 @@ class _Walker:
             return ()
         parts = {}
         for role in stype.parts:
-            dataset = self._follow(group, role.encode())
+            dataset = self._file.follow(group, role.encode())
             if not isinstance(dataset, h5py.h5d.DatasetID):
                 raise DamagedError(f"damaged: this {stype} group has no dataset {role}")
             part = self._array(dataset, path + b"/" + role.encode(), dict(read_attributes(dataset)))
@@ -127,29 +106,6 @@ class _Walker:
         for key in ("encoding-type", "encoding-version", "shape"):
             attributes.pop(key, None)
         return stype.parts
-
-    def _follow(self, group: Any, path: bytes) -> Any:
-        """The object at a path, or words for why there is none.
-
-        Soft links are resolved here, since the library would follow one on into another file.
-        """
-        steps, hops = [path], 0
-        while steps:
-            step = steps.pop()
-            if not isinstance(group, h5py.h5g.GroupID) or not group.links.exists(step):
-                return "dead link"
-            kind = group.links.get_info(step).type
-            if kind == h5l.TYPE_HARD:
-                group = h5o.open(group, step)
-            elif kind != h5l.TYPE_SOFT:
-                return "link to another file, which is not followed"
-            elif (hops := hops + 1) > _MOST_SOFT_LINKS:
-                return "loop of links"
-            else:
-                target = group.links.get_val(step)
-                group = self._root if target.startswith(b"/") else group
-                steps += [part for part in reversed(target.split(b"/")) if part not in (b"", b".")]
-        return group
 
     def _keep(self, owner: str | None, attributes: Attributes) -> None:
         for name, attribute in attributes.items():

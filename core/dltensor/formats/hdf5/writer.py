@@ -20,9 +20,9 @@ from dltensor.files.output import DiskFile
 from dltensor.files.source import SeekableFile
 from dltensor.formats import base
 from dltensor.formats.base import Origin, as_text
-from dltensor.formats.hdf5 import attributes
-from dltensor.formats.hdf5.library import LIBRARY_ERRORS, limit_cache
-from dltensor.formats.hdf5.types import ENCODINGS, LABEL, h5type_for, is_labelled
+from dltensor.formats.h5 import attributes
+from dltensor.formats.h5.library import LIBRARY_ERRORS, limit_cache
+from dltensor.formats.h5.types import ENCODINGS, LABEL, h5type_for, is_labelled
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
 from dltensor.model.box import Box, box_shape, relative, slab, tiles

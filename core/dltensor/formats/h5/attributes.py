@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from dltensor.formats.base import as_text, is_unicode
-from dltensor.formats.hdf5.library import LIBRARY_ERRORS
+from dltensor.formats.h5.library import LIBRARY_ERRORS
 
 # Dimension scales point at other objects by address, which means nothing in another file.
 _BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}

@@ -1,0 +1,112 @@
+"""Opens a source with the HDF5 library, and keeps the library's faults and habits in check."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import h5py
+from h5py import h5g, h5l, h5o, h5r
+
+from dltensor.files.source import Source, SourceFile
+from dltensor.model.errors import DamagedError, DltError, UnknownFormatError, UsageError
+
+# What h5py raises for an object that it cannot make sense of.
+LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+_METADATA_CACHE_BYTES = 2 << 20
+_MOST_SOFT_LINKS = 16  # the library's own limit
+_ONE_CHUNK_CACHED = {"rdcc_nslots": 1, "rdcc_nbytes": 1 << 40, "rdcc_w0": 1.0}
+
+
+def limit_cache(file: Any) -> None:
+    """The metadata cache counts sizes on disk, and takes many times that in memory."""
+    config = file.id.get_mdc_config()
+    config.min_size = config.initial_size = config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
+
+
+def address_of(object_id: Any) -> Hashable:
+    """The same for every link to one object."""
+    address: Hashable = h5g.get_objinfo(object_id).objno
+    return address
+
+
+class File:
+    """An open file. `handle` is h5py's, and `root` is the low-level id of its top group."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._lock = threading.Lock()
+        self._open: tuple[Any, Any] | None = None
+        with self.explaining():
+            # A file object takes no lock, so a file that a writer still has open can be read.
+            self.handle = h5py.File(SourceFile(source), "r", **_ONE_CHUNK_CACHED)
+            # The library would otherwise close the file after Python has gone, and call into it.
+            self.close = weakref.finalize(self, self.handle.close)
+            self.root = self.handle["/"].id
+            limit_cache(self.handle)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn whatever the library raises into one of our errors."""
+        try:
+            yield
+        except DltError:
+            raise
+        except LIBRARY_ERRORS as error:
+            if size := re.search(r"stored_eof = (\d+)", str(error)):
+                self.source.require(int(size[1]), "the HDF5 data")
+            if "signature not found" in str(error):
+                head = self.source.read(0, min(self.source.size, 12))
+                raise UnknownFormatError(f"not an HDF5 file: it starts with {head!r}") from None
+            raise DamagedError(f"damaged HDF5 file: {error}", self.source.name) from error
+
+    @contextlib.contextmanager
+    def dataset(self, reference: Any) -> Iterator[Any]:
+        """The sole use of a dataset. Only the last one is kept open: each has its own cache."""
+        with self._lock, self.explaining():
+            if not self.root.valid:
+                raise UsageError("the file has been closed", self.source.name)
+            if self._open is None or self._open[0] is not reference:
+                self._open = reference, h5r.dereference(reference, self.root)
+            yield self._open[1]
+
+    def follow(self, group: Any, path: bytes) -> Any:
+        """The id of the object at a path from `group`, or words for why there is none.
+
+        Soft links are resolved here, since the library would follow one on into another file.
+        """
+        steps, hops = _steps(path), 0
+        while steps:
+            step = steps.pop()
+            if not isinstance(group, h5g.GroupID) or not group.links.exists(step):
+                return "dead link"
+            kind = group.links.get_info(step).type
+            if kind == h5l.TYPE_HARD:
+                group = h5o.open(group, step)
+            elif kind != h5l.TYPE_SOFT:
+                return "link to another file, which is not followed"
+            elif (hops := hops + 1) > _MOST_SOFT_LINKS:
+                return "loop of links"
+            else:
+                target = group.links.get_val(step)
+                group = self.root if target.startswith(b"/") else group
+                steps += _steps(target)
+        return group
+
+
+def _steps(path: bytes) -> list[bytes]:
+    """Last first."""
+    return [step for step in reversed(path.split(b"/")) if step not in (b"", b".")]
+
+
+def open_file(source: Source, resources: contextlib.ExitStack) -> File:
+    """Open the HDF5 file that `source` holds, after a user block or not."""
+    file = File(source)
+    resources.callback(file.close)
+    return file
