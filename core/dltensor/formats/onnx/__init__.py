@@ -1,0 +1,8 @@
+"""ONNX: a protobuf `ModelProto`, or a lone `TensorProto` as in ONNX's test data.
+
+Specification: https://github.com/onnx/onnx/blob/main/onnx/onnx.proto
+"""
+
+from dltensor.formats.onnx.sniffing import recognizes
+
+__all__ = ["recognizes"]
