@@ -7,9 +7,10 @@ from setuptools import Extension, setup
 kernels = Extension(
     "dltensor.kernels._native",
     sources=["core/dltensor/kernels/_native.c"],
-    depends=["core/dltensor/kernels/_casts.h"],
+    depends=["core/dltensor/kernels/_casts.h", "core/dltensor/kernels/_blocks.h"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["/O2"] if sys.platform == "win32" else ["-O3"],
+    # Fused multiply-adds would give other bits than numpy. MSVC makes none unless asked.
+    extra_compile_args=["/O2"] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"],
     py_limited_api=True,
     optional=True,  # without a compiler the numpy kernels take over
 )

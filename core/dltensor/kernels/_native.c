@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include "_casts.h"
+#include "_blocks.h"
 
 #ifdef HAVE_AVX2_LOOPS
 #define LOOPS(pair) portable_##pair, avx2_##pair
@@ -66,6 +67,52 @@ static PyObject *cast(PyObject *module, PyObject *args) {
     return result;
 }
 
+typedef struct {
+    const char *name;
+    Py_ssize_t source_width, target_width;
+    BlockLoop portable, avx2;
+} BlockKernel;
+
+#define FROM_ROW(type, values, bytes) {#type, bytes, 4 * values, LOOPS(from_##type)},
+#define TO_ROW(type, values, bytes) {#type, 4 * values, bytes, LOOPS(to_##type)},
+static const BlockKernel DEQUANTIZERS[] = {DEQUANTIZED_TYPES(FROM_ROW){NULL, 0, 0, NULL, NULL}};
+static const BlockKernel QUANTIZERS[] = {QUANTIZED_TYPES(TO_ROW){NULL, 0, 0, NULL, NULL}};
+
+static PyObject *convert_blocks(const BlockKernel *kernel, PyObject *args) {
+    const char *name;
+    Py_buffer source, target;
+    int use_avx2, done;
+    PyObject *result = NULL;
+    if (!PyArg_ParseTuple(args, "sy*w*p", &name, &source, &target, &use_avx2)) return NULL;
+
+    while (kernel->name && strcmp(kernel->name, name)) kernel++;
+    if (!kernel->name) {
+        result = PyBool_FromLong(0);
+    } else if (source.len % kernel->source_width || target.len % kernel->target_width ||
+               source.len / kernel->source_width != target.len / kernel->target_width) {
+        PyErr_SetString(PyExc_ValueError, "the buffers hold different numbers of blocks");
+    } else {
+        BlockLoop loop = use_avx2 && has_avx2 ? kernel->avx2 : kernel->portable;
+        Py_BEGIN_ALLOW_THREADS
+        done = loop(source.buf, target.buf, (size_t)(source.len / kernel->source_width));
+        Py_END_ALLOW_THREADS
+        result = PyBool_FromLong(done);
+    }
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    return result;
+}
+
+static PyObject *dequantize(PyObject *module, PyObject *args) {
+    (void)module;
+    return convert_blocks(DEQUANTIZERS, args);
+}
+
+static PyObject *quantize(PyObject *module, PyObject *args) {
+    (void)module;
+    return convert_blocks(QUANTIZERS, args);
+}
+
 /* Streaming stores skip reading each line first, which many C libraries' memset does not. */
 static void clear_past_the_cache(char *at, size_t nbytes) {
 #ifdef HAVE_AVX2_LOOPS
@@ -93,6 +140,8 @@ static PyObject *clear(PyObject *module, PyObject *args) {
 
 static PyMethodDef METHODS[] = {
     {"cast", cast, METH_VARARGS, "Cast one buffer into another; return (overflow, underflow)."},
+    {"dequantize", dequantize, METH_VARARGS, "Blocks to float32; false if the type has no loop."},
+    {"quantize", quantize, METH_VARARGS, "float32 to blocks; false too if a block does not fit."},
     {"clear", clear, METH_VARARGS, "Zero a buffer that is too large to stay in cache."},
     {NULL, NULL, 0, NULL},
 };
