@@ -1,0 +1,1 @@
+"""What the text formats share: lines in, numbers to a spool, and lines out."""
