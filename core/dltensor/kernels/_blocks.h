@@ -1,7 +1,8 @@
 /* ggml's quantized blocks to float32 and back. block_layouts.py is the reference.
  *
- * Each type is one function for one block, in plain C with short fixed loops, and is compiled twice:
- * for any processor, and for AVX2. Buffers may be unaligned. Include _casts.h first.
+ * Each type is one function for one block, in plain C with short loops that compilers vectorize.
+ * Quantizing is compiled a second time for AVX2, which did not speed up dequantizing.
+ * Buffers may be unaligned. Include _casts.h first.
  *
  * A fused multiply-add would round once where numpy rounds twice, so setup.py turns them off.
  */
@@ -221,23 +222,23 @@ BLOCK_INLINE int to_q4_0(FROM, TO) {
     X(q6_k, 256, 210) X(iq4_nl, 32, 18) X(iq4_xs, 256, 136) X(mxfp4, 32, 17)
 #define QUANTIZED_TYPES(X) X(q8_0, 32, 34) X(q4_0, 32, 18)
 
-#define BLOCK_LOOP(head, step)                                                \
-    head(const uint8_t *source, uint8_t *target, size_t count) {              \
-        int fits = 1;                                                         \
-        for (size_t n = 0; n < count; n++) step;                              \
-        return fits;                                                          \
+#define FROM_LOOP(type, values, bytes)                                                             \
+    static int portable_from_##type(const uint8_t *source, uint8_t *target, size_t count) {        \
+        for (size_t n = 0; n < count; n++) from_##type(source + n * bytes, target + n * 4 * values); \
+        return 1;                                                                                  \
     }
+
+#define TO_LOOP(name, type, values, bytes)                                             \
+    static int name(const uint8_t *source, uint8_t *target, size_t count) {            \
+        for (size_t n = 0; n < count; n++)                                             \
+            if (!to_##type(source + n * 4 * values, target + n * bytes)) return 0;     \
+        return 1;                                                                      \
+    }
+#define PORTABLE_TO_LOOP(type, values, bytes) TO_LOOP(portable_to_##type, type, values, bytes)
+#define AVX2_TO_LOOP(type, values, bytes) AVX2 TO_LOOP(avx2_to_##type, type, values, bytes)
+
+DEQUANTIZED_TYPES(FROM_LOOP)
+QUANTIZED_TYPES(PORTABLE_TO_LOOP)
 #ifdef HAVE_AVX2_LOOPS
-#define BLOCK_LOOPS(name, step) \
-    BLOCK_LOOP(static int portable_##name, step) BLOCK_LOOP(AVX2 static int avx2_##name, step)
-#else
-#define BLOCK_LOOPS(name, step) BLOCK_LOOP(static int portable_##name, step)
+QUANTIZED_TYPES(AVX2_TO_LOOP)
 #endif
-
-#define FROM_LOOPS(type, values, bytes) \
-    BLOCK_LOOPS(from_##type, from_##type(source + n * bytes, target + n * 4 * values))
-#define TO_LOOPS(type, values, bytes) \
-    BLOCK_LOOPS(to_##type, fits &= to_##type(source + n * 4 * values, target + n * bytes))
-
-DEQUANTIZED_TYPES(FROM_LOOPS)
-QUANTIZED_TYPES(TO_LOOPS)

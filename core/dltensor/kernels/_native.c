@@ -73,7 +73,7 @@ typedef struct {
     BlockLoop portable, avx2;
 } BlockKernel;
 
-#define FROM_ROW(type, values, bytes) {#type, bytes, 4 * values, LOOPS(from_##type)},
+#define FROM_ROW(type, values, bytes) {#type, bytes, 4 * values, portable_from_##type, NULL},
 #define TO_ROW(type, values, bytes) {#type, 4 * values, bytes, LOOPS(to_##type)},
 static const BlockKernel DEQUANTIZERS[] = {DEQUANTIZED_TYPES(FROM_ROW){NULL, 0, 0, NULL, NULL}};
 static const BlockKernel QUANTIZERS[] = {QUANTIZED_TYPES(TO_ROW){NULL, 0, 0, NULL, NULL}};
@@ -92,7 +92,7 @@ static PyObject *convert_blocks(const BlockKernel *kernel, PyObject *args) {
                source.len / kernel->source_width != target.len / kernel->target_width) {
         PyErr_SetString(PyExc_ValueError, "the buffers hold different numbers of blocks");
     } else {
-        BlockLoop loop = use_avx2 && has_avx2 ? kernel->avx2 : kernel->portable;
+        BlockLoop loop = use_avx2 && has_avx2 && kernel->avx2 ? kernel->avx2 : kernel->portable;
         Py_BEGIN_ALLOW_THREADS
         done = loop(source.buf, target.buf, (size_t)(source.len / kernel->source_width));
         Py_END_ALLOW_THREADS
