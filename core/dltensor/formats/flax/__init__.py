@@ -7,6 +7,8 @@
 Sub-byte values take a byte each. Specification: `flax/serialization.py` in Flax's source.
 """
 
+from dltensor.formats.flax.reader import read
 from dltensor.formats.flax.unpacking import recognizes
+from dltensor.formats.flax.writer import Writer
 
-__all__ = ["recognizes"]
+__all__ = ["Writer", "read", "recognizes"]

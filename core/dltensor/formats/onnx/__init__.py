@@ -3,6 +3,8 @@
 Specification: https://github.com/onnx/onnx/blob/main/onnx/onnx.proto
 """
 
+from dltensor.formats.onnx.reader import read
 from dltensor.formats.onnx.sniffing import recognizes
+from dltensor.formats.onnx.writer import Writer
 
-__all__ = ["recognizes"]
+__all__ = ["Writer", "read", "recognizes"]

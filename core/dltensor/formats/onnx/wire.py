@@ -164,8 +164,12 @@ class Wire:
     def integer(self, start: int, end: int) -> int:
         return self.integers(start, end)[0]
 
+    def last(self, span: Span, *keys: int, streaks: Container[int] = ()) -> dict[int, Span]:
+        """Some fields that are not repeated. Of several under one tag, the last counts."""
+        return {key: Span(a, b) for key, a, b in self.fields(*span, streaks) if key in keys}
+
     def pair(self, start: int, end: int) -> tuple[str, str]:
         """A message of a key and a value, as text."""
-        found = {key: (first, after) for key, first, after in self.fields(start, end)}
-        key, value = (self.text(*found.get(tag(number), (start, start))) for number in (1, 2))
+        found = self.last(Span(start, end), *(keys := (tag(1), tag(2))))
+        key, value = (self.text(*found[key]) if key in found else "" for key in keys)
         return key, value

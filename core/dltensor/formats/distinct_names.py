@@ -1,0 +1,25 @@
+"""Names that a reader puts together, for formats in which two things can spell the same one."""
+
+from __future__ import annotations
+
+from dltensor.model import limits
+
+
+class DistinctNames:
+    """Gives the second `w` as `w#2`, so that neither hides the other."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+        self._nbytes = 0
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while True:
+            # One long prefix can be repeated in far more names than the file has room for.
+            self._nbytes += len(name)
+            limits.HEADER_BYTES.check(self._nbytes)
+            if name not in self._uses:
+                self._uses[name] = 1
+                return name
+            self._uses[wanted] += 1
+            name = f"{wanted}#{self._uses[wanted]}"

@@ -1,0 +1,197 @@
+"""TVM's parameter dictionary (`save_param_dict`): little-endian, with no padding or version.
+
+    file    u64 magic, u64 0, u64 count, names, u64 count, tensors
+    name    u64 length, UTF-8
+    tensor  u64 magic, u64 0, i32 device type and id, i32 rank, DLPack's u8 code, u8 bits and
+            u16 lanes, i64 for each axis, i64 byte count, values
+
+TVM 0.21 gave new meanings to the type codes from 6 on, and nothing in a file says which it uses.
+Specification: `SaveParams` and `SaveDLTensor` in TVM's source.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator
+
+from dltensor.arrays.base import Array, Move, Scratch, Transfer, Wrapper
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sinks import FileSink
+from dltensor.arrays.stored import StoredArray, Unreadable
+from dltensor.files.output import DiskFile
+from dltensor.files.source import Cursor
+from dltensor.formats import base
+from dltensor.formats.base import Contents, Input
+from dltensor.kernels.bits import as_bytes, without_spare_bits
+from dltensor.model import limits
+from dltensor.model.box import Box
+from dltensor.model.dtype import BOOL, DTYPES, NUMERIC
+from dltensor.model.errors import (
+    DamagedError,
+    DltError,
+    UnknownFormatError,
+    UnsupportedError,
+)
+from dltensor.model.info import Change, Other, checked_shape, shape_text
+from dltensor.model.lazy import NDArray
+from dltensor.model.units import few
+
+_LIST_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
+_TENSOR_HEAD = "<2Q3iBBH"
+_CPU = (1, 0)
+
+# By code and bits. Before 0.23, bool was a one-bit uint; it took a byte all the same.
+_DTYPE_OF = {(dtype.code, dtype.bits): dtype for dtype in NUMERIC} | {
+    (1, 1): BOOL,
+    (8, 4): DTYPES["float4_e2m1fn"],  # in 0.20
+}
+# Its code was float8_e5m2's up to 0.20, and any byte is a value of both.
+_E3M4 = DTYPES["float8_e3m4"]
+
+
+def read(file: Input) -> Contents:
+    cursor = Cursor(file.source)
+    if not struct.pack("<Q", _LIST_MAGIC).startswith(file.head[:8]):
+        raise UnknownFormatError(f"not a TVM file: it starts with {file.head[:12]!r}")
+    names = _names(cursor)
+    if (count := cursor.integer("<Q", "the tensor count")) != len(names):
+        raise DamagedError(f"damaged: there are {count:,} tensors but {len(names):,} names")
+    contents = Contents()
+    for name in names:
+        try:
+            found = _array(cursor)
+        except DltError as error:
+            raise error.locate(name=name) from None
+        if isinstance(found, str):
+            contents.others.append(Other(name, found))
+        else:
+            contents.add(Entry.dense(name, found))
+    if extra := file.source.size - cursor.position:
+        raise DamagedError(
+            f"damaged: {extra:,} bytes follow the last tensor; a download may have been appended"
+        )
+    if doubtful := _doubtful(contents):
+        kind = (
+            f"the other reading of {few(doubtful)}: taken as {_E3M4}, "
+            "but float8_e5m2 if TVM 0.20 or older wrote the file"
+        )
+        contents.others.append(Other("(type code 7)", kind))
+    return contents
+
+
+def _names(cursor: Cursor) -> list[str]:
+    _, _, count = cursor.unpack("<3Q", "the header")
+    limits.TENSORS.check(count)
+    names = []
+    for _ in range(count):
+        length = cursor.integer("<Q", "the list of names")
+        cursor.source.require(cursor.position + length, "the list of names")
+        limits.HEADER_BYTES.check(cursor.position + length)
+        names.append(cursor.take(length, "the list of names").decode(errors="surrogateescape"))
+    return names
+
+
+def _array(cursor: Cursor) -> Array | str:
+    """The next tensor, or what it is instead."""
+    start = cursor.position
+    magic, _, _, _, rank, code, bits, lanes = cursor.unpack(_TENSOR_HEAD, "its header")
+    if magic != _TENSOR_MAGIC or rank < 0 or not lanes:
+        raise DamagedError(f"damaged: byte {start:,} does not start a tensor")
+    limits.RANK.check(rank)
+    *dims, nbytes = cursor.unpack(f"<{rank}qQ", "its header")
+    shape = checked_shape(dims)
+    # TVM counts a whole byte for each narrower value, and nothing for lanes.
+    needed = math.prod(shape) * ((bits + 7) // 8)
+    if nbytes not in (needed, needed * lanes):
+        raise DamagedError(
+            f"damaged: {shape_text(shape)} of {bits}-bit values needs {needed:,} bytes, "
+            f"but it has {nbytes:,}"
+        )
+    offset = cursor.skip(nbytes, "the data")
+    if (dtype := _DTYPE_OF.get((code, bits))) is None:
+        return f"tensor of unknown type code {code} with {bits} bits"
+    if lanes > 1:
+        shape = checked_shape((*shape, lanes))
+    if nbytes < needed * lanes:
+        detail = f"TVM saved only {nbytes:,} bytes of this tensor of {lanes}-lane vectors"
+        return Unreadable(dtype, shape, UnsupportedError(detail, cursor.source.name))
+    if dtype.bits < 8:
+        detail = f"TVM packs {dtype} in more than one way, and the file does not say which"
+        return Unreadable(dtype, shape, UnsupportedError(detail, cursor.source.name))
+    array = StoredArray(cursor.source, offset, dtype, shape)
+    return _SurelyBool(array, code) if dtype == BOOL else array
+
+
+def _doubtful(contents: Contents) -> list[str]:
+    """The tensors of code 7, unless a code beside them shows the newer numbering."""
+    entries = contents.entries.values()
+    if any(entry.dtype.bits == 8 and (entry.dtype.code or 0) > 7 for entry in entries):
+        return []
+    return [entry.name for entry in entries if entry.dtype == _E3M4]
+
+
+class _SurelyBool(Wrapper):
+    """Each code of bool has also stood for another type, which only the bytes give away."""
+
+    __slots__ = ("_code",)
+
+    def __init__(self, inner: Array, code: int) -> None:
+        super().__init__(inner, BOOL, inner.shape)
+        self._code = code
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self.inner.read(box, out, scratch)
+        if (most := int(as_bytes(out).max())) > 1:
+            other = "packed bits" if self._code == 1 else "float8_e4m3fn from TVM 0.20 or older"
+            raise UnsupportedError(
+                f"its type code {self._code} means bool, yet it holds the byte {most}, so it may "
+                f"be {other}; -x leaves it out"
+            )
+
+
+class _ZeroOrOne(Wrapper):
+    """Other formats let any byte but 0 be true; here that would look like float8."""
+
+    __slots__ = ()
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self.inner.read(box, out, scratch)
+        out[...] = without_spare_bits(out, BOOL)
+
+
+class Writer(base.Writer):
+    def lay_out(self) -> int:
+        entries = self.contents.entries.values()
+        if doubtful := _doubtful(self.contents):
+            self._warn(f"TVM 0.20 and older would take {few(doubtful)} for float8_e5m2")
+        if hollow := [entry.name for entry in entries if 0 in entry.shape[1:]]:
+            self._warn(f"TVM cannot load {few(hollow)}: only a first axis may be 0; use -x")
+        names = (entry.name.encode() for entry in entries)
+        self._header = struct.pack("<3Q", _LIST_MAGIC, 0, len(entries))
+        self._header += b"".join(struct.pack("<Q", len(name)) + name for name in names)
+        self._header += struct.pack("<Q", len(entries))
+        return len(self._header) + sum(len(_preamble(entry)) + entry.nbytes for entry in entries)
+
+    def _warn(self, message: str) -> None:
+        self.changes.append(Change("compatibility", message))
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        file.truncate(self.nbytes)
+        file.write_at(0, self._header)
+        move(self._transfers(file))
+
+    def _transfers(self, file: DiskFile) -> Iterator[Transfer]:
+        offset = len(self._header)
+        for entry in self.contents.entries.values():
+            file.write_at(offset, preamble := _preamble(entry))
+            offset += len(preamble)
+            data = _ZeroOrOne(entry.data, BOOL, entry.shape) if entry.dtype == BOOL else entry.data
+            yield Transfer(entry.name, data, FileSink(file, offset, data))
+            offset += entry.nbytes
+
+
+def _preamble(entry: Entry) -> bytes:
+    rank, dtype = len(entry.shape), entry.dtype
+    head = struct.pack(_TENSOR_HEAD, _TENSOR_MAGIC, 0, *_CPU, rank, dtype.code, dtype.bits, 1)
+    return head + struct.pack(f"<{rank}qQ", *entry.shape, entry.nbytes)
