@@ -13,7 +13,7 @@ from dltensor.formats.h5.library import LIBRARY_ERRORS
 
 # Dimension scales point at other objects by address, which means nothing in another file.
 _BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
-_BOOKKEEPING |= {"_NCProperties"}
+_BOOKKEEPING |= {"_NCProperties", "_nc3_strict"}
 
 
 class Attribute(NamedTuple):
@@ -37,12 +37,26 @@ def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
     if not h5py.h5a.get_num_attrs(object_id):
         return
     attributes = h5py.AttributeManager(h5py.HLObject(object_id))
-    for name in attributes:
-        if name not in _BOOKKEEPING:
+    names = list(attributes)
+    unwanted = _BOOKKEEPING | {"CLASS", "NAME"} if _is_scale(attributes, names) else _BOOKKEEPING
+    for name in names:
+        if name not in unwanted:
             try:
                 yield text(name), _plain(attributes[name])
             except LIBRARY_ERRORS:
                 yield text(name), None
+
+
+def _is_scale(attributes: Any, names: list[str]) -> bool:
+    return "CLASS" in names and _plain(attributes["CLASS"]) == Attribute("DIMENSION_SCALE")
+
+
+def is_bare_dimension(object_id: Any) -> bool:
+    """NetCDF gives a dimension that has no variable a dataset all the same, with no values."""
+    if not h5py.h5a.exists(object_id, b"NAME"):
+        return False
+    name = _plain(h5py.HLObject(object_id).attrs["NAME"])
+    return str(name and name.value).startswith("This is a netCDF dimension but not")
 
 
 def _plain(value: Any) -> Attribute | None:

@@ -49,6 +49,7 @@ class File:
             # The library would otherwise close the file after Python has gone, and call into it.
             self.close = weakref.finalize(self, self.handle.close)
             self.root = self.handle["/"].id
+            self.user_block: int = self.handle.userblock_size
             limit_cache(self.handle)
 
     @contextlib.contextmanager

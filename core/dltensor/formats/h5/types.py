@@ -14,10 +14,8 @@ from h5py import h5t
 
 from dltensor.model.dtype import DTYPES, NUMERIC, DType
 from dltensor.model.info import Shape
-from dltensor.model.storage import COO, CSC, CSR, ROW_SPARSE
 
 LABEL = "dtype"
-ENCODINGS = {CSR: "csr_matrix", CSC: "csc_matrix", ROW_SPARSE: "row_sparse_array", COO: "coo_array"}
 
 # name: (exponent bits, mantissa bits)
 _FLOATS = {

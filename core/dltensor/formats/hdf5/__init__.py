@@ -1,7 +1,7 @@
-"""HDF5, through h5py. The library handles structure; plain data is read and written directly.
+"""HDF5, and what is made of it: NetCDF-4, AnnData and Keras files.
 
-A tensor is a dataset, named by its path. A sparse tensor is a group in AnnData's convention:
-datasets for its parts, and the attributes `encoding-type`, `encoding-version` and `shape`.
+The library handles structure; data is read and written directly wherever it can be. A tensor is
+a dataset, named by its path, or a sparse group as `formats/groups.py` describes.
 """
 
 from dltensor.formats.hdf5.reader import read

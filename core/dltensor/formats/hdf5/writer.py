@@ -5,28 +5,30 @@ The file format is left at its oldest version that can do the job, so that old r
 
 from __future__ import annotations
 
-import zlib
+import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
-import numpy as np
 from h5py import h5d, h5p, h5s
 
 from dltensor.arrays.base import Array, Grid, Move, Sink, Transfer
+from dltensor.arrays.chunked import choose_chunk, full_chunks
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sinks import FileSink
 from dltensor.files.output import DiskFile
 from dltensor.files.source import SeekableFile
-from dltensor.formats import base
+from dltensor.formats import base, groups
 from dltensor.formats.base import Origin, as_text
 from dltensor.formats.h5 import attributes
 from dltensor.formats.h5.library import LIBRARY_ERRORS, limit_cache
-from dltensor.formats.h5.types import ENCODINGS, LABEL, h5type_for, is_labelled
+from dltensor.formats.h5.types import LABEL, h5type_for, is_labelled
 from dltensor.kernels.bits import as_bytes
+from dltensor.kernels.deflate import zlib_stream
 from dltensor.model import limits
-from dltensor.model.box import Box, box_shape, relative, slab, tiles
-from dltensor.model.errors import CollisionError, DltError, UnsupportedError
+from dltensor.model.box import Box
+from dltensor.model.errors import DltError, UnsupportedError, located
 from dltensor.model.info import Change, Shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
@@ -35,6 +37,8 @@ from dltensor.model.storage import DENSE
 _CHUNK_BYTES = 1 << 19
 _ALIGNMENT = {"alignment_threshold": 1 << 16, "alignment_interval": 4096}
 _BYTES_PER_OBJECT = 600
+# Even a chunk that grows under deflate must stay below 4 GiB.
+_CHUNK_LIMIT = limits.Limit("the size in bytes of a chunk, set by --chunks,", 4_000_000_000)
 _ORDERED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
 
 
@@ -82,23 +86,23 @@ class _ChunkSink(Sink):
 
     takes_turns = True
 
-    def __init__(self, writer: Writer, path: str, chunk: Shape, level: int) -> None:
+    def __init__(self, writer: Writer, path: str, chunk: Shape) -> None:
         self.grid = Grid(chunk=chunk)
-        self._writer, self._path, self._chunk, self._level = writer, path, chunk, level
+        self._writer, self._path, self._chunk = writer, path, chunk
         self._dataset: Any = None
 
-    def encode(self, box: Box, values: NDArray) -> list[tuple[Shape, bytes]]:
-        encoded = []
-        for tile in tiles(box, self._chunk):
-            part = values[relative(tile, box)]
-            if part.shape != self._chunk:  # edge chunks are stored at full size
-                part = np.pad(part, [(0, n) for n in np.subtract(self._chunk, box_shape(tile))])
-            shuffled = as_bytes(np.ascontiguousarray(part)).reshape(-1, part.itemsize).T.copy()
-            corner = tuple(axis.start for axis in tile)
-            encoded.append((corner, zlib.compress(shuffled.data, self._level)))
-        return encoded
+    def encode(self, box: Box, values: NDArray) -> list[tuple[Shape, bytes | memoryview]]:
+        return [
+            (tuple(map(operator.mul, position, self._chunk)), self._payload(part))
+            for position, part in full_chunks(box, values, self._chunk)
+        ]
 
-    def write(self, box: Box, encoded: list[tuple[Shape, bytes]]) -> None:
+    def _payload(self, chunk: NDArray) -> bytes | memoryview:
+        if (compression := self._writer.compression) is None:
+            return as_bytes(chunk).data
+        return zlib_stream(as_bytes(chunk).reshape(-1, chunk.itemsize).T.copy(), compression.level)
+
+    def write(self, box: Box, encoded: list[tuple[Shape, bytes | memoryview]]) -> None:
         if self._dataset is None:
             self._dataset = h5d.open(self._writer.root.id, self._path.encode())
         for corner, payload in encoded:
@@ -109,12 +113,19 @@ class _ChunkSink(Sink):
         self._dataset.close()  # now, since the moment of closing decides where the index lands
 
 
+def _is_path(name: str) -> bool:
+    return "\0" not in name and not {"", "."} & set(name.split("/"))
+
+
 class Writer(base.Writer):
     def lay_out(self) -> int:
         entries = self.contents.entries
         self._ties = find_ties(entries.values())
-        for name in entries:
-            self._check_name(name)
+        for name, entry in entries.items():
+            with located(name=name):
+                self._check_name(name)
+                for part in entry.parts.values():
+                    _CHUNK_LIMIT.check(math.prod(self._chunk_for(part)) * part.dtype.itemsize)
         self._metadata = {}
         for key, value in self.contents.metadata.items():
             if attributes.can_hold(key, value):
@@ -128,24 +139,13 @@ class Writer(base.Writer):
         return nbytes + len(as_text(self._metadata)) + 4096
 
     def _check_name(self, name: str) -> None:
-        steps = name.split("/")
-        if "\0" in name or "" in steps or "." in steps:
+        if not _is_path(name):
             hint = " 's|^/||'" if name.startswith("/") else ""
             raise UnsupportedError(
-                f'a step of an HDF5 path cannot be empty, be "." or hold NUL; use --rename{hint}',
-                name=name,
+                f'a step of an HDF5 path cannot be empty, be "." or hold NUL; use --rename{hint}'
             )
-        limits.NESTING.check(len(steps))
-        if clash := self._tensor_above(name):
-            raise CollisionError(
-                f'HDF5 would need "{clash}" to be both a tensor and a group; '
-                "use --rename 's|/|.|'",
-                name=name,
-            )
-
-    def _tensor_above(self, path: str) -> str | None:
-        parents = (path[:at] for at, char in enumerate(path) if char == "/") if "/" in path else ()
-        return next((parent for parent in parents if parent in self.contents.entries), None)
+        limits.NESTING.check(name.count("/") + 1)
+        groups.check_not_inside(name, self.contents.entries, "HDF5")
 
     def write(self, file: DiskFile, move: Move) -> None:
         self.shield = _ShieldedFile(file)
@@ -179,9 +179,7 @@ class Writer(base.Writer):
             yield self._dataset(self._group(folder), name, entry.data)
         else:
             group = self._group(entry.name)
-            group.attrs["encoding-type"] = ENCODINGS[entry.stype]
-            group.attrs["encoding-version"] = "0.1.0"
-            group.attrs["shape"] = np.array(entry.shape, np.int64)
+            group.attrs.update(groups.sparse_attributes(entry))
             yield from (self._dataset(group, role, part) for role, part in entry.parts.items())
         self.shield.check()
 
@@ -189,10 +187,11 @@ class Writer(base.Writer):
         settings = h5p.create(h5p.DATASET_CREATE)
         settings.set_obj_track_times(False)
         settings.set_attr_creation_order(_ORDERED)
-        if self.compression and (chunk := _chunk_for(array)):
+        if chunk := self._chunk_for(array):
             settings.set_chunk(chunk)
-            settings.set_shuffle()
-            settings.set_deflate(self.compression.level)
+            if self.compression:
+                settings.set_shuffle()
+                settings.set_deflate(self.compression.level)
         else:
             settings.set_alloc_time(h5d.ALLOC_TIME_EARLY)
             settings.set_fill_time(h5d.FILL_TIME_NEVER)
@@ -210,26 +209,29 @@ class Writer(base.Writer):
         for key, value in self._metadata.items():
             dtype, owner = self.contents.origins.get(key, Origin())
             target, name = self.root, key
-            if owner is not None and not self._tensor_above(owner):
+            if owner is not None and self._can_own(owner):
                 target = self.root[owner] if owner in self.root else self._group(owner)
                 name = key[len(owner) + 1 :]
                 if name in target.attrs:  # one of ours, or already written under a tied name
                     target, name = self.root, key
             target.attrs[name] = attributes.to_attribute(value, dtype)
 
+    def _can_own(self, path: str) -> bool:
+        """A group of a Zarr store may have a name that HDF5 cannot hold."""
+        return _is_path(path) and groups.tensor_above(path, self.contents.entries) is None
+
     def _transfers(self, file: DiskFile, offsets: Iterator[int]) -> Iterator[Transfer]:
         for entry in self.contents.entries.values():
-            for role, part in () if entry.name in self._ties else entry.parts.items():
+            for path, part in (
+                () if entry.name in self._ties else groups.arrays_of(entry, entry.name)
+            ):
                 sink: Sink = FileSink(file, next(offsets), part)
-                if self.compression and (chunk := _chunk_for(part)):
-                    path = entry.name if entry.stype == DENSE else f"{entry.name}/{role}"
-                    sink = _ChunkSink(self, path, chunk, self.compression.level)
+                if chunk := self._chunk_for(part):
+                    sink = _ChunkSink(self, path, chunk)
                 yield Transfer(entry.name, part, sink)
 
-
-def _chunk_for(array: Array) -> Shape:
-    """Evenly sized slabs, so that little padding is needed. Empty where chunks are not allowed."""
-    if not array.size:
-        return ()
-    sides = slab(array.shape, _CHUNK_BYTES // array.dtype.itemsize)
-    return tuple(-(-dim // -(-dim // side)) for dim, side in zip(array.shape, sides, strict=True))
+    def _chunk_for(self, array: Array) -> Shape:
+        """Empty where chunks are not wanted, or not allowed."""
+        if not array.size or not (self.compression or self.options.chunks):
+            return ()
+        return choose_chunk(array, self.options.chunks, _CHUNK_BYTES)

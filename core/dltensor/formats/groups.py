@@ -1,0 +1,109 @@
+"""What HDF5 and Zarr share: a tree of groups with attributes, and AnnData's sparse groups.
+
+A sparse tensor is a group that holds its parts, with the attributes `encoding-type`,
+`encoding-version` and `shape`. The names for row_sparse and coo are ours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from typing import Any
+
+from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sparse import sparse_entry
+from dltensor.arrays.stored import Unreadable
+from dltensor.formats.base import Contents, Origin
+from dltensor.model import limits
+from dltensor.model.dtype import UINT8
+from dltensor.model.errors import CollisionError, DamagedError, DltError
+from dltensor.model.info import Other, checked_shape
+from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE
+
+_ENCODINGS = {
+    CSR: "csr_matrix",
+    CSC: "csc_matrix",
+    ROW_SPARSE: "row_sparse_array",
+    COO: "coo_array",
+}
+_STYPE_OF = {encoding: stype for stype, encoding in _ENCODINGS.items()}
+_STYPE_OF |= {"csr": CSR, "csc": CSC}  # before AnnData 0.7
+SPARSE_KEYS = ("encoding-type", "encoding-version", "shape", "h5sparse_format", "h5sparse_shape")
+
+
+class Visits:
+    """Bounds a walk. Groups that each link twice to the next would make it exponential."""
+
+    _REPEATS = limits.Limit("the number of links in groups that were already listed", 100_000)
+
+    def __init__(self) -> None:
+        self._seen: set[Hashable] = set()
+        self._repeats = 0
+
+    def note(self, ancestors: tuple[Hashable, ...], links: int) -> None:
+        """`ancestors` runs from the root to the group being entered."""
+        limits.NESTING.check(len(ancestors) - 1)
+        if ancestors[-1] in self._seen:
+            self._repeats += links
+            self._REPEATS.check(self._repeats)
+        self._seen.add(ancestors[-1])
+
+
+def sparse_attributes(entry: Entry) -> dict[str, Any]:
+    values = _ENCODINGS[entry.stype], "0.1.0", list(entry.shape)
+    return dict(zip(SPARSE_KEYS, values, strict=False))
+
+
+def sparse_group(
+    name: str, attributes: Mapping[str, Any], part_named: Callable[[str], Array | str | None]
+) -> Entry | None:
+    """The tensor that a group stands for. `part_named` gives words for a part that is no tensor."""
+    stype = _STYPE_OF.get(str(attributes.get("encoding-type", attributes.get("h5sparse_format"))))
+    shape = attributes.get("shape", attributes.get("h5sparse_shape"))
+    if stype is None or not isinstance(shape, list):
+        return None
+    parts = {}
+    for role in stype.parts:
+        if (part := part_named(role)) is None:
+            raise DamagedError(f"damaged: this {stype} group has no array {role}")
+        if isinstance(part, str):
+            return None
+        if part.shape == (0,) and part.obstacle:
+            raise part.obstacle  # from `undescribed`, whose shape would only mislead
+        parts[role] = part
+    return sparse_entry(name, stype, checked_shape(shape), parts)
+
+
+def undescribed(error: DltError) -> Array:
+    """Stands for something too damaged to describe, which may well have been a tensor."""
+    return Unreadable(UINT8, (0,), error)
+
+
+def arrays_of(entry: Entry, path: str) -> Iterator[tuple[str, Array]]:
+    """Each part, with its path when the tensor's is `path`."""
+    for role, part in entry.parts.items():
+        yield path if entry.stype == DENSE else f"{path}/{role}", part
+
+
+def parents_of(path: str) -> list[str]:
+    """Outermost first, and without the root."""
+    return [path[:at] for at, char in enumerate(path) if char == "/"] if "/" in path else []
+
+
+def tensor_above(path: str, tensors: Container[str]) -> str | None:
+    return next((parent for parent in parents_of(path) if parent in tensors), None)
+
+
+def check_not_inside(path: str, tensors: Container[str], title: str) -> None:
+    if (clash := tensor_above(path, tensors)) is not None:
+        raise CollisionError(
+            f"{title} would need \"{clash}\" to be both a tensor and a group; use --rename 's|/|.|'"
+        )
+
+
+def keep_attribute(contents: Contents, name: str, value: Any, origin: Origin) -> None:
+    key = name if origin.owner is None else f"{origin.owner}@{name}"
+    if key in contents.metadata:
+        contents.others.append(Other(key, "attribute hidden by another of this name"))
+    else:
+        contents.metadata[key], contents.origins[key] = value, origin
