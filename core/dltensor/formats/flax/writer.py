@@ -76,7 +76,7 @@ class Writer(base.Writer):
                 raise UnsupportedError(detail, name=name)
             node = root
             for depth, key in enumerate(parents, 1):
-                if key not in node and (parent := ".".join(keys[:depth])) in entries:
+                if (parent := ".".join(keys[:depth])) in entries:
                     raise CollisionError(
                         f'Flax nests names on their dots, so "{parent}" would be both a tensor '
                         "and the map that holds this one; use --rename",
