@@ -7,14 +7,15 @@ import itertools
 import threading
 from collections.abc import Iterator
 
-from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
+from dltensor.arrays.assembled import Assembled
+from dltensor.arrays.base import Array, Scratch, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.views import Transposed
 from dltensor.kernels import sparse, sparse_checks
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box, c_strides, runs
-from dltensor.model.errors import DltError, located
+from dltensor.model.errors import located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
@@ -95,6 +96,14 @@ def read_span(array: Array, start: int, stop: int, scratch: Scratch) -> NDArray:
     return out
 
 
+def read_slots(array: Array, slots: NDArray, rest: Box, out: NDArray, scratch: Scratch) -> None:
+    """Fill `out` from the given places along the first axis, and `rest` of the other axes."""
+    cuts = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist(), len(slots)]
+    for start, stop in itertools.pairwise(cuts):
+        stored = slice(int(slots[start]), int(slots[stop - 1]) + 1)
+        array.read((stored, *rest), out[start:stop], scratch)
+
+
 def csr_pieces(
     entry: Entry, lines: slice, scratch: Scratch
 ) -> Iterator[tuple[slice, NDArray, NDArray]]:
@@ -116,23 +125,14 @@ def csr_pieces(
             at = until
 
 
-class _Densified(Array):
+class _Densified(Assembled):
     def __init__(self, entry: Entry, shape: Shape) -> None:
-        super().__init__(entry.dtype, shape)
+        super().__init__(list(entry.parts.values()), entry.dtype, shape)
         self._entry = entry
         self._lock = threading.Lock()
 
-    @property
-    def grid(self) -> Grid:
-        return Grid(sequential=any(part.grid.sequential for part in self._entry.parts.values()))
-
-    @property
-    def obstacle(self) -> DltError | None:
-        return self._entry.obstacle
-
     def verify(self) -> None:
-        for part in self._entry.parts.values():
-            part.verify()
+        super().verify()
         vars(self).pop("_index", None)  # a conversion holds its arrays to the end
 
 
@@ -167,11 +167,8 @@ class _DenseOfRows(_Densified):
         if first == end:
             return
         rows, slots = rows[first:end], slots[first:end]
-        cuts = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist(), len(slots)]
         with scratch.array((len(slots), *out.shape[1:]), self.dtype) as values:
-            for start, stop in itertools.pairwise(cuts):
-                stored = slice(int(slots[start]), int(slots[stop - 1]) + 1)
-                self._entry.data.read((stored, *box[1:]), values[start:stop], scratch)
+            read_slots(self._entry.data, slots, box[1:], values, scratch)
             points = sparse.summed(sparse.Points(rows - box[0].start, values), self.dtype)
             out[points.positions] = points.values
 
@@ -210,6 +207,14 @@ def is_canonical(entry: Entry) -> bool:
     line_count, line_size = entry.shape if entry.stype == CSR else entry.shape[::-1]
     pieces = csr_pieces(entry, slice(0, line_count), Scratch())
     return all(sparse.is_rising(lines * line_size + along) for _, lines, along in pieces)
+
+
+def stores_zeros(entry: Entry) -> bool:
+    """For an entry of single values, not of rows."""
+    data, scratch = entry.data, Scratch()
+    spans = ((at, min(at + _STEP, data.size)) for at in range(0, data.size, _STEP))
+    pieces = (read_span(data, *span, scratch) for span in spans)
+    return not all(sparse.is_stored(values, data.dtype).all() for values in pieces)
 
 
 def entry_of_points(like: Entry, stype: StorageType, points: sparse.Points) -> Entry:

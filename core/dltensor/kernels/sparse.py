@@ -38,6 +38,11 @@ def points_of_dense(values: NDArray, dtype: DType, first_position: int = 0) -> P
     return Points(found + first_position, values.reshape(-1)[found])
 
 
+def without_zeros(points: Points, dtype: DType) -> Points:
+    kept = is_stored(points.values, dtype)
+    return Points(points.positions[kept], points.values[kept])
+
+
 class Collector:
     """Gathers the non-zero values of a dense tensor that arrives in runs, in C order."""
 
