@@ -1,10 +1,15 @@
-"""CSV, TSV and numbers between blanks."""
+"""A table of numbers as text: RFC 4180, and what spreadsheets, numpy, pandas and R write.
 
-import re
+    sep=;                      optional, as Excel has it
+    Titles, and # comments     kept as metadata
+    name;depth;flow            optional headings, kept as metadata
+    a;1,5;20                   rows; a column of labels is left out and listed
 
-from dltensor.formats.base import Input
-from dltensor.formats.text import lines
+The first lines decide the delimiter (`dialect`) and where the rows start (`outline`). The whole
+file decides the dtype and which columns are labels (`body`, `columns`).
+"""
 
+from dltensor.formats.csv.reader import read, recognizes
+from dltensor.formats.csv.writer import Writer
 
-def recognizes(file: Input) -> bool:
-    return bool(re.fullmatch(r"[-+.eE\s,;]*\d[-+.eE\s,;\d]*", lines.peek(file)))
+__all__ = ["Writer", "read", "recognizes"]

@@ -1,8 +1,16 @@
-"""Matrix Market."""
+"""Matrix Market, as NIST's "The Matrix Market Exchange Formats: Initial Design" lays it out.
 
-from dltensor.formats.base import Input
-from dltensor.formats.text import lines
+    %%MatrixMarket matrix LAYOUT FIELD SYMMETRY
+    % comments
+    ROWS COLUMNS [ENTRIES]
+    ROW COLUMN VALUE           `coordinate`: counted from 1, in any order
+    VALUE                      `array`: column by column
 
+A complex value is two numbers, and a pattern has none. The symmetries store the lower half.
+"""
 
-def recognizes(file: Input) -> bool:
-    return lines.peek(file).lstrip().lower().startswith("%%matrixmarket")
+from dltensor.formats.mtx.header import recognizes
+from dltensor.formats.mtx.reader import read
+from dltensor.formats.mtx.writer import Writer
+
+__all__ = ["Writer", "read", "recognizes"]

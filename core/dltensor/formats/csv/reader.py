@@ -1,0 +1,102 @@
+"""Reads a table in one pass, and says whether unnamed text is one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from dltensor.arrays.entry import Entry
+from dltensor.formats.base import Contents, Input
+from dltensor.formats.csv import dialect
+from dltensor.formats.csv.body import Body
+from dltensor.formats.csv.cells import TEXT, count_numbers, kinds_of
+from dltensor.formats.csv.outline import Outline, find_outline
+from dltensor.formats.csv.records import BLANKS, Splitter, is_comment
+from dltensor.formats.text import lines
+from dltensor.model.info import Metadata, Other
+
+# The sample has this many rows, or fewer if they are long, but never under `_FEWEST_ROWS`.
+_SAMPLE_ROWS, _SAMPLE_CHARS, _FEWEST_ROWS = 200, 1 << 16, 5
+_MOST_SAMPLE_LINES = 100_000
+
+
+def recognizes(file: Input) -> bool:
+    """Most lines must be rows, and prose with a figure in it is not one."""
+    if lines.is_gzip(file) and file.name.lower().endswith((".csv.gz", ".tsv.gz", ".txt.gz")):
+        return True
+    text = lines.peek(file)
+    if not text or text.lstrip().startswith(("{", "[", "<")):
+        return False
+    sample, _ = _sample(iter([text]))
+    rows = [line for line in sample if line.strip() and not is_comment(line)]
+    words = [kinds_of([row[:100]]) for row in rows]
+    if 2 * count_numbers("".join(words)) >= max(len(rows), 1):
+        return True
+    for delimiter in dialect.given_delimiter(file.options) or (*"\t;|,", BLANKS):
+        trial = dialect.tried(sample, delimiter)
+        if 2 * trial.rows_without_text >= max(len(rows), 1):
+            return True
+        is_mostly_numbers = trial.numbers * (1.5 if delimiter == BLANKS else 4) >= trial.cells
+        if trial.rows > 1 and 2 * trial.rows > len(rows) and is_mostly_numbers:
+            return True
+    return False
+
+
+def read(file: Input) -> Contents:
+    delimiter, blocks = dialect.given_delimiter(file.options), lines.blocks(file)
+    sample, rest = _sample(blocks)
+    if sample and (declared := dialect.declared_delimiter(sample[0])):
+        delimiter, sample[0] = delimiter or declared, ""
+    delimiter = delimiter or dialect.find_delimiter(sample, file.options.decimal)
+    records, _ = Splitter(delimiter).records(sample, 1)
+    outline = find_outline(records, sample, delimiter, file.options.header)
+
+    body = Body(file, delimiter, outline)
+    start = "".join(line + "\n" for line in sample[outline.first_line - 1 :]) + rest
+    for block in itertools.chain([start], blocks):
+        body.take(block)
+    body.end()
+    kept, others = body.columns.choose(body.decimal)
+    data = body.array(kept, body.columns.dtype(kept))
+
+    contents = Contents(nameless=True, metadata=_words_above(sample, outline))
+    if any(headings := list(itertools.compress(outline.header, kept))):
+        contents.metadata["columns"] = headings
+    contents.others = [
+        Other(f"line {row.line}", f"text above the table: {lines.shown(sample[row.line - 1])}")
+        for row in outline.titles
+        if row.numbers and TEXT in row.kinds
+    ]
+    contents.others += others + body.filter.others()
+    contents.add(Entry.dense(file.stem, data))
+    return contents
+
+
+def _sample(blocks: Iterator[str]) -> tuple[list[str], str]:
+    """The first lines, and the rest of the block in which they end."""
+    sample, rows, chars, spent = list[str](), 0, 0, 0
+    for block in blocks:
+        used = 0
+        for line in lines.split(block):
+            sample.append(line)
+            used += len(line) + 1
+            if line.strip() and not is_comment(line):
+                rows, chars = rows + 1, chars + len(line)
+            is_enough = rows >= (_FEWEST_ROWS if chars > _SAMPLE_CHARS else _SAMPLE_ROWS)
+            is_too_much = spent + used > lines.LINE_LENGTH.most or len(sample) > _MOST_SAMPLE_LINES
+            if is_enough or is_too_much:
+                return sample, block[used:]
+        spent += used
+    return sample, ""
+
+
+def _words_above(sample: list[str], outline: Outline) -> Metadata:
+    titles = [" ".join(filter(None, map(str.strip, row.cells))) for row in outline.titles]
+    comments = []
+    for number, line in enumerate(sample, 1):
+        if is_comment(line):
+            comments.append(line.strip().lstrip("#%/").strip())
+        elif number >= outline.first_line and line.strip():
+            break
+    found = {"title": "\n".join(titles), "comments": "\n".join(comments).strip()}
+    return {key: text for key, text in found.items() if text}

@@ -1,0 +1,77 @@
+"""Cuts lines into cells, and leaves out comments."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from dltensor.formats.csv.cells import count_numbers, kinds_of
+from dltensor.model.errors import DamagedError
+
+# As a delimiter: any run of spaces and tabs.
+BLANKS = " "
+
+# The number of its first line, and its cells.
+Record: TypeAlias = tuple[int, list[str]]
+
+# The error values of spreadsheets start with # too.
+_HASH = r"\#(?!(?i:N/A|NA\b|NV\b|NAME\?|[A-Z/0]+!|\#+(?:[,;|\t]\s*[-+.\d])))"
+_COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//)")
+_BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])\ *{_HASH}")
+_WORD = re.compile(r'"((?:[^"]|"")*)"(?![^ \t])|([^ \t\v\f]+)')
+
+
+def is_comment(line: str) -> bool:
+    return bool(_COMMENT.match(line))
+
+
+class Splitter(NamedTuple):
+    """`labelled_width` is the width of a table whose rows start with a label, such as #ff0000."""
+
+    delimiter: str
+    labelled_width: int = 0
+
+    def records(self, lines: list[str], first: int) -> tuple[list[Record], list[str]]:
+        """Also gives the last lines, if they are a record whose quotes are still open."""
+        found, numbered = list[Record](), enumerate(lines, first)
+        for number, line in numbered:
+            if "#" in line or "%" in line or "//" in line:
+                if is_comment(line) and not self._is_labelled_row(line):
+                    continue
+                if remark := _BEFORE_REMARK.match(line):
+                    line = remark[1]
+            if '"' not in line or self.delimiter == BLANKS:
+                found.append((number, self._cut(line)))
+            elif cells := self._quoted(number, line, numbered):
+                found.append((number, cells))
+            else:
+                return found, lines[number - first :]
+        return found, []
+
+    def _cut(self, line: str) -> list[str]:
+        if self.delimiter != BLANKS:
+            return line.split(self.delimiter)
+        if line.isascii() and '"' not in line:
+            return line.split() or [""]
+        return [quoted or bare for quoted, bare in _WORD.findall(line)] or [""]
+
+    def _quoted(self, number: int, line: str, rest: Iterator[tuple[int, str]]) -> list[str] | None:
+        line = re.sub(f'" +(?={re.escape(self.delimiter)}|$)', '"', line) if '" ' in line else line
+        feed = itertools.chain([line], ("\n" + text for _, text in rest))
+        reader = csv.reader(feed, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        try:
+            return next(reader)
+        except csv.Error as error:
+            if "end of data" in str(error):
+                return None
+            cause = "is too long, or never closed" if "limit" in str(error) else "has text after it"
+            raise DamagedError(f"line {number:,}: a quoted cell {cause}") from None
+
+    def _is_labelled_row(self, line: str) -> bool:
+        if not self.labelled_width or line[1:2].isspace():
+            return False
+        cells = self._cut(line)
+        return len(cells) == self.labelled_width and count_numbers(kinds_of(cells)) > 0

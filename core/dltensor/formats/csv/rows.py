@@ -1,0 +1,106 @@
+"""Picks the rows of the table from its records, and accounts for the other records."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from dltensor.formats.csv.cells import TEXT, kinds_of
+from dltensor.formats.csv.outline import Outline
+from dltensor.formats.csv.records import Record
+from dltensor.formats.text.lines import shown
+from dltensor.model.errors import DamagedError
+from dltensor.model.info import Other
+from dltensor.model.units import counted
+
+_MOST_NOTES, _GAPS_AT_ONCE = 20, 1 << 16
+
+
+class RowFilter:
+    """Empty lines in one column, and lines of prose, wait to see whether another row follows."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._repeat = outline.header if TEXT in kinds_of(outline.header) else None
+        self._gaps = 0
+        self._notes: list[Record] = []
+        # For each sort of row that is skipped, the line of the first and their number.
+        self._skipped: dict[str, tuple[int, int]] = {}
+        self.has_rows = bool(outline.header)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._gaps or self._notes)
+
+    def rows(self, records: list[Record]) -> Iterator[list[Record]]:
+        """Batches of rows, each of the table's width."""
+        batch, width = list[Record](), self._outline.width
+        for record in records:
+            line, cells = record
+            if len(cells) != width or not cells[-1].strip() or cells == self._repeat:
+                if not (fitted := self._fitted(line, cells)):
+                    continue
+                record = line, fitted
+            if self._notes:
+                raise self._ragged(*self._notes[0])
+            while self._gaps:
+                count = min(self._gaps, _GAPS_AT_ONCE)
+                batch += [(line, [""])] * count
+                self._gaps -= count
+                if len(batch) >= _GAPS_AT_ONCE:
+                    yield batch
+                    batch = []
+            batch.append(record)
+            self.has_rows = True
+        if batch:
+            yield batch
+
+    def others(self) -> list[Other]:
+        found = [
+            Other(f"line {line}", what if count == 1 else f"{what}, and {count - 1:,} more")
+            for what, (line, count) in self._skipped.items()
+        ]
+        for line, cells in self._notes:
+            found.append(Other(f"line {line}", f"text below the table: {shown(' '.join(cells))}"))
+        return found
+
+    def _fitted(self, line: int, cells: list[str]) -> list[str] | None:
+        width, filled = self._outline.width, len(cells)
+        while filled and not cells[filled - 1].strip():
+            filled -= 1
+        if not filled:
+            if width == 1:
+                self._gaps += self.has_rows
+            elif len(cells) > 1 and self.has_rows:
+                self._skip(line, "row of empty cells")
+            return None
+        if self._repeat and cells[:width] == self._repeat:
+            self._skip(line, "repeat of the headings")
+            return None
+        fits = self._outline.least <= len(cells) and filled <= width
+        if self._is_note(cells[:filled], fits) and len(self._notes) < _MOST_NOTES:
+            self._notes.append((line, cells[:filled]))
+            return None
+        if not fits:
+            raise self._ragged(*(self._notes[0] if self._notes else (line, cells)))
+        return (cells + [""] * (width - len(cells)))[:width]
+
+    def _is_note(self, cells: list[str], fits: bool) -> bool:
+        """Such as `Source: the survey`. A lone label is a row that was cut off."""
+        if fits and (self._outline.is_labelled or len(cells) > 1 or self._outline.width == 1):
+            return False
+        is_prose = re.search(r"[^\W\d]{2}[:\s]", " ".join(cells).strip())
+        kinds = kinds_of(cells)
+        is_row = self._outline.is_labelled and kinds.strip(TEXT)
+        return bool(is_prose) and kinds[0] == TEXT and not is_row
+
+    def _skip(self, line: int, what: str) -> None:
+        first, count = self._skipped.get(what, (line, 0))
+        self._skipped[what] = first, count + 1
+
+    def _ragged(self, line: int, cells: list[str]) -> DamagedError:
+        width = self._outline.width
+        return DamagedError(
+            f"line {line:,}, column {min(len(cells), width) + 1:,}: the row has "
+            f"{counted(len(cells), 'cell')} where the table has {width:,}"
+        )
