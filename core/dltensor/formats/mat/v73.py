@@ -8,6 +8,7 @@ its shape. A sparse matrix is a group of `jc`, `ir` and `data`, with its row cou
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -41,6 +42,8 @@ _NOT_NUMBERS = {
 }
 _HALVES = ("real", "imag")
 _USER_BLOCK = 512
+# Structs that each hold the next one twice would be walked an exponential number of times.
+_REVISITS = limits.Limit("the number of fields in structs that were already listed", 10_000)
 
 
 def read(file: Input) -> Contents:
@@ -61,6 +64,7 @@ class _Walker:
     def __init__(self, file: h5.File) -> None:
         self._file, self._fields, self.contents = file, Fields(), Contents()
         self._structs: set[Hashable] = set()
+        self._revisits = 0
 
     def visit(self, name: str, target: Any, depth: int) -> None:
         with located(name=name):
@@ -125,9 +129,6 @@ class _Walker:
 
     def _struct(self, name: str, group: Any, depth: int) -> str | None:
         limits.NESTING.check(depth)
-        if (address := h5.address_of(group)) in self._structs:
-            raise DamagedError("damaged: this struct is also in another place, or within itself")
-        self._structs.add(address)
         links = list(group)
         members = [self._file.follow(group, link) for link in links]
         is_array = bool(members) and all(map(_is_field_of_array, members))
@@ -137,6 +138,10 @@ class _Walker:
         names = self._fields.names(name, shape := shapes.pop(), list(map(h5.text, links)))
         if not members or 0 in shape:
             return variables.EMPTY_STRUCT
+        if (address := h5.address_of(group)) in self._structs:
+            self._revisits += len(links) * math.prod(shape)
+            _REVISITS.check(self._revisits)
+        self._structs.add(address)
         targets = self._elements(members) if is_array else members
         for field, target in zip(names, targets, strict=True):
             self.visit(field, target, depth)
