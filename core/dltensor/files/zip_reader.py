@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dltensor.files.source import Source, SourceFile
-from dltensor.kernels.crc import crc32_join
+from dltensor.kernels.crc import crc32, crc32_join
 from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -125,7 +125,7 @@ class StoredMember(_Member):
             offset, out = offset + skip, out[skip:]
         is_next = offset == self._checked
         if len(out) and (is_next or len(self._ahead or ()) < self._MOST_AHEAD):
-            self._note(offset, len(out), zlib.crc32(out))
+            self._note(offset, len(out), crc32(out))
 
     def _note(self, offset: int, nbytes: int, crc: int) -> None:
         with self._lock:
@@ -156,28 +156,29 @@ class _Inflation:
 
 
 class DeflatedMember(_Member):
-    """Reads forward. Going back is cheap as far as the previous read's start, then restarts."""
+    """Reads forward. Going back is cheap as far as the previous read's start, then restarts.
 
-    __slots__ = ("_earlier", "_lock", "_now", "_packed_size", "_verified")
+    A member that has had to restart is being read at several places, as by views of one storage.
+    From then on it remembers more of its latest positions, and evenly spaced marks.
+    """
+
+    __slots__ = ("_latest", "_lock", "_marks", "_packed_size", "_verified")
     sequential = True
     _INPUT_STEP = 1 << 16
+    _MOST_LATEST, _MOST_MARKS = 16, 32
 
     def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
         super().__init__(archive, start, info)
         self._packed_size = info.compress_size
         self._lock = threading.Lock()
         self._verified = False
-        self._now: _Inflation | None = None
-        self._earlier: _Inflation | None = None
+        self._latest: tuple[_Inflation, ...] = ()
+        self._marks: dict[int, _Inflation] | None = None
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data of a zip member")
         with self._lock:
-            usable = (s for s in (self._now, self._earlier) if s and s.produced <= offset)
-            state = next(usable, None) or _Inflation(zlib.decompressobj(-zlib.MAX_WBITS))
-            self.rest()  # a failure part-way must not leave a half-advanced state behind
-            while state.produced < offset:
-                self._inflate(state, min(offset - state.produced, _STEP))
+            state = self._inflated_to(offset)
             earlier, done = state.copy(), 0
             while done < len(out):
                 piece = self._inflate(state, min(len(out) - done, _STEP))
@@ -186,7 +187,25 @@ class DeflatedMember(_Member):
             if state.produced == self.size:
                 self._compare(state.crc)
                 self._verified = True
-            self._now, self._earlier = state, earlier
+            kept = 2 if self._marks is None else self._MOST_LATEST
+            self._latest = (state, earlier, *self._latest)[:kept]
+
+    def _inflated_to(self, offset: int) -> _Inflation:
+        """A state of the caller's own, so that a failure leaves no half-advanced one behind."""
+        known, marks = (*self._latest, *(self._marks or {}).values()), self._marks
+        usable = [state for state in known if state.produced <= offset]
+        if usable:
+            state = max(usable, key=lambda state: state.produced).copy()
+        else:
+            state = _Inflation(zlib.decompressobj(-zlib.MAX_WBITS))
+            if known and marks is None:
+                self._marks = marks = {}
+        while state.produced < offset:
+            self._inflate(state, min(offset - state.produced, _STEP))
+            stretch = state.produced // max(self.size // self._MOST_MARKS, _STEP)
+            if stretch and marks is not None and stretch not in marks:
+                marks[stretch] = state.copy()
+        return state
 
     def _inflate(self, state: _Inflation, most: int) -> bytes:
         pending = state.inflater.unconsumed_tail
@@ -204,13 +223,13 @@ class DeflatedMember(_Member):
                 self.name,
             )
         state.produced += len(piece)
-        state.crc = zlib.crc32(piece, state.crc)
+        state.crc = crc32(piece, state.crc)
         return piece
 
     def verify(self) -> None:
         if not self._verified:
-            self._read_from(self._now.produced if self._now else 0)
+            self._read_from(max((state.produced for state in self._latest), default=0))
         self.rest()
 
     def rest(self) -> None:
-        self._now = self._earlier = None
+        self._latest, self._marks = (), None

@@ -12,7 +12,7 @@ import zlib
 from typing import NamedTuple
 
 from dltensor.files.output import DiskFile
-from dltensor.kernels.crc import crc32_join
+from dltensor.kernels.crc import crc32, crc32_join
 
 MAX_NAME_BYTES = 0xFFFF
 
@@ -53,7 +53,7 @@ class ZipWriter:
             # A sync flush ends on a byte boundary, so separately deflated pieces can be joined.
             deflater = zlib.compressobj(self._level, zlib.DEFLATED, -zlib.MAX_WBITS)
             packed = deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)
-        return Piece(packed, len(data), zlib.crc32(data))
+        return Piece(packed, len(data), crc32(data))
 
     def begin(self, name: str) -> None:
         self._name, self._header_at = name.encode(), self._position

@@ -1,13 +1,28 @@
-"""Joins CRC-32s of adjacent stretches, so that threads can each checksum their own."""
+"""CRC-32, and joining those of adjacent stretches so that threads can each checksum their own."""
 
 from __future__ import annotations
 
 import functools
+import zlib
+
+from dltensor.kernels import native
 
 # Polynomials over GF(2) in zip's reflected form: bit 31 is the constant term.
 _MODULUS = 0xEDB88320
 _ONE = 1 << 31
 _X_TO_THE_8 = _ONE >> 8
+_WORTH_FOLDING_BYTES = 8 << 10
+
+
+def crc32(data: bytes | memoryview, before: int = 0) -> int:
+    """`zlib.crc32`, which on long data would be slower than reading and writing it."""
+    if len(data) >= _WORTH_FOLDING_BYTES and native.chosen() == "avx2":
+        from dltensor.kernels import _native
+
+        fold = getattr(_native, "crc32", None)
+        if fold and (folded := fold(data, before)) is not None:
+            return int(folded)
+    return zlib.crc32(data, before)
 
 
 def crc32_join(first: int, second: int, second_nbytes: int) -> int:
