@@ -1,0 +1,220 @@
+"""The stretches of bytes that tensors are views of, and when their checksums are worth reading."""
+
+from __future__ import annotations
+
+import bisect
+import threading
+from collections.abc import Callable
+
+from dltensor.files.source import Source
+from dltensor.model.errors import DamagedError, DltError
+
+# So few bytes are read for a checksum's sake alone.
+_SPARE_BYTES = 1 << 20
+
+
+class Storage:
+    """`nbytes` of a source, from `start`.
+
+    A checksum covers the whole source, so it is compared once for all the views: when those read
+    so far make up half of it. A tiny view of a huge storage therefore goes unchecked.
+    """
+
+    __slots__ = ("_sharing", "nbytes", "source", "start")
+
+    def __init__(self, source: Source, start: int = 0, nbytes: int | None = None) -> None:
+        self.source, self.start = source, start
+        self.nbytes = source.size - start if nbytes is None else nbytes
+        self._sharing: _Sharing | None = None
+
+    def view(self, start: int, span: int, used: int) -> tuple[Source, int]:
+        """Where to read `used` of the `span` bytes from `start`. Equal views get equal answers."""
+        source, start = self.source, self.start + start
+        if source.checksum is None or used == source.size:
+            return source, start
+        self._sharing = self._sharing or _Sharing(source)
+        return self._sharing.share(start, span, used), start
+
+
+class _Sharing:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._shares: dict[tuple[int, int, int], _Share] = {}
+        self._lock = threading.Lock()
+        self._unread: set[_Share] = set()
+        self._listed_nbytes = self._read_nbytes = 0
+        self._compared = False
+        self._failure: DltError | None = None
+
+    def share(self, start: int, span: int, used: int) -> _Share:
+        if (share := self._shares.get((start, span, used))) is None:
+            share = self._shares[start, span, used] = _Share(self, used)
+            self._unread.add(share)
+            self._listed_nbytes += used
+        return share
+
+    @property
+    def checksum(self) -> str | None:
+        return self.source.checksum if self._is_enough(self._listed_nbytes) else None
+
+    def _is_enough(self, nbytes: int) -> bool:
+        return self.source.size - nbytes <= max(nbytes, _SPARE_BYTES)
+
+    def done_with(self, share: _Share) -> None:
+        with self._lock:
+            if share in self._unread:
+                self._unread.remove(share)
+                self._read_nbytes += share.used
+            if not self._compared and self._is_enough(self._read_nbytes):
+                try:
+                    self.source.verify()
+                except DamagedError as error:
+                    self._failure = error
+                self._compared = True
+            if not self._unread:
+                self.source.rest()
+        if self._failure:
+            raise DamagedError(self._failure.detail, self._failure.path)
+
+
+class _Share(Source):
+    """A source as one of its views sees it."""
+
+    __slots__ = ("_sharing", "name", "sequential", "size", "used")
+
+    def __init__(self, sharing: _Sharing, used: int) -> None:
+        self._sharing, self.used, source = sharing, used, sharing.source
+        self.name, self.size, self.sequential = source.name, source.size, source.sequential
+
+    @property
+    def checksum(self) -> str | None:
+        return self._sharing.checksum
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._sharing.source.read_into(offset, out)
+
+    def verify(self) -> None:
+        self._sharing.done_with(self)
+
+
+class Held(Source):
+    """Bytes that the pickle's parser has already read."""
+
+    __slots__ = ("_data", "name", "size")
+
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name, self.size, self._data = name, len(data), data
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.require(offset + len(out), "the data")
+        out[:] = memoryview(self._data)[offset : offset + len(out)]
+
+
+class Latin1(Source):
+    """Bytes that pickle's protocol 2 has spelled as UTF-8 text, one character for each.
+
+    A byte takes one or two there, so where each block starts is noted as reading gets to it.
+    """
+
+    __slots__ = ("_end", "_last", "_lock", "_places", "_text", "name", "sequential", "size")
+    _BLOCK = 1 << 18
+
+    def __init__(self, text: Source, start: int, nbytes: int, size: int | None) -> None:
+        """Unless the caller knows the `size`, all the text is read to find it."""
+        self.name, self.sequential = text.name, text.sequential
+        self._text, self._end, self._lock = text, start + nbytes, threading.Lock()
+        self._places = [(0, start)]  # a block's offset in the bytes, and in the text
+        self._last = (-1, b"")
+        self.size = self._true_size() if size is None else size
+        if not self.size <= nbytes <= 2 * self.size:
+            raise DamagedError(f"damaged: {nbytes:,} bytes of text cannot spell {self.size:,}")
+
+    @property
+    def checksum(self) -> str | None:
+        return self._text.checksum
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.require(offset + len(out), "the data")
+        with self._lock:
+            while len(out):
+                number = bisect.bisect(self._places, offset, key=lambda place: place[0]) - 1
+                first, at = self._places[number]
+                if at == self._end:
+                    raise self._miscounted(first)
+                piece = memoryview(self._block(number))[offset - first :][: len(out)]
+                out[: len(piece)] = piece
+                offset, out = offset + len(piece), out[len(piece) :]
+
+    def _block(self, number: int) -> bytes:
+        if self._last[0] != number:
+            first, at = self._places[number]
+            text = self._text.read(at, min(self._BLOCK, self._end - at))
+            if text[-1] >= 0xC0 and at + len(text) < self._end:  # half of a character
+                text = text[:-1]
+            try:
+                self._last = number, text.decode().encode("latin-1")
+            except UnicodeError:
+                raise DamagedError("damaged: the text that spells it is not Latin-1") from None
+            if number == len(self._places) - 1:
+                self._places.append((first + len(self._last[1]), at + len(text)))
+        return self._last[1]
+
+    def _true_size(self) -> int:
+        with self._lock:
+            while self._places[-1][1] < self._end:
+                self._block(len(self._places) - 1)
+            return self._places[-1][0]
+
+    def rest(self) -> None:
+        with self._lock:
+            self._last = (-1, b"")
+
+    def _miscounted(self, found: int) -> DamagedError:
+        return DamagedError(f"damaged: its data has {found:,} bytes, not {self.size:,}", self.name)
+
+    def verify(self) -> None:
+        found = self._true_size()
+        self.rest()
+        if found != self.size:
+            raise self._miscounted(found)
+        self._text.verify()
+
+
+class Deferred(Source):
+    """Opened at the first read, for a remote file, where opening each member takes a request."""
+
+    __slots__ = ("_checksum", "_lock", "_open", "_opened", "name", "sequential", "size")
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        open: Callable[[], Storage],
+        *,
+        checksum: str | None,
+        sequential: bool,
+    ) -> None:
+        self.name, self.size, self.sequential, self._checksum = name, size, sequential, checksum
+        self._open, self._lock = open, threading.Lock()
+        self._opened: Storage | None = None
+
+    @property
+    def checksum(self) -> str | None:
+        return self._checksum
+
+    def _storage(self) -> Storage:
+        with self._lock:
+            self._opened = self._opened or self._open()
+            return self._opened
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.require(offset + len(out), "the data of a zip member")
+        storage = self._storage()
+        storage.source.read_into(storage.start + offset, out)
+
+    def verify(self) -> None:
+        self._storage().source.verify()
+
+    def rest(self) -> None:
+        if self._opened:
+            self._opened.source.rest()
