@@ -177,7 +177,7 @@ def test_constants_and_other_attributes(dlt):
     expected |= {"is": np.int64([3, -300]), "zero": np.int64(0), "none": np.int64([])}
     assert_holds("m.onnx", expected | {"z.splits": f32(3), "z.all.0": f32(4)})
     others = dlt("inspect", "m.onnx", "--json").json["others"]
-    assert [other["name"] for other in others] == ["word", "words", "new"]
+    assert [other["name"] for other in others] == ["words", "new", "word"]
 
 
 def test_every_tensor_of_one_name_comes_out():

@@ -165,7 +165,7 @@ class Writer(base.Writer):
         entries = self.contents.entries.values()
         if doubtful := _doubtful(self.contents):
             self._warn(f"TVM 0.20 and older would take {few(doubtful)} for float8_e5m2")
-        if hollow := [entry.name for entry in entries if 0 in entry.shape and entry.shape[0]]:
+        if hollow := [entry.name for entry in entries if not entry.nbytes and entry.shape[0]]:
             self._warn(f"TVM cannot load {few(hollow)}: an empty tensor needs a first axis of 0")
         names = (entry.name.encode() for entry in entries)
         self._header = struct.pack("<3Q", _LIST_MAGIC, 0, len(entries))

@@ -166,13 +166,18 @@ class _Walk:
         limits.TENSORS.check(len(self._found))
 
     def _graph(self, span: Span, scope: _Scope) -> None:
+        """The file has the nodes first, but the initializers are what people look for."""
+        before = len(self._found)
+        initializers: list[_Found] = []
         for key, start, end in self._wire.fields(*span):
             if key == _NODE:
                 self._node(start, end, scope)
             elif key in (_INITIALIZER, _SPARSE_INITIALIZER):
                 read = self._tensors.dense if key == _INITIALIZER else self._tensors.sparse
                 item = read(Span(start, end))
-                self._keep(scope, (item.name or "initializer",), item)
+                initializers.append(_Found(scope, (item.name or "initializer",), item))
+                limits.TENSORS.check(len(self._found) + len(initializers))
+        self._found[before:before] = initializers
 
     def _function(self, span: Span) -> None:
         scope = _Scope((name := self._name_in(span),))
