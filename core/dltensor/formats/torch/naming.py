@@ -121,7 +121,7 @@ class Walk:
         ):
             return
         if mode == _ASIDE and depth > limits.NESTING.most:
-            self._asides.append((name, node))
+            self._others.append(Other(name, "object nested too deeply to search"))
             return
         limits.NESTING.check(depth)
 

@@ -28,8 +28,8 @@ class _Affine(Wrapper):
         with scratch.array(out.shape, self.inner.dtype) as stored, np.errstate(all="ignore"):
             scale, zero = self._terms(box, scratch)
             self.inner.read(box, stored, scratch)
-            steps = np.subtract(stored, zero, dtype=np.float32, casting="unsafe")
-            out[...] = np.multiply(steps, scale, dtype=scale.dtype)
+            steps = np.subtract(stored, zero, dtype=zero.dtype, casting="unsafe")
+            out[...] = np.multiply(steps, scale, dtype=scale.dtype, casting="unsafe")
 
 
 class PerTensor(_Affine):
@@ -44,7 +44,7 @@ class PerTensor(_Affine):
         return self.inner.identity and (self.inner.identity, self._scale, self._zero)
 
     def _terms(self, box: Box, scratch: Scratch) -> tuple[NDArray, NDArray]:
-        return np.array(self._scale, np.float32), np.array(self._zero)
+        return np.array(self._scale, np.float32), np.array(self._zero, np.int64)
 
 
 class PerChannel(_Affine):
@@ -60,7 +60,7 @@ class PerChannel(_Affine):
             read_span(part, along.start, along.stop, scratch).reshape(shape)
             for part in (self._scales, self._zeros)
         )
-        return scales, zeros
+        return scales, zeros.astype(np.float32)
 
     def verify(self) -> None:
         for part in (self.inner, self._scales, self._zeros):
