@@ -10,7 +10,7 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dltensor.arrays.base import PLAIN, Array, Grid, Scratch
 from dltensor.kernels.copy import copy_array
@@ -27,7 +27,7 @@ ReadChunk: TypeAlias = Callable[[Shape, Box, NDArray, Scratch], bool]
 
 # HDF5's own limit. A chunk's file may be tiny or absent, so its size cannot bound this.
 CHUNK_BYTES = limits.Limit("the size in bytes of a chunk that is decoded whole", 1 << 32)
-_KEPT_BYTES, _KEPT_ITEMS, _MOST_CACHES = 16 << 20, 1024, 24
+_KEPT_BYTES, _KEPT_ITEMS = 8 << 20, 1024
 _RUN_BYTES = 1 << 20
 
 
@@ -54,51 +54,65 @@ def _cuts(axis: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
 
 
 class _Slot:
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes, self.lock = nbytes, threading.Lock()
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
         self.held: list[Any] = []
+
+
+_Slots: TypeAlias = collections.OrderedDict[Hashable, _Slot]
+
+
+class _InUse(threading.local):
+    """The caches that one thread used last. Comparing two sparse tensors alternates among four."""
+
+    def __init__(self) -> None:
+        self._huge: collections.deque[_Slots] = collections.deque(maxlen=4)
+        self._others: collections.deque[_Slots] = collections.deque(maxlen=16)
+
+    def note(self, slots: _Slots, is_huge: bool) -> None:
+        latest = self._huge if is_huge else self._others
+        if not latest or latest[-1] is not slots:
+            others = [each for each in latest if each is not slots]
+            latest.clear()
+            latest.extend([*others, slots])
 
 
 class Cache:
     """Keeps the latest few things that one array has decoded, and always the very latest.
 
-    A slice is never followed by `verify`, so only the caches last filled keep anything.
+    Nothing says when a slice is finished with, so they stay only while a thread has them in use.
     """
 
-    __slots__ = ("__weakref__", "_slots")
-    _lock = threading.Lock()
-    _latest: ClassVar[dict[weakref.ref[Cache], None]] = {}
+    __slots__ = ("_slots",)
+    _lock, _in_use = threading.Lock(), _InUse()
 
     def __init__(self) -> None:
-        self._slots: collections.OrderedDict[Hashable, _Slot] | None = None
+        self._slots: weakref.ref[_Slots] | None = None
 
     def get(self, key: Hashable, nbytes: int, make: Callable[[], Value]) -> Value:
         """Of several threads that want one thing, one makes it and the others wait."""
         with self._lock:
-            slots = self._slots = self._slots or collections.OrderedDict()
-            if (slot := slots.get(key)) is None:
-                room = min(_KEPT_ITEMS, _KEPT_BYTES // max(nbytes, 1))
-                while slots and len(slots) >= room:
-                    slots.popitem(last=False)
-                slot = slots[key] = _Slot(nbytes)
-                self._note_filled()
-            slots.move_to_end(key)
+            if (slots := self._slots() if self._slots else None) is None:
+                self._slots = weakref.ref(slots := _Slots())
+            slot = slots[key] = slots.pop(key) if key in slots else _Slot()
+            while len(slots) > max(1, min(_KEPT_ITEMS, _KEPT_BYTES // max(nbytes, 1))):
+                slots.popitem(last=False)
+        self._in_use.note(slots, nbytes > _KEPT_BYTES)
         with slot.lock:
             if not slot.held:
                 slot.held.append(make())
             value: Value = slot.held[0]
         return value
 
-    def _note_filled(self) -> None:
-        self._latest.pop(me := weakref.ref(self), None)
-        self._latest[me] = None
-        if len(self._latest) > _MOST_CACHES:
-            del self._latest[oldest := next(iter(self._latest))]
-            if cache := oldest():
-                cache.clear()
-
     def clear(self) -> None:
-        self._slots = None
+        with self._lock:
+            self._drop()
+
+    def _drop(self) -> None:
+        if self._slots and (slots := self._slots()):
+            slots.clear()
+
+    __del__ = _drop
 
 
 class ChunkedArray(Array):
