@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 
 import dltensor
+from dltensor.arrays import sparse
 from helpers import assert_holds, kinds, numpy_dtype, random_bits, read_all, write_sparse_npz
 
 SPARSE = ["csr", "csc", "coo", "row_sparse"]
@@ -111,3 +112,39 @@ def test_rows_too_large_for_memory_are_refused_with_their_size(refused):
     write_sparse_npz("in.npz", "coo", (2, 1 << 50), data=[1.0], indices=[[1], [5]])
     message = refused("limit", "load", "in.npz", "--stype", "row_sparse")
     assert 'in.npz: "m": as row_sparse its 1 stored rows take 8 PiB' in message
+
+
+def test_an_indptr_too_large_for_memory_is_refused_with_its_size(refused):
+    write_sparse_npz("in.npz", "coo", (1 << 50, 2), data=[1.0], indices=[[5], [1]])
+    assert "8 PiB" in refused("limit", "convert", "in.npz", "out.npz", "--stype", "csr")
+
+
+@pytest.mark.parametrize("width", [50, 1 << 53])  # the second leaves the quick sort no spare bits
+@pytest.mark.parametrize("index_type", ["u1", "i4", "u8"])
+def test_many_repeats_add_up_as_in_scipy(index_type, width):
+    chance = np.random.default_rng(0)
+    indices, data = chance.integers(0, 40, (2, 900)), chance.integers(-99, 99, 900)
+    write_sparse_npz("in.npz", "coo", (40, width), data=data, indices=indices.astype(index_type))
+    dltensor.convert("in.npz", "out.npz", stype="csr")
+    expected = scipy.sparse.coo_array((data, indices), (40, width)).tocsr()
+    with np.load("out.npz") as archive:
+        for role in ("data", "indices", "indptr"):
+            assert np.array_equal(archive[f"m/{role}"], getattr(expected, role))
+
+
+@pytest.mark.usefixtures("tiny_boxes")
+@pytest.mark.parametrize("most_held", [0, 1 << 20])
+def test_columns_read_as_rows_are_not_read_over_and_over(most_held, monkeypatch):
+    dltensor.save("dense.npz", tensors := {"m": mostly_zero("float32", (12, 300))})
+    dltensor.convert("dense.npz", "in.npz", stype="csc")
+    lines, pieces = [], sparse.csr_pieces
+
+    def counting(entry, span, scratch):
+        lines.append(span.stop - span.start)
+        return pieces(entry, span, scratch)
+
+    monkeypatch.setattr(sparse, "csr_pieces", counting)
+    monkeypatch.setattr(sparse, "_MOST_HELD", most_held)
+    dltensor.convert("in.npz", "out.npz", stype="dense")
+    assert sum(lines) <= 4 * 300
+    assert_holds("out.npz", tensors)

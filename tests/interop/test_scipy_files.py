@@ -11,18 +11,8 @@ from helpers import assert_holds, assert_same_bits, kinds, random_bits, read_all
 sparse = pytest.importorskip("scipy.sparse")
 io = pytest.importorskip("scipy.io")
 
-DTYPES = [
-    "bool",
-    "int8",
-    "uint16",
-    "int32",
-    "int64",
-    "uint64",
-    "float32",
-    "float64",
-    "complex64",
-    "complex128",
-]
+DTYPES = ["bool", "int8", "uint16", "int32", "int64", "uint64", "float32", "float64"]
+DTYPES += ["complex64", "complex128"]
 # SciPy installs its own test files, which MATLAB 4 to 8 wrote on machines of both byte orders.
 MATLAB_FILES = Path(io.__file__).parent / "matlab" / "tests" / "data"
 DAMAGED = {"bad_miuint32", "corrupted_zlib_checksum", "corrupted_zlib_data", "debigged_m4"}
@@ -66,7 +56,8 @@ def test_other_ranks_both_ways(layout, shape):
 def test_load_npz_reads_ours(dtype, stype):
     np.save("m.npy", values := mostly_zero((7, 9), dtype))
     dltensor.convert("m.npy", "m.npz", to_format="scipy", stype=stype, compress=stype and "gzip")
-    assert (matrix := sparse.load_npz("m.npz")).format == (stype or "csr")
+    matrix = sparse.load_npz("m.npz")
+    assert matrix.format == (stype or "csr")
     assert_same_bits(matrix.toarray(), values)
 
 

@@ -6,15 +6,16 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dltensor.arrays.assembled import Assembled
-from dltensor.arrays.base import Array, Scratch, Wrapper
+from dltensor.arrays.base import STREAM, Array, Grid, Scratch, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.views import Transposed
 from dltensor.kernels import sparse, sparse_checks
 from dltensor.kernels.bits import as_bytes
-from dltensor.model.box import Box, c_strides, runs
+from dltensor.model.box import Box, runs
 from dltensor.model.errors import located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
@@ -22,6 +23,7 @@ from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
 
 # Stored values handled at a time: each needs several int64 temporaries.
 _STEP = 1 << 16
+_MOST_HELD, _MOST_PASSES = 1 << 23, 3
 
 
 def sparse_entry(name: str, stype: StorageType, shape: Shape, parts: dict[str, Array]) -> Entry:
@@ -137,9 +139,33 @@ class _Densified(Assembled):
 
 
 class _DenseOfCsr(_Densified):
-    """Holds a few lines at a time."""
+    """Holds a few lines at a time, as long as the boxes run along the lines.
+
+    Boxes that cut across them would have every line read again and again. A matrix of modest size
+    is then held whole, and a larger one is a stream, which has the mover turn it on disk.
+    """
+
+    def __init__(self, entry: Entry, shape: Shape) -> None:
+        super().__init__(replace(entry, shape=shape, stype=CSR), shape)
+        self._lines_read = 0
+        self._is_modest = entry.data.size + shape[0] <= _MOST_HELD
+
+    @property
+    def grid(self) -> Grid:
+        return super().grid if self._is_modest else STREAM
+
+    @functools.cached_property
+    def _index(self) -> Array:
+        return _DenseOfPoints(self._entry, self.shape)
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        with self._lock:
+            self._lines_read += box[0].stop - box[0].start
+            is_wasteful = self._lines_read > _MOST_PASSES * self.shape[0]
+            held = self._index if is_wasteful and self._is_modest else None
+        if held:
+            held.read(box, out, scratch)
+            return
         as_bytes(out).fill(0)
         rows, columns = box
         for span, lines, indices in csr_pieces(self._entry, rows, scratch):
@@ -185,15 +211,23 @@ class _DenseOfPoints(_Densified):
         with self._lock:
             positions, values = self._index
         _, length, starts = runs(box, self.shape)
-        for row, start in zip(out.reshape(-1, length), starts, strict=True):
-            first, end = np.searchsorted(positions, [start, start + length])
-            row[positions[first:end] - start] = values[first:end]
+        origins = np.array(starts, np.int64)
+        firsts, ends = np.searchsorted(positions, [origins, origins + length])
+        bounds = np.concatenate([[0], np.cumsum(ends - firsts)])
+        run = sparse.expand_indptr(bounds)
+        slots = np.arange(bounds[-1]) + (firsts - bounds[:-1])[run]
+        out.reshape(-1, length)[run, positions[slots] - origins[run]] = values[slots]
 
 
 def load_points(entry: Entry) -> sparse.Points:
     """All that a sparse entry stores, sorted and with repeats added up."""
-    parts = {role: part.read_all() for role, part in entry.parts.items()}
-    return sparse.points_of_parts(entry.stype, entry.shape, entry.dtype, parts)
+    parts = {role: entry.parts[role].read_all() for role in entry.stype.parts[1:]}
+    if entry.stype == ROW_SPARSE:
+        parts["data"] = entry.data.read_all()
+        return sparse.points_of_parts(entry.stype, entry.shape, entry.dtype, parts)
+    positions = sparse.positions_of(entry.stype, entry.shape, parts)
+    del parts  # to make room for the values and the sort
+    return sparse.summed(sparse.Points(positions, entry.data.read_all()), entry.dtype)
 
 
 def is_canonical(entry: Entry) -> bool:
@@ -202,8 +236,8 @@ def is_canonical(entry: Entry) -> bool:
     if entry.stype == ROW_SPARSE:
         return sparse.is_rising(indices.read_all())
     if entry.stype == COO:
-        strides = np.array(c_strides(entry.shape), np.int64)
-        return sparse.is_rising(strides @ indices.read_all().astype(np.int64))
+        parts = {"indices": indices.read_all()}
+        return sparse.is_rising(sparse.positions_of(COO, entry.shape, parts))
     line_count, line_size = entry.shape if entry.stype == CSR else entry.shape[::-1]
     pieces = csr_pieces(entry, slice(0, line_count), Scratch())
     return all(sparse.is_rising(lines * line_size + along) for _, lines, along in pieces)

@@ -5,7 +5,9 @@ Every layout converts through `Points`: the stored values with their flat, C-ord
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dltensor.kernels.bits import as_bytes, without_spare_bits
@@ -62,54 +64,76 @@ def points_of_parts(
     stype: StorageType, shape: Shape, dtype: DType, parts: dict[str, NDArray]
 ) -> Points:
     """The stored values in rising order of position, with repeats added up."""
-    values, indices = parts["data"].reshape(-1), parts["indices"].astype(np.int64, copy=False)
-    if stype == ROW_SPARSE:
-        found, values = points_of_dense(values, dtype)
-        slot, column = np.divmod(found, max(math.prod(shape[1:]), 1))
-        positions = indices[slot] * math.prod(shape[1:]) + column
-    elif stype == COO:
-        positions = np.zeros(len(values), np.int64)
-        for along_axis, stride in zip(indices, c_strides(shape), strict=True):
-            positions += along_axis * stride
-    else:
-        lines = expand_indptr(parts["indptr"])
-        rows, columns = (lines, indices) if stype == CSR else (indices, lines)
-        positions = rows * shape[1] + columns
+    values = parts["data"].reshape(-1)
+    if stype != ROW_SPARSE:
+        return summed(Points(positions_of(stype, shape, parts), values), dtype)
+    found, values = points_of_dense(values, dtype)
+    slot, positions = np.divmod(found, max(math.prod(shape[1:]), 1))
+    positions += parts["indices"].astype(np.int64, copy=False)[slot] * math.prod(shape[1:])
     return summed(Points(positions, values), dtype)
+
+
+def positions_of(stype: StorageType, shape: Shape, parts: dict[str, NDArray]) -> NDArray:
+    """Where each value of a csr, csc or coo tensor lies. Needs no `data` among the parts."""
+    axes = list(parts["indices"]) if stype == COO else [parts["indices"]]
+    if stype != COO:
+        axes.insert(stype == CSC, expand_indptr(parts["indptr"]))
+    positions: NDArray = axes[0].astype(np.int64, copy=stype != CSR)
+    for along_axis, dim in zip(axes[1:], shape[1:], strict=True):
+        positions *= dim
+        np.add(positions, along_axis, out=positions, dtype=np.int64, casting="unsafe")
+    return positions
 
 
 def parts_of_points(stype: StorageType, shape: Shape, points: Points) -> dict[str, NDArray]:
     """Lay out points that are sorted and free of repeats. Indices come out as int64."""
     positions, values = points
+    row_size = max(math.prod(shape[1:]), 1)
     if stype == COO:
         indices = np.empty((len(shape), len(values)), np.int64)
-        for axis, stride in enumerate(c_strides(shape)):
-            indices[axis], positions = np.divmod(positions, stride)
+        indices[0] = positions
+        for axis, stride in enumerate(c_strides(shape)[:-1]):
+            np.divmod(indices[axis], stride, out=(indices[axis], indices[axis + 1]))
         return {"data": values, "indices": indices}
-    row_size = math.prod(shape[1:])
-    lines, indices = np.divmod(positions, max(row_size, 1))
     if stype == ROW_SPARSE:
-        is_first = _first_of_each(lines)
-        data = _zero_rows(int(np.count_nonzero(is_first)), row_size, values.dtype)
-        data[np.cumsum(is_first) - 1, indices] = values
-        return {"data": data.reshape(len(data), *shape[1:]), "indices": lines[is_first]}
-    if stype == CSC:
-        order = np.argsort(indices, kind="stable")
-        lines, indices, values = indices, lines[order], values[order]
-    indptr = np.zeros(shape[0 if stype == CSR else 1] + 1, np.int64)
-    np.cumsum(np.bincount(lines, minlength=len(indptr) - 1), out=indptr[1:])
-    return {"data": values, "indices": indices, "indptr": indptr}
+        rows, columns = np.divmod(positions, row_size)
+        is_first = _first_of_each(rows)
+        data = zero_rows(int(np.count_nonzero(is_first)), shape, values.dtype)
+        data.reshape(-1, row_size)[np.cumsum(is_first) - 1, columns] = values
+        return {"data": data, "indices": rows[is_first]}
+    if stype == CSR:
+        indptr = _indptr(positions // row_size, shape[0])
+        return {"data": values, "indices": positions % row_size, "indptr": indptr}
+    columns, order = _sorted(positions % row_size)
+    indptr = _indptr(columns, shape[1])
+    del columns
+    rows = positions[order]
+    rows //= row_size
+    return {"data": values[order], "indices": rows, "indptr": indptr}
 
 
-def _zero_rows(count: int, row_size: int, carrier: np.dtype[Any]) -> NDArray:
-    """One value costs a whole row, so this can be vastly more than the points took."""
+def _indptr(lines: NDArray, line_count: int) -> NDArray:
+    """Uses `lines` up."""
+    lines += 1
+    with _room_for(f"its indptr for {line_count:,} lines takes", 8 * (line_count + 1)):
+        indptr = np.bincount(lines, minlength=line_count + 1).astype(np.int64, copy=False)
+    return np.cumsum(indptr, out=indptr)
+
+
+def zero_rows(count: int, shape: Shape, carrier: np.dtype[Any]) -> NDArray:
+    """The data of a row_sparse tensor, before it is filled."""
+    nbytes = count * math.prod(shape[1:]) * carrier.itemsize
+    with _room_for(f"as row_sparse its {count:,} stored rows take", nbytes):
+        return np.zeros((count, *shape[1:]), carrier)
+
+
+@contextlib.contextmanager
+def _room_for(what: str, nbytes: int) -> Iterator[None]:
+    """For the parts whose size follows from the shape, and can be vastly more than the points'."""
     try:
-        return np.zeros((count, row_size), carrier)
+        yield
     except MemoryError:
-        size = size_text(count * row_size * carrier.itemsize)
-        raise LimitError(
-            f"as row_sparse its {count:,} stored rows take {size}, more than the memory holds"
-        ) from None
+        raise LimitError(f"{what} {size_text(nbytes)}, more than the memory holds") from None
 
 
 def expand_indptr(indptr: NDArray) -> NDArray:
@@ -126,16 +150,40 @@ def summed(points: Points, dtype: DType) -> Points:
     """Sort by position and add up repeats. `values` may have further axes, as rows do."""
     if is_rising(points.positions):
         return points
-    order = np.argsort(points.positions, kind="stable")
-    positions, values = points.positions[order], points.values[order]
-    if is_rising(positions):
-        return Points(positions, values)
-    starts = np.flatnonzero(_first_of_each(positions))
-    sums = values[starts]
+    positions, order = _sorted(points.positions)
+    is_first = _first_of_each(positions)
+    if is_first.all():
+        return Points(positions, points.values[order])
     # Only true repeats go through arithmetic, so lone values keep their NaN payloads.
-    repeated = np.diff(starts, append=len(positions)) > 1
-    sums[repeated] = _add_runs(values, starts, dtype)[repeated]
-    return Points(positions[starts], sums)
+    is_repeated = ~is_first
+    is_repeated[:-1] |= ~is_first[1:]
+    starts = np.flatnonzero(is_first[is_repeated])
+    sums = _add_runs(points.values[order[is_repeated]], starts, dtype)
+    positions = positions[is_first]
+    order = order[is_first]
+    values = points.values[order]
+    values[is_repeated[is_first]] = sums
+    return Points(positions, values)
+
+
+def _sorted(keys: NDArray) -> tuple[NDArray, NDArray]:
+    """Keys that are not negative in rising order, and where each was. Equal ones keep their order.
+
+    numpy sorts plain integers many times faster than it finds their order, so each key carries
+    its place in its low bits where there is room.
+    """
+    shift = len(keys).bit_length()
+    if not len(keys) or int(keys.max()).bit_length() + shift > 64:
+        order = np.argsort(keys, kind="stable")
+        return keys[order], order
+    packed = keys.astype(np.uint64)
+    packed <<= np.uint64(shift)
+    places = np.arange(len(keys), dtype=np.uint64)
+    packed |= places
+    packed.sort()
+    np.bitwise_and(packed, np.uint64((1 << shift) - 1), out=places)
+    packed >>= np.uint64(shift)
+    return packed.view(np.int64), places.view(np.int64)
 
 
 def _first_of_each(sorted_positions: NDArray) -> NDArray:
