@@ -100,7 +100,7 @@ class Body:
         if is_large and (overflowed(values, block) or _LONG_INTEGER.search(block)):
             return False
         self.columns.is_float |= is_float
-        self.filter.has_rows = True
+        self.filter.count += len(values)
         self._store(values, [])
         return True
 

@@ -95,7 +95,7 @@ def _words_above(sample: list[str], outline: Outline) -> Metadata:
     comments = []
     for number, line in enumerate(sample, 1):
         if is_comment(line):
-            comments.append(line.strip().lstrip("#%/").strip())
+            comments.append(line.strip().lstrip("#%/`").strip())
         elif number >= outline.first_line and line.strip():
             break
     found = {"title": "\n".join(titles), "comments": "\n".join(comments).strip()}

@@ -19,8 +19,8 @@ Record: TypeAlias = tuple[int, list[str]]
 
 # The error values of spreadsheets start with # too.
 _HASH = r"\#(?!(?i:N/A|NA\b|NV\b|NAME\?|[A-Z/0]+!|\#+(?:[,;|\t]\s*[-+.\d])))"
-_COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//)")
-_BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])\ *{_HASH}")
+_COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//|```)")
+_BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])(?: +{_HASH}|# )")
 _WORD = re.compile(r'"((?:[^"]|"")*)"(?![^ \t])|([^ \t\v\f]+)')
 
 
@@ -38,7 +38,7 @@ class Splitter(NamedTuple):
         """Also gives the last lines, if they are a record whose quotes are still open."""
         found, numbered = list[Record](), enumerate(lines, first)
         for number, line in numbered:
-            if "#" in line or "%" in line or "//" in line:
+            if "#" in line or "%" in line or "//" in line or "`" in line:
                 if is_comment(line) and not self._is_labelled_row(line):
                     continue
                 if remark := _BEFORE_REMARK.match(line):

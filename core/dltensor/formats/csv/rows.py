@@ -14,23 +14,25 @@ from dltensor.model.info import Other
 from dltensor.model.units import counted
 
 _MOST_NOTES, _GAPS_AT_ONCE = 20, 1 << 16
+_TOTALS = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt):?\s*", re.IGNORECASE)
 
 
 class RowFilter:
-    """Empty lines in one column, and lines of prose, wait to see whether another row follows."""
+    """Totals, prose and the empty lines of one column wait to see whether another row follows."""
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._repeat = outline.header if TEXT in kinds_of(outline.header) else None
         self._gaps = 0
+        self._totals: Record | None = None
         self._notes: list[Record] = []
         # For each sort of row that is skipped, the line of the first and their number.
         self._skipped: dict[str, tuple[int, int]] = {}
-        self.has_rows = bool(outline.header)
+        self.count = 0
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._gaps or self._notes)
+        return bool(self._gaps or self._notes or self._totals)
 
     def rows(self, records: list[Record]) -> Iterator[list[Record]]:
         """Batches of rows, each of the table's width."""
@@ -43,6 +45,12 @@ class RowFilter:
                 record = line, fitted
             if self._notes:
                 raise self._ragged(*self._notes[0])
+            if self._totals:
+                batch.append(self._totals)
+                self._totals = None
+            if width > 1 and self.count and _TOTALS.fullmatch(cells[0]):
+                self._totals = record
+                continue
             while self._gaps:
                 count = min(self._gaps, _GAPS_AT_ONCE)
                 batch += [(line, [""])] * count
@@ -51,7 +59,7 @@ class RowFilter:
                     yield batch
                     batch = []
             batch.append(record)
-            self.has_rows = True
+            self.count += 1
         if batch:
             yield batch
 
@@ -60,6 +68,8 @@ class RowFilter:
             Other(f"line {line}", what if count == 1 else f"{what}, and {count - 1:,} more")
             for what, (line, count) in self._skipped.items()
         ]
+        if self._totals:
+            found.append(Other(f"line {self._totals[0]}", "last row, of totals"))
         for line, cells in self._notes:
             found.append(Other(f"line {line}", f"text below the table: {shown(' '.join(cells))}"))
         return found
@@ -69,9 +79,10 @@ class RowFilter:
         while filled and not cells[filled - 1].strip():
             filled -= 1
         if not filled:
+            has_begun = bool(self.count or self._outline.header)
             if width == 1:
-                self._gaps += self.has_rows
-            elif len(cells) > 1 and self.has_rows:
+                self._gaps += has_begun
+            elif len(cells) > 1 and has_begun:
                 self._skip(line, "row of empty cells")
             return None
         if self._repeat and cells[:width] == self._repeat:

@@ -70,6 +70,8 @@ def read_header(blocks: Iterator[str]) -> tuple[Header, str]:
         for line in lines.split(block):
             used, number, text = used + len(line) + 1, number + 1, line.strip()
             if text and not banner:
+                if used > len(block) and "%%matrixmarket".startswith(text.lower()):
+                    break
                 if not (found := _BANNER.match(text)):
                     raise UnknownFormatError(
                         f"not Matrix Market: it starts with {lines.shown(text)}, not %%MatrixMarket"

@@ -85,7 +85,7 @@ def _sparse(file: Input, header: Header, blocks: Iterator[Entries]) -> Entry:
                 'mirroring could count twice; if all are there, write "general" in line 1'
             )
         indices.append(off[:, ::-1])
-        data.append(_mirrored(header, values[is_off]))
+        data.append(_mirrored(header, values[is_off]) + 0)  # the mirror of 0 is not -0
     count = data.size // header.dtype.itemsize
     by_axis = Transposed(indices.array(INT64, (count, 2)))
     return Entry(file.stem, header.shape, data.array(header.dtype, (count,)), COO, by_axis)

@@ -26,7 +26,10 @@ _NUMBER = re.compile(
     (?: \s? (?:(?P<percent>%)|{_MONEY}) )? (?(open)\))""",
     re.VERBOSE,
 )
-_TYPOGRAPHY = str.maketrans("\u2212\u2013\u2010\u2011\xa0\u202f\u2009", "----   ", "\u200b\u200e")
+# Minus signs and dashes, no-break and thin spaces, full-width marks; and the invisible ones.
+_TYPOGRAPHY = str.maketrans(
+    "\u2212\u2013\u2010\u2011\xa0\u202f\u2009\uff0d\uff0b\uff0e", "----   -+.", "\u200b\u200e"
+)
 
 
 def respelled(cell: str) -> str | None:
@@ -39,6 +42,8 @@ def respelled(cell: str) -> str | None:
         return word
     if text[0] in "'=":  # how a spreadsheet is told to keep a number as typed
         text = text.strip("'=\"")
+    if text.endswith("-"):  # as SAP exports it
+        text = "-" + text[:-1]
     if not (found := _NUMBER.fullmatch(text)):
         return None
     whole = found["whole"].replace(found["gap"] or ",", "")

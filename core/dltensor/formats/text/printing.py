@@ -7,8 +7,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from dltensor.arrays.base import STREAM, Array, Grid, Move, Scratch, Sink, Transfer, Wrapper
+from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.views import Cast
 from dltensor.files.output import DiskFile
@@ -40,21 +41,6 @@ def steps(count: int) -> Iterator[slice]:
 def matrix_shape(shape: Shape) -> Shape:
     """A vector is one column."""
     return (*shape, 1, 1)[:2]
-
-
-class _Column(Wrapper):
-    """A scalar or a vector as a matrix."""
-
-    def __init__(self, inner: Array) -> None:
-        super().__init__(inner, inner.dtype, matrix_shape(inner.shape))
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(sequential=self.inner.grid.sequential)
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        rank = len(self.inner.shape)
-        self.inner.read(box[:rank], out.reshape(out.shape[:rank]), scratch)
 
 
 class TextSink(Sink):
@@ -126,7 +112,7 @@ class TextWriter(base.Writer):
 
     def matrix(self) -> Array:
         values = cast(dense_array(self.entry), self.dtype)
-        return values if len(values.shape) == 2 else _Column(values)
+        return values if len(values.shape) == 2 else Reshaped(values, matrix_shape(values.shape))
 
     def read_back(self) -> Iterable[Entry]:
         if len(self.entry.shape) == 2:
