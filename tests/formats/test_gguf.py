@@ -160,6 +160,9 @@ def test_big_endian_blocks_in_either_writers_manner(scales):
 def test_big_endian_blocks_that_leave_doubt_are_only_listed(refused):
     build("a.gguf", [("q", (32,), Q8_0, b"\x24\x31" + bytes(32))], order=">")
     assert "either byte order" in refused("unsupported", "convert", "a.gguf", "b.gguf")
+    powers = b"".join(struct.pack(">e32x", 2.0**power) for power in (-12, -9, 5, 9))
+    build("a.gguf", [("q", (128,), Q8_0, powers)], order=">")
+    assert "either byte order" in refused("unsupported", "convert", "a.gguf", "b.gguf")
     build("a.gguf", [q8_0(order=">")[0], ("five", (32,), Q5_0, bytes(22))], order=">")
     assert '"five": q5_0' in refused("unsupported", "convert", "a.gguf", "b.gguf")
 
@@ -344,6 +347,7 @@ def deep(depth):
         ({"keys": [("general.alignment", U32, 0)]}, "damaged", "alignment is 0"),
         ({"keys": [("general.alignment", TEXT, "64")]}, "damaged", "not an integer"),
         ({"keys": [("split.count", U64, 2**40)]}, "damaged", "claims to be part 1 of"),
+        ({"tensors": [("x", (1 << 40, 2), 99, bytes(4))]}, "truncated", '"x": truncated'),
         ({"offsets": [4]}, "damaged", "not a multiple of 32"),
         ({"offsets": [1 << 63]}, "truncated", '"x": truncated'),
         ({"tensors": [q8_0()[0], ONES], "offsets": [0, 32]}, "damaged", "inside a tensor"),

@@ -70,8 +70,11 @@ def _are_swapped(arrays: Iterable[StoredArray]) -> bool | None:
         raw = array.source.read(array.offset + (array.size - items) // 2 * width, items * width)
         pairs = set(zip(raw[at::width], raw[at + 1 :: width], strict=True))
         sizes = [(a & 0x7F, b & 0x7F) for a, b in pairs if (a | b) & 0x7F]
+        columns = [sorted(column) for column in zip(*sizes, strict=True)]
+        if not all(column[len(column) // 2] for column in columns):
+            continue  # round numbers one way are subnormal ones the other way
         count += len(sizes)
-        for side, column in enumerate(map(sorted, zip(*sizes, strict=True))):
+        for side, column in enumerate(columns):
             spreads[side] += sum(abs(size - column[len(column) // 2]) for size in column)
     calm, noisy = sorted(spreads)
     if noisy < max(_NOISE * count, 3 * calm, calm + _ENOUGH):

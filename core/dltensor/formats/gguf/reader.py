@@ -112,9 +112,9 @@ def _alignment(header: Header, of_first: int | None) -> int:
 
 
 def _end(record: Record) -> int:
-    """A tensor of unknown type counts as empty."""
-    dtype = spec.DTYPE_OF.get(record.type_id)
-    return record.offset + (dtype.nbytes(math.prod(record.shape)) if dtype else 0)
+    """An unknown type is taken to need a bit for each value, so the file still bounds its shape."""
+    dtype, count = spec.DTYPE_OF.get(record.type_id), math.prod(record.shape)
+    return record.offset + (dtype.nbytes(count) if dtype else count // 8)
 
 
 def _entries(header: Header, alignment: int) -> Iterator[Entry]:
@@ -172,7 +172,7 @@ def _of_unknown_type(record: Record, room: int) -> Unreadable:
     """Its size is judged by the room before the next tensor, shared among its rows."""
     rows, row = math.prod(record.shape[:-1]), max((1, *record.shape[-1:]))
     name = f"ggml_type_{record.type_id}"
-    dtype = DType(name, "opaque", room // max(rows, 1) * 8, None, "uint8", row)
+    dtype = DType(name, "opaque", max(room // max(rows, 1), 1) * 8, None, "uint8", row)
     error = UnsupportedError(f"ggml's tensor type {record.type_id} is unknown to this version")
     items = (*record.shape[:-1], *(dim // row for dim in record.shape[-1:]))
     return Unreadable(dtype, items, error)
