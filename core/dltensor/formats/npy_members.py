@@ -6,23 +6,21 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
+from dltensor.arrays.base import Array, Move, Transfer
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.member_sink import MemberSink
 from dltensor.arrays.stored import StoredArray, Zeros
 from dltensor.files import zip_writer
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
-from dltensor.files.zip_writer import Piece, ZipWriter
+from dltensor.files.zip_writer import ZipWriter
 from dltensor.formats import npy_layout
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.options import Compression
-from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
-from dltensor.model.box import Box
 from dltensor.model.dtype import INT64, UINT8
 from dltensor.model.errors import DamagedError, UnknownFormatError
 from dltensor.model.info import Other, Shape, checked_shape
-from dltensor.model.lazy import NDArray
 
 END_NBYTES = 128  # at most, for the records that close a zip
 _NOTHING = Zeros(UINT8, (0,))
@@ -131,30 +129,8 @@ def write(
 ) -> None:
     """Each member comes with the name of its tensor."""
     archive = ZipWriter(file, compression.level if compression else None)
-    move(Transfer(name, member.array, _MemberSink(archive, member)) for name, member in members)
+    move(
+        Transfer(name, member.array, MemberSink(archive, member.file_name, member.preamble))
+        for name, member in members
+    )
     archive.close()
-
-
-class _MemberSink(Sink):
-    grid = STREAM
-    takes_turns = True
-
-    def __init__(self, archive: ZipWriter, member: Member) -> None:
-        self._archive, self._name, self._preamble = archive, member.file_name, member.preamble
-
-    def encode(self, box: Box, values: NDArray) -> Piece:
-        return self._archive.prepare(as_bytes(values).data)
-
-    def write(self, box: Box, encoded: Piece) -> None:
-        self._begin()
-        self._archive.append(encoded)
-
-    def finish(self) -> None:
-        self._begin()
-        self._archive.end()
-
-    def _begin(self) -> None:
-        if self._preamble:
-            self._archive.begin(self._name)
-            self._archive.append(self._archive.prepare(self._preamble))
-            self._preamble = b""

@@ -25,7 +25,7 @@ _SPARSE_WORDS = {stype.value: stype for stype in StorageType if stype != DENSE}
 
 
 def read(file: Input) -> Contents:
-    contents = Contents()
+    contents = file.contents
     members = npy_members.open_members(file, contents)
     sparse = _sparse_tensors(dict(members))
     for name, member in members:

@@ -19,8 +19,9 @@ from typing import NamedTuple, TypeAlias
 from dltensor.arrays.assembled import Assembled, Deferred, Stacked, exactly
 from dltensor.arrays.base import Array, Move, Scratch
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sparse import read_slots, sparse_entry
-from dltensor.arrays.stored import MemoryArray, StoredArray, Zeros
+from dltensor.arrays.stored import MemoryArray, Zeros
 from dltensor.arrays.views import Sliced
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
@@ -131,10 +132,10 @@ def _misfit(shape: Shape, parts: _Parts) -> DamagedError:
 
 def _flat(array: Array) -> Array:
     """One axis, in C order. Values in Fortran order are turned in memory."""
-    shape = (array.size,)
-    if not isinstance(array, StoredArray):
-        return Deferred(array, shape, lambda: MemoryArray(array.read_all().ravel(), array.dtype))
-    return StoredArray(array.source, array.offset, array.dtype, shape, big_endian=array.big_endian)
+    flat = Reshaped(array, (array.size,))
+    if not flat.is_awkward:
+        return flat
+    return Deferred(array, flat.shape, lambda: MemoryArray(array.read_all().ravel(), array.dtype))
 
 
 class _Layout(NamedTuple):

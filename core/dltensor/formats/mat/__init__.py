@@ -27,7 +27,7 @@ def read(file: Input) -> Contents:
 
             return v73.read(file)
     if order := v4.byte_order(file.head):
-        return v4.read(file.source, order)
+        return v4.read(file, order)
     if b"MATLAB".startswith(file.head[:6]):
         file.source.require(HEADER_NBYTES, "the header")
         raise DamagedError("damaged: the MATLAB header names no known version")

@@ -17,8 +17,8 @@ from dltensor.arrays.base import Array, Scratch, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import read_span, sparse_entry
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.source import Cursor, Source
-from dltensor.formats.base import Contents
+from dltensor.files.source import Cursor
+from dltensor.formats.base import Contents, Input
 from dltensor.formats.mat.variables import TEXT, column_major, of_class
 from dltensor.model import limits
 from dltensor.model.box import Box
@@ -45,8 +45,8 @@ def byte_order(head: bytes) -> str | None:
     return ">" if (">", int.from_bytes(head[:4], "big")) in _KINDS else None
 
 
-def read(source: Source, order: str) -> Contents:
-    contents, cursor = Contents(), Cursor(source)
+def read(file: Input, order: str) -> Contents:
+    source, contents, cursor = file.source, file.contents, Cursor(file.source)
     while (start := cursor.position) < source.size:
         kind, *dims, is_complex, length = cursor.unpack(f"{order}5I", "a variable's header")
         if (order, kind) not in _KINDS or is_complex > 1 or not 0 < length < 1 << 12:

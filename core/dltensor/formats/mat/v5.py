@@ -44,7 +44,7 @@ _QUICK_TO_VERIFY = 1 << 20
 
 
 def read(file: Input, order: str) -> Contents:
-    source, contents = file.source, Contents()
+    source, contents = file.source, file.contents
     if source.size == codes.HEADER_NBYTES:
         raise TruncatedError("truncated or empty: the file ends after its header, with no variable")
     (objects_at,) = struct.unpack_from(f"{order}Q", file.head, 116)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from dltensor.arrays.assembled import Stacked, exactly
+from dltensor.arrays.assembled import exactly
 from dltensor.arrays.base import Array, Move, Sink, Transfer
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.sparse import entry_of_points, is_canonical, load_points, stores_zeros
 from dltensor.arrays.views import Transposed
@@ -162,8 +163,8 @@ class Writer(base.Writer):
 
     def read_back(self) -> Iterable[Entry]:
         for entry in self.contents.entries.values():
-            while len(entry.shape) < 2:
-                entry = Entry.dense(entry.name, Stacked(entry.data))
+            if len(entry.shape) < 2:
+                entry = Entry.dense(entry.name, Reshaped(entry.data, _as_matrix(entry.shape)))
             yield entry
 
     def write(self, file: DiskFile, move: Move) -> None:
