@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
@@ -83,9 +82,12 @@ class Walk:
         while self._asides:
             self._visit(*self._asides.popleft(), _ASIDE, 0)
         contents = Contents(others=self._others, wrappers=self._wrappers)
-        contents.metadata = dict(_told_apart(self._values))
+        # The epoch and the loss come before the optimizer's settings.
+        contents.metadata = dict(sorted(_told_apart(self._values), key=lambda v: "." in v[0]))
         for name, entry in _told_apart(self._entries):
-            contents.add(replace(entry, name=name))
+            contents.add(
+                Entry(name, entry.shape, entry.data, entry.stype, entry.indices, entry.indptr)
+            )
             if id(entry) in self._quantized:
                 contents.metadata[f"{name}@quantized"] = "read as float32"
                 contents.origins[f"{name}@quantized"] = Origin(owner=name)
@@ -220,8 +222,9 @@ class Walk:
                     attributes[key] = tables[1].pop(key)
         else:
             self._charge(4 * len(own))
-            parts = [key for key, value in attributes.items() if _is_scripted(value)]
-            tables = [{key: attributes.pop(key, None) for key in dict.fromkeys((*own, *parts))}]
+            tables = [{key: attributes.pop(key, None) for key in dict.fromkeys(own)}]
+        scripted = [key for key, value in attributes.items() if _is_scripted(value)]
+        tables.append({key: attributes.pop(key) for key in scripted})
         yield from (_Child(key, value, _LAYER) for t in tables for key, value in t.items())
         yield from (_Child(key, value, _ASIDE) for key, value in attributes.items())
 
@@ -236,7 +239,9 @@ class Walk:
         if node.name in MAPPINGS:
             pass
         elif len(node.args) == 1:
-            yield _Child(None, node.args[0], _TENSORS)
+            yield _Child(
+                None, node.args[0], _ALL if node.name == "collections.Counter" else _TENSORS
+            )
         else:
             keys = itertools.chain(_ARGUMENT_NAMES.get(node.name, ()), map(str, itertools.count()))
             yield from (
@@ -278,7 +283,8 @@ def _is_empty(node: Any) -> bool:
 
 
 def _is_scripted(node: Any) -> bool:
-    return type(node) is Call and node.name.startswith("__torch__.")
+    """A TorchScript submodule, or the packed weights of a quantized layer."""
+    return type(node) is Call and node.name.startswith(("__torch__.", "torch.ScriptObject"))
 
 
 def _is_wrapper_subclass(tensor: Tensor) -> bool:

@@ -75,9 +75,8 @@ def fields(node: Any, most: int | None = None) -> dict[str, Any]:
 
 def counts(node: Any) -> tuple[int, ...] | None:
     """A shape or its strides, if the node can be one."""
-    match node:
-        case Call("torch.Size", (dims,)):
-            node = dims
+    if type(node) is Call and node.name == "torch.Size" and node.args:
+        node = node.args[0]
     if type(node) in (tuple, list) and len(node) <= 1024 and all(map(is_count, node)):
         return tuple(node)
     return None

@@ -27,7 +27,8 @@ _FIRST_READ, _LONGEST_READ = 1 << 12, 1 << 20
 _SHORT_BYTES = 1024
 _BYTES_PER_STEP = 32
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-_STOP = ord(".")
+_STOP, _LONG_BINPUT, _BINGET, _BININT1 = b".rhK"
+_uint32_at = struct.Struct("<I").unpack_from
 
 
 class Ledger:
@@ -103,14 +104,26 @@ class Unpickler:
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
         self._resolve = resolve
-        ledger, code = self.ledger, 0
+        ledger, most, memo, code = self.ledger, self.ledger.limit.most, self._memo, 0
         try:
-            while (code := self._byte()) != _STOP:
-                ledger.steps += 1
-                if ledger.steps > ledger.limit.most:
-                    ledger.limit.check(ledger.steps)
+            while (steps := ledger.steps + 1) <= most:
+                ledger.steps, held, at = steps, self._held, self._at
+                if at + 5 > len(held):
+                    code = self._byte()
+                # These three are half of a checkpoint's opcodes, so they are spared the calls.
+                elif (code := held[at]) == _LONG_BINPUT:
+                    memo[_uint32_at(held, at + 1)[0]], self._at = self._stack[-1], at + 5
+                    continue
+                elif code in (_BINGET, _BININT1):
+                    self._stack.append(memo[held[at + 1]] if code == _BINGET else held[at + 1])
+                    self._at = at + 2
+                    continue
+                else:
+                    self._at = at + 1
+                if code == _STOP:
+                    return self._stack.pop()
                 _OPCODES[code](self)
-            return self._stack.pop()
+            ledger.limit.check(steps)
         except DltError:
             raise
         except (LookupError, ValueError, TypeError):
@@ -122,11 +135,7 @@ class Unpickler:
             del self._stack, self._outer, self._memo
 
     def _byte(self) -> int:
-        at = self._at
-        if at >= len(self._held):
-            return self.take(1)[0]
-        self._at = at + 1
-        return self._held[at]
+        return self.take(1)[0]
 
     def _number(self, width: int, signed: bool = False) -> int:
         return int.from_bytes(self.take(width), "little", signed=signed)
@@ -264,7 +273,7 @@ _BY_CHARACTER: dict[str, Callable[[Unpickler], object]] = {
     "\x89": lambda u: u._push(False),  # NEWFALSE
     "I": Unpickler._text_integer,  # INT
     "L": Unpickler._text_integer,  # LONG
-    "K": lambda u: u._stack.append(u._byte()),  # BININT1
+    "K": lambda u: u._push(u._byte()),  # BININT1
     "M": lambda u: u._push(u._number(2)),  # BININT2
     "J": lambda u: u._push(u._number(4, signed=True)),  # BININT
     "\x8a": _counted(1, "integer", _integer),  # LONG1
@@ -303,7 +312,7 @@ _BY_CHARACTER: dict[str, Callable[[Unpickler], object]] = {
     "r": lambda u: u._put(u._number(4)),  # LONG_BINPUT
     "\x94": lambda u: u._put(len(u._memo)),  # MEMOIZE
     "g": lambda u: u._push(u._memo[int(u._line())]),  # GET
-    "h": lambda u: u._stack.append(u._memo[u._byte()]),  # BINGET
+    "h": lambda u: u._push(u._memo[u._byte()]),  # BINGET
     "j": lambda u: u._push(u._memo[u._number(4)]),  # LONG_BINGET
     "c": lambda u: u._push(u._named_global()),  # GLOBAL
     "\x93": lambda u: u._push(u._global(*u._last(2))),  # STACK_GLOBAL

@@ -43,7 +43,10 @@ class Plain:
             case str(text) | Global(text):
                 return self._text(text)
             case Long("text") if node.nbytes <= _MOST_TEXT_BYTES:
-                raw = node.storage.source.read(node.storage.start + node.start, node.nbytes)
+                source = node.storage.source
+                if source.sequential:  # getting back to the text means inflating what is before it
+                    self.cost += source.size >> 12
+                raw = source.read(node.storage.start + node.start, node.nbytes)
                 return self._text(raw.decode(errors="replace"))
             case list() | tuple():
                 return self._list(node)
