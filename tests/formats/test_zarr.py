@@ -155,6 +155,7 @@ def test_unreadable_entries_hide_nothing_and_block_a_conversion(refused):
     put("a.zarr/zarr.json", GROUP)
     put_array("a.zarr/implied/good", [2], [2], fill_value=7)
     put_array("a.zarr/words", [2], [2], "string")
+    put_array("a.zarr/none", [], [], "bool", attributes={"encoding-type": "null"})
     put_v2("a.zarr/objects", [2], [2], "|O", filters=[{"id": "pickle"}])
     put_v2("a.zarr/pickled", [2], [2], compressor={"id": "pickle"})
     put_v2("a.zarr/retyped", [2], [2], filters=[{"id": "delta", "dtype": "<i4", "astype": "|O"}])
@@ -167,7 +168,7 @@ def test_unreadable_entries_hide_nothing_and_block_a_conversion(refused):
     bad |= {"cut": "truncated", "lost": "damaged", "m": "damaged"}
     with dltensor.open("a.zarr") as file:
         assert set(file) == {"implied/good", *bad}
-        assert [name for name, _ in file.others] == ["objects", "words"]
+        assert [name for name, _ in file.others] == ["none", "objects", "words"]
     for name, kind in bad.items():
         assert f'"{name}"' in refused(kind, "convert", "a.zarr", "out.npz", "-i", name)
     dltensor.convert("a.zarr", "out.npz", exclude=list(bad))

@@ -8,6 +8,7 @@ ordinary stream, and depends on nothing but the input and zlib.
 
 from __future__ import annotations
 
+import functools
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from dltensor.model.lazy import NDArray
 
 _SEGMENT, _WINDOW, _SAMPLE = 1 << 18, 1 << 15, 1 << 12
+_BOTH_WAYS = (zlib.Z_HUFFMAN_ONLY, zlib.Z_DEFAULT_STRATEGY)
 _FINAL_BLOCK = b"\x03\x00"
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"  # no name and no time
 
@@ -38,8 +40,17 @@ def _blocks(planes: Iterable[NDArray], level: int) -> Iterator[bytes]:
         step = -(-len(plane) // -(-len(plane) // _SEGMENT))
         for start in range(0, len(plane), step):
             segment, history = plane[start : start + step], plane[max(start - _WINDOW, 0) : start]
-            yield _deflate(segment.data, *_method(segment, level), history.data)
+            if level and segment[0] == segment[-1] and (segment == segment[0]).all():
+                yield _constant(int(segment[0]), len(segment))
+            else:
+                yield _deflate(segment.data, *_method(segment, level), history.data)
     yield _FINAL_BLOCK
+
+
+@functools.lru_cache(maxsize=64)
+def _constant(byte: int, count: int) -> bytes:
+    """Such as the high bytes of small integers, which are the same in chunk after chunk."""
+    return _deflate(bytes([byte]) * count, 1, zlib.Z_RLE)
 
 
 def _method(segment: NDArray, level: int) -> tuple[int, int]:
@@ -58,9 +69,6 @@ def _method(segment: NDArray, level: int) -> tuple[int, int]:
     if not 0.97 * coded < min(len(_deflate(spread, 1, s)) for s in _BOTH_WAYS) < 1.03 * coded:
         return search
     return (0, zlib.Z_DEFAULT_STRATEGY) if coded >= _SAMPLE else (1, zlib.Z_HUFFMAN_ONLY)
-
-
-_BOTH_WAYS = (zlib.Z_HUFFMAN_ONLY, zlib.Z_DEFAULT_STRATEGY)
 
 
 def _deflate(

@@ -23,6 +23,8 @@ _FIELDS |= {"fill_value", "codecs", "attributes", "dimension_names", "storage_tr
 
 def array_of(node: Node) -> Array | str:
     """The values, or words for why they are not a numeric tensor."""
+    if node.attributes.get("encoding-type") == "null":
+        return "AnnData's placeholder for None"
     document = node.document
     shape = checked_shape(field(document, "shape", list))
     dtype = dtype_of(document.get("dtype" if node.version == 2 else "data_type"))

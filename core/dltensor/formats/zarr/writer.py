@@ -29,6 +29,7 @@ from dltensor.model.errors import located
 from dltensor.model.info import Change, Shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
+from dltensor.model.units import few
 
 # Large enough that an object store's delay for each request is small beside the transfer.
 _CHUNK_BYTES = 4 << 20
@@ -138,14 +139,14 @@ class Writer(base.StoreWriter):
         return self._nodes[path]
 
     def _place_metadata(self) -> None:
+        non_finite = []
         for key, value in self.contents.metadata.items():
             if key == OURS or not is_unicode(key + as_text(value)):
                 message = f'dropped metadata "{key}": a Zarr attribute cannot hold it'
                 self.changes.append(Change("dropped_metadata", message))
                 continue
             if (plain := _finite(value)) != value:
-                message = f'metadata "{key}" has NaN or infinity as text, since JSON lacks them'
-                self.changes.append(Change("compatibility", message))
+                non_finite.append(key)
             attributes, name = self._nodes[""], key
             owner = self.contents.origins.get(key, Origin()).owner
             if owner is not None and (own := self._attributes_of(owner)) is not None:
@@ -153,6 +154,9 @@ class Writer(base.StoreWriter):
                 if own_name not in own and own_name != OURS:
                     attributes, name = own, own_name
             attributes[name] = plain
+        if non_finite:
+            message = f"JSON has no NaN or infinity, so they are text in {few(non_finite)}"
+            self.changes.append(Change("compatibility", message))
 
     def _attributes_of(self, owner: str) -> dict[str, Any] | None:
         """None for a group that cannot be made. Its attributes then go on the root."""
