@@ -193,5 +193,5 @@ def _unlisted(folder: Folder, root: Node | None) -> Iterator[tuple[str, Found]]:
     else:
         raise UnsupportedError(
             "this server cannot list a group's arrays, and the store has no consolidated "
-            "metadata; give the URL of one array, or run zarr.consolidate_metadata on the store"
+            "metadata; give one array's URL, ending in /, or run zarr.consolidate_metadata"
         )
