@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from dltensor.model.info import Change
 from dltensor.model.units import counted
-from dltensor_cli.screen import Screen, stderr, stdout
+from dltensor_cli.screen import Screen, stderr
 
 # Losses and surprises go to stderr; the other kinds are what was asked for.
 _WARNINGS = ("overflow", "underflow", "dropped_entry", "dropped_metadata", "compatibility")
 _MOST_LINES_OF_A_KIND = 6
 
 
-def draw_changes(changes: Sequence[Change]) -> None:
+def draw_changes(screen: Screen, changes: Sequence[Change]) -> None:
     for line in _lines([change for change in changes if change.kind not in _WARNINGS]):
-        _indented(stdout(), line)
+        _indented(screen, line)
 
 
 def warn_of_losses(changes: Sequence[Change]) -> None:

@@ -28,6 +28,10 @@ class Columns:
     def width(self) -> int:
         return sum(self._widths.values()) + _GAP * (len(self._widths) - 1)
 
+    @property
+    def width_after_first(self) -> int:
+        return self.width - self._widths[0]
+
     def draw(self, screen: Screen) -> None:
         widths = dict(self._widths)
         if screen.width is not None and self.width > screen.width:

@@ -1,5 +1,6 @@
 """Exit codes, and the one form in which a failure is shown."""
 
+from dltensor.model import urls
 from dltensor.model.errors import DltError
 from dltensor_cli.json_output import emit
 from dltensor_cli.screen import stderr
@@ -8,10 +9,11 @@ FINDING, FAILED, INTERRUPTED = 1, 2, 130
 
 
 def report(error: DltError, as_json: bool, path: str | None = None) -> None:
-    stderr().line(("error: ", "bold red"), str(error))
+    message = urls.scrubbed(str(error))
+    stderr().line(("error: ", "bold red"), message)
     if as_json:
-        where = {} if path is None else {"path": path}
-        emit({**where, "error": {"kind": error.kind, "message": str(error)}})
+        where = {} if path is None else {"path": urls.shown(path)}
+        emit({**where, "error": {"kind": error.kind, "message": message}})
 
 
 def report_interruption(as_json: bool) -> None:

@@ -15,7 +15,19 @@ from dltensor.model.errors import DltError, IoError, LimitError, UsageError
 from dltensor_cli import failures
 from dltensor_cli.screen import stdout
 
-COMMANDS = ("inspect", "convert", "load", "alloc", "free", "bench", "devices", "formats")
+COMMANDS = (
+    "inspect",
+    "show",
+    "check",
+    "diff",
+    "convert",
+    "load",
+    "alloc",
+    "free",
+    "bench",
+    "devices",
+    "formats",
+)
 
 # Newer typer carries its own copy of click, so the class has no one name to import it by.
 _ParserError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == "ClickException")

@@ -31,6 +31,9 @@ def device_names() -> list[str]:
     return [*HOST_KINDS, *(f"{kind}:0" for kind in NUMBERED_KINDS)]
 
 
+Paths = Annotated[
+    list[str], typer.Argument(metavar="PATH...", help="Files, model folders, stores or URLs.")
+]
 Include = Annotated[
     list[str] | None,
     typer.Option("--include", "-i", metavar="GLOB", help="Only these tensors. Repeatable."),
@@ -91,6 +94,10 @@ OnDevice = Annotated[
         autocompletion=device_names,
         help="cpu (the default), cpu_pinned, cpu_shared, opencl:N or cuda:N.",
     ),
+]
+Slice = Annotated[
+    str | None,
+    typer.Option("--slice", metavar="SLICE", help="Take a part, as in numpy: '0:2,:,5' or '::-1'."),
 ]
 Dlpack = Annotated[bool, typer.Option("--dlpack", help="Show each tensor's DLPack descriptor.")]
 Unfold = Annotated[bool, typer.Option("--all", "-a", help="Unfold repeated layers.")]

@@ -29,4 +29,4 @@ def draw_placed(verb: str, placed: Placed, show_all: bool, with_descriptors: boo
     if (peak := peak_resident_nbytes()) is not None:
         memory.append(f"this process peaked at {size_text(peak)}")
     screen.line("  memory: ", "; ".join(memory))
-    draw_changes(placed.changes)
+    draw_changes(stdout(), placed.changes)

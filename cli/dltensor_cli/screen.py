@@ -49,7 +49,7 @@ class Screen:
 
             self.console = console.Console(file=stream)
         self.width = self.console.width if self.console else None
-        self._coloured = bool(
+        self.coloured = bool(
             self.console
             and self.console.color_system
             and not (self.console.no_color or self.console.legacy_windows)
@@ -60,6 +60,10 @@ class Screen:
 
     def warn(self, message: str) -> None:
         self.line(("warning: ", "yellow"), message)
+
+    def can_show(self, text: str) -> bool:
+        """Whether the stream's encoding has these characters."""
+        return b"?" not in text.encode(self.stream.encoding or "ascii", "replace")
 
     def fit(self, text: str, taken: int) -> str:
         """Shorten text that would overflow a terminal's line, of which `taken` cells are used."""
@@ -92,11 +96,14 @@ class Screen:
                 raise from_os_error(error, "write", self.stream.name) from error
 
     def _styled(self, span: Span) -> str:
-        if isinstance(span, str) or not self._coloured:
+        if isinstance(span, str) or not self.coloured:
             return text_of(span)
+        from rich.console import COLOR_SYSTEMS
         from rich.style import Style
 
-        return Style.parse(span[1] or "none").render(text_of(span))
+        assert self.console
+        system = COLOR_SYSTEMS[self.console.color_system or ""]
+        return Style.parse(span[1] or "none").render(text_of(span), color_system=system)
 
 
 _screen_for = functools.lru_cache(maxsize=2)(Screen)

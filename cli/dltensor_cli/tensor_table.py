@@ -10,30 +10,47 @@ from dltensor_cli.folding import Fold, fold
 from dltensor_cli.screen import Screen, Span
 
 Extras = Mapping[str, Callable[[TensorInfo], str]]
+Summaries = Mapping[str, Callable[[Sequence[TensorInfo]], str]]
+
+_RIGHT = ("size", "old size", "min", "max", "mean", "std", "zeros")
+# Given up in this order where summaries leave the names less room than this.
+_SPARE_COLUMNS, _NAME_ROOM = ("size", "shape", "dtype"), 18
 
 
 def draw_tensors(
-    screen: Screen, tensors: Sequence[TensorInfo], extras: Extras, unfolded: bool
+    screen: Screen,
+    tensors: Sequence[TensorInfo],
+    extras: Extras,
+    unfolded: bool,
+    summaries: Summaries | None = None,
+    by_size: bool = False,
 ) -> None:
-    """`extras` are further columns. Tensors fold only if they agree in every column."""
-    extras = {"storage": _storage, **extras}
+    """Tensors fold only if they agree in each of `extras`. `summaries` are of a whole row."""
+    extras, summaries = {"storage": _storage, **extras}, summaries or {}
     cells = [tuple(column(info) for column in extras.values()) for info in tensors]
     if unfolded:
         folds = [Fold(info.name, [at]) for at, info in enumerate(tensors)]
     else:
         pairs = zip(tensors, cells, strict=True)
         folds = fold((info.name, (info.dtype.name, info.shape, more)) for info, more in pairs)
+    if by_size:
+        folds.sort(key=lambda found: -sum(tensors[at].nbytes for at in found.members))
 
     rows: list[list[Span]] = []
     for label, members in folds:
-        info = tensors[members[0]]
-        size = size_text(sum(tensors[at].nbytes for at in members))
-        described = (info.dtype.name, "cyan"), shape_text(info.shape), (size, "green")
-        rows.append([label or '""', *described, *((text, "yellow") for text in cells[members[0]])])
-    headings = ("name", "dtype", "shape", "size", *extras)
-    table = Columns(headings, rows, right=("size",))
+        group = [tensors[at] for at in members]
+        size = size_text(sum(info.nbytes for info in group))
+        described = (group[0].dtype.name, "cyan"), shape_text(group[0].shape), (size, "green")
+        rows.append([label or '""', *described, *(column(group) for column in summaries.values())])
+        rows[-1] += ((text, "yellow") for text in cells[members[0]])
+    headings = ["name", "dtype", "shape", "size", *summaries, *extras]
+    table = Columns(headings, rows, _RIGHT)
     if screen.width is not None and table.width > screen.width:
-        table = Columns(headings, _under_shared_prefixes(rows), right=("size",))
+        for spare in _SPARE_COLUMNS if len(summaries) > 1 else ():
+            if Columns(headings, rows).width_after_first + _NAME_ROOM > screen.width:
+                for row in rows:
+                    row[headings.index(spare)] = ""
+        table = Columns(headings, _under_shared_prefixes(rows), _RIGHT)
     table.draw(screen)
 
 
@@ -41,7 +58,8 @@ def _storage(info: TensorInfo) -> str:
     if info.stored is None:
         return ""
     density = f" ({figure(100 * info.stored / info.size)}%)" if info.size else ""
-    return f"{info.stype}, {counted(info.stored, 'value')}{density}"
+    dense = size_text(info.dense_nbytes)
+    return f"{info.stype}, {counted(info.stored, 'value')}{density}; {dense} dense"
 
 
 def _under_shared_prefixes(rows: list[list[Span]]) -> list[Row]:

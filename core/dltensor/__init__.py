@@ -23,6 +23,8 @@ __all__ = [
     "DamagedError",
     "Device",
     "DeviceError",
+    "DiffReport",
+    "Difference",
     "DltError",
     "ExchangeError",
     "ExistsError",
@@ -46,6 +48,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "convert",
+    "diff",
     "from_dlpack",
     "load",
     "open",
@@ -79,6 +82,7 @@ if TYPE_CHECKING:
     from dltensor.model.info import Change, TensorInfo
     from dltensor.model.storage import StorageType
     from dltensor.ops.convert import ConvertReport, convert
+    from dltensor.ops.diff import Difference, DiffReport, diff
     from dltensor.ops.load import load
     from dltensor.ops.reading import LazyTensor, TensorFile, open
     from dltensor.ops.save import save
@@ -97,6 +101,7 @@ else:
         "model.info": ("Change", "TensorInfo"),
         "model.storage": ("StorageType",),
         "ops.convert": ("ConvertReport", "convert"),
+        "ops.diff": ("DiffReport", "Difference", "diff"),
         "ops.load": ("load",),
         "ops.reading": ("LazyTensor", "TensorFile", "open"),
         "ops.save": ("save",),

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
-from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from dltensor.model.errors import UsageError
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 State = TypeVar("State")
+Result = TypeVar("Result")
 
 # Past this, threads mostly wait for the file system's lock and for the interpreter's.
 _MOST_UNASKED = 8
@@ -79,6 +85,53 @@ class Crew(Generic[State]):
     def _fail(self, failure: BaseException) -> None:
         self._failures.append(failure)
         self._on_failure()
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """For work that waits on a network, and that nobody need wait for at exit."""
+    from concurrent.futures import Future
+
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as failure:
+            outcome.set_exception(failure)
+
+    threading.Thread(target=run, name="dlt-fetch", daemon=True).start()
+    return outcome
+
+
+def run_together(jobs: list[Callable[[], Result]], threads: int) -> list[Result]:
+    """The results, in the order of the jobs."""
+    results: dict[int, Result] = {}
+
+    def task(at: int) -> Callable[[None], object]:
+        return lambda _: results.setdefault(at, jobs[at]())
+
+    Crew(threads, lambda: None, lambda: None).run(map(task, range(len(jobs))))
+    return [results[at] for at in range(len(jobs))]
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C and its kin until a short step, which must not be left half done, is over."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    caught: list[int] = []
+    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    for number in handlers:
+        signal.signal(number, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in caught[:1]:
+            signal.raise_signal(number)
 
 
 def share_out(total: int, least: int, threads: int, work: Callable[[int, int], object]) -> None:

@@ -8,7 +8,7 @@ from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model.errors import UsageError
 from dltensor.model.units import size_text
 from dltensor.ops.alloc import Allocating
-from dltensor.ops.convert import Destination
+from dltensor.ops.destination import Destination
 from dltensor.ops.fills import WORDS
 from dltensor_cli import options
 from dltensor_cli.changes import warn_of_losses
@@ -64,7 +64,9 @@ def command(
     if output is None and (to_format or compress):
         raise UsageError("--to and --compress describe the output; give one with -o")
     target = (
-        None if output is None else Destination.parse(output, to_format, compress, force, False)
+        None
+        if output is None
+        else Destination.parse(output, to_format, compress=compress, force=force)
     )
     with byte_progress("filling") as progress:
         placed, saved = Allocating(

@@ -1,20 +1,23 @@
 """`dlt convert`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Unpack
 
 import typer
 
 from dltensor.formats.options import ReadKeywords
+from dltensor.formats.table import format_named
 from dltensor.model.errors import UsageError
-from dltensor.model.info import TensorInfo
+from dltensor.model.info import TensorInfo, shape_text
 from dltensor.model.units import counted, duration_text, rate_text, size_text
+from dltensor.model.urls import STREAM
 from dltensor.ops.convert import ConvertReport, convert
 from dltensor_cli import options
 from dltensor_cli.changes import draw_changes, warn_of_losses
 from dltensor_cli.json_output import emit
 from dltensor_cli.progress import byte_progress
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import stdout
+from dltensor_cli.screen import Span, stderr, stdout
 from dltensor_cli.tensor_table import draw_tensors
 
 # Below this, a rate says more about start-up than about the disk.
@@ -37,6 +40,13 @@ def command(
         list[str] | None,
         typer.Option("--rename", metavar="s/OLD/NEW/", help="Rename by regex. Repeatable."),
     ] = None,
+    index: options.Slice = None,
+    transpose: Annotated[
+        str | None, typer.Option("--transpose", metavar="AXES", help="Reorder axes, as in 1,0.")
+    ] = None,
+    reshape: Annotated[
+        str | None, typer.Option("--reshape", metavar="SHAPE", help="Reshape, as in 2x-1.")
+    ] = None,
     dtype: options.CastFloats = None,
     cast: options.Casts = None,
     overflow: options.Overflow = "error",
@@ -46,6 +56,10 @@ def command(
         str | None,
         typer.Option("--chunks", metavar="SHAPE", help="Chunks for Zarr and HDF5, as in 256x-1."),
     ] = None,
+    shard_size: Annotated[
+        str | None,
+        typer.Option("--shard-size", metavar="SIZE", help="Write shards and an index, as in 5GB."),
+    ] = None,
     meta: Annotated[
         list[str] | None,
         typer.Option("--meta", metavar="KEY=VALUE", help="Set metadata. Repeatable."),
@@ -54,16 +68,23 @@ def command(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", "-n", help="Show the plan, and write nothing.")
     ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read the output back before it takes its name.")
+    ] = False,
     force: options.Force = False,
     sync: Annotated[
         bool, typer.Option("--sync", help="Wait until the output is safely on disk.")
     ] = False,
     threads: options.Threads = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster; or: local."),
+    ] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
     **reading: Unpack[ReadKeywords],
 ) -> None:
-    """Change a file's format, dtypes, storage types or names. Nothing is lost in silence.
+    """Change a file's format, dtypes, storage types, names, shapes or shards.
 
     Example: dlt convert model.safetensors model.h5 --dtype bfloat16
     """
@@ -74,6 +95,8 @@ def command(
             )
             raise UsageError(f"expected IN and OUT, and got {counted(len(paths), 'path')}; {hint}")
         paths, output = paths[:1], paths[1]
+    if output == STREAM and (as_json or stdout().width is not None) and not dry_run:
+        _check_stdout(as_json, to_format)
     with byte_progress("converting") as progress:
         report = convert(
             paths,
@@ -81,7 +104,13 @@ def command(
             include=include or (),
             exclude=exclude or (),
             rename=rename or (),
+            slice=index,
+            transpose=transpose,
+            reshape=reshape,
             dtype=dtype,
+            shard_size=shard_size,
+            verify=verify,
+            scheduler=scheduler,
             cast=options.pairs(cast, "--cast", "GLOB=TYPE", split_last=True),
             overflow=overflow,
             stype=stype,
@@ -100,20 +129,34 @@ def command(
     if as_json:
         emit(report.to_json())
         return
+    screen = stderr() if output == STREAM and not dry_run else stdout()
     if dry_run:
         _draw_plan(report, compressed=compress is not None)
-    else:
+    elif output != STREAM:
         _draw_result(report)
-    draw_changes(report.changes)
+    draw_changes(screen, report.changes)
+
+
+def _check_stdout(as_json: bool, to_format: str | None) -> None:
+    if as_json:
+        raise UsageError("--json and the output cannot both go to standard output")
+    if to_format and not format_named(to_format).is_text:
+        raise UsageError(f"{to_format} is binary, and standard output is a terminal; pipe it")
+
+
+def _outputs(report: ConvertReport) -> tuple[Span, str]:
+    """A set of files goes by its index, which comes last."""
+    files = f" in {counted(len(report.outputs) - 1, 'file')}" if len(report.outputs) > 1 else ""
+    facts = f": {report.format}, {counted(len(report.tensors), 'tensor')}{files}"
+    return (report.outputs[-1], "bold"), facts
 
 
 def _draw_result(report: ConvertReport) -> None:
     pace = f" in {duration_text(report.elapsed_ns)}"
     if report.nbytes >= _RATE_FROM_BYTES:
         pace += f" ({rate_text(report.nbytes / report.elapsed_ns * 1e9)})"
-    facts = f": {report.format}, {counted(len(report.tensors), 'tensor')}"
-    size = f", {size_text(report.nbytes)}"
-    stdout().line(("wrote ", "green"), (report.outputs[0], "bold"), facts, size, pace)
+    size, verified = f", {size_text(report.nbytes)}", ", verified" if report.verified else ""
+    stdout().line(("wrote ", "green"), *_outputs(report), size, pace, verified)
 
 
 def _draw_plan(report: ConvertReport, compressed: bool) -> None:
@@ -121,12 +164,18 @@ def _draw_plan(report: ConvertReport, compressed: bool) -> None:
     before = {new.name: old for old, new in zip(report.sources, tensors, strict=True)}
 
     def was(new: TensorInfo) -> str:
-        old = before[new.name]
-        pairs = (old.name, new.name), (old.dtype, new.dtype), (old.stype, new.stype)
-        return ", ".join(str(earlier) for earlier, later in pairs if earlier != later)
+        pairs = zip(_traits(before[new.name]), _traits(new), strict=True)
+        return ", ".join(earlier for earlier, later in pairs if earlier != later)
 
-    draw_tensors(stdout(), tensors, {"was": was}, unfolded=False)
+    def earlier_size(group: Sequence[TensorInfo]) -> str:
+        nbytes = sum(before[info.name].nbytes for info in group)
+        return "" if nbytes == sum(info.nbytes for info in group) else size_text(nbytes)
+
+    draw_tensors(stdout(), tensors, {"was": was}, False, {"old size": earlier_size})
     size = f"about {size_text(report.nbytes)}{' before compression' if compressed else ''}"
-    facts = f": {report.format}, {counted(len(tensors), 'tensor')}, {size}"
     stdout().line()
-    stdout().line(("would write ", "yellow"), (report.outputs[0], "bold"), facts)
+    stdout().line(("would write ", "yellow"), *_outputs(report), f", {size}")
+
+
+def _traits(info: TensorInfo) -> list[str]:
+    return [info.name, info.dtype.name, shape_text(info.shape), info.stype]

@@ -3,42 +3,58 @@
 import json
 import os
 from collections import Counter
-from typing import Annotated, Unpack
+from typing import Annotated, Any, NamedTuple, Unpack
 
 import typer
 
 from dltensor.formats.options import ReadKeywords
-from dltensor.model.errors import DltError
+from dltensor.model.errors import DltError, UsageError
 from dltensor.model.info import TensorInfo
 from dltensor.model.units import counted, figure, size_text
-from dltensor.ops.inspect import NOT_HASHED, Inspection, inspect
+from dltensor.ops.inspect import NOT_HASHED, ORDERS, Inspection, inspect
 from dltensor_cli import failures, options
 from dltensor_cli.columns import Columns
 from dltensor_cli.json_output import emit
 from dltensor_cli.progress import byte_progress
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Screen, stdout
+from dltensor_cli.screen import Screen, stderr, stdout
 from dltensor_cli.tensor_table import draw_tensors
 
-_MOST_LISTED = 6
+_MOST_LISTED, _LONGEST_LIST = 6, 64
 _LABEL_WIDTH = 12
 _ROLES = {"arg:": "arg", "aux:": "aux"}
 
 
 @reads_files
 def command(
-    paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Files, shard indexes or model folders.")
-    ],
+    paths: options.Paths,
     include: options.Include = None,
     exclude: options.Exclude = None,
     show_all: Annotated[
         bool, typer.Option("--all", "-a", help="Unfold layers, and show all the metadata.")
     ] = False,
+    with_stats: Annotated[
+        bool, typer.Option("--stats", help="Read the values, and give their statistics.")
+    ] = False,
     with_hashes: Annotated[
         bool, typer.Option("--hash", help="Read the values, and give each tensor's SHA-256.")
     ] = False,
     with_descriptors: options.Dlpack = False,
+    order: Annotated[
+        str | None,
+        typer.Option(
+            "--sort",
+            metavar="KEY",
+            autocompletion=lambda: list(ORDERS),
+            help="Sort by size, largest first, or by name.",
+        ),
+    ] = None,
+    as_tree: Annotated[
+        bool, typer.Option("--tree", help="Show the names as a tree, with sizes rolled up.")
+    ] = False,
+    depth: Annotated[
+        int | None, typer.Option("--depth", metavar="N", min=1, help="Levels of the tree to show.")
+    ] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
     **reading: Unpack[ReadKeywords],
@@ -47,15 +63,19 @@ def command(
 
     Example: dlt inspect model.safetensors -i '*.mlp.*' --hash
     """
-    failed = False
+    as_tree, failed = as_tree or depth is not None, False
+    if as_tree and (with_stats or with_hashes) and not as_json:
+        raise UsageError("--tree shows sizes only; drop it to see --stats or --hash")
     for number, path in enumerate(paths):
         try:
-            with byte_progress("hashing") as progress:
+            with byte_progress("reading") as progress:
                 report = inspect(
                     path,
                     include=include or (),
                     exclude=exclude or (),
                     with_hashes=with_hashes,
+                    with_stats=with_stats,
+                    order=order,
                     with_descriptors=with_descriptors,
                     progress=progress,
                     **reading,
@@ -66,25 +86,49 @@ def command(
             failures.report(error, as_json, path)
             failed = True
             continue
+        for warning in report.warnings:
+            stderr().warn(warning)
         if as_json:
             emit(report.to_json())
         else:
             if number:
                 stdout().line()
-            _draw(stdout(), report, show_all)
+            _draw(stdout(), report, _View(show_all, order == "size", as_tree, depth))
     if failed:
         raise typer.Exit(failures.FAILED)
 
 
-def _draw(screen: Screen, report: Inspection, show_all: bool) -> None:
-    _draw_summary(screen, report, show_all)
+class _View(NamedTuple):
+    show_all: bool
+    by_size: bool
+    as_tree: bool
+    depth: int | None
+
+
+def _draw_tensors(screen: Screen, report: Inspection, view: _View) -> None:
     extras = {"note": lambda info: _note(report, info)}
     if (hashes := report.hashes) is not None:
         digits = 64 if screen.width is None or screen.width >= 140 else 12
         extras["sha256"] = lambda info: (hashes[info.name] or "")[:digits]
+    unfolded = view.show_all or hashes is not None
+    if view.as_tree:
+        from dltensor_cli.tree import draw_tree
+
+        draw_tree(screen, report.tensors, report.ties, view.depth, unfolded, view.by_size)
+    elif report.stats is not None:
+        from dltensor_cli.stats_table import draw_stats
+
+        draw_stats(screen, report.tensors, report.stats, extras, unfolded, view.by_size)
+    else:
+        draw_tensors(screen, report.tensors, extras, unfolded, by_size=view.by_size)
+
+
+def _draw(screen: Screen, report: Inspection, view: _View) -> None:
+    show_all = view.show_all
+    _draw_summary(screen, report, show_all)
     if report.tensors:
         screen.line()
-        draw_tensors(screen, report.tensors, extras, unfolded=show_all or hashes is not None)
+        _draw_tensors(screen, report, view)
     if report.descriptors:
         from dltensor_cli.descriptors import draw_descriptors
 
@@ -102,6 +146,8 @@ def _note(report: Inspection, info: TensorInfo) -> str:
     notes = [_ROLES.get(info.name[:4])]
     if info.name in report.ties:
         notes.append(f"tied to {report.ties[info.name]}")
+    if info.name in report.unreadable:
+        notes.append(f"unreadable: {report.unreadable[info.name]}")
     if report.hashes is not None and report.hashes[info.name] is None:
         notes.append(NOT_HASHED)
     return ", ".join(filter(None, notes))
@@ -155,13 +201,17 @@ def _listed(screen: Screen, items: list[str]) -> list[str]:
     return lines
 
 
+def _value_text(value: Any) -> str:
+    """A long list, such as a vocabulary, is only ever whole in `--json`."""
+    if isinstance(value, list) and len(value) > _LONGEST_LIST:
+        return f"{len(value):,} items: {_value_text(value[:_MOST_LISTED])[:-1]}, ...]"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _metadata_lines(screen: Screen, report: Inspection, show_all: bool) -> list[str]:
     items = list(report.metadata.items())
     shown = items if show_all or screen.width is None else items[:_MOST_LISTED]
-    lines = [
-        f"{key} = {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in shown
-    ]
+    lines = [f"{key} = {_value_text(value)}" for key, value in shown]
     if len(shown) < len(items):
         lines.append(f"and {len(items) - len(shown):,} more; --all shows them")
     return lines if show_all else [screen.fit(line, _LABEL_WIDTH) for line in lines]

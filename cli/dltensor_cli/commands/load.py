@@ -6,6 +6,7 @@ import typer
 
 from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.memory.system import peak_resident_nbytes
+from dltensor.model import urls
 from dltensor.model.shared_names import SCHEME
 from dltensor.ops.edits import Edits
 from dltensor.ops.load import Loading
@@ -59,7 +60,7 @@ def command(
     warn_of_losses(placed.changes)
     name = None if keep is None else keep.removeprefix(SCHEME)
     if as_json:
-        more = {"path": path, "verified": verify, "kept": name and SCHEME + name}
+        more = {"path": urls.shown(path), "verified": verify, "kept": name and SCHEME + name}
         emit(placed.to_json(with_descriptors) | more | {"peak_nbytes": peak_resident_nbytes()})
         return
     draw_placed("loaded", placed, show_all, with_descriptors)

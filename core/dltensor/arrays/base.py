@@ -83,6 +83,10 @@ class Array(ABC):
     def verify(self) -> None:  # noqa: B027
         """Called once every box has been read: the time to compare checksums."""
 
+    def announce(self) -> bool:
+        """Say that all of it is about to be read. True if its source will fetch ahead."""
+        return False
+
     def resident(self) -> NDArray | None:
         """A read-only view of all the values, where they are in memory that can be shared."""
         return None
@@ -150,6 +154,9 @@ class Wrapper(Array):
 
     def verify(self) -> None:
         self.inner.verify()
+
+    def announce(self) -> bool:
+        return self.inner.announce()
 
     @property
     def obstacle(self) -> DltError | None:

@@ -41,6 +41,11 @@ class Entry:
     def obstacle(self) -> DltError | None:
         return next(filter(None, (part.obstacle for part in self.parts.values())), None)
 
+    def check_readable(self) -> None:
+        if obstacle := self.obstacle:
+            obstacle.detail += "; -x leaves it out"
+            raise obstacle.locate(name=self.name)
+
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.data, self.indices, self.indptr) if part)

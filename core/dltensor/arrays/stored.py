@@ -63,6 +63,9 @@ class StoredArray(Array):
     def checksum(self) -> str | None:
         return self.source.checksum
 
+    def announce(self) -> bool:
+        return self.source.announce(self.offset, self.stored_nbytes)
+
     def verify(self) -> None:
         self.source.verify()
 

@@ -12,6 +12,7 @@ from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
 from dltensor.kernels.cast import Caster, Tally
 from dltensor.kernels.copy import copy_array
 from dltensor.model.box import Box, box_shape
+from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
 
 _STEP_BYTES = 1 << 20
@@ -99,15 +100,13 @@ class Sliced(Wrapper):
     def __init__(self, inner: Array, index: Any) -> None:
         self._ranges: list[range] = []
         self._kept: list[int] = []  # the inner axes that were sliced rather than indexed
-        for axis, item in enumerate(_one_per_axis(index, len(inner.shape))):
+        for axis, item in enumerate(one_per_axis(index, inner.shape)):
             dim = inner.shape[axis]
             if isinstance(item, slice):
                 self._kept.append(axis)
                 self._ranges.append(range(dim)[item])
-            elif -dim <= item < dim:
-                self._ranges.append(range(item % dim, item % dim + 1))
             else:
-                raise IndexError(f"index {item} is out of range for axis {axis} of size {dim}")
+                self._ranges.append(range(item % dim, item % dim + 1))
         super().__init__(inner, inner.dtype, tuple(len(self._ranges[a]) for a in self._kept))
 
     @property
@@ -116,6 +115,13 @@ class Sliced(Wrapper):
         order = tuple(kept.index(axis) for axis in grid.axes(len(self._ranges)) if axis in kept)
         chunk = grid.chunk and tuple(-(-grid.chunk[a] // abs(self._ranges[a].step)) for a in kept)
         return Grid(order, chunk, grid.sequential)
+
+    @property
+    def identity(self) -> Hashable | None:
+        return self.inner.identity and (self.inner.identity, *self._ranges, *self._kept)
+
+    def announce(self) -> bool:
+        return self.size == self.inner.size and self.inner.announce()
 
     def verify(self) -> None:
         """A checksum covers the whole, and reading the rest for it would defeat slicing."""
@@ -144,7 +150,18 @@ class Sliced(Wrapper):
                 self._read_ranges(part, out[(slice(None),) * axis + (half,)], scratch)
 
 
-def _one_per_axis(index: Any, rank: int) -> list[int | slice]:
+def one_per_axis(index: Any, shape: Shape) -> list[int | slice]:
+    """Raises what numpy would."""
+    items = _spread(index, len(shape))
+    for axis, (item, dim) in enumerate(zip(items, shape, strict=True)):
+        if isinstance(item, slice):
+            item.indices(dim)
+        elif not -dim <= item < dim:
+            raise IndexError(f"index {item} is out of range for axis {axis} of size {dim}")
+    return items
+
+
+def _spread(index: Any, rank: int) -> list[int | slice]:
     items = list(index) if isinstance(index, tuple) else [index]
     gaps = [at for at, item in enumerate(items) if item is Ellipsis]
     if len(gaps) > 1:

@@ -113,7 +113,7 @@ class LoadSuite:
 
     def _load(self, backend: Backend) -> Iterator[Result | Skipped]:
         edits, threads = Edits(include=self._names), self._settings.threads[-1]
-        job = Loading(self._path, backend.device, edits, threads=threads)
+        job = Loading(self._path, backend.device, edits, ReadOptions(), threads)
         nbytes = job._replace(verify=True).run().nbytes
         held: list[Placed] = []  # so that freeing is not timed
         operation = Operation(

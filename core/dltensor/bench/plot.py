@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import math
-import os
 from typing import Any
 
 from dltensor.bench.labels import grouped
 from dltensor.bench.records import Report, Result
-from dltensor.files.output import check_target, whole_file
-from dltensor.model.errors import UsageError
-from dltensor.model.lazy import require
 from dltensor.model.units import figure, size_text
+from dltensor.ops.plotting import new_sheet, save_sheet
 
-_KINDS = ("png", "svg")
 _PANEL_INCHES = (5.6, 3.8)
 _MARKERS = "osD^v"
-
-
-def check_plot_path(path: str) -> None:
-    if _kind(path) not in _KINDS:
-        raise UsageError("a plot's name must end in .png or .svg", path)
-    check_target(path, True, 0)
-    require("matplotlib", "--plot")
-
-
-def _kind(path: str) -> str:
-    return os.path.splitext(path)[1].lower().lstrip(".")
 
 
 def write_plot(report: Report, path: str) -> None:
@@ -38,18 +22,13 @@ def write_plot(report: Report, path: str) -> None:
     columns = max(1, min(3, math.ceil(math.sqrt(len(panels)))))
     rows = max(1, math.ceil(len(panels) / columns))
     inches = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows + 0.4)
-    sheet = require("matplotlib.figure", "--plot", "matplotlib").Figure(
-        inches, layout="constrained"
-    )
-    sheet.suptitle(f"{report.machine['cpu']}, {report.machine['cores']} cores: medians and ranges")
+    machine = f"{report.machine['cpu']}, {report.machine['cores']} cores"
+    sheet = new_sheet(inches, f"{machine}: medians and ranges")
     for number, (title, series) in enumerate(panels.items()):
         axes = sheet.add_subplot(rows, columns, number + 1, title=title)
         axes.set_axisbelow(True)
         (_lines if any(len(results) > 1 for results in series.values()) else _bars)(axes, series)
-    picture = io.BytesIO()
-    sheet.savefig(picture, format=_kind(path), dpi=110)
-    with whole_file(path, force=True, sync=False) as file:
-        file.write_at(0, picture.getvalue())
+    save_sheet(sheet, path)
 
 
 def _rates(results: list[Result]) -> tuple[list[float], list[list[float]]]:

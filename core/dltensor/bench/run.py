@@ -10,13 +10,14 @@ from dltensor.bench import alloc, cast, copy
 from dltensor.bench.compare import compare, read_baseline
 from dltensor.bench.load import LoadSuite, bottleneck
 from dltensor.bench.machine import describe_machine, last_level_cache_nbytes
-from dltensor.bench.plot import check_plot_path, write_plot
+from dltensor.bench.plot import write_plot
 from dltensor.bench.records import Report, Result, Saving, Settings, Skipped, Step
 from dltensor.bench.timing import NOISY_SPREAD, Timer
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for, list_devices
 from dltensor.model.errors import DeviceError, UsageError
 from dltensor.model.units import parse_size, size_text
+from dltensor.ops.plotting import check_plot_path
 from dltensor.threads import core_count, thread_count
 
 KINDS = ("alloc", "copy", "cast", "load")

@@ -1,18 +1,15 @@
-"""Files that we write: output that appears whole or not at all, and nameless temporary files."""
+"""Files that we write by position, and nameless temporary ones."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shutil
-import stat
 import tempfile
 from collections.abc import Iterator
 
 from dltensor.files import syscalls
 from dltensor.files.source import Extent, Source
-from dltensor.model.errors import ExistsError, IoError, from_os_error
-from dltensor.model.units import size_text
+from dltensor.model.errors import ExistsError, from_os_error
 
 _STEP = 1 << 20
 
@@ -54,63 +51,8 @@ class DiskFile(Source):
         out[count:] = bytes(len(out) - count)
 
 
-def check_target(path: str, force: bool, nbytes: int) -> None:
-    """Refuse, without touching anything, what writing `nbytes` to `path` would fail on."""
-    folder = os.path.dirname(path) or "."
-    if os.path.isdir(path) or not os.path.basename(path):
-        raise IoError("cannot write: this is a folder; name the output file", path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise IoError("cannot write: this is a device or pipe, not a regular file", path)
-    if os.path.lexists(path) and not force:
-        raise _exists(path)
-    if not os.path.isdir(folder):
-        raise IoError(f"cannot write: there is no folder {folder}", path)
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise IoError(f"cannot write: no permission in {folder}, or it is read-only", path)
-    usage = shutil.disk_usage(folder)
-    if usage.total and nbytes > usage.free:  # some network disks report no size at all
-        raise IoError(
-            f"no space: the output needs {size_text(nbytes)} "
-            f"and the disk has {size_text(usage.free)} free",
-            path,
-        )
-
-
-def _exists(path: str) -> ExistsError:
+def already_exists(path: str) -> ExistsError:
     return ExistsError("already exists; pass --force to replace it", path)
-
-
-@contextlib.contextmanager
-def whole_file(path: str, force: bool, sync: bool) -> Iterator[DiskFile]:
-    """Write under a hidden name beside `path`, and rename only if the block ends well.
-
-    A file that is replaced keeps its permissions, and is given up only once the new data is on
-    disk. A symlink is replaced, not followed: its target may be a blob in a download cache.
-    """
-    folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.part")
-    try:
-        fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL | syscalls.OPEN_FLAGS, 0o666)
-        try:
-            if os.path.isfile(path):
-                with contextlib.suppress(OSError):  # not every file system has permissions
-                    os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
-            yield DiskFile(fd, path)
-            sync = sync or os.path.lexists(path)
-            if sync:
-                os.fsync(fd)
-        finally:
-            os.close(fd)
-        (os.replace if force else syscalls.rename_unless_taken)(draft, path)
-        if sync:
-            syscalls.sync_folder(folder or ".")
-    except FileExistsError:
-        raise _exists(path) from None
-    except OSError as error:
-        raise from_os_error(error, "write", path) from error
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,9 @@ class Place(ABC):
     def names(self, folder: str) -> list[str]:
         """The files and folders directly inside, sorted."""
 
+    def absent(self, paths: list[str]) -> list[str]:
+        return [path for path in paths if not self.exists(path)]
+
     def join(self, folder: str, *steps: str) -> str:
         return "/".join([folder.removesuffix("/"), *steps] if folder else steps)
 

@@ -51,7 +51,12 @@ class Source(ABC):
                 f"truncated: {what} ends at byte {end:,} but the file has {self.size:,} "
                 f"({end - self.size:,} missing); the download or copy may be incomplete",
                 self.name,
+                needed=end,
             )
+
+    def announce(self, offset: int, nbytes: int) -> bool:
+        """Say that a range is about to be read. True if it will be fetched ahead."""
+        return False
 
     def verify(self) -> None:  # noqa: B027
         """Check the checksum, if there is one. Nearly free once everything has been read."""

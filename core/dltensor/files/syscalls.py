@@ -10,13 +10,15 @@ import errno
 import os
 import sys
 import threading
+import time
+from collections.abc import Iterator
 
 # Tests empty this set to run what macOS and Windows run.
 SUPPORTED = {
     call
     for call in ("preadv", "pwrite", "copy_file_range", "posix_fadvise", "link")
     if hasattr(os, call)
-}
+} | ({"flock", "exchange"} if os.name == "posix" else set())
 OPEN_FLAGS = getattr(os, "O_BINARY", 0)
 
 # Some systems refuse a single transfer of 2 GiB.
@@ -100,6 +102,44 @@ def rename_unless_taken(source: str, target: str) -> None:
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
     os.rename(source, target)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two names in one step. False where the system or the file system cannot."""
+    if "exchange" not in SUPPORTED:
+        return False
+    import ctypes
+
+    library, here, swap = ctypes.CDLL(None), -100, 2
+    paths = os.fsencode(first), os.fsencode(second)
+    if hasattr(library, "renamex_np"):
+        return not library.renamex_np(*paths, swap)
+    return hasattr(library, "renameat2") and not library.renameat2(
+        here, paths[0], here, paths[1], swap
+    )
+
+
+@contextlib.contextmanager
+def locked(folder: str, patience_s: float = 0) -> Iterator[bool]:
+    """Hold a folder's advisory lock, which ends with the process. Gives whether it was got."""
+    with contextlib.ExitStack() as stack:
+        is_held, deadline = False, time.monotonic() + patience_s
+        with contextlib.suppress(OSError):  # not every file system has locks
+            while "flock" in SUPPORTED and not is_held:
+                import fcntl
+
+                fd = os.open(folder, os.O_RDONLY)
+                try:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:
+                    os.close(fd)
+                    if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:
+                        raise
+                    time.sleep(0.01)
+                else:
+                    is_held = True
+                    stack.callback(os.close, fd)
+        yield is_held
 
 
 def sync_folder(path: str) -> None:

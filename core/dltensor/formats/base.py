@@ -23,7 +23,7 @@ from dltensor.files.places import DISKS, Folder, Place
 from dltensor.files.source import Source
 from dltensor.formats.options import ReadOptions, WriteOptions
 from dltensor.model import limits
-from dltensor.model.errors import DamagedError, LimitError, located
+from dltensor.model.errors import DamagedError, DltError, LimitError, located
 from dltensor.model.info import Change, Metadata, Other
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class Input:
         self.source: Source = resources.enter_context(place.open(path))
         self.head = self.source.read(0, min(HEAD_BYTES, self.source.size))
         self.neighbours: list[Input] = []
+        # For the reader to fill, so that what it had found is still there if it fails part-way.
+        self.contents = Contents()
 
     @property
     def stem(self) -> str:
@@ -94,6 +96,15 @@ class Contents:
     foreign_globals: list[str] = field(default_factory=list)
     # Beginnings of names, such as `state_dict.`, that stand for a container and not for a layer.
     wrappers: list[str] = field(default_factory=list)
+    # Doubts about what the file means, which nothing in it can settle.
+    warnings: list[str] = field(default_factory=list)
+    # What was wrong with a file that was read as far as it could be. Only `check` does that.
+    faults: list[DltError] = field(default_factory=list)
+
+    def caveats(self) -> Iterator[Change]:
+        """What anything made from these tensors should report."""
+        yield from (Change("compatibility", warning) for warning in self.warnings)
+        yield from (other.dropped() for other in self.others)
 
     def add(self, entry: Entry) -> None:
         """Of two tensors with one name the later counts, as in the formats' own libraries."""

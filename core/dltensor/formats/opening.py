@@ -1,54 +1,71 @@
-"""Opens a path as one set of tensors, whether it is a file, a shard index or a model folder.
-
-An index is `{"metadata": {...}, "weight_map": {tensor: file}}`, as Hugging Face writes it.
-"""
+"""Opens a path or URL as one set of tensors: a file, a shard index, a model folder or a store."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from typing import TypeAlias
 
-from dltensor.files.places import DISKS, Folder
-from dltensor.formats.base import Contents, Input, check_nesting, parse_json
+from dltensor.files.places import DISKS, Folder, Place
+from dltensor.files.reaching import place_of
+from dltensor.formats import index
+from dltensor.formats.base import Contents, Input
 from dltensor.formats.detect import detect
 from dltensor.formats.options import ReadOptions
-from dltensor.formats.table import FORMATS, Format, format_by_suffix, format_named
-from dltensor.model import limits, shared_names
+from dltensor.formats.table import FORMATS, format_by_suffix, format_named
+from dltensor.model import shared_names
 from dltensor.model.errors import (
     DamagedError,
+    DltError,
+    MissingPartError,
     NotFoundError,
     UnknownFormatError,
+    UnsupportedError,
     UsageError,
-    from_os_error,
     located,
 )
 from dltensor.model.units import few
 
-# In a folder with several sets of weights, these are the ones that transformers would load.
-_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
-_NUMBERED_SHARD = r"(.*)-(\d{5})-of-(\d{5})(\.\w+)"
+# In a folder with several sets of weights, the first of these is what its library would load.
+_USUAL_NAMES = [
+    name + ending
+    for name in (
+        "model.safetensors",
+        "diffusion_pytorch_model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.bin",
+        "flax_model.msgpack",
+        "tf_model.h5",
+    )
+    for ending in ("", index.SUFFIX)
+] + [index.OF_A_FOLDER]
+# What lies beside weights under a suffix that could be theirs.
+_NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.pth?|.*\.txt"
 # Sums over the shards, which no longer hold once tensors are cast or left out.
 _INDEX_BOOKKEEPING = ("total_size", "total_parameters")
 
+ReadFile: TypeAlias = Callable[[Input], Contents]
 
-def open_contents(path: str, options: ReadOptions, resources: ExitStack) -> Contents:
+
+def read_file(file: Input) -> Contents:
+    name = file.options.format_name
+    return detect(file, None if name is None else format_named(name)).read(file)
+
+
+def open_contents(
+    path: str, options: ReadOptions, resources: ExitStack, read: ReadFile = read_file
+) -> Contents:
     """Read the headers. The entries stay readable until `resources` is closed."""
+    if options.format_name is not None:
+        format_named(options.format_name)
     if path.startswith(shared_names.SCHEME):
         return _open_kept(path, resources)
-    forced = None if options.format_name is None else format_named(options.format_name)
-    if os.path.isdir(path):
-        for row in FORMATS.values():
-            if any(map(Folder(DISKS, path).has, row.store_marks)):
-                with located(path):
-                    return row.read_store(Folder(DISKS, path))
-        paths = _weights_in(path)
-        if len(paths) > 1:
-            return _join_shards(path, paths, forced, resources, options)
-        path = paths[0]
+    place, path = place_of(path, resources)
     with located(path):
-        file = Input(path, resources, options)
-        return _read_index(file, forced) if _is_index(file) else detect(file, forced).read(file)
+        return _Opener(place, options, resources, read).anything(path)
 
 
 def _open_kept(url: str, resources: ExitStack) -> Contents:
@@ -61,89 +78,119 @@ def _open_kept(url: str, resources: ExitStack) -> Contents:
         return shm.read(segment)
 
 
-def _weights_in(folder: str) -> list[str]:
+class _Opener:
+    def __init__(
+        self, place: Place, options: ReadOptions, resources: ExitStack, read: ReadFile
+    ) -> None:
+        self._place, self._options, self._resources, self._read = place, options, resources, read
+
+    def anything(self, path: str) -> Contents:
+        if self._place.is_folder(path):
+            return self._folder(Folder(self._place, path))
+        try:
+            file = self._input(path)
+        except NotFoundError:
+            # Shards are written under the name of the one file that they would have been.
+            if not self._place.exists(path + index.SUFFIX):
+                raise
+            file = self._input(path + index.SUFFIX)
+        with located(file.path):
+            return self._indexed(file) if index.is_index(file) else self._read(file)
+
+    def _input(self, path: str, options: ReadOptions | None = None) -> Input:
+        return Input(path, self._resources, options or self._options, self._place)
+
+    def _folder(self, folder: Folder) -> Contents:
+        for row in FORMATS.values():
+            if any(map(folder.has, row.store_marks)):
+                return row.read_store(folder)
+        names = _weights_in(folder)
+        if len(names) == 1:
+            return self.anything(folder.path_of(names[0]))
+        return self._joined(folder, names, index.Index({}, {}))
+
+    def _indexed(self, file: Input) -> Contents:
+        listed = index.read_index(file)
+        names = list(dict.fromkeys(listed.homes.values()))
+        contents = self._joined(file.folder, names if listed.format else sorted(names), listed)
+        contents.metadata |= {
+            key: value for key, value in listed.metadata.items() if key not in _INDEX_BOOKKEEPING
+        }
+        return contents
+
+    def _joined(self, folder: Folder, names: list[str], listed: index.Index) -> Contents:
+        absent = set(self._place.absent(list(map(folder.path_of, names))))
+        if missing := [name for name in names if folder.path_of(name) in absent]:
+            raise MissingPartError(f"{len(missing)} of {len(names)} shards missing: {few(missing)}")
+        joined, unseen = Contents("safetensors"), dict(listed.homes)
+        owners = {home: name for name, home in listed.homes.items()} if listed.format else {}
+        read_paths: set[str] = set()
+        for home in names:
+            if (path := folder.path_of(home)) in read_paths:
+                continue  # the parts of a split GGUF open one another
+            options = self._options
+            if listed.format:
+                options = ReadOptions(listed.format, raw=(listed.raw or {}).get(home))
+            with located(path):
+                shard = self._read(self._input(path, options))
+            read_paths.update(shard.files)
+            for name, entry in shard.entries.items():
+                name = owners[home] if owners and len(shard.entries) == 1 else name
+                if unseen.get(name) == home:
+                    del unseen[name]
+                elif name in listed.homes:
+                    continue  # a spare copy; the index says which one counts
+                joined.add(entry if name == entry.name else replace(entry, name=name))
+            _take_the_rest(joined, shard)
+        for name, home in unseen.items():
+            error = DamagedError(f"missing from {home}, where the index puts it", name=name)
+            if not joined.faults:
+                raise error
+            joined.faults.append(error)
+        return joined
+
+
+def _take_the_rest(joined: Contents, shard: Contents) -> None:
+    joined.format = shard.format
+    joined.files += shard.files
+    joined.file_nbytes += shard.file_nbytes
+    joined.metadata = shard.metadata | joined.metadata
+    joined.origins = shard.origins | joined.origins
+    joined.others += shard.others
+    joined.warnings += shard.warnings
+    joined.faults += shard.faults
+    joined.foreign_globals = sorted({*joined.foreign_globals, *shard.foreign_globals})
+    joined.wrappers = sorted({*joined.wrappers, *shard.wrappers})
+
+
+def _weights_in(folder: Folder) -> list[str]:
+    """One file or index, or else all the files of one set."""
     try:
-        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except OSError as error:
-        raise from_os_error(error, "read", folder) from error
-    indexes = [name for name in names if name.endswith(".index.json")]
+        names = [name for name in folder.names() if not name.startswith(".")]
+    except UnsupportedError:  # a web server does not list its folders
+        names = next(([name] for name in _USUAL_NAMES if folder.has(name)), [])
+    indexes = [name for name in names if name.endswith(index.SUFFIX)]
+    files = [name for name in names if format_by_suffix(name)]
     found = (
         [name for name in _USUAL_NAMES if name in names][:1]
         or [name for name in indexes if "safetensors" in name]
         or indexes
-        or [name for name in names if format_by_suffix(name)]
+        or [name for name in files if not re.fullmatch(_NOT_WEIGHTS, name)]
     )
     if not found:
-        raise UnknownFormatError(
-            "this is a folder with no shard index or tensor file in it", folder
-        )
-    matches = [re.fullmatch(_NUMBERED_SHARD, name) for name in found]
+        raise _nothing_in(folder)
+    matches = [re.fullmatch(index.NUMBERED_SHARD, name) for name in found]
     if all(matches) and len(sets := {match.group(1, 3, 4) for match in matches if match}) == 1:
         stem, count, suffix = sets.pop()
         first = 0 if found[0].startswith(f"{stem}-00000-") else 1
         numbers = range(first, max(first + int(count), len(found)))
-        found = [f"{stem}-{number:05}-of-{count}{suffix}" for number in numbers]
-    elif len(found) > 1:
-        raise UsageError(
-            f"this is a folder with several tensor files; name one: {few(found)}", folder
-        )
-    return [os.path.join(folder, name) for name in found]
+        return [index.shard_name(stem, number, int(count), suffix) for number in numbers]
+    if len(found) > 1 and {os.path.splitext(name)[1] for name in found} != {".npy"}:
+        raise UsageError(f"this is a folder with several tensor files; name one: {few(found)}")
+    return found
 
 
-def _is_index(file: Input) -> bool:
-    looks_like_json = re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', file.head) and b"\0" not in file.head
-    named_so = file.path.lower().endswith(".json")
-    return bool(looks_like_json) and (named_so or b'"weight_map"' in file.head)
-
-
-def _read_index(file: Input, forced: Format | None) -> Contents:
-    limits.HEADER_BYTES.check(file.source.size)
-    index = parse_json(file.source.read(0, file.source.size), "the shard index")
-    homes = index.get("weight_map")
-    if homes is None:
-        raise UnknownFormatError("JSON, but not a shard index: it has no weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
-        raise DamagedError("damaged: weight_map must map tensor names to file names")
-    paths = {home: file.folder.path_of(home) for home in sorted(set(homes.values()))}
-    wanted = {name: paths[home] for name, home in homes.items()}
-    contents = _join_shards(
-        file.path, list(paths.values()), forced, file.resources, file.options, wanted
-    )
-    if isinstance(metadata := index.get("metadata"), dict):
-        check_nesting(metadata)
-        contents.metadata |= {k: v for k, v in metadata.items() if k not in _INDEX_BOOKKEEPING}
-    return contents
-
-
-def _join_shards(
-    owner: str,
-    paths: list[str],
-    forced: Format | None,
-    resources: ExitStack,
-    options: ReadOptions,
-    homes: dict[str, str] | None = None,
-) -> Contents:
-    """`homes` gives the shard of each tensor, where an index says so."""
-    if missing := [os.path.basename(path) for path in paths if not os.path.exists(path)]:
-        raise NotFoundError(f"{len(missing)} of {len(paths)} shards missing: {few(missing)}", owner)
-    joined = Contents("safetensors", files=paths)
-    unseen = dict(homes or {})
-    for path in paths:
-        with located(path):
-            file = Input(path, resources, options)
-            shard = detect(file, forced).read(file)
-        for name, entry in shard.entries.items():
-            if unseen.get(name) == path:
-                del unseen[name]
-            elif homes and name in homes:
-                continue  # a spare copy; the index says which one counts
-            joined.add(entry)
-        joined.format = shard.format
-        joined.file_nbytes += shard.file_nbytes
-        joined.metadata = shard.metadata | joined.metadata
-        joined.origins = shard.origins | joined.origins
-        joined.others += shard.others
-    for name, path in unseen.items():
-        shard_name = os.path.basename(path)
-        raise DamagedError(f"missing from {shard_name}, where the index puts it", owner, name)
-    return joined
+def _nothing_in(folder: Folder) -> DltError:
+    if folder.place is DISKS:
+        return UnknownFormatError("this is a folder with no shard index or tensor file in it")
+    return NotFoundError("not found: there is no store, shard index or model file here")

@@ -44,6 +44,7 @@ class Format(NamedTuple):
     keeps_ties: bool = False
     scalars_beside_sparse: bool = True
     codecs: Mapping[str, Levels] = {}
+    is_text: bool = False
     chunked: bool = False
     shards: bool = False
     read_suffixes: tuple[str, ...] = ()
@@ -211,6 +212,7 @@ FORMATS = {
             max_rank=2,
             one_tensor=True,
             codecs=_GZIP,
+            is_text=True,
         ),
         Format(
             "onnx",
@@ -237,6 +239,7 @@ FORMATS = {
             max_rank=2,
             one_tensor=True,
             codecs=_GZIP,
+            is_text=True,
         ),
         Format(
             "raw",

@@ -42,6 +42,11 @@ def c_strides(shape: Shape) -> Shape:
     return tuple(strides)
 
 
+def unravelled(position: int, shape: Shape) -> Shape:
+    """The index of a flat position in C order."""
+    return tuple(position // n % dim for n, dim in zip(c_strides(shape), shape, strict=True))
+
+
 def tiles(box: Box, tile: Shape, order: Sequence[int] | None = None) -> Iterator[Box]:
     """Cut `box` into tiles. `order` lists the axes from slowest to fastest; C order by default."""
     if any(axis.start >= axis.stop for axis in box):
@@ -72,6 +77,20 @@ def slab(shape: Shape, items: int, order: Sequence[int] | None = None) -> Shape:
         tile[axis] = max(1, min(shape[axis], items))
         items //= max(shape[axis], 1)
     return tuple(tile)
+
+
+def boxes_of_run(start: int, stop: int, shape: Shape) -> Iterator[Box]:
+    """The fewest boxes that cover a stretch of a C-order array, in order."""
+    strides = c_strides(shape)
+    if not shape:
+        yield ()
+    while shape and start < stop:
+        axis = next(a for a, n in enumerate(strides) if start % n == 0 and stop - start >= n)
+        corner = unravelled(start, shape)
+        count = min((stop - start) // strides[axis], shape[axis] - corner[axis])
+        outer = (slice(at, at + 1) for at in corner[:axis])
+        yield (*outer, slice(corner[axis], corner[axis] + count), *whole(shape[axis + 1 :]))
+        start += count * strides[axis]
 
 
 class Runs(NamedTuple):

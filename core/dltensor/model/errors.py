@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Self
 
+from dltensor.model.urls import shown
+
 
 class DltError(Exception):
     """The root. Reads as `path: "tensor": detail`, less the parts that are not known."""
@@ -15,13 +17,13 @@ class DltError(Exception):
     def __init__(self, detail: str, path: str | None = None, name: str | None = None) -> None:
         super().__init__(detail)
         self.detail = detail
-        self.path = path
+        self.path = path and shown(path)
         self.name = name
 
     def locate(self, path: str | None = None, name: str | None = None) -> Self:
         """Add the file or tensor, unless code nearer to the fault has already named it."""
         if self.path is None:
-            self.path = path
+            self.path = path and shown(path)
         if self.name is None:
             self.name = name
         return self
@@ -43,6 +45,10 @@ class NotFoundError(DltError, KeyError):
     kind = "not_found"
 
 
+class MissingPartError(NotFoundError):
+    """What was named exists, but a file that belongs to it does not."""
+
+
 class UnknownFormatError(DltError):
     """The content is not a tensor file that we know."""
 
@@ -53,6 +59,12 @@ class TruncatedError(DltError):
     """The file ends before its own header says it should."""
 
     kind = "truncated"
+
+    def __init__(
+        self, detail: str, path: str | None = None, name: str | None = None, needed: int = 0
+    ) -> None:
+        super().__init__(detail, path, name)
+        self._needed = needed  # the least size that the file must have, where that is known
 
 
 class DamagedError(DltError):

@@ -24,6 +24,9 @@ ChangeKind = Literal[
     "dequantized",
     "stype",
     "untied",
+    "sliced",
+    "transposed",
+    "reshaped",
     "renamed",
     "dropped_entry",
     "dropped_metadata",
@@ -101,13 +104,14 @@ def checked_shape(dims: Iterable[object]) -> Shape:
     return shape
 
 
-def parse_dims(text: str, flag: str, example: str) -> Shape:
-    """A shape as a user types it: `2x-1` or `2,-1`. What -1 means is for the caller to say."""
+def parse_dims(spec: str | Iterable[int], flag: str, example: str, least: int = -1) -> Shape:
+    """Numbers as a user types them: `2x-1` or `2,-1`. What -1 means is for the caller to say."""
+    text = spec if isinstance(spec, str) else ",".join(map(str, spec)) or "scalar"
     words = re.split("[x,×]", "".join(text.lower().split()).strip("()[]").removesuffix(","))
     if words == ["scalar"]:
         return ()
-    if not all(re.fullmatch("-1|[0-9]{1,18}", word) for word in words):
-        raise UsageError(f'{flag} "{text}" is not a shape; write it like {example}')
+    if not all(re.fullmatch("-?[0-9]{1,18}", word) and int(word) >= least for word in words):
+        raise UsageError(f'{flag} "{text}" is not understood; write it like {example}')
     limits.RANK.check(len(words))
     return tuple(map(int, words))
 

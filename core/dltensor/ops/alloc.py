@@ -23,7 +23,8 @@ from dltensor.model.errors import CollisionError, UnsupportedError, UsageError, 
 from dltensor.model.info import Change, TensorInfo, checked_shape
 from dltensor.model.lazy import np
 from dltensor.model.storage import COO, CSR, DENSE, ROW_SPARSE, StorageType
-from dltensor.ops.convert import ConvertReport, Destination, Job
+from dltensor.ops.convert import ConvertReport, Job
+from dltensor.ops.destination import Destination
 from dltensor.ops.edits import Edits
 from dltensor.ops.fills import filled, parse_fill
 from dltensor.ops.mover import Progress
@@ -31,7 +32,6 @@ from dltensor.ops.placing import Placed, Placement, memory_nbytes
 from dltensor.ops.resident import entry_of_tensor
 from dltensor.ops.selection import Patterns, select
 from dltensor.tensor.pass_resource import ARG, AUX
-from dltensor.threads import thread_count
 
 _USUAL_DENSITY = 0.01
 # Choosing and sorting positions takes a few int64 arrays of their length on the host.
@@ -108,6 +108,11 @@ class Allocating(NamedTuple):
             entries = open_contents(path, ReadOptions(), resources).entries
             infos = [entry.info for entry in select(entries, self.include, self.exclude)]
         for at, info in enumerate(infos):
+            if info.dtype.kind == "block":
+                changes.append(
+                    Change("dequantized", f"float32 in place of {info.dtype}", info.name)
+                )
+                info = infos[at] = replace(info, dtype=FLOAT32, nbytes=FLOAT32.nbytes(info.size))
             if stype in (None, info.stype):
                 continue
             try:
@@ -146,8 +151,8 @@ class Allocating(NamedTuple):
             if not entries:
                 return None
         contents = Contents(entries={entry.name: entry for entry in entries})
-        job = Job(Edits(), {}, thread_count(self.threads), self.progress, dry_run)
-        return job.run(contents, self.output, ExitStack())
+        job = Job(Edits(), self.output, {}, self.threads, self.progress, dry_run)
+        return job.run(contents, ExitStack())
 
 
 def parse_spec(spec: str, default_name: str) -> TensorInfo:

@@ -1,4 +1,4 @@
-"""Converts files: open, plan, move, commit."""
+"""Converts files: open, plan, move, verify, publish."""
 
 from __future__ import annotations
 
@@ -8,23 +8,22 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, Unpack
+from typing import Any, NamedTuple, Unpack
 
-from dltensor.files.output import check_target, whole_file
-from dltensor.formats.base import Contents, Writer
-from dltensor.formats.opening import open_contents
-from dltensor.formats.options import ReadKeywords, ReadOptions, WriteOptions
-from dltensor.formats.table import FORMATS, Format, format_by_suffix, format_named
-from dltensor.model.errors import CollisionError, UsageError, located
-from dltensor.model.info import Change, Metadata, Other, TensorInfo, parse_dims
+from dltensor.files.drafts import Draft
+from dltensor.formats.base import Contents
+from dltensor.formats.options import ReadKeywords, ReadOptions
+from dltensor.model.errors import UsageError, located
+from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
+from dltensor.ops.destination import Delivery, Destination, PathLike
 from dltensor.ops.edits import Edits, Step
-from dltensor.ops.mover import Mover, Progress
-from dltensor.ops.plan import make_plan
+from dltensor.ops.merging import Inputs
+from dltensor.ops.mover import Progress
+from dltensor.ops.plan import Plan, make_plan
 from dltensor.ops.selection import Patterns
+from dltensor.ops.writing import Hands, LocalHands
 from dltensor.threads import thread_count
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class ConvertReport:
     nbytes: int
     elapsed_ns: int
     dry_run: bool
+    verified: bool
     _steps: list[Step] = field(repr=False)
 
     @property
@@ -53,43 +53,21 @@ class ConvertReport:
 
     def to_json(self) -> dict[str, Any]:
         """The record that `--json` prints. Long lists are iterators."""
+
+        def record(step: Step) -> dict[str, Any]:
+            was = {"source": step.source.info.to_json()} if self.dry_run else {}
+            return step.result.info.to_json() | was
+
         return {
             "outputs": self.outputs,
             "format": self.format,
             "dry_run": self.dry_run,
+            "verified": self.verified,
             "nbytes": self.nbytes,
             "elapsed_ns": self.elapsed_ns,
-            "tensors": (step.result.info.to_json() for step in self._steps),
+            "tensors": map(record, self._steps),
             "changes": (change._asdict() for change in self.changes),
         }
-
-
-class Destination(NamedTuple):
-    path: str
-    format: Format
-    options: WriteOptions
-    force: bool
-    sync: bool
-
-    @staticmethod
-    def parse(
-        path: PathLike,
-        format_name: str | None,
-        compress: str | None,
-        force: bool,
-        sync: bool,
-        chunks: str | None = None,
-    ) -> Destination:
-        path = os.fspath(path)
-        check_target(path, force, 0)
-        target = format_named(format_name) if format_name else format_by_suffix(path)
-        if target is None:
-            suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values())
-            raise UsageError(f"the suffix names no format; use one of {suffixes}, or --to", path)
-        compression = None if compress is None else target.compression(compress)
-        sides = None if chunks is None else parse_dims(chunks, "--chunks", "256x-1")
-        options = WriteOptions(os.path.basename(path), compression, sides)
-        return Destination(path, target, options, force, sync)
 
 
 def convert(
@@ -99,18 +77,24 @@ def convert(
     include: Patterns = (),
     exclude: Patterns = (),
     rename: Patterns = (),
+    slice: Any = None,
+    transpose: str | Iterable[int] | None = None,
+    reshape: str | Iterable[int] | None = None,
     dtype: Any = None,
     cast: Mapping[str, Any] | None = None,
     overflow: str = "error",
     stype: StorageType | str | None = None,
-    compress: str | None = None,
-    meta: Mapping[str, Any] | None = None,
-    chunks: str | None = None,
     to_format: str | None = None,
+    compress: str | None = None,
+    chunks: str | Iterable[int] | None = None,
+    shard_size: str | int | None = None,
+    meta: Mapping[str, Any] | None = None,
     force: bool = False,
     sync: bool = False,
+    verify: bool = False,
     dry_run: bool = False,
     threads: int | None = None,
+    scheduler: str | None = None,
     progress: Progress | None = None,
     **reading: Unpack[ReadKeywords],
 ) -> ConvertReport:
@@ -120,44 +104,85 @@ def convert(
     done and the bytes in all.
     """
     edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype)
+    edits = edits.with_geometry(slice, transpose, reshape)
     sources = [source] if isinstance(source, str | os.PathLike) else source
-    paths = [os.fspath(path) for path in sources]
-    with ExitStack() as inputs:
-        opened = [(path, open_contents(path, ReadOptions(**reading), inputs)) for path in paths]
-        destination = Destination.parse(target, to_format, compress, force, sync, chunks)
-        with located(paths[0] if len(paths) == 1 else None):
-            job = Job(edits, plain_metadata(meta), thread_count(threads), progress, dry_run)
-            return job.run(_merged(opened), destination, inputs)
+    inputs = Inputs([os.fspath(path) for path in sources], ReadOptions(**reading))
+    with ExitStack() as opened:
+        contents = inputs.open(opened)
+        to = Destination.parse(
+            target,
+            to_format,
+            compress=compress,
+            chunks=chunks,
+            shard_size=shard_size,
+            force=force,
+            sync=sync,
+        )
+        job = Job(edits, to, plain_metadata(meta), threads, progress, dry_run, verify)
+        with located(inputs.paths[0] if len(inputs.paths) == 1 else None):
+            if scheduler is None:
+                return job.run(contents, opened)
+            from dltensor.ops.cluster import ClusterHands
+
+            with ClusterHands(scheduler, inputs, contents, edits, to, job.meta, threads) as hands:
+                return job.run(contents, opened, hands)
 
 
 class Job(NamedTuple):
     edits: Edits
+    to: Destination
     meta: Metadata
-    threads: int
+    threads: int | None = None
     progress: Progress | None = None
     dry_run: bool = False
+    verify: bool = False
 
-    def run(self, contents: Contents, to: Destination, inputs: ExitStack) -> ConvertReport:
+    def run(
+        self, contents: Contents, inputs: ExitStack, hands: Hands | None = None
+    ) -> ConvertReport:
+        """`inputs` is closed before the output is published."""
         started = time.perf_counter_ns()
-        plan = make_plan(contents, to.format, self.edits, self.meta, to.options)
-        nbytes = plan.writer.nbytes
-        # How well the data compresses is unknown, so only a full disk can then tell.
-        check_target(to.path, to.force, 0 if to.options.compression else nbytes)
-        if not self.dry_run:
-            total = sum(step.result.nbytes for step in plan.steps)
-            mover = Mover(self.threads, self.progress, total, os.path.dirname(to.path) or ".")
-            assert isinstance(plan.writer, Writer)
-            with whole_file(to.path, to.force, to.sync) as file:
-                plan.writer.write(file, mover)
-                nbytes = os.fstat(file.fd).st_size
-                inputs.close()  # the output may replace an input, which Windows must not have open
-                if self.progress:
-                    self.progress(total, total)
-        changes = [*plan.changes, *plan.edited.losses()]
-        elapsed_ns = time.perf_counter_ns() - started
+        hands = hands or LocalHands(thread_count(self.threads))
+        plan = make_plan(contents, self.to, self.edits, self.meta)
+        nbytes, losses = plan.output.nbytes, list[Change]()
+        with ExitStack() as resources:
+            delivery = Delivery(plan.to, list(plan.output.files), resources)
+            if not self.dry_run:
+                delivery.outlet.sweep()
+            # How well the data compresses is unknown, so only a full disk can then tell.
+            delivery.outlet.check_room(0 if self.to.options.compression else nbytes)
+            if not self.dry_run:
+                draft = delivery.within(resources.enter_context(delivery.outlet.drafting()))
+                nbytes, tallies = hands.write(plan, draft, self.progress)
+                losses = list(plan.edited.losses(tallies))
+                last = _write_documents(plan, draft)
+                if self.verify:
+                    hands.verify(plan, draft.path_of(delivery.root), self.progress)
+                # A remote input is asked now whether it has changed. A local one may be about to
+                # be replaced, which Windows refuses while it is open.
+                inputs.close()
+                delivery.publish(plan.output.set, last)
         return ConvertReport(
-            [to.path], to.format.name, changes, nbytes, elapsed_ns, self.dry_run, plan.steps
+            outputs=delivery.paths,
+            format=plan.to.format_name,
+            changes=[*plan.changes, *losses],
+            nbytes=nbytes,
+            elapsed_ns=time.perf_counter_ns() - started,
+            dry_run=self.dry_run,
+            verified=self.verify and not self.dry_run,
+            _steps=plan.steps,
         )
+
+
+def _write_documents(plan: Plan, draft: Draft) -> str:
+    """Write the index, or a store's metadata. Return the name of the last of them."""
+    name = ""
+    if files := plan.output.set:
+        draft.put(name := files.index_name, files.index_with(""))
+    elif store := plan.output.store:
+        for name, data in store.documents():
+            draft.inside(plan.to.name).put(name, data)
+    return name
 
 
 def plain_metadata(meta: Mapping[str, Any] | None) -> Metadata:
@@ -167,24 +192,3 @@ def plain_metadata(meta: Mapping[str, Any] | None) -> Metadata:
     except (AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"metadata must be text, numbers, lists or dicts ({error})") from error
     return plain
-
-
-def _merged(opened: list[tuple[str, Contents]]) -> Contents:
-    if len(opened) == 1:
-        return opened[0][1]
-    merged, homes = Contents(), dict[str, str]()
-    for path, contents in opened:
-        for name, entry in contents.entries.items():
-            if name in homes:
-                detail = f"it is in {homes[name]} too; convert one of them with --rename first"
-                raise CollisionError(detail, path, name)
-            homes[name] = path
-            merged.add(entry)
-        for key, value in contents.metadata.items():
-            if str(merged.metadata.setdefault(key, value)) != str(value):
-                merged.others.append(
-                    Other(key, f"metadata of {path} that an earlier input has too")
-                )
-        merged.origins = contents.origins | merged.origins
-        merged.others += contents.others
-    return merged

@@ -1,24 +1,27 @@
-"""The edits that a user can ask for on the way: select, rename, cast, and storage type."""
+"""The edits that a user can ask for on the way: select, rename, reshape, cast, storage type."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
 from dltensor.arrays.views import Cast
 from dltensor.kernels import sparse_checks
-from dltensor.kernels.cast import Caster, Overflow, parse_overflow
+from dltensor.kernels.cast import Caster, Overflow, Tally, parse_overflow
+from dltensor.model import limits
 from dltensor.model.dtype import FLOAT32, DType
-from dltensor.model.errors import CollisionError, UnsupportedError, UsageError, located
-from dltensor.model.info import Change, ChangeKind, shape_text
+from dltensor.model.errors import UnsupportedError, UsageError, located
+from dltensor.model.info import Change, ChangeKind, parse_dims, shape_text
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import few
+from dltensor.ops.geometry import Geometry, parse_index
 from dltensor.ops.layouts import with_storage_type
-from dltensor.ops.selection import Patterns, Rename, as_list, matching, select
+from dltensor.ops.selection import Patterns, Rename, as_list, matching, renamed, select
 
 # The kinds of tensor that `--dtype` casts, by the kind that it names.
 _FLOATS, _INTEGERS = ("float", "block"), ("int", "uint")
@@ -34,6 +37,20 @@ class Edits:
     casts: Mapping[str, DType] = field(default_factory=dict)
     overflow: Overflow = "error"
     stype: StorageType | None = None
+    geometry: Geometry = field(default_factory=Geometry)
+
+    def with_geometry(
+        self,
+        index: Any,
+        axes: str | Iterable[int] | None,
+        shape: str | Iterable[int] | None,
+    ) -> Edits:
+        geometry = Geometry(
+            None if index is None else parse_index(index),
+            None if axes is None else parse_dims(axes, "--transpose", "1,0", -limits.RANK.most),
+            None if shape is None else parse_dims(shape, "--reshape", "2x-1"),
+        )
+        return replace(self, geometry=geometry)
 
     @staticmethod
     def parse(
@@ -77,75 +94,75 @@ class Edited:
         self.changes: list[Change] = []
         self._edits, self._keeps = edits, keeps
         self._casts: list[tuple[str, Cast]] = []
+        for dtype in filter(None, (edits.dtype, *edits.casts.values())):
+            if dtype.kind == "block" and dtype not in keeps:
+                raise UnsupportedError(f"only a gguf file can hold {dtype}")
         chosen = select(entries, edits.include, edits.exclude)
         for entry in chosen:
-            if obstacle := entry.obstacle:
-                obstacle.detail += "; -x leaves it out"
-                raise obstacle.locate(name=entry.name)
-        dtypes = self._dtypes(chosen)
+            entry.check_readable()
+        names = renamed([entry.name for entry in chosen], edits.renames)
+        shaped = {e.name: self._shaped(e, name) for e, name in zip(chosen, names, strict=True)}
+        dtypes = self._dtypes(shaped)
         self.steps = [
-            Step(entry, self._laid_out(self._cast(entry, name, dtypes.get(entry.name))))
-            for entry, name in zip(chosen, self._names(chosen), strict=True)
+            Step(entry, self._laid_out(self._cast(shaped[entry.name], dtypes.get(entry.name))))
+            for entry in chosen
         ]
 
-    def losses(self) -> Iterator[Change]:
-        """What the casts have done to the values read so far."""
+    def take_tallies(self) -> dict[str, Tally]:
+        """What the casts have done to the values read since this was last called."""
+        tallies = {name: cast.tally for name, cast in self._casts if cast.tally}
+        for _, cast in self._casts:
+            cast.tally = None
+        return tallies
+
+    def losses(self, tallies: Mapping[str, Tally]) -> Iterator[Change]:
         fate = "clamped to fit" if self._edits.overflow == "saturate" else "that did not fit"
         for name, cast in self._casts:
-            over, under = cast.tally or (0, 0)
+            over, under = tallies.get(name, (0, 0))
             if over:
                 yield Change("overflow", f"values {fate} {cast.dtype}: {over:,}", name, over)
             if under:
                 message = f"values flushed to zero in {cast.dtype}: {under:,}"
                 yield Change("underflow", message, name, under)
 
-    def _names(self, entries: list[Entry]) -> list[str]:
-        names = [entry.name for entry in entries]
-        if not self._edits.renames:
-            return names
-        for rename in self._edits.renames:
-            names = rename.apply(names)
-        owners: dict[str, str] = {}
-        for entry, name in zip(entries, names, strict=True):
-            if owners.setdefault(name, entry.name) != entry.name:
-                raise CollisionError(
-                    f'"{owners[name]}" and "{entry.name}" would both be named "{name}"; '
-                    "change --rename, or leave one out with -x"
-                )
-            if name != entry.name:
-                self.changes.append(Change("renamed", f'renamed from "{entry.name}"', name))
-        return names
+    def _shaped(self, entry: Entry, name: str) -> Entry:
+        if name != entry.name:
+            self.changes.append(Change("renamed", f'renamed from "{entry.name}"', name))
+            entry = replace(entry, name=name)
+        if not self._edits.geometry.is_asked:
+            return entry
+        if entry.dtype.kind == "block":
+            entry = self._dequantized(entry)
+        return self._edits.geometry.apply(entry, self.changes)
 
-    def _dtypes(self, entries: list[Entry]) -> dict[str, DType]:
-        """The dtype asked for each tensor, by its old name. A later `--cast` wins."""
-        names = {entry.name: None for entry in entries}
+    def _dtypes(self, entries: dict[str, Entry]) -> dict[str, DType]:
+        """The dtype asked for each tensor. Both are keyed by old name. A later `--cast` wins."""
         casts = self._edits.casts.items()
-        asked = {name: dtype for glob, dtype in casts for name in matching(glob, names)}
-        dtype, rest = self._edits.dtype, [entry for entry in entries if entry.name not in asked]
+        asked = {name: dtype for glob, dtype in casts for name in matching(glob, entries)}
+        dtype, rest = self._edits.dtype, {n: e for n, e in entries.items() if n not in asked}
         if dtype is None or not rest:
             return asked
         if len(entries) == 1:
-            return {rest[0].name: dtype}
-        floats = [entry.name for entry in rest if entry.dtype.kind in _FLOATS]
+            return dict.fromkeys(rest, dtype)
+        floats = [name for name, entry in rest.items() if entry.dtype.kind in _FLOATS]
         hint = f"choose tensors with --cast 'GLOB={dtype}'"
         if floats and dtype.kind in (*_INTEGERS, "bool"):
             raise UsageError(f"--dtype {dtype} would truncate floats such as {few(floats)}; {hint}")
         reach = _REACH.get(dtype.kind, (dtype.kind,))
-        if not any(entry.dtype.kind in reach for entry in rest):
+        reached = [name for name, entry in rest.items() if entry.dtype.kind in reach]
+        if not reached:
             raise UsageError(f"--dtype {dtype} finds no {reach[0]} tensor to cast; {hint}")
-        reached = [entry for entry in rest if entry.dtype.kind in reach]
         if dtype.kind == "block":
-            reached = [e for e in reached if len(e.shape) > 1 and _divides(e, dtype)]
+            reached = [n for n in reached if len(rest[n].shape) > 1 and _divides(rest[n], dtype)]
             if not reached:
                 raise UsageError(
                     f"--dtype {dtype} finds no float matrix whose rows divide into blocks of "
                     f"{dtype.block_size}"
                 )
-        return dict.fromkeys((entry.name for entry in reached), dtype) | asked
+        return dict.fromkeys(reached, dtype) | asked
 
-    def _cast(self, entry: Entry, name: str, dtype: DType | None) -> Entry:
-        if name != entry.name:
-            entry = replace(entry, name=name)
+    def _cast(self, entry: Entry, dtype: DType | None) -> Entry:
+        name = entry.name
         if dtype is None and self._edits.dtype:
             why = "--cast would cast it"
             if entry.dtype.kind in _FLOATS and self._edits.dtype.kind == "block":
@@ -172,8 +189,6 @@ class Edited:
     def _quantized(self, entry: Entry, dtype: DType) -> Entry:
         from dltensor.arrays.quantized import Quantized
 
-        if dtype not in self._keeps:
-            raise UnsupportedError(f"only gguf can hold {dtype}")
         if not _divides(entry, dtype):
             raise UnsupportedError(
                 f"{dtype} needs a last axis that divides into blocks of {dtype.block_size}, "
@@ -189,8 +204,11 @@ class Edited:
         sparse_checks.check_layout(entry.stype, entry.shape, dtype)
         if entry.stype != DENSE and not is_canonical(entry):
             entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
-        self._casts.append((entry.name, cast := Cast(entry.data, caster)))
-        return replace(entry, data=cast)
+        # The two commute, and the mover can reshape cheaply only what it finds outermost.
+        data = entry.data
+        values = data.inner if isinstance(data, Reshaped) else data
+        self._casts.append((entry.name, cast := Cast(values, caster)))
+        return replace(entry, data=cast if values is data else Reshaped(cast, data.shape))
 
     def _laid_out(self, entry: Entry) -> Entry:
         stype = self._edits.stype

@@ -1,18 +1,19 @@
-"""Says what is in a file. Reads only headers, unless hashes are asked for."""
+"""Says what is in a file. Reads only headers, unless hashes or statistics are asked for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.formats.opening import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
-from dltensor.model import limits
+from dltensor.model import limits, urls
 from dltensor.model.box import c_strides
 from dltensor.model.device import CPU
-from dltensor.model.errors import located
+from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Other, TensorInfo
 from dltensor.model.units import size_text
 from dltensor.ops.selection import Patterns, select
@@ -20,6 +21,7 @@ from dltensor.ops.selection import Patterns, select
 if TYPE_CHECKING:
     from dltensor.model.dlpack import DLTensor
     from dltensor.ops.mover import Progress
+    from dltensor.ops.surveying import Stats
 
 
 class Inspection(NamedTuple):
@@ -34,8 +36,11 @@ class Inspection(NamedTuple):
     unselected: int
     others: list[Other]
     foreign_globals: list[str]
+    warnings: list[str]
     ties: dict[str, str]
+    unreadable: dict[str, str]
     hashes: dict[str, str | None] | None
+    stats: dict[str, Stats] | None
     descriptors: dict[str, dict[str, DLTensor]] | None
 
     def to_json(self) -> dict[str, Any]:
@@ -48,6 +53,7 @@ class Inspection(NamedTuple):
             "tensors": self._tensor_records(),
             "others": [other._asdict() for other in self.others],
             "foreign_globals": self.foreign_globals,
+"warnings": self.warnings,
         }
 
     def _tensor_records(self) -> Iterator[dict[str, Any]]:
@@ -55,6 +61,10 @@ class Inspection(NamedTuple):
             record = info.to_json()
             if info.name in self.ties:
                 record["tied_to"] = self.ties[info.name]
+            if info.name in self.unreadable:
+                record["unreadable"] = self.unreadable[info.name]
+            if self.stats is not None:
+                record["stats"] = self.stats[info.name].to_json(info)
             if self.hashes is not None:
                 record["sha256"] = self.hashes[info.name]
                 if record["sha256"] is None:
@@ -66,6 +76,11 @@ class Inspection(NamedTuple):
             yield record
 
 
+ORDERS: dict[str, Callable[[Entry], Any]] = {
+    "size": lambda entry: -entry.nbytes,
+    # With numbers in their own order, so that layer 2 comes before layer 10.
+    "name": lambda entry: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), entry.name),
+}
 NOT_HASHED = f"not hashed: the dense form passes {size_text(limits.HASH_DENSE_BYTES)}"
 
 
@@ -74,39 +89,59 @@ def inspect(
     *,
     include: Patterns = (),
     exclude: Patterns = (),
+    order: str | None = None,
     with_hashes: bool = False,
+    with_stats: bool = False,
     with_descriptors: bool = False,
     progress: Progress | None = None,
     **reading: Unpack[ReadKeywords],
 ) -> Inspection:
+    if order is not None and order not in ORDERS:
+        raise UsageError(f'--sort is "{order}"; choose from {", ".join(ORDERS)}')
     with ExitStack() as resources, located(path):
         contents = open_contents(path, ReadOptions(**reading), resources)
         entries = select(contents.entries, include, exclude)
-        hashes = None
+        hashes = stats = None
+        obstacles = ((entry.name, entry.obstacle) for entry in entries)
+        unreadable = {name: obstacle.detail for name, obstacle in obstacles if obstacle}
+        for entry in entries if unreadable and (with_hashes or with_stats) else ():
+            entry.check_readable()
         if with_hashes:
             from dltensor.ops.hashing import sha256_of
 
             hashes = sha256_of(entries, progress)
+        if with_stats:
+            from dltensor.ops.surveying import stats_of
+
+            stats = stats_of(entries, progress)
     return Inspection(
-        path=path,
+        path=urls.shown(path),
         format=contents.format,
         file_count=len(contents.files) or 1,
         file_nbytes=contents.file_nbytes,
         metadata=contents.metadata,
         ties=find_ties(entries),
-        tensors=[entry.info for entry in entries],
+        tensors=[
+            entry.info for entry in (sorted(entries, key=ORDERS[order]) if order else entries)
+        ],
         unselected=len(contents.entries) - len(entries),
         others=contents.others,
         foreign_globals=contents.foreign_globals,
+warnings=contents.warnings,
+        unreadable=unreadable,
         hashes=hashes,
+        stats=stats,
         descriptors={e.name: _descriptors(e) for e in entries} if with_descriptors else None,
     )
 
 
 def _descriptors(entry: Entry) -> dict[str, DLTensor]:
     """What each part would be exported as once loaded on the CPU, less the address."""
+    from dltensor.arrays.sparse import dense_array
     from dltensor.model.dlpack import describe
 
+    if entry.dtype.kind == "block":
+        entry = Entry.dense(entry.name, dense_array(entry))
     return {
         role: describe(None, 0, CPU, part.dtype, part.shape, c_strides(part.shape))
         for role, part in entry.parts.items()

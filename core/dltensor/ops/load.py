@@ -89,8 +89,8 @@ class Loading(NamedTuple):
                 placement.fill(self.threads, self.progress)
                 placed = placement.placed
             placed.elapsed_ns = time.perf_counter_ns() - started
-            placed.changes = [*edited.changes, *edited.losses()]
-            placed.changes += (other.dropped() for other in contents.others)
+            placed.changes = [*edited.changes, *edited.losses(edited.take_tallies())]
+            placed.changes += contents.caveats()
             if self.verify and placement:
                 placement.verify(self.threads, self.progress)
             if segment:

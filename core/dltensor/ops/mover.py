@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from functools import partial
 from typing import TypeAlias
 
 from dltensor.arrays.base import Array, Scratch, Transfer
+from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sinks import FileSink, MemorySink
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.tiling import Budget, Detour, Tiling, choose_tiling
@@ -38,6 +40,7 @@ BUDGET = Budget()
 _KERNEL_COPY_BOXES, _DIRECT_CAST_STEPS = 8, 32
 # On a long streak of tiny tensors, threads only fight over the interpreter's lock.
 _TINY_RUNS, _TINY_STREAK = 8, 32
+_ANNOUNCED_AHEAD = 1024
 
 
 class _StoppedError(Exception):
@@ -86,6 +89,17 @@ class _Leg:
     tasks_left: int = field(default=0, init=False)
 
 
+def _announced(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
+    """Let a remote source hear of arrays early, so that it can merge and overlap its requests."""
+    waiting: deque[Transfer] = deque()
+    for transfer in transfers:
+        waiting.append(transfer)
+        ahead = _ANNOUNCED_AHEAD if transfer.array.announce() else 0
+        while len(waiting) > ahead:
+            yield waiting.popleft()
+    yield from waiting
+
+
 class Mover:
     """`spill_folder` is where a transfer whose ends disagree on order puts its temporary file."""
 
@@ -110,13 +124,15 @@ class Mover:
         self._reads, self._writes = _Turns(), _Turns()
         self._stopped = False
         with ExitStack() as self._spills:
-            legs = (leg for transfer in transfers for leg in self._legs(transfer))
+            legs = (leg for transfer in _announced(transfers) for leg in self._legs(transfer))
             for (_, threads), group in itertools.groupby(legs, lambda x: (x.stage, x.threads)):
                 crew = Crew(threads, self._scratch_supply(threads), self._stop)
                 crew.run(task for leg in group for task in self._tasks(leg))
 
     def read(self, name: str, array: Array) -> NDArray:
         """A whole array in new memory, as carriers."""
+        if obstacle := array.obstacle:
+            raise obstacle.locate(name=name)
         out = np.empty(array.shape, array.dtype.carrier)
         self([Transfer(name, array, MemorySink(out))])
         return out
@@ -137,9 +153,16 @@ class Mover:
         name, array, sink = transfer
         if obstacle := array.obstacle:
             raise obstacle.locate(name=name)
+        if isinstance(array, Reshaped) and isinstance(sink, FileSink):
+            flat = FileSink(sink.file, sink.offset, array.inner)  # a range of a file has no shape
+            yield from self._legs(Transfer(name, array.inner, flat), counts, cleanup)
+            return
         # An encoder needs room for its output, and often for a rearranged copy of its input.
         footprint = array.footprint + (2 * array.dtype.itemsize if sink.takes_turns else 0)
         choice = choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)
+        is_large = array.size * footprint > self._budget.largest_box
+        if isinstance(array, Reshaped) and array.is_awkward and is_large:
+            choice = Detour(tuple(range(len(array.shape))))
         if not isinstance(choice, Detour):
             box_nbytes = max(math.prod(choice.box) * footprint, self._budget.box)
             threads = max(1, min(self.threads, self._budget.total // box_nbytes))
@@ -152,7 +175,8 @@ class Mover:
         spill = self._spills.enter_context(ExitStack())
         nbytes = array.memory_nbytes
         file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
-        laid_out = Transposed(array, choice.order)
+        in_order = list(choice.order) == sorted(choice.order)
+        laid_out = array if in_order else Transposed(array, choice.order)
         yield from self._legs(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)
         self._stage += 1
         back = tuple(choice.order.index(axis) for axis in range(len(array.shape)))

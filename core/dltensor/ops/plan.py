@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.formats.base import Contents, Layout, is_unicode
-from dltensor.formats.options import WriteOptions
+from dltensor.formats.base import Contents, is_unicode
 from dltensor.formats.table import FORMATS, Format
 from dltensor.model import limits
 from dltensor.model.dtype import DType
@@ -14,29 +17,40 @@ from dltensor.model.errors import LimitError, UnsupportedError, UsageError
 from dltensor.model.info import Change, Metadata
 from dltensor.model.storage import COO, CSC, CSR, DENSE, StorageType
 from dltensor.model.units import counted, few, size_text
+from dltensor.ops.arrangement import Arrangement, arrange
+from dltensor.ops.destination import Destination
 from dltensor.ops.edits import Edited, Edits, Step
 from dltensor.ops.layouts import with_storage_type
 
+# What DataParallel and torch.compile put before every name.
+_MODULE_WRAPPERS = ("module.", "_orig_mod.")
 # For a dtype that the target lacks, a wider one to suggest.
 _ROOMIER = {"float": "float32", "int": "int8", "uint": "uint8", "complex": "complex64"}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything decided. `--dry-run` prints this, and a real run hands `writer` a file."""
+    """Everything decided. `--dry-run` prints this, and a real run writes out `output`."""
 
+    to: Destination
     steps: list[Step]
     changes: list[Change]
     edited: Edited
-    writer: Layout
+    output: Arrangement
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """How much is to be moved."""
+        return sum(step.result.nbytes for step in self.steps)
 
 
-def make_plan(
-    source: Contents, target: Format, edits: Edits, meta: Metadata, options: WriteOptions
-) -> Plan:
-    edited = Edited(source.entries, edits, target.dtypes)
+def make_plan(source: Contents, to: Destination, edits: Edits, meta: Metadata) -> Plan:
+    edited = Edited(source.entries, edits, to.format.dtypes)
     changes = edited.changes
-    _check_count(edited.steps, source, target)
+    _check_count(edited.steps, source, to)
+    if _is_for_scipy(source, edited.steps, to, edits):
+        to = to._replace(format_name="scipy")
+    target = to.format
     stypes = target.stypes
     if not target.scalars_beside_sparse and any(not step.result.shape for step in edited.steps):
         stypes = (DENSE,)
@@ -54,22 +68,54 @@ def make_plan(
         output.add(entry)
     _note_untied(steps, target, changes)
     _carry_metadata(source, output, steps, target, meta, changes)
-    changes += (other.dropped() for other in source.others)
-    writer = target.writer(output, options)
-    return Plan(steps, changes + writer.changes, edited, writer)
+    changes += source.caveats()
+    if not target.one_tensor:
+        changes += _wrapper_hints(source, steps)
+    arrangement = arrange(output, to)
+    return Plan(to, steps, changes + arrangement.changes, edited, arrangement)
 
 
-def _check_count(steps: list[Step], source: Contents, target: Format) -> None:
+def _is_for_scipy(source: Contents, steps: list[Step], to: Destination, edits: Edits) -> bool:
+    """A lone, nameless sparse matrix bound for `.npz` is wanted in SciPy's layout."""
+    (before, after), scipy = steps[0], FORMATS["scipy"]
+    is_lone = source.nameless and len(source.entries) == 1 and not edits.renames
+    fits = before.stype != DENSE and after.stype in scipy.stypes and after.dtype in scipy.dtypes
+    return to.format_name == "npz" and to.by_suffix and is_lone and fits
+
+
+def _wrapper_hints(source: Contents, steps: list[Step]) -> Iterator[Change]:
+    """transformers loads a model whose names all have a stray prefix, with untrained weights."""
+    names, prefix = [step.result.name for step in steps], ""
+    while wrapper := next(
+        (
+            wrapper
+            for wrapper in (*source.wrappers, *(prefix + name for name in _MODULE_WRAPPERS))
+            if len(wrapper) > len(prefix) and all(name.startswith(wrapper) for name in names)
+        ),
+        None,
+    ):
+        prefix = wrapper
+    rule = shlex.quote("s/^{}//".format(re.escape(prefix).replace("/", r"\/")))
+    if prefix:
+        message = f'every name starts with "{prefix}"; to load it as a model, add --rename {rule}'
+        yield Change("compatibility", message)
+
+
+def _check_count(steps: list[Step], source: Contents, to: Destination) -> None:
+    target = to.format
     if not steps:
         reason = "-i and -x leave none" if source.entries else "the input has none"
         if source.others and not source.entries:
             reason += f", only {few([f'{name} ({kind})' for name, kind in source.others])}"
         raise UsageError(f"no tensors to write: {reason}")
-    if target.one_tensor and len(steps) > 1:
+    if target.one_tensor and to.form == "file" and len(steps) > 1:
         names = few([step.source.name for step in steps])
+        otherwise = "write .npz"
+        if target.suffixes:
+            otherwise = f"write a folder of them, with OUT/ and --to {target.name}"
         raise UnsupportedError(
             f"{target.name} holds one tensor, and there are {len(steps):,} ({names}); "
-            "pick one with -i NAME, or write .npz"
+            f"pick one with -i NAME, or {otherwise}"
         )
 
 
@@ -83,7 +129,7 @@ def _check_fits(entry: Entry, target: Format) -> None:
     if len(entry.shape) > target.max_rank:
         raise UnsupportedError(
             f"{target.name} holds rank {target.max_rank} at most, not {len(entry.shape)}; "
-            "leave it out with -x",
+            "use --reshape, or leave it out with -x",
             name=entry.name,
         )
     if not target.one_tensor and not is_unicode(entry.name):
@@ -108,13 +154,16 @@ def _in_a_layout_of(
 ) -> Entry:
     fitting = (CSR, CSC, COO) if len(entry.shape) == 2 else (COO,)
     stype = next((stype for stype in fitting if stype in stypes), DENSE)
-    lack = _lack_of(entry.stype, target)
+    lack, advice = _lack_of(entry.stype, target), "pass --stype dense to write it anyway"
     if entry.dtype not in (target.sparse_dtypes or target.dtypes):
         lack = f"{target.name} cannot hold sparse {entry.dtype}"
+        advice = f"keep it sparse with --cast 'NAME=float64', or {advice}"
+    if DENSE not in stypes and not entry.shape:
+        raise UnsupportedError(f"{target.name} cannot hold rank 0; use --reshape 1", name=entry.name)
     if stype == DENSE and entry.dense_nbytes > limits.DENSIFY_UNASKED_BYTES:
         raise LimitError(
             f"{lack}, and the dense form takes {size_text(entry.dense_nbytes)}, over the limit of "
-            f"{size_text(limits.DENSIFY_UNASKED_BYTES)}; pass --stype dense to write it anyway",
+            f"{size_text(limits.DENSIFY_UNASKED_BYTES)}; {advice}",
             name=entry.name,
         )
     changes.append(Change("stype", f"changed to {stype}: {lack}", entry.name))
@@ -149,7 +198,8 @@ def _carry_metadata(
             key, origin = owner + key[len(origin.owner) :], origin._replace(owner=owner)
         output.metadata[key] = value
         if origin:
-            output.origins[key] = origin._replace(dtype=None) if key in meta else origin
+            # Text given for a typed key may be parsed as that type.
+            output.origins[key] = origin if isinstance(meta.get(key, ""), str) else origin._replace(dtype=None)
     if target.metadata == "none":
         if meta:
             raise UnsupportedError(f"{target.name} cannot hold metadata; drop --meta")

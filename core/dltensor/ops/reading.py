@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import Any, Self, Unpack
 
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import sliced
 from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.views import Sliced
 from dltensor.formats.opening import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model.dtype import DType
@@ -34,7 +34,7 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> NDArray:
         array = dense_array(self._entry)
-        part = array if index is Ellipsis else Sliced(array, index)
+        part = array if index is Ellipsis else sliced(array, index)
         if (resident := array.resident()) is not None:
             return np.asarray(array.dtype.show(resident)[index])
         with located(self._path):

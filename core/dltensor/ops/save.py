@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,13 +12,13 @@ from dltensor.arrays.stored import MemoryArray
 from dltensor.formats.base import Contents
 from dltensor.model.errors import UsageError, located
 from dltensor.model.lazy import np
-from dltensor.ops.convert import ConvertReport, Destination, Job, PathLike, plain_metadata
+from dltensor.ops.convert import ConvertReport, Job, plain_metadata
+from dltensor.ops.destination import Destination, PathLike
 from dltensor.ops.edits import Edits
 from dltensor.ops.reading import LazyTensor
 from dltensor.ops.resident import entry_of_tensor
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.tensor.pass_resource import PassResource
-from dltensor.threads import thread_count
 
 
 def save(
@@ -27,6 +27,8 @@ def save(
     *,
     meta: Mapping[str, Any] | None = None,
     compress: str | None = None,
+    chunks: str | Iterable[int] | None = None,
+    shard_size: str | int | None = None,
     to_format: str | None = None,
     force: bool = False,
     sync: bool = False,
@@ -36,7 +38,15 @@ def save(
 
     A tensor is whatever `MXTensor` takes, on any device, or a tensor of an open file.
     """
-    destination = Destination.parse(path, to_format, compress, force, sync)
+    destination = Destination.parse(
+        path,
+        to_format,
+        compress=compress,
+        chunks=chunks,
+        shard_size=shard_size,
+        force=force,
+        sync=sync,
+    )
     if isinstance(tensors, PassResource):
         tensors = tensors._named(for_mxnet=destination.format.name == "mxnet")
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
@@ -45,8 +55,7 @@ def save(
     for name, tensor in tensors.items():
         with located(name=name):
             contents.add(_entry_of(name, tensor))
-    job = Job(Edits(), plain_metadata(meta), thread_count(threads))
-    return job.run(contents, destination, ExitStack())
+    return Job(Edits(), destination, plain_metadata(meta), threads).run(contents, ExitStack())
 
 
 def _entry_of(name: str, tensor: Any) -> Entry:

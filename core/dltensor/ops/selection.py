@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.entry import Entry
-from dltensor.model.errors import NotFoundError, UsageError
+from dltensor.model.errors import CollisionError, NotFoundError, UsageError
 from dltensor.model.units import few
 
 Patterns: TypeAlias = str | Iterable[str]
@@ -99,3 +99,18 @@ class Rename(NamedTuple):
         if not any(map(self.pattern.search, names)):
             raise NotFoundError(f"--rename {self.rule!r} matches no name, such as {few(names)}")
         return [self.pattern.sub(self.replacement, name) for name in names]
+
+
+def renamed(names: list[str], renames: Collection[Rename]) -> list[str]:
+    """The names after each rule in turn. No two may become one."""
+    new_names = names
+    for rename in renames:
+        new_names = rename.apply(new_names)
+    owners: dict[str, str] = {}
+    for old, new in zip(names, new_names, strict=True) if renames else ():
+        if owners.setdefault(new, old) != old:
+            raise CollisionError(
+                f'"{owners[new]}" and "{old}" would both be named "{new}"; '
+                "change --rename, or leave one out with -x"
+            )
+    return new_names

@@ -1,0 +1,88 @@
+"""`dlt check`."""
+
+from typing import Annotated, Unpack
+
+import typer
+
+from dltensor.formats.options import ReadKeywords, ReadOptions
+from dltensor.model.errors import DltError
+from dltensor.model.units import counted, few
+from dltensor.ops.check import FAILED, NOT_CHECKED, PASSED, CheckReport, check
+from dltensor_cli import failures, options
+from dltensor_cli.columns import Columns, Row
+from dltensor_cli.folding import fold
+from dltensor_cli.json_output import emit
+from dltensor_cli.progress import byte_progress
+from dltensor_cli.reading_options import reads_files
+from dltensor_cli.screen import Screen, stdout
+
+_STYLES = {PASSED: "green", FAILED: "bold red", NOT_CHECKED: "yellow"}
+_MOST_LISTED = 20
+
+
+@reads_files
+def command(
+    paths: options.Paths,
+    allow_nonfinite: Annotated[
+        bool, typer.Option("--allow-nonfinite", help="NaN and inf are meant to be there.")
+    ] = False,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+    **reading: Unpack[ReadKeywords],
+) -> None:
+    """Read every byte: is the file whole, and are its numbers finite? Exits with 1 if not.
+
+    Example: dlt check model.safetensors
+    """
+    code, how = 0, ReadOptions(**reading)
+    for number, path in enumerate(paths):
+        try:
+            with byte_progress("checking") as progress:
+                report = check(
+                    path, how, include or (), exclude or (), allow_nonfinite, threads, progress
+                )
+        except DltError as error:
+            if debug:
+                raise
+            failures.report(error, as_json, path)
+            code = failures.FAILED
+            continue
+        if not report.ok:
+            code = max(code, failures.FAILED if report.is_inconclusive else failures.FINDING)
+        if as_json:
+            emit(report.to_json())
+        else:
+            if number:
+                stdout().line()
+            _draw(stdout(), report)
+    raise typer.Exit(code)
+
+
+def _draw(screen: Screen, report: CheckReport) -> None:
+    verdict = ("ok", "green") if report.ok else ("not ok", "bold red")
+    verdict = ("not fully checked", "yellow") if report.is_inconclusive else verdict
+    screen.line((report.path, "bold"), ": ", verdict)
+    rows: list[Row] = [
+        [f"  {name.replace('_', ' ')}", (status.replace("_", " "), _STYLES[status]), detail]
+        for name, (status, detail) in report.checks.items()
+    ]
+    Columns(("", "", ""), rows).draw(screen)
+    folds = fold((problem.name or "", problem[:2]) for problem in report.problems)
+    shown = folds if screen.width is None else folds[:_MOST_LISTED]
+    for label, members in shown:
+        problem = report.problems[members[0]]
+        screen.line("  ", ("" if problem.name is None else f'"{label}": ', "bold"), problem.message)
+    if hidden := len(folds) - len(shown):
+        screen.line((f"  and {hidden:,} more; --json lists them all", "dim"))
+    if report.missing_nbytes:
+        screen.line(f"  at least {counted(report.missing_nbytes, 'byte')} missing")
+    if any(problem.kind in ("truncated", "damaged") for problem in report.problems):
+        labels = [label for label, _ in fold((name, None) for name in report.whole)]
+        names = few(labels, len(labels) if screen.width is None else _MOST_LISTED)
+        if names:
+            screen.line(f"  still whole ({counted(len(report.whole), 'tensor')}): {names}")
+    if report.not_checked:
+        screen.line(("  not checked: ", "yellow"), few(report.not_checked, 5))

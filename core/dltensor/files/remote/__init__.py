@@ -1,0 +1,20 @@
+"""Files on other machines, read by range."""
+
+from __future__ import annotations
+
+from dltensor.files.remote.place import RemotePlace
+
+
+def remote_place(url: str) -> RemotePlace:
+    scheme = url.partition("://")[0].lower()
+    if scheme in ("http", "https"):
+        from dltensor.files.remote.web import Web
+
+        return Web(url)
+    if scheme == "hf":
+        from dltensor.files.remote.hub import Hub
+
+        return Hub()
+    from dltensor.files.remote.stores import Store
+
+    return Store(url)

@@ -1,0 +1,211 @@
+"""Turns reads into few, large, overlapping requests, without fetching what nobody will read.
+
+A range that has been announced is cut into blocks, and near ones are merged. Reading a block
+starts the next few. Any other read is taken for a header's, and fetches a little more than asked.
+"""
+
+from __future__ import annotations
+
+import bisect
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from dltensor.files.source import Source
+from dltensor.model.errors import IoError, UsageError
+from dltensor.threads import in_background
+
+# Tests shrink this.
+BLOCK_BYTES = 8 << 20
+_BLOCKS_AHEAD, _BLOCKS_HELD = 6, 12
+# A gap is cheaper to fetch than a request is to make.
+_NEAR_BYTES = 8 << 10
+# A block that this many later ones have overtaken is probably not wanted after all.
+_STALE_AFTER = 32
+_LEAST_AHEAD, _MOST_AHEAD, _RECENT_READS = 4 << 10, 1 << 20, 32
+
+
+def changed(path: str) -> IoError:
+    return IoError("the file changed while it was being read; try again", path)
+
+
+class RemoteFile(ABC):
+    """One version of a file. `start` holds its first bytes, if finding it brought any."""
+
+    path: str
+    size: int
+    start: bytes = b""
+
+    @abstractmethod
+    def fetch(self, start: int, stop: int) -> bytes:
+        """Exactly those bytes of this version, or an error. Threads may call it at once."""
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raise if the file has changed, where fetching does not show that by itself."""
+
+
+@dataclass(eq=False, slots=True)
+class _Block:
+    """`unread` counts the announced bytes in it that have not been read yet."""
+
+    file: RemoteFile
+    start: int
+    stop: int
+    unread: int
+    data: Future[bytes] | None = None
+    following: _Block | None = None
+    used_at: int = 0
+
+
+class Blocks:
+    """The fetched bytes of all the files of one place. `lock` guards their sources too."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.recent: deque[tuple[RemoteFile, int, bytes]] = deque(maxlen=_RECENT_READS)
+        self.last: _Block | None = None
+        self._held: dict[_Block, None] = {}
+        self._clock = 0
+
+    def want(self, block: _Block) -> Future[bytes]:
+        if block.used_at != self._clock or not block.data:
+            self._clock += 1
+        block.used_at = self._clock
+        data, upcoming = block.data or self._fetch(block), block.following
+        for _ in range(_BLOCKS_AHEAD):
+            if upcoming is None:
+                break
+            if upcoming.unread > 0 and not upcoming.data and self._has_room():
+                self._fetch(upcoming)
+            upcoming = upcoming.following
+        return data
+
+    def drop(self, block: _Block) -> None:
+        block.data = None
+        self._held.pop(block, None)
+
+    def _has_room(self) -> bool:
+        return sum(held.stop - held.start for held in self._held) < _BLOCKS_HELD * BLOCK_BYTES
+
+    def _fetch(self, block: _Block) -> Future[bytes]:
+        for held in sorted(self._held, key=lambda held: held.used_at):
+            is_stale = held.used_at < self._clock - _STALE_AFTER
+            if (is_stale and not self._has_room()) or len(self._held) > 2 * _STALE_AFTER:
+                self.drop(held)
+        self._held[block], block.used_at = None, self._clock
+        block.data = in_background(lambda: block.file.fetch(block.start, block.stop))
+        return block.data
+
+
+class RemoteSource(Source):
+    # Reading across the grain would fetch every block many times over.
+    sequential = True
+
+    def __init__(self, file: RemoteFile, blocks: Blocks) -> None:
+        self._file, self._shared = file, blocks
+        self.name, self.size = file.path, file.size
+        self._blocks: list[_Block] = []  # by offset, and never overlapping
+        self._fetched_to, self._ahead = len(file.start), max(len(file.start), _LEAST_AHEAD)
+        self._is_closed = False
+
+    def announce(self, offset: int, nbytes: int) -> bool:
+        shared, stop = self._shared, min(offset + nbytes, self.size)
+        offset = max(offset, len(self._file.start))
+        with shared.lock:
+            while offset < stop:
+                at, block = self._block_at(offset)
+                if block is None:
+                    limit = min(stop, self._blocks[at].start if at < len(self._blocks) else stop)
+                    block = self._grown_or_new(at, offset, limit)
+                block.unread += min(block.stop, stop) - offset
+                offset = block.stop
+        return True
+
+    def _block_at(self, offset: int) -> tuple[int, _Block | None]:
+        """Where a block that began there would go in the list, and the one that covers it."""
+        at = bisect.bisect_right(self._blocks, offset, key=lambda block: block.start)
+        return at, self._blocks[at - 1] if at and offset < self._blocks[at - 1].stop else None
+
+    def _grown_or_new(self, at: int, offset: int, limit: int) -> _Block:
+        before = self._blocks[at - 1] if at else None
+        reach = before and min(before.stop + _NEAR_BYTES + 1, before.start + BLOCK_BYTES)
+        if before and reach and offset < reach and not before.data:
+            before.stop = min(limit, before.start + BLOCK_BYTES)
+            return before
+        block = _Block(self._file, offset, min(limit, offset + BLOCK_BYTES), 0)
+        self._blocks.insert(at, block)
+        if self._shared.last:
+            self._shared.last.following = block
+        self._shared.last = block
+        return block
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if self._is_closed:
+            raise UsageError("the file has been closed", self.name)
+        self.require(offset + len(out), "the data")
+        done = 0
+        while done < len(out):
+            piece = self._piece(offset + done, len(out) - done)
+            out[done : done + len(piece)] = piece
+            done += len(piece)
+
+    def _piece(self, offset: int, most: int) -> memoryview:
+        """Some bytes from `offset` on: at least one, and at most `most`."""
+        shared = self._shared
+        if offset < len(self._file.start):
+            return memoryview(self._file.start)[offset : offset + most]
+        with shared.lock:
+            at, block = self._block_at(offset)
+            recent = list(shared.recent)
+            limit = self._blocks[at].start if at < len(self._blocks) else self.size
+            data = block and shared.want(block)
+        if block and data:
+            return self._from_block(block, data, offset, most)
+        for file, start, held in recent:
+            if file is self._file and start <= offset < start + len(held):
+                return memoryview(held)[offset - start : min(offset + most, limit) - start]
+        if most > BLOCK_BYTES:
+            self.announce(offset, min(most, limit - offset))
+            return self._piece(offset, most)
+        is_onward = 0 <= offset - self._fetched_to <= max(self._ahead, _NEAR_BYTES)
+        self._ahead = min(self._ahead * 2, _MOST_AHEAD) if is_onward else _LEAST_AHEAD
+        self._fetched_to = stop = min(offset + max(most, self._ahead), limit)
+        held = self._file.fetch(offset, stop)
+        if len(held) <= _MOST_AHEAD:
+            with shared.lock:
+                shared.recent.appendleft((self._file, offset, held))
+        return memoryview(held)[:most]
+
+    def _from_block(self, block: _Block, data: Future[bytes], offset: int, most: int) -> memoryview:
+        try:
+            held = data.result()
+        except Exception:
+            with self._shared.lock:
+                self._shared.drop(block)  # a later read may have better luck
+            raise
+        piece = memoryview(held)[offset - block.start :][:most]
+        with self._shared.lock:
+            block.unread -= len(piece)
+            at, live = self._block_at(offset)
+            if block.unread <= 0 and live is block:
+                del self._blocks[at - 1]
+                self._shared.drop(block)
+                if len(held) <= _MOST_AHEAD:
+                    self._shared.recent.appendleft((self._file, block.start, held))
+        return piece
+
+    def close(self) -> None:
+        self._is_closed = True
+        with self._shared.lock:
+            for block in self._blocks:
+                block.unread = 0
+                self._shared.drop(block)
+            self._blocks.clear()
+
+    def __exit__(self, failure: object = None, *_: object) -> None:
+        was_closed = self._is_closed
+        self.close()
+        if failure is None and not was_closed:
+            self._file.confirm()

@@ -1,0 +1,217 @@
+"""HTTP and HTTPS, through requests.
+
+fsspec's own HTTP client hides a reply's status and headers, and those are all that show a Range
+ignored or a file replaced.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+from dltensor.files.remote.place import AT_ONCE, PassingError, RemotePlace, retried
+from dltensor.files.remote.ranges import RemoteFile, changed
+from dltensor.model.errors import DltError, IoError, NotFoundError, UnsupportedError, UsageError
+from dltensor.model.lazy import require
+from dltensor.model.version import VERSION
+
+# Asking for these tells the size too, and they hold most headers whole.
+_FIRST_BYTES = 32 << 10
+_TIMEOUTS_S = (10, 60)
+_PASSING = (408, 425, 429, 500, 502, 503, 504)
+_DENIED = (401, 403)
+
+
+class _Reply(NamedTuple):
+    """`url` is where the redirects ended. It may be signed, so it is never shown."""
+
+    data: bytes
+    size: int
+    version: str | None
+    url: str
+
+
+class _DeniedError(IoError):
+    pass
+
+
+class Web(RemotePlace):
+    """The user, password and query of the URL that was given go with each request to its host."""
+
+    denial_advice = "check the credentials, or whether a signed URL has expired"
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._requests = require("requests", "reading a URL")
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            raise UsageError("this is not a valid URL", url) from None
+        self._query = f"?{parts.query}" if parts.query else ""
+        self._auth: Any = parts.username and (
+            unquote(parts.username),
+            unquote(parts.password or ""),
+        )
+        self._session = self._requests.Session()
+        # An encoded reply would have other offsets than the file.
+        self._session.headers.update(
+            {"Accept-Encoding": "identity", "User-Agent": f"dlt/{VERSION}"}
+        )
+        for scheme in ("http://", "https://"):
+            self._session.mount(
+                scheme, self._requests.adapters.HTTPAdapter(pool_maxsize=AT_ONCE * 4)
+            )
+        self._found: dict[str, RemoteFile] = {}
+
+    def url_of(self, path: str) -> str:
+        return path + self._query
+
+    def join(self, folder: str, *steps: str) -> str:
+        return super().join(folder, *map(quote, steps))
+
+    def split(self, path: str) -> tuple[str, str]:
+        folder, name = super().split(path)
+        return folder, unquote(name)
+
+    def reach(self, path: str) -> RemoteFile:
+        return self._found.pop(path, None) or _WebFile(self, path)
+
+    def exists(self, path: str) -> bool:
+        """Keeps what it learns, since opening comes next."""
+        try:
+            self._found[path] = self.reach(path)
+        except NotFoundError:
+            return False
+        return True
+
+    def is_folder(self, path: str) -> bool:
+        """A server cannot be asked, so the name has to say."""
+        return path.endswith("/") or path.lower().endswith(".zarr")
+
+    def names(self, folder: str) -> list[str]:
+        raise UnsupportedError("a web server does not list its folders", folder)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def get(self, path: str, start: int, stop: int, direct: str | None = None) -> _Reply:
+        """`direct` is where an earlier request was redirected; it gets no credentials."""
+
+        def attempt() -> _Reply:
+            try:
+                with self._session.get(
+                    direct or self.url_of(path),
+                    headers={"Range": f"bytes={start}-{stop - 1}"},
+                    auth=None if direct else self._auth or None,
+                    stream=True,
+                    timeout=_TIMEOUTS_S,
+                ) as response:
+                    return self._reply(response, path, start, stop)
+            except (DltError, PassingError):
+                raise
+            except Exception as error:  # their texts repeat the URL, so none is passed on
+                raise _fault(error, path) from None
+
+        return retried(attempt, "read", path)
+
+    def _reply(self, response: Any, path: str, start: int, stop: int) -> _Reply:
+        status, headers = response.status_code, response.headers
+        version = headers.get("ETag") or headers.get("Last-Modified")
+        if status == 416:
+            if start:
+                raise changed(path)
+            return _Reply(b"", 0, version, response.url)
+        if status not in (200, 206):
+            raise self._refusal(status, path)
+        if headers.get("Content-Encoding", "identity") != "identity":
+            raise UnsupportedError("the server compresses its replies; download it first", path)
+        if status == 200:  # fine if the whole file is no more than was asked for
+            data = _body(response, stop + 1) if not start else b""
+            if start or len(data) > stop:
+                raise UnsupportedError(
+                    "the server ignores Range requests, so the file cannot be read in parts; "
+                    "download it first",
+                    path,
+                )
+            return _Reply(data, len(data), version, response.url)
+        number = "([0-9]{1,19})"
+        span = re.fullmatch(f"bytes {number}-{number}/{number}", headers.get("Content-Range", ""))
+        first, last, size = map(int, span.groups()) if span else (-1, -1, -1)
+        if first != start or not first <= last < min(stop, size):
+            raise IoError(
+                "cannot read: the server answered with another range than was asked", path
+            )
+        data = _body(response, last + 1 - first)
+        if len(data) <= last - first:
+            raise PassingError(f"a short reply ({len(data):,} of {last + 1 - first:,} bytes)")
+        return _Reply(data, size, version, response.url)
+
+    def _refusal(self, status: int, path: str) -> Exception:
+        phrase = next((known.phrase for known in HTTPStatus if known == status), "")
+        answer = f"the server answered {status} {phrase}".strip()
+        if status in _PASSING:
+            return PassingError(answer)
+        if status in (404, 410):
+            return NotFoundError(f"no such file: {answer}", path)
+        if status in _DENIED:
+            return _DeniedError(f"cannot read: {answer}; {self.denial_advice}", path)
+        return IoError(f"cannot read: {answer}", path)
+
+
+def _body(response: Any, nbytes: int) -> bytes:
+    """Up to that many bytes, in one piece wherever the library gives one."""
+    data: bytes = response.raw.read(nbytes)
+    while len(data) < nbytes and (more := response.raw.read(nbytes - len(data))):
+        data += more
+    return data
+
+
+# By the name of an error's class, or of one that it wraps; the first that fits.
+_FAULTS: tuple[tuple[str, str, Callable[[str, str], Exception]], ...] = (
+    ("SSLCertVerif", "the server's certificate could not be verified", IoError),
+    ("TooManyRedirects", "the server redirects without end", IoError),
+    ("Invalid|LocationParse", "this is not a valid URL", UsageError),
+    ("NameResolution|gaierror", "the host name was not found", IoError),
+    ("ConnectionRefused", "the connection was refused", lambda text, _: PassingError(text)),
+    ("Timeout", "the server did not answer in time", lambda text, _: PassingError(text)),
+    ("IncompleteRead", "a short reply: the connection dropped", lambda text, _: PassingError(text)),
+)
+
+
+def _fault(error: BaseException | None, path: str) -> Exception:
+    names: list[str] = []
+    while error and len(names) < 20:
+        names.append(type(error).__name__)
+        error = error.__cause__ or error.__context__
+    for pattern, text, kind in _FAULTS:
+        if re.search(pattern, " ".join(names)):
+            return kind(f"cannot read: {text}" if kind is IoError else text, path)
+    return PassingError(f"the connection dropped ({names[-1]})")
+
+
+class _WebFile(RemoteFile):
+    def __init__(self, web: Web, path: str) -> None:
+        self._web, self.path = web, path
+        self.start, self.size, self._version, url = web.get(path, 0, _FIRST_BYTES)
+        self._direct = url if urlsplit(url).netloc != urlsplit(web.url_of(path)).netloc else None
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        pieces = []
+        while start < stop:  # a server may cap the size of a range
+            try:
+                reply = self._web.get(self.path, start, stop, self._direct)
+            except NotFoundError:
+                raise changed(self.path) from None
+            except _DeniedError:
+                if self._direct is None:
+                    raise
+                reply = self._web.get(self.path, start, stop)  # the signed address has expired
+                self._direct = reply.url
+            if (reply.size, reply.version) != (self.size, self._version):
+                raise changed(self.path)
+            pieces.append(reply.data)
+            start += len(reply.data)
+        return b"".join(pieces)

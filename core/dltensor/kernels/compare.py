@@ -1,0 +1,115 @@
+"""How two runs of values differ, in a form that merges. The dtypes need not be the same."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from dltensor.kernels.bits import as_bytes
+from dltensor.kernels.numbers import as_numbers
+from dltensor.model.dtype import DType
+from dltensor.model.lazy import NDArray, np
+
+_STEP = 1 << 14
+
+
+class Tolerance(NamedTuple):
+    """As in `np.isclose(a, b)`: `rtol` is relative to b."""
+
+    atol: float = 0.0
+    rtol: float = 0.0
+
+
+class Gap(NamedTuple):
+    """`unequal` counts the values beyond the tolerance, and `first` is the earliest of them.
+
+    `max_abs` is NaN where a NaN faces a number. The norms and the cosine leave out the places
+    where either side is not finite.
+    """
+
+    unequal: int = 0
+    first: int | None = None
+    max_abs: float = 0.0
+    norm_a: float = 0.0
+    norm_b: float = 0.0
+    norm_gap: float = 0.0
+    cosine: float = 0.0
+
+    def plus(self, other: Gap) -> Gap:
+        norm_a = math.hypot(self.norm_a, other.norm_a)
+        norm_b = math.hypot(self.norm_b, other.norm_b)
+        sides = (self, other) if norm_a and norm_b else ()
+        return Gap(
+            self.unequal + other.unequal,
+            min((at for at in (self.first, other.first) if at is not None), default=None),
+            other.max_abs if math.isnan(other.max_abs) else max(self.max_abs, other.max_abs),
+            norm_a,
+            norm_b,
+            math.hypot(self.norm_gap, other.norm_gap),
+            sum(side.cosine * (side.norm_a / norm_a) * (side.norm_b / norm_b) for side in sides),
+        )
+
+
+def same_bits(a: NDArray, b: NDArray) -> bool:
+    width = next(width for width in (8, 4, 2, 1) if a.nbytes % width == 0)
+    return np.array_equal(as_bytes(a).view(f"u{width}"), as_bytes(b).view(f"u{width}"))
+
+
+def gap_between(a: NDArray, a_dtype: DType, b: NDArray, b_dtype: DType, within: Tolerance) -> Gap:
+    """For C-contiguous carriers of one size. NaN equals NaN, and zero equals minus zero."""
+    a, b, total = a.reshape(-1), b.reshape(-1), Gap()
+    with np.errstate(all="ignore"):
+        for start in range(0, len(a), _STEP):
+            part = slice(start, start + _STEP)
+            gap = _gap(as_numbers(a[part], a_dtype), as_numbers(b[part], b_dtype), within)
+            total = total.plus(gap if gap.first is None else gap._replace(first=gap.first + start))
+    return total
+
+
+def _gap(a: NDArray, b: NDArray, within: Tolerance) -> Gap:
+    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
+    wide_a, wide_b = a.astype(wide), b.astype(wide)
+    gaps = wide_a - wide_b
+    if any(side.dtype.kind in "iu" and side.itemsize == 8 for side in (a, b)):
+        gaps += _lost_in_float64(a) - _lost_in_float64(b)
+    sizes = np.abs(gaps)
+    unequal = ~(
+        sizes <= (within.atol + within.rtol * np.abs(wide_b) if within.rtol else within.atol)
+    )
+    max_abs = float(sizes.max())
+    if not math.isfinite(max_abs):
+        odd = ~(np.isfinite(wide_a) & np.isfinite(wide_b))
+        alike = _alike(wide_a.real, wide_b.real) & _alike(wide_a.imag, wide_b.imag)
+        unequal = np.where(odd, ~alike, unequal)
+        max_abs = float(np.where(alike, 0, sizes).max())
+        wide_a, wide_b, gaps = (np.where(odd, 0, side) for side in (wide_a, wide_b, gaps))
+    count = int(np.count_nonzero(unequal))
+    (norm_a, unit_a), (norm_b, unit_b) = _normalized(wide_a), _normalized(wide_b)
+    first, cosine = int(unequal.argmax()) if count else None, float(np.vdot(unit_a, unit_b).real)
+    return Gap(count, first, max_abs, norm_a, norm_b, _normalized(gaps)[0], cosine)
+
+
+def _alike(a: NDArray, b: NDArray) -> NDArray:
+    alike: NDArray = (a == b) | (np.isnan(a) & np.isnan(b))
+    return alike
+
+
+def _lost_in_float64(values: NDArray) -> NDArray:
+    """What rounding takes from 64-bit integers, exactly: without it neighbours would be equal."""
+    if values.dtype.kind not in "iu" or values.itemsize < 8:
+        return np.zeros(len(values))
+    coarse = (values >> 32 << 32).astype(np.float64)
+    rest: NDArray = coarse - values.astype(np.float64) + (values & 0xFFFFFFFF)
+    return rest
+
+
+def _normalized(values: NDArray) -> tuple[float, NDArray]:
+    """The L2 norm, and the unit vector. Squares that leave float64's range are scaled first."""
+    scale, squares = 1.0, float(np.vdot(values, values).real)
+    if not 1e-200 < squares < 1e200:
+        scale = float(np.abs(values).max())
+        if not 0 < scale < math.inf:
+            return scale, np.zeros_like(values)
+        values = values / scale
+        squares = float(np.vdot(values, values).real)
+    return scale * math.sqrt(squares), values * (1 / math.sqrt(squares))

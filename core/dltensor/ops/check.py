@@ -1,0 +1,234 @@
+"""Reads every byte of a file, and says what is wrong, what passed and what was not checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dltensor.arrays.base import Array, Scratch, Transfer, Wrapper
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.sparse import dense_array
+from dltensor.arrays.stored import Zeros
+from dltensor.formats.base import Contents
+from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadOptions
+from dltensor.formats.salvage import Salvage
+from dltensor.kernels.bits import as_bytes
+from dltensor.kernels.stats import Moments
+from dltensor.model import urls
+from dltensor.model.box import Box
+from dltensor.model.errors import DltError, MissingPartError, NotFoundError, located
+from dltensor.model.lazy import NDArray
+from dltensor.model.storage import DENSE
+from dltensor.model.units import counted
+from dltensor.ops.mover import Mover, Progress
+from dltensor.ops.selection import Patterns, select
+from dltensor.ops.surveying import Survey, nbytes_of_values, stored_values
+
+PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
+# These say nothing against the file, only that we could not look.
+_OUR_SHORTCOMINGS = ("unsupported", "missing_package")
+_NOT_ABOUT_THE_FILE = ("usage", "io", "internal")
+
+
+class Problem(NamedTuple):
+    kind: str
+    message: str
+    name: str | None = None
+
+
+class Outcome(NamedTuple):
+    status: str
+    detail: str
+
+
+@dataclass
+class CheckReport:
+    """`whole` names the tensors that were read to the end with no fault but non-finite values."""
+
+    path: str
+    format: str | None = None
+    problems: list[Problem] = field(default_factory=list)
+    checks: dict[str, Outcome] = field(default_factory=dict)
+    whole: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    missing_nbytes: int | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def is_inconclusive(self) -> bool:
+        return not self.ok and all(problem.kind in _OUR_SHORTCOMINGS for problem in self.problems)
+
+    def add(self, error: DltError, name: str | None = None) -> None:
+        if error.kind in _NOT_ABOUT_THE_FILE:
+            raise error
+        where = "" if error.path in (None, self.path) else f"{error.path}: "
+        how = "not checked: " if error.kind in _OUR_SHORTCOMINGS else ""
+        self.problems.append(Problem(error.kind, how + where + error.detail, name or error.name))
+
+    def to_json(self) -> dict[str, Any]:
+        problems = ({k: v for k, v in p._asdict().items() if v is not None} for p in self.problems)
+        checks = {name: outcome._asdict() for name, outcome in self.checks.items()}
+        return {"ok": self.ok} | vars(self) | {"problems": problems, "checks": checks}
+
+
+class _Guarded(Wrapper):
+    """Notes its first fault and gives zeros from there on, so that the other tensors get read."""
+
+    __slots__ = ("fault",)
+
+    def __init__(self, inner: Array, fault: DltError | None = None) -> None:
+        super().__init__(inner, inner.dtype, inner.shape)
+        self.fault = fault
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        try:
+            if not self.fault:
+                self.inner.read(box, out, scratch)
+        except DltError as fault:
+            self.fault = fault
+        if self.fault:
+            as_bytes(out).fill(0)
+
+    def verify(self) -> None:
+        try:
+            if not self.fault:
+                self.inner.verify()
+        except DltError as fault:
+            self.fault = fault
+
+
+class _Reading(NamedTuple):
+    values: _Guarded
+    survey: Survey
+
+
+def check(
+    path: str,
+    options: ReadOptions,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    allow_nonfinite: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> CheckReport:
+    """Raises only where the job cannot be done at all, as for a path that does not exist."""
+    report, salvage = CheckReport(urls.shown(path)), Salvage()
+    with ExitStack() as resources, located(path):
+        try:
+            contents = open_contents(path, options, resources, salvage.read)
+        except DltError as error:
+            if isinstance(error, NotFoundError) and not isinstance(error, MissingPartError):
+                raise
+            contents = Contents(faults=[error])
+        report.format, report.missing_nbytes = contents.format or None, salvage.missing_nbytes
+        for fault in contents.faults:
+            report.add(fault)
+        is_sound = report.ok
+        entries = select(contents.entries, include, exclude) if contents.entries else []
+        readings = _read(entries, Mover(threads, progress, nbytes_of_values(entries)))
+        for entry in entries:
+            _judge(entry.name, readings[entry.name], report, allow_nonfinite, is_sound)
+        for fault in salvage.faults_of_the_rest() if len(entries) == len(contents.entries) else ():
+            if is_sound and not any(fault.detail in problem.message for problem in report.problems):
+                report.add(fault)
+    report.not_checked += (other.name for other in contents.others)
+    report.checks = _summary(entries, readings, report, is_sound, allow_nonfinite)
+    return report
+
+
+def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
+    ties, readings = find_ties(entries), dict[str, _Reading]()
+
+    def transfers() -> Iterator[Transfer]:
+        for entry in entries:
+            if entry.name in ties:
+                continue
+            try:
+                if obstacle := dense_array(entry).obstacle:
+                    raise obstacle
+                values = _Guarded(stored_values(entry)[0])
+            except DltError as fault:
+                values = _Guarded(Zeros(entry.dtype, (0,)), fault)
+            readings[entry.name] = _Reading(values, Survey(values, 0, sampled=False))
+            yield Transfer(entry.name, *readings[entry.name])
+
+    mover(transfers())
+    return {entry.name: readings[ties.get(entry.name, entry.name)] for entry in entries}
+
+
+def _judge(
+    name: str, reading: _Reading, report: CheckReport, allowed: bool, is_sound: bool
+) -> None:
+    if fault := reading.values.fault:
+        if fault.kind in _OUR_SHORTCOMINGS:
+            report.not_checked.append(name)
+        if fault.kind == "truncated" and not is_sound:
+            report.problems.append(Problem(fault.kind, "cut off", name))
+        else:
+            report.add(fault, name)
+        return
+    report.whole.append(name)
+    found = reading.survey.stats.moments
+    if (found.nan or found.inf) and not allowed:
+        report.problems.append(Problem("nonfinite", _nonfinite_text(found), name))
+
+
+def _nonfinite_text(found: Moments) -> str:
+    counts = [f"{n:,} {word}" for n, word in ((found.nan, "NaN"), (found.inf, "inf")) if n]
+    return f"{' and '.join(counts)} in {counted(found.finite + found.nan + found.inf, 'value')}"
+
+
+def _summary(
+    entries: list[Entry],
+    readings: dict[str, _Reading],
+    report: CheckReport,
+    is_sound: bool,
+    allow_nonfinite: bool,
+) -> dict[str, Outcome]:
+    whole, unread = set(report.whole), set(report.not_checked)
+
+    def outcome(among: list[Entry], detail: str) -> Outcome:
+        names = {entry.name for entry in among}
+        if failed := len(names - whole - unread):
+            return Outcome(FAILED, f"{failed:,} of {counted(len(names), 'tensor')}")
+        if skipped := len(names - whole):
+            return Outcome(NOT_CHECKED, f"{skipped:,} of {counted(len(names), 'tensor')} not read")
+        return Outcome(PASSED, detail)
+
+    unnamed = [problem for problem in report.problems if problem.name is None]
+    status = (
+        PASSED if is_sound and not unnamed else NOT_CHECKED if report.is_inconclusive else FAILED
+    )
+    checks = {"structure": Outcome(status, report.format or "")}
+    if not entries and not is_sound:
+        return checks | dict.fromkeys(("data", "checksums", "finite"), Outcome(NOT_CHECKED, ""))
+    checks["data"] = outcome(entries, f"{counted(len(entries), 'tensor')} read to the end")
+
+    guarded = [entry for entry in entries if entry.data.checksum]
+    kinds = ", ".join(sorted({entry.data.checksum or "" for entry in guarded}))
+    checks["checksums"] = outcome(guarded, kinds)
+    bare = sum(bool(entry.data.size) and not entry.data.checksum for entry in entries)
+    if checks["checksums"].status == PASSED and (bare or not guarded):
+        some = f"{bare:,} of {len(entries):,} tensors have none" if guarded else "the file has none"
+        checks["checksums"] = Outcome(NOT_CHECKED, f"{some}, so a changed value would not show")
+    if sparse := [entry for entry in entries if entry.stype != DENSE]:
+        checks["sparse_indices"] = outcome(sparse, counted(len(sparse), "tensor"))
+
+    found = [readings[name].survey.stats.moments for name in report.whole]
+    odd = sum(bool(moments.nan or moments.inf) for moments in found)
+    detail = f"NaN or inf in {counted(odd, 'tensor')}" if odd else "no NaN or inf"
+    if odd and not allow_nonfinite:
+        checks["finite"] = Outcome(FAILED, detail)
+    elif odd or len(whole) < len(entries):
+        checks["finite"] = Outcome(
+            NOT_CHECKED, f"{detail}, allowed" if odd else "not all were read"
+        )
+    else:
+        checks["finite"] = Outcome(PASSED, detail)
+    return checks

@@ -1,0 +1,210 @@
+"""A conversion on a Dask cluster: what a worker runs. Any task may be run twice, even at once."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, TypeVar
+
+from dltensor.arrays.base import Sink, Transfer
+from dltensor.arrays.views import Sliced
+from dltensor.files.drafts import Draft
+from dltensor.files.local_outlet import LocalDraft
+from dltensor.files.places import DISKS, Folder
+from dltensor.files.reaching import place_of
+from dltensor.model.box import Box, box_shape, slab, tiles, whole
+from dltensor.model.errors import DltError, IoError, NotFoundError
+from dltensor.model.info import Metadata
+from dltensor.model.lazy import NDArray, require
+from dltensor.model.version import VERSION
+from dltensor.ops.destination import Destination
+from dltensor.ops.edits import Edits
+from dltensor.ops.merging import Inputs
+from dltensor.ops.plan import Plan, make_plan
+from dltensor.ops.verifying import verify_output
+from dltensor.ops.writing import Measured, Written, mover_for, write_files
+
+Result = TypeVar("Result")
+
+# Tests shrink this: how much of a store, or of a folder of tensors, one task takes.
+PART_BYTES = 256 << 20
+_MOST_PIECES = 1024
+
+
+class Order(NamedTuple):
+    """All that a worker is told. `token` names the job, and `draft` is the folder to write in."""
+
+    token: str
+    inputs: Inputs
+    edits: Edits
+    to: Destination
+    meta: Metadata
+    threads: int | None
+    fingerprint: str = ""
+    draft: str = ""
+    prefix: str = ""
+    sync: bool = False
+
+
+class Part(NamedTuple):
+    """Whole files by name, or boxes of a store's transfers by number."""
+
+    pieces: list[Any]
+    nbytes: int
+
+
+def fingerprint(plan: Plan, input_nbytes: int) -> str:
+    """Equal wherever the same version of dlt has planned the same job from the same headers."""
+    digest = hashlib.sha256(repr((VERSION, input_nbytes, plan.output.nbytes)).encode())
+    for _, entry in plan.steps:
+        digest.update(ascii((entry.name, entry.dtype, entry.shape, entry.nbytes)).encode())
+    return digest.hexdigest()
+
+
+def parts_of(plan: Plan) -> list[Part]:
+    """A shard is a part by itself; smaller pieces are gathered."""
+    parts: list[Part] = []
+    for piece, nbytes in _pieces(plan):
+        is_full = not parts or plan.to.form == "shards" or len(parts[-1].pieces) >= _MOST_PIECES
+        if is_full or parts[-1].nbytes + nbytes > PART_BYTES:
+            parts.append(Part([], 0))
+        parts[-1].pieces.append(piece)
+        parts[-1] = Part(parts[-1].pieces, parts[-1].nbytes + nbytes)
+    return parts
+
+
+def _pieces(plan: Plan) -> Iterator[tuple[Any, int]]:
+    yield from ((name, writer.nbytes) for name, writer in plan.output.files.items())
+    nowhere = LocalDraft(Folder(DISKS, ""), Folder(DISKS, ""))
+    transfers = plan.output.store.transfers(nowhere) if plan.output.store else ()
+    for number, (_, array, sink) in enumerate(transfers):
+        # A checksum over a whole member can be compared only by a task that reads all of it.
+        if array.nbytes <= PART_BYTES or (array.checksum and not array.grid.chunk):
+            yield (number, None), array.nbytes
+            continue
+        chunk = sink.grid.chunk or array.shape
+        counts = tuple(-(-dim // side) for dim, side in zip(array.shape, chunk, strict=True))
+        per_part = slab(counts, PART_BYTES // (math.prod(chunk) * array.dtype.itemsize) or 1)
+        tile = tuple(count * side for count, side in zip(per_part, chunk, strict=True))
+        for box in tiles(whole(array.shape), tile):
+            yield (number, box), math.prod(box_shape(box)) * array.dtype.bits // 8
+
+
+class _Shifted(Sink):
+    """One box of another sink, as if it were the whole."""
+
+    def __init__(self, sink: Sink, region: Box) -> None:
+        self._sink, self._region = sink, region
+        self.grid, self.takes_turns = sink.grid, sink.takes_turns
+
+    def _moved(self, box: Box) -> Box:
+        pairs = zip(box, self._region, strict=True)
+        return tuple(slice(axis.start + at.start, axis.stop + at.start) for axis, at in pairs)
+
+    def encode(self, box: Box, values: NDArray) -> Any:
+        return self._sink.encode(self._moved(box), values)
+
+    def write(self, box: Box, encoded: Any) -> None:
+        self._sink.write(self._moved(box), encoded)
+
+
+class _Job:
+    """A worker's own plan, with the inputs open."""
+
+    def __init__(self, order: Order, resources: ExitStack) -> None:
+        contents = order.inputs.open(resources)
+        self.plan = make_plan(contents, order.to, order.edits, order.meta)
+        if fingerprint(self.plan, contents.file_nbytes) != order.fingerprint:
+            raise IoError(
+                f"it sees other input files than the client, or runs another dlt ({VERSION})"
+            )
+        self.parts = parts_of(self.plan)
+        self.threads = (
+            order.threads or require("distributed", "--scheduler").get_worker().state.nthreads
+        )
+        place, final = place_of(order.to.path, resources)
+        folders = Folder(place, order.draft), Folder(place, place.split(final)[0])
+        if place is not DISKS:
+            from dltensor.files.remote.outlet import RemoteDraft
+
+            self.draft: Draft = RemoteDraft(*folders, order.prefix)
+        elif os.path.isdir(order.draft):
+            self.draft = LocalDraft(*folders, order.prefix, order.sync, contested=True)
+        else:
+            raise NotFoundError("the output's folder is not there", folders[1].path)
+
+
+class _Desk:
+    """One task at a time uses it, with all the worker's threads. It keeps the latest job."""
+
+    lock = threading.Lock()
+    resources = ExitStack()
+    token = ""
+    job: _Job | None = None
+
+
+def _on_a_worker(work: Callable[[_Job, Any], Result], order: Order, part: Any) -> Result | DltError:
+    """Our errors are returned, so that Dask neither logs nor retries them."""
+    with _Desk.lock:
+        try:
+            if _Desk.job is None or _Desk.token != order.token:
+                _clear_desk()
+                _Desk.job, _Desk.token = _Job(order, _Desk.resources), order.token
+            return work(_Desk.job, part)
+        except DltError as error:
+            is_unseen = isinstance(error, NotFoundError)
+            advice = "; every worker must see the same paths as the client" if is_unseen else ""
+            detail = f"on the worker at {socket.gethostname()}: {error.detail}{advice}"
+            _clear_desk()
+            return type(error)(detail, error.path, error.name)
+
+
+def _clear_desk() -> None:
+    _Desk.job = None
+    with suppress(DltError):  # the client asks whether a remote input has changed
+        _Desk.resources.close()
+
+
+def write_part(order: Order, number: int) -> Written | DltError:
+    return _on_a_worker(_write, order, number)
+
+
+def verify_part(order: Order, span: tuple[str, int, int]) -> DltError | None:
+    return _on_a_worker(_verify, order, span)
+
+
+def settle(token: str) -> None:
+    """Wait for the task at hand, and let go of the job's files."""
+    with _Desk.lock:
+        if _Desk.token == token:
+            _clear_desk()
+
+
+def _write(job: _Job, number: int) -> Written:
+    plan, draft, pieces = job.plan, Measured.of(job.draft), job.parts[number].pieces
+    mover = mover_for(job.draft, job.threads, None, 0)
+    if plan.output.store:
+        first, last = pieces[0][0], pieces[-1][0]
+        every = plan.output.store.transfers(draft.inside(plan.to.name))
+        transfers = list(itertools.islice(every, first, last + 1))
+        mover(_within(transfers[at - first], box) for at, box in pieces)
+    else:
+        write_files(plan, pieces, draft, mover)
+    return Written(draft.nbytes, plan.edited.take_tallies())
+
+
+def _within(transfer: Transfer, box: Box | None) -> Transfer:
+    name, array, sink = transfer
+    return transfer if box is None else Transfer(name, Sliced(array, box), _Shifted(sink, box))
+
+
+def _verify(job: _Job, span: tuple[str, int, int]) -> None:
+    path, start, stop = span
+    names = {step.result.name for step in job.plan.steps[start:stop]}
+    verify_output(job.plan, path, names, job.threads, None)

@@ -1,0 +1,136 @@
+"""Slicing, transposing and reshaping a tensor on its way through. numpy defines what they mean."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, NamedTuple, TypeAlias
+
+from dltensor.arrays import reshaped
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import Reshaped
+from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
+from dltensor.arrays.views import Transposed, one_per_axis
+from dltensor.kernels.points import sliced_points, transposed_points
+from dltensor.kernels.sparse import Points
+from dltensor.model import limits
+from dltensor.model.errors import UsageError, located
+from dltensor.model.info import Change, ChangeKind, Shape, shape_text
+from dltensor.model.storage import COO, DENSE
+
+Index: TypeAlias = tuple[Any, ...]
+
+_NUMBER = r"[+-]?[0-9]{1,18}"
+_WORDS = {"...": Ellipsis, "None": None, "newaxis": None, "np.newaxis": None}
+
+
+def parse_index(spec: Any) -> Index:
+    """numpy's basic indexing, as text such as `0:2,...,::-1` or as what `np.s_` gives."""
+    if not isinstance(spec, str):
+        return spec if isinstance(spec, tuple) else (spec,)
+    text = "".join(spec.split())
+    text = text[1:-1] if text[:1] + text[-1:] == "[]" else text
+    index: list[Any] = []
+    for word in text.removesuffix(",").split(","):
+        if word in _WORDS:
+            index.append(_WORDS[word])
+        elif re.fullmatch(_NUMBER, word):
+            index.append(int(word))
+        elif re.fullmatch(rf"({_NUMBER})?(:({_NUMBER})?){{1,2}}", word):
+            index.append(slice(*(int(n) if n else None for n in word.split(":"))))
+        else:
+            raise UsageError(
+                f"--slice \"{spec}\" is not a slice; write it like '0:2,:,5' or '::-1'"
+            )
+    return tuple(index)
+
+
+def unpacked(entry: Entry) -> Entry:
+    """With values in place of quantized blocks, which cannot be cut or turned."""
+    return Entry.dense(entry.name, dense_array(entry)) if entry.dtype.kind == "block" else entry
+
+
+def sliced(entry: Entry, index: Index) -> Entry:
+    """Unlike numpy, refuses a slice that selects nothing from an axis that has something."""
+    shape = entry.shape
+    try:
+        items = one_per_axis(tuple(item for item in index if item is not None), shape)
+    except (IndexError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot slice {shape_text(shape)}: {error}") from None
+    for axis, (item, dim) in enumerate(zip(items, shape, strict=True)):
+        if dim and isinstance(item, slice) and not range(dim)[item]:
+            raise UsageError(
+                f"cannot slice {shape_text(shape)}: the slice is empty or out of range for "
+                f"axis {axis} of size {dim}"
+            )
+    limits.RANK.check(len(result := reshaped.indexed_shape(shape, index)))
+    if entry.stype == DENSE:
+        return Entry.dense(entry.name, reshaped.sliced(entry.data, index))
+    return _sparse(entry, result, sliced_points(load_points(entry), shape, items))
+
+
+class Geometry(NamedTuple):
+    slices: Index | None = None
+    axes: Shape | None = None
+    shape: Shape | None = None
+
+    @property
+    def is_asked(self) -> bool:
+        return self != Geometry()
+
+    def apply(self, entry: Entry, changes: list[Change]) -> Entry:
+        """A sparse tensor stays sparse, as coo where its own layout cannot have the new rank."""
+        with located(name=entry.name):
+            before, entry = entry, self._applied(entry, changes)
+        if entry.stype != before.stype:
+            message = f"changed to {entry.stype}: {before.stype.rank_rule()}"
+            changes.append(Change("stype", message, entry.name))
+        return entry
+
+    def _applied(self, entry: Entry, changes: list[Change]) -> Entry:
+        def noted(kind: ChangeKind, result: Entry) -> Entry:
+            message = f"{kind} from {shape_text(entry.shape)} to {shape_text(result.shape)}"
+            changes.append(Change(kind, message, entry.name))
+            return result
+
+        if self.slices is not None:
+            entry = noted("sliced", sliced(entry, self.slices))
+        if self.axes is not None:
+            entry = noted("transposed", transposed(entry, self.axes))
+        if self.shape is not None:
+            entry = noted("reshaped", _reshaped(entry, self.shape))
+        return entry
+
+
+def transposed(entry: Entry, asked: Shape) -> Entry:
+    rank = len(entry.shape)
+    axes = tuple(axis + rank if axis < 0 else axis for axis in asked)
+    if sorted(axes) != list(range(rank)):
+        raise UsageError(
+            f"--transpose {','.join(map(str, asked))} is not a permutation of the {rank} axes of "
+            f"{shape_text(entry.shape)}; choose tensors with -i"
+        )
+    if entry.stype == DENSE:
+        return Entry.dense(entry.name, Transposed(entry.data, axes))
+    points = transposed_points(load_points(entry), entry.shape, axes)
+    return _sparse(entry, tuple(entry.shape[axis] for axis in axes), points)
+
+
+def _reshaped(entry: Entry, asked: Shape) -> Entry:
+    size, known = math.prod(entry.shape), math.prod(dim for dim in asked if dim != -1)
+    shape = tuple(size // known if dim == -1 and known else dim for dim in asked)
+    if asked.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:
+        raise UsageError(
+            f"cannot reshape {shape_text(entry.shape)} ({size:,} values) to {shape_text(asked)}"
+        )
+    limits.RANK.check(len(shape))
+    limits.VALUES.check(min(math.prod(filter(None, shape)), 10**30))
+    if entry.stype == DENSE:
+        return Entry.dense(entry.name, Reshaped(entry.data, shape))
+    return _sparse(entry, shape, load_points(entry))
+
+
+def _sparse(like: Entry, shape: Shape, points: Points) -> Entry:
+    stype = like.stype if like.stype.allows_rank(len(shape)) else COO
+    entry = entry_of_points(Entry(like.name, shape or (1,), like.data), stype, points)
+    return entry if shape else Entry.dense(like.name, Reshaped(dense_array(entry), ()))

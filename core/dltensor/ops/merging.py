@@ -1,0 +1,44 @@
+"""The inputs of a conversion, opened as one set of tensors."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from dltensor.formats.base import Contents
+from dltensor.formats.opening import open_contents
+from dltensor.formats.options import ReadOptions
+from dltensor.model import urls
+from dltensor.model.errors import CollisionError
+from dltensor.model.info import Other
+
+
+class Inputs(NamedTuple):
+    paths: list[str]
+    reading: ReadOptions
+
+    def open(self, resources: ExitStack) -> Contents:
+        opened = [(urls.shown(p), open_contents(p, self.reading, resources)) for p in self.paths]
+        return opened[0][1] if len(opened) == 1 else _merged(opened)
+
+
+def _merged(opened: list[tuple[str, Contents]]) -> Contents:
+    merged, homes = Contents(), dict[str, str]()
+    for path, contents in opened:
+        for name, entry in contents.entries.items():
+            if name in homes:
+                detail = f"it is in {homes[name]} too; convert one of them with --rename first"
+                raise CollisionError(detail, path, name)
+            homes[name] = path
+            merged.add(entry)
+        for key, value in contents.metadata.items():
+            if str(merged.metadata.setdefault(key, value)) != str(value):
+                merged.others.append(
+                    Other(key, f"metadata of {path} that an earlier input has too")
+                )
+        merged.origins = contents.origins | merged.origins
+        merged.others += contents.others
+        merged.warnings += contents.warnings
+        merged.wrappers += contents.wrappers
+        merged.file_nbytes += contents.file_nbytes
+    return merged

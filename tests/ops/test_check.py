@@ -1,0 +1,148 @@
+"""`dlt check`."""
+
+import os
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import dltensor
+from helpers import flip_byte, write_sparse_npz
+
+TENSORS = {name: np.full(5000, at + 0.5, "f4") for at, name in enumerate("abc")}
+
+
+@pytest.fixture
+def check(dlt):
+    def run(*args, code):
+        outcome = dlt("check", *args, "--json")
+        assert (outcome.code, outcome.json["ok"]) == (code, not code), outcome
+        assert dlt("check", *args).code == code
+        return outcome.json
+
+    return run
+
+
+def problems(record):
+    return [(problem["kind"], problem.get("name")) for problem in record["problems"]]
+
+
+def statuses(record):
+    return {name: found["status"] for name, found in record["checks"].items()}
+
+
+def position_of(name, path):
+    return Path(path).read_bytes().index(TENSORS[name].tobytes())
+
+
+def test_not_checked_is_told_from_passed(check, dlt):
+    for path, checksums in (("m.safetensors", "not_checked"), ("m.pt", "passed")):
+        dltensor.save(path, TENSORS)
+        passed = dict.fromkeys(("structure", "data", "finite"), "passed")
+        assert statuses(check(path, code=0)) == passed | {"checksums": checksums}
+    assert "not checked  the file has none" in dlt("check", "m.safetensors").out
+
+
+def test_nan_and_inf_are_counted_by_tensor(check):
+    odd = np.array([1, np.nan, np.inf, -np.inf], "f2")
+    dltensor.save("m.npz", TENSORS | {"odd": odd, "z": np.array([complex(1, np.inf)])})
+    record = check("m.npz", code=1)
+    assert problems(record) == [("nonfinite", "odd"), ("nonfinite", "z")]
+    assert record["problems"][0]["message"] == "1 NaN and 2 inf in 4 values"
+    assert statuses(check("m.npz", "--allow-nonfinite", code=0))["finite"] == "not_checked"
+    check("m.npz", "-i", "a", code=0)
+
+
+@pytest.mark.parametrize("path", ["m.pt", "m.npz"])
+def test_damage_that_only_the_crc_shows(path, check, refused):
+    dltensor.save(path, TENSORS)
+    for name in "ac":
+        flip_byte(path, position_of(name, path) + 9000)
+    record = check(path, code=1)
+    assert (problems(record), record["whole"]) == ([("damaged", "a"), ("damaged", "c")], ["b"])
+    assert statuses(record)["checksums"] == "failed"
+    for command in (
+        ["convert", "-o", "out.h5"],
+        ["inspect", "--stats"],
+        ["load"],
+        ["show", "-ia", "--hist"],
+    ):
+        assert "CRC" in refused("damaged", *command, path)
+
+
+def test_members_that_hold_no_tensor_are_read_too(check):
+    np.savez("m.npz", **TENSORS)
+    with zipfile.ZipFile("m.npz", "a") as archive:
+        archive.writestr("notes.txt", "some notes")
+    assert check("m.npz", code=0)["not_checked"] == ["notes.txt"]
+    flip_byte("m.npz", Path("m.npz").read_bytes().index(b"some notes"))
+    assert "notes.txt" in check("m.npz", code=1)["problems"][0]["message"]
+
+
+def test_fletcher32(check):
+    with h5py.File("m.h5", "w") as file:
+        for name, values in TENSORS.items():
+            file.create_dataset(name, data=values, chunks=True, fletcher32=True)
+    assert check("m.h5", code=0)["checks"]["checksums"]["detail"] == "fletcher32"
+    flip_byte("m.h5", Path("m.h5").read_bytes().index(TENSORS["b"][:99].tobytes()))
+    assert problems(check("m.h5", code=1)) == [("damaged", "b")]
+
+
+@pytest.mark.parametrize(
+    "suffix", ["safetensors", "gguf", "h5", "pt", "npz", "msgpack", "tvm", "mat"]
+)
+def test_a_cut_file_says_what_is_missing_and_what_is_whole(suffix, check, dlt):
+    dltensor.save(path := f"m.{suffix}", TENSORS)
+    size, cut = os.path.getsize(path), position_of("c", path) + 1000
+    os.truncate(path, cut)
+    record = check(path, code=1)
+    assert problems(record)[0] == ("truncated", None)
+    assert record["whole"] == ["a", "b"]
+    assert 19000 <= record["missing_nbytes"] <= size - cut
+    assert "still whole (2 tensors): a, b" in dlt("check", path).out
+
+
+def test_shards(check):
+    dltensor.save("m/", TENSORS, shard_size=1)
+    os.truncate("m/model-00002-of-00003.safetensors", 500)
+    record = check("m", code=1)
+    assert (record["whole"], problems(record)[-1]) == (["a", "c"], ("truncated", "b"))
+    assert "model-00002-of-00003" in record["problems"][0]["message"]
+    os.remove("m/model-00002-of-00003.safetensors")
+    assert problems(check("m", code=1)) == [("not_found", None)]
+
+
+def test_sparse_indices(check):
+    write_sparse_npz("m.npz", "csr", (1, 3), data=[1.0, 2], indices=[2, 0], indptr=[0, 2])
+    assert statuses(check("m.npz", code=0))["sparse_indices"] == "passed"
+    write_sparse_npz("m.npz", "csr", (1, 3), data=[1.0, 2], indices=[2, 3], indptr=[0, 2])
+    assert problems(check("m.npz", code=1)) == [("damaged", "m")]
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [(b"", "truncated"), (b"<html>", "unknown_format"), (bytes(99), "unknown_format")],
+)
+def test_a_file_that_is_not_one_is_a_finding(content, kind, check):
+    Path("m").write_bytes(content)
+    assert problems(check("m", code=1)) == [(kind, None)]
+
+
+def test_a_tensor_that_we_cannot_read_is_not_a_pass(check, dlt):
+    with h5py.File("m.h5", "w") as file:
+        file["fine"] = np.ones(3)
+        odd = file.create_dataset("odd", (4,), "f4", compression=60123, allow_unknown_filter=True)
+        odd.id.write_direct_chunk((0,), bytes(9))
+    record = check("m.h5", code=2)
+    assert (record["whole"], record["not_checked"]) == (["fine"], ["odd"])
+    assert "60123" in dlt("inspect", "m.h5", "--json").json["tensors"][1]["unreadable"]
+
+
+def test_several_paths_give_the_worst_code(dlt):
+    dltensor.save("m.pt", TENSORS)
+    Path("bad.pt").write_bytes(b"")
+    assert dlt("check", "bad.pt", "m.pt").code == 1
+    outcome = dlt("check", "none.pt", "bad.pt", "m.pt", "--json")
+    assert (outcome.code, len(outcome.out.splitlines())) == (2, 3)
