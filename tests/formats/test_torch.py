@@ -196,6 +196,16 @@ def test_a_module_gives_its_state_dict_and_lists_its_other_tensors():
     assert (contents.wrappers, contents.metadata) == (["ema."], {})
 
 
+def test_a_wrapper_subclass_is_unreadable_but_its_parts_are_read(refused):
+    kind, rebuild = Named("a.Sharded"), Named("torch._utils._rebuild_wrapper_subclass")
+    args = (kind, Named("torch.float32"), (48,), (1,), 0, None, None, False)
+    state = (None, {"_local": tensor()})
+    write_zip({"w": Made("torch._tensor._rebuild_from_type_v2", rebuild, kind, args, state)})
+    assert '"w": only its class' in refused("unsupported", "convert", "m.pt", "out.npz")
+    dltensor.convert("m.pt", "out.npz", exclude="w")
+    assert_holds("out.npz", {"w._local": VALUES})
+
+
 def test_colliding_names_lose_no_tensor():
     a, b, c = (tensor((1,), offset=at) for at in range(3))
     write_zip({"x.1": a, "x": {1: b}, "x.1#2": c})

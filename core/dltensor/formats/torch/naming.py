@@ -110,7 +110,7 @@ class Walk:
             self._add_tensor(name, tensor, mode)
             if not _is_wrapper_subclass(tensor):
                 return
-            node, mode = tensor.attributes, max(mode, _TENSORS)
+            node, mode = self._builder.as_object(tensor), max(mode, _TENSORS)
         elif mode == _ALL and (value := self._plain.value(node)) is not NOT_PLAIN:
             self._values.append((name, value))
             return

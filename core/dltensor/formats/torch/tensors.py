@@ -90,6 +90,10 @@ class Builder:
     def _stand_in(self, node: Any, other: Any) -> Any:
         return self._stand_ins.setdefault(id(node), (node, other))[1]
 
+    def as_object(self, tensor: Tensor) -> Any:
+        """Its attributes alone, as those of any other object."""
+        return self._stand_in(tensor.core, Call("a tensor subclass", (), tensor.attributes))
+
     def has_built(self, tensor: Tensor) -> bool:
         return id(tensor.core) in self._built
 
