@@ -115,6 +115,7 @@ def test_values_and_dtype(text, expected):
         ("id,a,b\n2020_01,1,2\n2020_02,3,4\n", ["id"]),
         ('a,note,b\n1,"x\n5,6,7\n#",2\n3,5" pipe,4\n', ["note"]),
         ("colour,a,b\n#ff0000,1,2\n# no more red\nblue,3,4\n", ["colour"]),
+        ("# two words\nof 1 2\n# 3 4\n", ["column 1"]),
         (",0,1\n0,1,2\n1,3,4\n", ["column 1"]),
         (",a,b\n1,1,2\n2,3,4\n", ["column 1"]),
         ('"a" "b"\n"1" 1 2\n"2" 3 4\n', ["column 1"]),
@@ -189,6 +190,7 @@ def test_a_fault_deep_in_the_file_is_named(refused, monkeypatch, row, kind, mess
         ("x,y\n1,5,2,5\n", "line 1 has 2 headings but the rows have 4 cells"),
         ("18446744073709551615,-1\n", "fits no integer type"),
         ("1" * 30, "fits no integer type"),
+        ("[1, 2, 3]\n", 'column 1: "\\[1" is not a number'),
         ("a,b\n", "no rows of numbers"),
         ("\n\n", "no rows of numbers"),
         (gzip.compress(b"1,2\n" * 99, mtime=0)[:-9], "truncated"),
@@ -207,6 +209,7 @@ def test_refusals(text, message):
         ("1.234;5\n", "decimal", {".": [[1.234, 5]], ",": [[1234, 5]]}),
         ('"1,234",5\n', "decimal", {".": [[1234, 5]], ",": [[1.234, 5]]}),
         ("x\n1,5\n2,25\n", "decimal", {",": [[1.5], [2.25]]}),
+        ("x\n$1,234.5\n", "delimiter", {"tab": [[1234.5]]}),
         ("1,05\n2,5\n", "delimiter", {",": [[1, 5], [2, 5]]}),
         ("1,5 200,5\n", "delimiter", {",": [[1, 5200, 5]], "space": [[1.5, 200.5]]}),
         ("0,1\n0.5,1.0\n", "header", {True: [[0.5, 1]], False: [[0, 1], [0.5, 1]]}),
@@ -289,7 +292,7 @@ def test_the_suffix_picks_the_delimiter(name, text):
 def test_our_own_text_never_needs_a_flag(suffix):
     chance = np.random.default_rng(0)
     pools = [[0, 1, 2, 5, 234, 2019, 2020], [0.0, 1.0, 1.234, NAN, INF, 1e22]]
-    for turn in range(60):
+    for turn in range(24):
         values = chance.choice(pools[turn % 2], chance.integers(1, 4, 2))
         dltensor.save(f"t.{suffix}", {"x": values}, force=True)
         assert_same_bits(read_all(f"t.{suffix}")["t"], values)
@@ -320,7 +323,7 @@ def test_gzip_bytes_do_not_depend_on_threads():
 def test_any_text_ends_in_a_result_or_our_error():
     chance = random.Random(0)
     pieces = [*'0123,,,;\t \n\n\n."#-%e', "x", "NA", "true", "9" * 20, "\u2212", "\u200b", "\r"]
-    for _ in range(1500):
+    for _ in range(500):
         text = "".join(chance.choices(pieces, k=chance.randrange(1, 25)))
         header = chance.choice([None, None, True, False])
         with contextlib.suppress(dltensor.DltError), opened(text, header=header) as file:

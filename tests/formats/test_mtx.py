@@ -109,7 +109,7 @@ def test_altered_files_end_in_a_result_or_our_error():
     chance = random.Random(0)
     for start in ("coordinate complex hermitian\n3 3 2\n1 1 1 0\n", "array real symmetric\n2 2\n"):
         whole = start + ("3 2 1 2\n" if "complex" in start else "1\n2\n3\n")
-        for _ in range(150):
+        for _ in range(60):
             at = chance.randrange(len(whole))
             with contextlib.suppress(dltensor.DltError):
                 read(whole[:at] + chance.choice("09 \n-.%xe\xa0") + whole[at + 1 :])

@@ -11,6 +11,7 @@ import itertools
 import re
 from collections import defaultdict
 from decimal import Decimal
+from typing import Any
 
 from dltensor.arrays.base import Array
 from dltensor.formats.base import Input
@@ -25,7 +26,10 @@ from dltensor.formats.text.spool import Spool
 from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, UsageError
 from dltensor.model.lazy import NDArray, np
+from dltensor.model.limits import Limit
 
+_OPEN_ROW = Limit("the length of a row with line breaks in its cells", 4 << 20)
+_NARROW = 6
 _EXACT_BELOW = 2.0**53
 _LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,}(?![\d.eE])")
 
@@ -43,12 +47,13 @@ class Body:
         self.columns = Columns(outline.width, outline.header)
 
     def take(self, block: str) -> None:
-        held = self._unfinished + lines.split(block)
-        if self._unfinished or self.filter.is_waiting or not self._take_plain(block, held):
+        if self._unfinished or self.filter.is_waiting or not self._take_plain(block):
+            held = self._unfinished + lines.split(block)
             records, self._unfinished = self._splitter.records(held, self._line)
             for batch in self.filter.rows(records):
                 self._take_cells(batch)
-        self._line += len(held) - len(self._unfinished)
+            self._line += len(held) - len(self._unfinished)
+            _OPEN_ROW.check(sum(map(len, self._unfinished)))
 
     def end(self) -> None:
         if self._unfinished:
@@ -79,28 +84,29 @@ class Body:
         self._large.append(np.array(large, np.uint64))
         self._blocks.append((len(values), len(large)))
 
-    def _take_plain(self, block: str, held: list[str]) -> bool:
+    def _take_plain(self, block: str) -> bool:
         """Whether the block was nothing but full rows of plainly spelled numbers."""
         delimiter = self._splitter.delimiter
         if not block.isascii() or not block or block.isspace():
             return False
-        if self.decimal == delimiter or (self.decimal is None and "." in block):
+        shows_point = self.decimal is None and "." in block
+        if self.decimal == delimiter or (shows_point and delimiter == ";"):
             return False
         if self.decimal == ",":
-            held = lines.split(block := block.translate(SWAP_MARKS))
+            block = block.translate(SWAP_MARKS)
         is_float = has_fraction(block)
         dtype = np.float64 if is_float or "-0" in block else np.int64
-        values = loaded(held, dtype, None if delimiter == BLANKS else delimiter)
-        if values is None or values.shape[1] != self._width:
-            return False
-        if self._width == 1 and len(values) != len(held):  # the empty lines are cells
+        values, line_count = _plain_rows(block, delimiter, self._width, dtype)
+        if values is None:
             return False
         values = values.astype(np.float64, copy=False)
         is_large = (np.abs(values) >= _EXACT_BELOW).any()
         if is_large and (overflowed(values, block) or _LONG_INTEGER.search(block)):
             return False
+        self.decimal = "." if shows_point else self.decimal
         self.columns.is_float |= is_float
         self.filter.count += len(values)
+        self._line += line_count
         self._store(values, [])
         return True
 
@@ -120,6 +126,25 @@ class Body:
         large = batch.large_integers(values)
         batch.report()
         self._store(values.reshape(-1, self._width), large)
+
+
+def _plain_rows(block: str, delimiter: str, width: int, dtype: Any) -> tuple[NDArray | None, int]:
+    """Also gives the number of lines."""
+    if width <= _NARROW and block.endswith("\n"):
+        # numpy is quicker on one long line than on many short ones, but cannot then count cells.
+        full_row = (delimiter * (width - 1) + "\n").encode()
+        marks = block.encode().translate(None, bytes(range(256)).translate(None, full_row))
+        count = len(marks) // width
+        if marks == full_row * count:
+            values = loaded([block[:-1].replace("\n", delimiter)], dtype, delimiter)
+            if values is not None and values.size == count * width:
+                return values.reshape(count, width), count
+    held = lines.split(block)
+    values = loaded(held, dtype, None if delimiter == BLANKS else delimiter)
+    # numpy skips empty lines, which in one column are cells.
+    if values is None or values.shape[1] != width or (width == 1 and len(values) != len(held)):
+        return None, 0
+    return values, len(held)
 
 
 class _Batch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -14,6 +15,7 @@ TRUTHS = {"true": "1", "false": "0"}
 # With the marks exchanged, numbers with a decimal comma are read like any others.
 SWAP_MARKS = str.maketrans(",.", ".,")
 
+_PLAIN = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,9})?")
 _ENOUGH_VOTES = 200
 
 
@@ -24,6 +26,8 @@ def with_comma(cell: str) -> str | None:
 
 def kind_of(cell: str) -> str:
     """With either decimal mark."""
+    if plainly := _PLAIN.fullmatch(cell):
+        return FLOAT if plainly.lastindex else INTEGER
     word = cell.strip().lower()
     if not word or word in TRUTHS:
         return TRUTH if word else EMPTY

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dltensor.formats.csv.outline import no_numbers
 from dltensor.formats.text.lines import shown
+from dltensor.formats.text.numbers import respelled
 from dltensor.formats.text.printing import UINT64
 from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, DltError, UnsupportedError
@@ -68,7 +69,9 @@ class Columns:
         left_out = {}
         for at, words in self.words.items():
             are_codes = len(words) == _MANY_WORDS and 9 * texts[at] >= numbers[at]
-            if texts[at] > numbers[at] or are_codes:
+            # Such as [1 or 3; which are values in some other notation, and must not vanish.
+            is_wrapped = respelled(self.texts.first[at].text.strip("[]{};")) not in (None, "nan")
+            if (texts[at] > 2 * numbers[at] or are_codes) and not is_wrapped:
                 left_out[at] = f"column of text, such as {shown(self.texts.first[at].text)}"
                 if numbers[at]:
                     left_out[at] += f", with {counted(int(numbers[at]), 'number')} among it"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from dltensor.formats.csv.cells import NUMBERS, TEXT, count_numbers, kinds_of
+from dltensor.formats.csv.cells import NUMBERS, TEXT, count_numbers, kind_of, kinds_of
 from dltensor.formats.csv.records import BLANKS, Splitter, is_comment
 from dltensor.formats.options import ReadOptions
 from dltensor.formats.text.lines import shown
@@ -49,8 +49,9 @@ def declared_delimiter(line: str) -> str | None:
 
 
 def tried(lines: list[str], delimiter: str) -> Trial:
+    starts = [line if '"' in line else line[: 40 * _CELLS_TRIED] for line in lines]
     try:
-        records, _ = Splitter(delimiter).records(lines, 1)
+        records, _ = Splitter(delimiter).records(starts, 1)
     except DamagedError:
         return Trial(delimiter)
     rows = clean = cells = numbers = digits = 0
@@ -62,7 +63,7 @@ def tried(lines: list[str], delimiter: str) -> Trial:
             rows, clean = rows + 1, clean + (TEXT not in kinds)
             cells, numbers = cells + len(kinds), numbers + count
             spelled = "".join(c for c, kind in zip(row, kinds, strict=False) if kind in NUMBERS)
-            digits += len(re.findall(r"\d", spelled))
+            digits += sum(map(spelled.count, "0123456789"))
     return Trial(delimiter, rows, clean, cells, numbers, digits)
 
 
@@ -94,12 +95,13 @@ def _refuse_doubtful_commas(
             f"line {lines.index(rows[-1]) + 1:,}: {shown(rows[-1])} may be cut at commas or at "
             "blanks; pass --delimiter , or --delimiter space"
         )
-    title = None if re.match(r"\s*[-+]?\d", rows[0]) else rows.pop(0)
-    if all(re.fullmatch(r"[-+]?(\d+|\d{1,3}(\.\d{3})+)(,\d+)?", row) for row in rows):
+    title = rows.pop(0) if kind_of(rows[0]) == TEXT else None
+    if rows and all(kind_of(row) != TEXT and " " not in row for row in rows):
         signs = [row for row in rows if "," not in row or re.search(r",0\d", row)]
         if signs or (title and "," not in title):
             row = (signs or rows)[0]
             raise UsageError(
                 f"line {lines.index(row) + 1:,}: {shown(row)} leaves it open whether this is one "
-                "column with decimal commas or two columns; pass --decimal , or --delimiter ,"
+                "column or two; pass --delimiter , for two, --decimal , for one with decimal "
+                "commas, or --delimiter tab for one with thousands"
             )

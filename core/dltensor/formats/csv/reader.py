@@ -15,8 +15,9 @@ from dltensor.formats.csv.records import BLANKS, Splitter, is_comment
 from dltensor.formats.text import lines
 from dltensor.model.info import Metadata, Other
 
-# The sample has this many rows, or fewer if they are long, but never under `_FEWEST_ROWS`.
-_SAMPLE_ROWS, _SAMPLE_CHARS, _FEWEST_ROWS = 200, 1 << 16, 5
+# The sample ends once it has so many rows that are at least so long.
+_LONG_ROW = 1 << 18
+_ENOUGH_ROWS = {0: 200, 1 << 9: 20, _LONG_ROW: 3}
 _MOST_SAMPLE_LINES = 100_000
 
 
@@ -48,12 +49,14 @@ def read(file: Input) -> Contents:
     if sample and (declared := dialect.declared_delimiter(sample[0])):
         delimiter, sample[0] = delimiter or declared, ""
     delimiter = delimiter or dialect.find_delimiter(sample, file.options.decimal)
-    records, _ = Splitter(delimiter).records(sample, 1)
-    outline = find_outline(records, sample, delimiter, file.options.header)
+    splitter = Splitter(delimiter)
+    outline = find_outline(splitter.records(sample, 1)[0], sample, delimiter, file.options.header)
 
     body = Body(file, delimiter, outline)
-    start = "".join(line + "\n" for line in sample[outline.first_line - 1 :]) + rest
-    for block in itertools.chain([start], blocks):
+    start = [line + "\n" for line in sample[outline.first_line - 1 :]] + [rest]
+    if sum(map(len, start)) < 4 * _LONG_ROW:  # more cells at once say more of the decimal mark
+        start = ["".join(start)]
+    for block in itertools.chain(start, blocks):
         body.take(block)
     body.end()
     kept, others = body.columns.choose(body.decimal)
@@ -74,17 +77,16 @@ def read(file: Input) -> Contents:
 
 def _sample(blocks: Iterator[str]) -> tuple[list[str], str]:
     """The first lines, and the rest of the block in which they end."""
-    sample, rows, chars, spent = list[str](), 0, 0, 0
+    sample, wanted, spent = list[str](), dict(_ENOUGH_ROWS), 0
     for block in blocks:
         used = 0
         for line in lines.split(block):
             sample.append(line)
             used += len(line) + 1
             if line.strip() and not is_comment(line):
-                rows, chars = rows + 1, chars + len(line)
-            is_enough = rows >= (_FEWEST_ROWS if chars > _SAMPLE_CHARS else _SAMPLE_ROWS)
+                wanted = {least: n - (len(line) >= least) for least, n in wanted.items()}
             is_too_much = spent + used > lines.LINE_LENGTH.most or len(sample) > _MOST_SAMPLE_LINES
-            if is_enough or is_too_much:
+            if is_too_much or not all(wanted.values()):
                 return sample, block[used:]
         spent += used
     return sample, ""

@@ -71,7 +71,10 @@ class Splitter(NamedTuple):
             raise DamagedError(f"line {number:,}: a quoted cell {cause}") from None
 
     def _is_labelled_row(self, line: str) -> bool:
-        if not self.labelled_width or line[1:2].isspace():
-            return False
         cells = self._cut(line)
-        return len(cells) == self.labelled_width and count_numbers(kinds_of(cells)) > 0
+        if len(cells) != self.labelled_width:
+            return False
+        kinds = kinds_of(cells[1:])
+        if line[1:2].isspace():  # only where the mark is the whole label, as among word vectors
+            return len(cells[0]) == 1 and count_numbers(kinds) == len(kinds)
+        return count_numbers(kinds) > 0

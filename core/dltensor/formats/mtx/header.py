@@ -9,7 +9,6 @@ from typing import NamedTuple
 from dltensor.formats.base import Input
 from dltensor.formats.text import lines
 from dltensor.formats.text.printing import COMPLEX128, UINT64
-from dltensor.model import limits
 from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import (
     DamagedError,
@@ -18,6 +17,7 @@ from dltensor.model.errors import (
     UnsupportedError,
 )
 from dltensor.model.info import Shape, checked_shape, shape_text
+from dltensor.model.limits import Limit
 
 # The last two are not NIST's; SciPy reads and writes them.
 FIELDS = {
@@ -28,6 +28,7 @@ FIELDS = {
     "unsigned-integer": UINT64,
     "double": FLOAT64,
 }
+_COMMENTS = Limit("the length of the comments", 16 << 20)
 _BANNER = re.compile(r"\s*%%?\s?matrixmarket", re.IGNORECASE)
 _WORDS = {
     "object": ("matrix",),
@@ -83,7 +84,7 @@ def read_header(blocks: Iterator[str]) -> tuple[Header, str]:
                 is_whole = used <= len(block)
                 return _parse(banner, text, "\n".join(comments), number, is_whole), block[used:]
         length += used
-        limits.HEADER_BYTES.check(length)
+        _COMMENTS.check(length)
     raise TruncatedError("truncated: it ends before the line that gives the matrix's size")
 
 

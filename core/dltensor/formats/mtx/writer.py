@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 from dltensor.arrays.base import Array, Move, Scratch, Transfer
@@ -61,7 +60,9 @@ def _text_of(box: Box, values: NDArray, indices: Array | None = None) -> Iterato
         fields += list(found.astype(np.int64) + 1)
         fields += [np.ones(len(flat), np.int64)] * (2 - len(fields))  # a vector is one column
     fields += [flat.real, flat.imag] if flat.dtype.kind == "c" else [flat]
-    line = " ".join(["%r"] * len(fields)) + "\n"
+    line = " ".join("%r" if field.dtype.kind == "f" else "%d" for field in fields) + "\n"
     for step in steps(len(flat)):
-        rows = zip(*(field[step].tolist() for field in fields), strict=True)
-        yield line * (step.stop - step.start) % tuple(itertools.chain.from_iterable(rows))
+        numbers: list[float] = [0] * (len(fields) * (step.stop - step.start))
+        for at, field in enumerate(fields):
+            numbers[at :: len(fields)] = field[step].tolist()
+        yield line * (step.stop - step.start) % tuple(numbers)

@@ -107,10 +107,12 @@ def _decoder(start: bytes) -> codecs.IncrementalDecoder:
 
 
 def _tidied(text: str) -> str:
-    if "\r" in text:  # CR CR LF is what Python's csv module writes to a text file on Windows
-        text = text.replace("\r\n", "\n")
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\r" in text:
+        ends = io.IncrementalNewlineDecoder(None, translate=True)
+        translated = ends.decode(text, True)
+        if ends.newlines != "\r\n":  # Python's csv module writes CR CR LF to a text file on Windows
+            translated = ends.decode(text.replace("\r\r\n", "\n"), True)
+        text = translated
     if not text.isascii():
         text = text.replace("\ufeff", "")  # files that were joined have marks in the middle
         if re.search("[\udc80-\udcff]", text):
