@@ -318,6 +318,14 @@ def test_views_share_one_checksum_and_a_tiny_one_reads_little(method):
     assert contents_of("m.pt").entries["0"].data.checksum is None
 
 
+def test_an_archive_knows_which_checksums_are_left():
+    write_zip({"w": tensor()}, {"0": VALUES.data, "spare": b"abc"})
+    file = Input("m.pt", contextlib.ExitStack(), ReadOptions())
+    archive = file.archive
+    FORMATS["torch"].read(file).entries["w"].data.read_all()
+    assert [info.filename for info in archive.unchecked()] == ["m/version", "m/data/spare"]
+
+
 def test_a_changed_pickle_fails_its_checksum(refused):
     write_zip({"weight": tensor()})
     flip_byte("m.pt", Path("m.pt").read_bytes().index(b"weight"))

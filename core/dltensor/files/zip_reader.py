@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import threading
 import zipfile
@@ -63,7 +64,20 @@ class ZipArchive:
         self.source.require(start + info.compress_size, what)
         return start
 
+    @functools.cached_property
+    def _opened(self) -> dict[int, _Member]:
+        return {}
+
+    def unchecked(self) -> list[zipfile.ZipInfo]:
+        """The members that record a CRC which no reading has compared yet."""
+        compared = {at for at, member in self._opened.items() if member.was_compared}
+        return [info for info in self.members if info.CRC and info.header_offset not in compared]
+
     def open(self, info: zipfile.ZipInfo) -> Source:
+        member = self._opened[info.header_offset] = self._member(info)
+        return member
+
+    def _member(self, info: zipfile.ZipInfo) -> _Member:
         what, start = f'zip member "{info.filename}"', self.locate(info)
         if info.flag_bits & _ENCRYPTED:
             raise UnsupportedError(f"{what} is encrypted; unzip it first")
@@ -81,18 +95,19 @@ class ZipArchive:
 
 
 class _Member(Source):
-    __slots__ = ("_archive", "_crc", "_start", "name", "size")
+    __slots__ = ("_archive", "_crc", "_start", "name", "size", "was_compared")
     _crc: int
 
     def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
         self._archive, self._start, self._crc = archive, start, info.CRC
-        self.name, self.size = archive.name, info.file_size
+        self.name, self.size, self.was_compared = archive.name, info.file_size, False
 
     @property
     def checksum(self) -> str | None:
         return "crc32"
 
     def _compare(self, crc: int) -> None:
+        self.was_compared = True
         if crc != self._crc:
             raise DamagedError(
                 f"damaged: the data's CRC-32 is {crc:08x} but the zip records {self._crc:08x}",

@@ -62,7 +62,11 @@ def _walk(
 ) -> Walk:
     builder = Builder(file.path, big_endian, lambda s: legacy.read_stream(Unpickler(s, ledger)))
     walk = Walk(builder, ledger, state_names, file.stem)
-    walk.take(None, root)
+    try:
+        walk.take(None, root)
+    except (DamagedError, TruncatedError):
+        file.contents = walk.found()
+        raise
     return walk
 
 
@@ -94,7 +98,7 @@ def _read_stream(file: Input, ledger: Ledger) -> Contents:
             f"not a torch checkpoint: it starts with {file.head[:12]!r}; "
             "if it is bare values, pass --raw DTYPE:SHAPE"
         )
-    reader = Unpickler(Storage(file.source), ledger)
+    reader = Unpickler(Storage(file.source), ledger, is_the_file=True)
     try:
         roots = [legacy.read_stream(reader)]
         while reader.peek() == _PROTOCOL:

@@ -49,7 +49,11 @@ class _Shelf:
     def place(self, reader: Unpickler, key: str, kind: str, count: int | None = None) -> int:
         """Step over the next storage, and return its count."""
         what = f'storage "{key}"'
-        found = int.from_bytes(reader.take(8, what), "little")
+        if count is not None and reader.left < 8:
+            found = count
+            reader.skip(8, what)
+        else:
+            found = int.from_bytes(reader.take(8, what), "little")
         if kind not in names.ELEMENT_OF:
             raise UnsupportedError(f"{what} is a {kind}, whose elements are of no known size")
         if count not in (None, found):

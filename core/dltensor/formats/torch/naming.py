@@ -81,6 +81,10 @@ class Walk:
     def contents(self) -> Contents:
         while self._asides:
             self._visit(*self._asides.popleft(), _ASIDE, 0)
+        return self.found()
+
+    def found(self) -> Contents:
+        """What the walk has come to so far."""
         contents = Contents(others=self._others, wrappers=self._wrappers)
         # The epoch and the loss come before the optimizer's settings.
         contents.metadata = dict(sorted(_told_apart(self._values), key=lambda v: "." in v[0]))

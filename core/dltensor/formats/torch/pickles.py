@@ -46,8 +46,8 @@ class Ledger:
 class Unpickler:
     """Reads pickles, and the raw fields between them, one after another from `storage`."""
 
-    def __init__(self, storage: Storage, ledger: Ledger) -> None:
-        self.storage, self.ledger = storage, ledger
+    def __init__(self, storage: Storage, ledger: Ledger, *, is_the_file: bool = False) -> None:
+        self.storage, self.ledger, self._is_the_file = storage, ledger, is_the_file
         self.skipped_nbytes = 0
         self._held, self._held_at, self._at = b"", 0, 0
         self._ahead = _FIRST_READ
@@ -58,7 +58,7 @@ class Unpickler:
 
     @property
     def left(self) -> int:
-        return self.storage.nbytes - self.position
+        return max(self.storage.nbytes - self.position, 0)
 
     def take(self, nbytes: int, what: str = "the pickle") -> bytes:
         at = self._at
@@ -70,13 +70,16 @@ class Unpickler:
 
     def peek(self) -> bytes:
         """The next byte, if there is one."""
-        byte = self.take(min(self.left, 1))
+        byte = self.take(1) if self.left else b""
         self._at -= len(byte)
         return byte
 
     def skip(self, nbytes: int, what: str) -> int:
         """Step over data, and return where it began."""
-        self._require(nbytes, what)
+        if self._is_the_file:  # whose source may let `check` go on past a cut
+            self.storage.source.require(self.position + nbytes, what)
+        else:
+            self._require(nbytes, what)
         self._at += nbytes
         self.skipped_nbytes += nbytes
         if self._at > len(self._held):
@@ -88,7 +91,8 @@ class Unpickler:
             raise TruncatedError(
                 f"truncated: {what} ends at byte {self.position + nbytes:,} of "
                 f"{self.storage.nbytes:,} ({nbytes - self.left:,} missing); "
-                "the download or copy may be incomplete"
+                "the download or copy may be incomplete",
+                needed=self.position + nbytes if self._is_the_file else 0,
             )
 
     def _hold(self, nbytes: int, what: str) -> None:
