@@ -25,7 +25,9 @@ class Writer(TextWriter):
         self._delimiter, self._width = _DELIMITERS.get(suffix, ","), matrix_shape(shape)[1]
         if not self.entry.data.size:
             raise UnsupportedError(
-                f"text cannot hold an empty tensor ({shape_text(shape)}); write .npy", name=name
+                f"text cannot hold an empty tensor ({shape_text(shape)}); "
+                "write .npy, or leave it out with -x",
+                name=name,
             )
         if self._width > COLUMNS.most:
             raise LimitError(
