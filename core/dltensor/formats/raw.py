@@ -78,7 +78,7 @@ class Writer(base.Writer):
         name, spec = self._entry.name, f"{self._entry.dtype}:{shape_text(self._entry.shape)}"
         if not self._entry.data.size:
             raise UnsupportedError(
-                "it has no values, so it would be an empty file; write .npy, or leave it out with -x",
+                "it would be an empty file; write .npy, or leave it out with -x",
                 name=name,
             )
         message = f"raw keeps no dtype or shape; read it back with --raw {spec}"
