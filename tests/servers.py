@@ -1,4 +1,4 @@
-"""A web server on loopback that serves ranges of a folder, counts what it sends, and can misbehave."""
+"""A web server on loopback that serves ranges, counts what it sends, and can misbehave."""
 
 import contextlib
 import os
@@ -63,7 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif (start := int(asked[1]) + (fault == "shifted")) >= size:
             self._head(416, count := 0)
         else:
-            count = min(int(asked[2]) + 1, size, start + (5000 if fault == "capped" else size)) - start
+            count = (
+                min(int(asked[2]) + 1, size, start + (5000 if fault == "capped" else size)) - start
+            )
             span = f"bytes {start}-{start + count - 1}/{size}"
             self._head(206, count, ETag=tag, Content_Range=span)
         if fault == "short":

@@ -8,12 +8,15 @@ from dltensor_cli.screen import Screen, Span, width_of
 Row: TypeAlias = Sequence[Span]
 
 _GAP = 2
+# A last column wider than this holds remarks.
+_WIDEST_FIGURE = 16
 
 
 class Columns:
     """Columns that no row fills are left out. `right` names those that align to the right.
 
     On a terminal, a first cell too long for its column gets a line to itself, and is never cut.
+    So does a long remark at the end of a row.
     """
 
     def __init__(self, headings: Sequence[str], rows: Sequence[Row], right: Collection[str] = ()):
@@ -30,12 +33,18 @@ class Columns:
 
     @property
     def width_after_first(self) -> int:
-        return self.width - self._widths[0]
+        """Of the columns that must share a line with the first."""
+        return sum(n + _GAP for at, n in self._widths.items() if at not in (0, self._remarks))
+
+    @property
+    def _remarks(self) -> int | None:
+        last = max(self._widths)
+        return last if last and self._widths[last] > _WIDEST_FIGURE else None
 
     def draw(self, screen: Screen) -> None:
         widths = dict(self._widths)
         if screen.width is not None and self.width > screen.width:
-            room = max(widths[0] - (self.width - screen.width), len(self._headings[0]))
+            room = max(screen.width - self.width_after_first, len(self._headings[0]))
             fitting = (width_of(row[0]) for row in self._rows)
             widths[0] = max([len(self._headings[0]), *(n for n in fitting if n <= room)])
         if any(self._headings):
@@ -51,6 +60,13 @@ class Columns:
         for at, width in widths.items():
             if at < len(row):
                 cell = row[at]
+                if screen.width is not None and at == self._remarks:
+                    overflow = sum(map(width_of, spans)) + width_of(cell) - screen.width
+                    if overflow > 0 and width_of(cell):
+                        screen.line(*spans)
+                        spans = [" " * max(screen.width - width_of(cell), _GAP)]
+                    spans.append(cell)
+                    break
                 padding = " " * (width - width_of(cell))
                 is_right = self._headings[at] in self._right
                 spans += [padding, cell, " " * _GAP] if is_right else [cell, padding + " " * _GAP]

@@ -51,6 +51,7 @@ def draw_heatmap(screen: Screen, picture: Picture) -> None:
     cells, (low, high) = picture.cells, picture.span
     with np.errstate(all="ignore"):
         levels = (cells / 2 - low / 2) / (high / 2 - low / 2) if high > low else cells * 0 + 0.5
+    levels = np.clip(levels, 0, 1)
     if picture.pattern:  # a single stored value must show
         levels = np.where(cells > 0, 0.35 + 0.65 * levels, 0)
     rows, columns = heatmap_room(screen)

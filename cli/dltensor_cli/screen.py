@@ -96,7 +96,7 @@ class Screen:
                 raise from_os_error(error, "write", self.stream.name) from error
 
     def _styled(self, span: Span) -> str:
-        if isinstance(span, str) or not self.coloured:
+        if isinstance(span, str) or not self.coloured or not span[0]:
             return text_of(span)
         from rich.console import COLOR_SYSTEMS
         from rich.style import Style

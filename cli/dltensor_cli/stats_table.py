@@ -91,7 +91,8 @@ def _outliers(tensors: Sequence[TensorInfo], stats: Mapping[str, Stats]) -> dict
             lowest, highest = usual / _OUTLIER_FACTOR, usual * _OUTLIER_FACTOR
             for name, size in sizes.items():
                 if not lowest <= size <= highest:
-                    found[name] = f"{number(size / usual, 2)}x the rest" if size and usual else "outlier"
+                    times = size / usual if usual else 0
+                    found[name] = f"{number(times, 2)}x the rest" if times else "outlier"
     return found
 
 

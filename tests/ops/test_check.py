@@ -104,6 +104,23 @@ def test_a_cut_file_says_what_is_missing_and_what_is_whole(suffix, check, dlt):
     assert "still whole (2 tensors): a, b" in dlt("check", path).out
 
 
+def test_a_cut_file_of_torchs_own(check):
+    torch = pytest.importorskip("torch")
+    torch.save({name: torch.from_numpy(values) for name, values in TENSORS.items()}, "m.pt")
+    os.truncate("m.pt", position_of("b", "m.pt") + 1000)
+    record = check("m.pt", code=1)
+    assert problems(record) == [("truncated", None), ("truncated", "b"), ("truncated", "c")]
+    assert (record["whole"], record["missing_nbytes"]) == (["a"], 39000)
+
+
+def test_a_cut_onnx_model(check):
+    onnx = pytest.importorskip("onnx")
+    weights = [onnx.numpy_helper.from_array(values, name) for name, values in TENSORS.items()]
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], weights)), "m.onnx")
+    os.truncate("m.onnx", position_of("b", "m.onnx") + 1000)
+    assert check("m.onnx", code=1)["whole"] == ["a"]
+
+
 def test_shards(check):
     dltensor.save("m/", TENSORS, shard_size=1)
     os.truncate("m/model-00002-of-00003.safetensors", 500)

@@ -60,7 +60,9 @@ class Cluster:
         options = ["--no-nanny", "--nthreads", 2, "--preload", SMALL_PARTS]
         self.workers = [self._start("worker", self.address, *options) for _ in range(count)]
         with self.client() as client:
-            client.wait_for_workers(count, timeout=120)
+            while len(client.nthreads()) < count:
+                assert all(worker.poll() is None for worker in self.workers)
+                time.sleep(0.05)
 
     def client(self):
         return distributed.Client(self.address, timeout=120, set_as_default=False)

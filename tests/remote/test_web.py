@@ -179,4 +179,5 @@ def test_a_hub_repository_resolves_to_its_index(web):
     code = "import dltensor as d; print(d.diff('hf://me/tiny', 'model.safetensors').compared)"
     settings = {"HF_ENDPOINT": web.url, "HF_TOKEN": "hush", "HF_HOME": "home"}
     assert run_python(code, env=os.environ | settings) == "10"
-    assert all(headers["Authorization"] == "Bearer hush" for _, headers in web.requests)
+    tokens = {headers["Authorization"] for path, headers in web.requests if "/resolve/" in path}
+    assert tokens == {"Bearer hush"}

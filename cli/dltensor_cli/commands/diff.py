@@ -95,8 +95,8 @@ class _Findings:
             how = "transposed, equals" if match.transposed else "renamed? equals"
             notes_a[match.a] = f'{how} "{match.b}" in B'
             del notes_b[match.b]
-        self._folded(f"only in A ({report.a})", list(notes_a.items()))
-        self._folded(f"only in B ({report.b})", list(notes_b.items()))
+        self._folded("only in A", list(notes_a.items()))
+        self._folded("only in B", list(notes_b.items()))
         if report.not_compared:
             self._screen.line(
                 ("not tensors, so not compared: ", "yellow"), few(report.not_compared)

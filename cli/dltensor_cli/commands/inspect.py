@@ -158,9 +158,10 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
     if screen.width is not None and len(path) > screen.width:
         path = "..." + path.rstrip(os.sep)[3 - screen.width :]
     screen.line((path, "bold"))
-    shards = f" in {report.file_count:,} shards" if report.file_count > 1 else ""
+    shards = f" in {report.file_count:,} files" if report.file_count > 1 else ""
+    size = f", {size_text(report.file_nbytes)}" if report.file_nbytes else ""
     fields = {
-        "format": [f"{report.format}, {size_text(report.file_nbytes)}{shards}"],
+        "format": [f"{report.format}{size}{shards}"],
         "tensors": [_census(report)],
         "dtypes": _bytes_by_dtype(screen, report),
         "would run": _listed(screen, report.foreign_globals),

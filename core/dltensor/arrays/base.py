@@ -138,6 +138,7 @@ class Array(ABC):
         """Everything, on the calling thread. For parts that are small or needed whole."""
         out = np.empty(self.shape, self.dtype.carrier)
         if out.size:
+            self.announce()
             self.read(whole(self.shape), out, Scratch())
         self.verify()
         return out

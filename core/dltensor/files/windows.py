@@ -13,11 +13,15 @@ _MOST_GATHERED = 32 << 20
 class Window(Source):
     """`size` bytes from `start`, counted from 0."""
 
-    __slots__ = ("_inner", "_start", "name", "size")
+    __slots__ = ("_inner", "_start", "name", "sequential", "size")
 
     def __init__(self, inner: Source, start: int, size: int, what: str) -> None:
         inner.require(start + size, what)
         self._inner, self._start, self.name, self.size = inner, start, inner.name, size
+        self.sequential = inner.sequential
+
+    def announce(self, offset: int, nbytes: int) -> bool:
+        return self._inner.announce(self._start + offset, nbytes)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data")

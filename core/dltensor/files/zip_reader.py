@@ -18,6 +18,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 22 + 0xFFFF
 _ENCRYPTED, _UTF8_NAME = 1, 0x800
 _BEST_DEFLATE_RATIO = 1032
+_USUAL_EXTRA = 128
 _STEP = 1 << 20
 
 
@@ -73,6 +74,17 @@ class ZipArchive:
         compared = {at for at, member in self._opened.items() if member.was_compared}
         return [info for info in self.members if info.CRC and info.header_offset not in compared]
 
+    def lost(self) -> Source | None:
+        """A stand-in for a member that is not listed, where it may only have been cut off."""
+        return None
+
+    def announce(self, info: zipfile.ZipInfo, offset: int, nbytes: int) -> bool:
+        """Some bytes of a member, without first fetching its header to learn where they start."""
+        if info.compress_type != zipfile.ZIP_STORED:
+            offset, nbytes = 0, info.compress_size
+        slack = _LOCAL_HEADER.size + len(info.filename) + _USUAL_EXTRA
+        return self.source.announce(info.header_offset + offset, nbytes + slack)
+
     def open(self, info: zipfile.ZipInfo) -> Source:
         member = self._opened[info.header_offset] = self._member(info)
         return member
@@ -123,14 +135,17 @@ class _Member(Source):
 class StoredMember(_Member):
     """Checksums what is read as it goes by, in whatever order threads deliver it."""
 
-    __slots__ = ("_ahead", "_checked", "_running")
+    __slots__ = ("_ahead", "_checked", "_running", "sequential")
     _MOST_AHEAD = 256
     _lock = threading.Lock()  # shared: it is held only briefly, and members can number millions
 
     def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
         super().__init__(archive, start, info)
-        self._checked = self._running = 0
+        self.sequential, self._checked, self._running = archive.sequential, 0, 0
         self._ahead: dict[int, tuple[int, int]] | None = None
+
+    def announce(self, offset: int, nbytes: int) -> bool:
+        return self._archive.announce(self._start + offset, nbytes)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data of a zip member")
@@ -154,6 +169,7 @@ class StoredMember(_Member):
 
     def verify(self) -> None:
         while self._checked < self.size:
+            self.announce(self._checked, self.size - self._checked)
             self._read_from(self._checked)
         self._ahead = None
         self._compare(self._running)
@@ -189,6 +205,9 @@ class DeflatedMember(_Member):
         self._verified = False
         self._latest: tuple[_Inflation, ...] = ()
         self._marks: dict[int, _Inflation] | None = None
+
+    def announce(self, offset: int, nbytes: int) -> bool:
+        return 2 * nbytes > self.size and self._archive.announce(self._start, self._packed_size)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data of a zip member")

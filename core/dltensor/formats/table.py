@@ -145,6 +145,7 @@ FORMATS = {
             stypes=(DENSE, CSR, CSC, COO),
             keeps_ties=True,
             shards=True,
+            read_suffixes=(".pkl", ".pickle"),
         ),
         Format(
             "scipy",
@@ -169,7 +170,10 @@ FORMATS = {
             "zarr",
             "Zarr stores: v2 and v3 are read, v3 is written",
             (".zarr",),
-            zip_holding(r"(.*/)?(zarr\.json|\.zarray|\.zgroup)"),
+            either(
+                zip_holding(r"(.*/)?(zarr\.json|\.zarray|\.zgroup)"),
+                lambda file: file.name in ("zarr.json", ".zarray", ".zgroup", ".zmetadata"),
+            ),
             NUMERIC,
             stypes=_ANY_LAYOUT,
             metadata="typed",

@@ -57,7 +57,7 @@ def read(file: Input) -> Contents:
     names = _names(cursor)
     if (count := cursor.integer("<Q", "the tensor count")) != len(names):
         raise DamagedError(f"damaged: there are {count:,} tensors but {len(names):,} names")
-    contents = Contents()
+    contents = file.contents
     for name in names:
         try:
             found = _array(cursor)
@@ -72,11 +72,10 @@ def read(file: Input) -> Contents:
             f"damaged: {extra:,} bytes follow the last tensor; a download may have been appended"
         )
     if doubtful := _doubtful(contents):
-        kind = (
-            f"the other reading of {few(doubtful)}: taken as {_E3M4}, "
-            "but float8_e5m2 if TVM 0.20 or older wrote the file"
+        contents.warnings.append(
+            f"{few(doubtful)}: type code 7 is taken as {_E3M4}, "
+            "but means float8_e5m2 if TVM 0.20 or older wrote the file"
         )
-        contents.others.append(Other("(type code 7)", kind))
     return contents
 
 

@@ -3,6 +3,8 @@
 
 #include "_casts.h"
 #include "_blocks.h"
+#include "_crc.h"
+#include "_stats.h"
 
 #ifdef HAVE_AVX2_LOOPS
 #define LOOPS(pair) portable_##pair, avx2_##pair
@@ -113,6 +115,44 @@ static PyObject *quantize(PyObject *module, PyObject *args) {
     return convert_blocks(QUANTIZERS, args);
 }
 
+static const struct {
+    const char *name;
+    Py_ssize_t width;
+    double (*pivot)(const char *source, size_t count);
+    SumsLoop portable, avx2;
+} SUMMED[] = {
+    {"float32", 4, pivot_f32, LOOPS(sums_f32)},
+    {"float16", 2, pivot_f16, LOOPS(sums_f16)},
+    {"bfloat16", 2, pivot_bf16, LOOPS(sums_bf16)},
+};
+
+static PyObject *sums(PyObject *module, PyObject *args) {
+    const char *name;
+    Py_buffer source;
+    int use_avx2;
+    size_t at = 0, kinds = sizeof SUMMED / sizeof *SUMMED;
+    PyObject *result = NULL;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "sy*p", &name, &source, &use_avx2)) return NULL;
+
+    while (at < kinds && strcmp(SUMMED[at].name, name)) at++;
+    if (at == kinds || source.len % SUMMED[at].width) {
+        PyErr_Format(PyExc_ValueError, "cannot sum %zd bytes as %s", source.len, name);
+    } else {
+        size_t count = (size_t)(source.len / SUMMED[at].width);
+        Sums s = {0, 0, 0, 0, 0, 0, INFINITY, -INFINITY};
+        Py_BEGIN_ALLOW_THREADS
+        s.pivot = SUMMED[at].pivot(source.buf, count);
+        (use_avx2 && has_avx2 ? SUMMED[at].avx2 : SUMMED[at].portable)(source.buf, count, &s);
+        Py_END_ALLOW_THREADS
+        result = Py_BuildValue("KKKddddd", (unsigned long long)s.nan, (unsigned long long)s.inf,
+                               (unsigned long long)s.zeros, (double)s.low, (double)s.high, s.pivot,
+                               s.sum, s.squares);
+    }
+    PyBuffer_Release(&source);
+    return result;
+}
+
 /* Streaming stores skip reading each line first, which many C libraries' memset does not. */
 static void clear_past_the_cache(char *at, size_t nbytes) {
 #ifdef HAVE_AVX2_LOOPS
@@ -142,6 +182,8 @@ static PyMethodDef METHODS[] = {
     {"cast", cast, METH_VARARGS, "Cast one buffer into another; return (overflow, underflow)."},
     {"dequantize", dequantize, METH_VARARGS, "Blocks to float32; false if the type has no loop."},
     {"quantize", quantize, METH_VARARGS, "float32 to blocks; false too if a block does not fit."},
+    {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},
+    {"crc32", folded_crc32, METH_VARARGS, "As zlib.crc32, or None where zlib has to do it."},
     {"clear", clear, METH_VARARGS, "Zero a buffer that is too large to stay in cache."},
     {NULL, NULL, 0, NULL},
 };

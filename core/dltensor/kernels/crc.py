@@ -19,9 +19,8 @@ def crc32(data: bytes | memoryview, before: int = 0) -> int:
     if len(data) >= _WORTH_FOLDING_BYTES and native.chosen() == "avx2":
         from dltensor.kernels import _native
 
-        fold = getattr(_native, "crc32", None)
-        if fold and (folded := fold(data, before)) is not None:
-            return int(folded)
+        if (folded := _native.crc32(data, before)) is not None:
+            return folded
     return zlib.crc32(data, before)
 
 

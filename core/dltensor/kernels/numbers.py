@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from dltensor.model.dtype import BFLOAT16, FLOAT16, DType
+from dltensor.model.dtype import BFLOAT16, COMPLEX_HALVES, FLOAT16, DType
 from dltensor.model.lazy import NDArray, np
 
 
@@ -52,6 +52,14 @@ def decode(carried: NDArray, dtype: DType) -> NDArray:
         spare = 8 - dtype.bits
         return (carried << spare).view(np.int8 if dtype.kind == "int" else np.uint8) >> spare
     return dtype.show(carried).astype(np.float32)
+
+
+def as_numbers(carried: NDArray, dtype: DType) -> NDArray:
+    """`decode`, for complex types too. `carried` has one axis."""
+    if dtype.kind != "complex" or dtype.in_numpy:
+        return decode(carried, dtype)
+    half = COMPLEX_HALVES[dtype]
+    return decode(np.ascontiguousarray(carried).view(half.carrier), half).view(np.complex64)
 
 
 def round_to_float(values: NDArray, dtype: DType) -> NDArray:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Unpack
 from dltensor.files.drafts import Draft
 from dltensor.formats.base import Contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
-from dltensor.model.errors import UsageError, located
+from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
 from dltensor.ops.destination import Delivery, Destination, PathLike
@@ -103,6 +103,7 @@ def convert(
     The keywords mean what the flags of `dlt convert` mean. `progress` is called with the bytes
     done and the bytes in all.
     """
+    started_ns = time.perf_counter_ns()
     edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype)
     edits = edits.with_geometry(slice, transpose, reshape)
     sources = [source] if isinstance(source, str | os.PathLike) else source
@@ -118,7 +119,7 @@ def convert(
             force=force,
             sync=sync,
         )
-        job = Job(edits, to, plain_metadata(meta), threads, progress, dry_run, verify)
+        job = Job(edits, to, plain_metadata(meta), threads, progress, dry_run, verify, started_ns)
         with located(inputs.paths[0] if len(inputs.paths) == 1 else None):
             if scheduler is None:
                 return job.run(contents, opened)
@@ -136,22 +137,29 @@ class Job(NamedTuple):
     progress: Progress | None = None
     dry_run: bool = False
     verify: bool = False
+    started_ns: int = 0
 
     def run(
         self, contents: Contents, inputs: ExitStack, hands: Hands | None = None
     ) -> ConvertReport:
         """`inputs` is closed before the output is published."""
-        started = time.perf_counter_ns()
+        started = self.started_ns or time.perf_counter_ns()
         hands = hands or LocalHands(thread_count(self.threads))
         plan = make_plan(contents, self.to, self.edits, self.meta)
         nbytes, losses = plan.output.nbytes, list[Change]()
+        # How well the data compresses is unknown, so only a full disk can then tell.
+        room = 0 if self.to.options.compression else nbytes
         with ExitStack() as resources:
             delivery = Delivery(plan.to, list(plan.output.files), resources)
-            if not self.dry_run:
+            if self.dry_run:
+                delivery.outlet.check_room(0)
+                try:
+                    delivery.outlet.check_room(room)
+                except IoError as error:  # the plan is still worth seeing
+                    losses.append(Change("compatibility", error.detail))
+            else:
                 delivery.outlet.sweep()
-            # How well the data compresses is unknown, so only a full disk can then tell.
-            delivery.outlet.check_room(0 if self.to.options.compression else nbytes)
-            if not self.dry_run:
+                delivery.outlet.check_room(room)
                 draft = delivery.within(resources.enter_context(delivery.outlet.drafting()))
                 nbytes, tallies = hands.write(plan, draft, self.progress)
                 losses = list(plan.edited.losses(tallies))

@@ -53,7 +53,7 @@ class Inspection(NamedTuple):
             "tensors": self._tensor_records(),
             "others": [other._asdict() for other in self.others],
             "foreign_globals": self.foreign_globals,
-"warnings": self.warnings,
+            "warnings": self.warnings,
         }
 
     def _tensor_records(self) -> Iterator[dict[str, Any]]:
@@ -127,7 +127,7 @@ def inspect(
         unselected=len(contents.entries) - len(entries),
         others=contents.others,
         foreign_globals=contents.foreign_globals,
-warnings=contents.warnings,
+        warnings=contents.warnings,
         unreadable=unreadable,
         hashes=hashes,
         stats=stats,

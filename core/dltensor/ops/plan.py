@@ -159,7 +159,9 @@ def _in_a_layout_of(
         lack = f"{target.name} cannot hold sparse {entry.dtype}"
         advice = f"keep it sparse with --cast 'NAME=float64', or {advice}"
     if DENSE not in stypes and not entry.shape:
-        raise UnsupportedError(f"{target.name} cannot hold rank 0; use --reshape 1", name=entry.name)
+        raise UnsupportedError(
+            f"{target.name} cannot hold rank 0; use --reshape 1", name=entry.name
+        )
     if stype == DENSE and entry.dense_nbytes > limits.DENSIFY_UNASKED_BYTES:
         raise LimitError(
             f"{lack}, and the dense form takes {size_text(entry.dense_nbytes)}, over the limit of "
@@ -199,7 +201,9 @@ def _carry_metadata(
         output.metadata[key] = value
         if origin:
             # Text given for a typed key may be parsed as that type.
-            output.origins[key] = origin if isinstance(meta.get(key, ""), str) else origin._replace(dtype=None)
+            output.origins[key] = (
+                origin if isinstance(meta.get(key, ""), str) else origin._replace(dtype=None)
+            )
     if target.metadata == "none":
         if meta:
             raise UnsupportedError(f"{target.name} cannot hold metadata; drop --meta")

@@ -82,7 +82,7 @@ def _heatmap(axes: Any, picture: Picture) -> None:
         return
     what = "values" if picture.block == (1, 1) else f"mean of each {shape_text(picture.block)}"
     axes.set_title(what + ("; magenta is NaN or inf" if np.isnan(cells).any() else ""))
-    axes.figure.colorbar(image)
+    axes.figure.colorbar(image, extend="both" if ((cells < low) | (cells > high)).any() else None)
 
 
 def _histogram(axes: Any, found: Histogram) -> None:

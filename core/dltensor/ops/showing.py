@@ -27,6 +27,7 @@ from dltensor.ops.surveying import stats_of, stored_values
 
 # As numpy prints: all of up to 1000 values, and otherwise three from each end of every axis.
 _WHOLE_UP_TO, _EDGE = 1000, 3
+_TRIMMED_FROM = 4000
 _MOST_ELIDED, _MOST_IN_FULL = 50_000, 10_000_000
 
 
@@ -165,9 +166,15 @@ class Picture(NamedTuple):
 
     @property
     def span(self) -> tuple[float, float]:
-        """What the colours should cover: where the signs differ, with zero in the middle."""
+        """What the colours should cover: where the signs differ, with zero in the middle.
+
+        A few outliers are left beyond it, or they would wash all the rest out.
+        """
         finite = self.cells[np.isfinite(self.cells)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+        if finite.size >= _TRIMMED_FROM and not self.pattern:
+            most = np.sort(finite)[finite.size // 200 : -(finite.size // 200)]
+            low, high = (float(most[0]), float(most[-1])) if most[0] < most[-1] else (low, high)
         if low < 0 < high:
             return min(low, -high), max(high, -low)
         return 0.0 if self.pattern else low, high

@@ -25,6 +25,7 @@ _NEAR_BYTES = 8 << 10
 # A block that this many later ones have overtaken is probably not wanted after all.
 _STALE_AFTER = 32
 _LEAST_AHEAD, _MOST_AHEAD, _RECENT_READS = 4 << 10, 1 << 20, 32
+_LARGEST_HEADER = 100 << 20
 
 
 def changed(path: str) -> IoError:
@@ -57,6 +58,7 @@ class _Block:
     data: Future[bytes] | None = None
     following: _Block | None = None
     used_at: int = 0
+    was_read: bool = False
 
 
 class Blocks:
@@ -67,12 +69,11 @@ class Blocks:
         self.recent: deque[tuple[RemoteFile, int, bytes]] = deque(maxlen=_RECENT_READS)
         self.last: _Block | None = None
         self._held: dict[_Block, None] = {}
-        self._clock = 0
+        self._clock = 0  # counts the blocks that reading has begun on
 
     def want(self, block: _Block) -> Future[bytes]:
-        if block.used_at != self._clock or not block.data:
-            self._clock += 1
-        block.used_at = self._clock
+        self._clock += not block.was_read
+        block.used_at, block.was_read = self._clock, True
         data, upcoming = block.data or self._fetch(block), block.following
         for _ in range(_BLOCKS_AHEAD):
             if upcoming is None:
@@ -91,7 +92,9 @@ class Blocks:
 
     def _fetch(self, block: _Block) -> Future[bytes]:
         for held in sorted(self._held, key=lambda held: held.used_at):
-            is_stale = held.used_at < self._clock - _STALE_AFTER
+            # An announcement may be a little generous, which leaves a block nearly read.
+            is_done = held.was_read and held.unread < _NEAR_BYTES + (held.stop - held.start) // 8
+            is_stale = held.used_at < self._clock - (2 if is_done else _STALE_AFTER)
             if (is_stale and not self._has_room()) or len(self._held) > 2 * _STALE_AFTER:
                 self.drop(held)
         self._held[block], block.used_at = None, self._clock
@@ -166,12 +169,9 @@ class RemoteSource(Source):
         for file, start, held in recent:
             if file is self._file and start <= offset < start + len(held):
                 return memoryview(held)[offset - start : min(offset + most, limit) - start]
-        if most > BLOCK_BYTES:
-            self.announce(offset, min(most, limit - offset))
-            return self._piece(offset, most)
         is_onward = 0 <= offset - self._fetched_to <= max(self._ahead, _NEAR_BYTES)
         self._ahead = min(self._ahead * 2, _MOST_AHEAD) if is_onward else _LEAST_AHEAD
-        self._fetched_to = stop = min(offset + max(most, self._ahead), limit)
+        self._fetched_to = stop = min(offset + max(min(most, _LARGEST_HEADER), self._ahead), limit)
         held = self._file.fetch(offset, stop)
         if len(held) <= _MOST_AHEAD:
             with shared.lock:

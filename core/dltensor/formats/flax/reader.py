@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import math
 import struct
@@ -37,6 +38,8 @@ def read(file: Input) -> Contents:
     try:
         root = unpacker.tree()
     except DltError as error:
+        with contextlib.suppress(DltError):
+            _Flattener(file.contents).branch(unpacker.so_far, ())
         raise error.locate(name=".".join(unpacker.path)[:200] or None) from None
     flattener = _Flattener(Contents(nameless=not _is_branch(root) or isinstance(root, list)))
     if _is_branch(root):
@@ -124,6 +127,10 @@ class _Chunks(Source):
         self._chunks, self._source = chunks, chunks[0].source
         self._starts = [0, *itertools.accumulate(chunk.memory_nbytes for chunk in chunks)]
         self.name, self.size = self._source.name, self._starts[-1]
+        self.sequential = self._source.sequential
+
+    def announce(self, offset: int, nbytes: int) -> bool:
+        return sum(chunk.announce() for chunk in self._chunks) > 0
 
     def read_into(self, offset: int, out: memoryview) -> None:
         while out:

@@ -38,6 +38,9 @@ class Unpacker:
     def __init__(self, source: Source, most_values: limits.Limit = _VALUES) -> None:
         self.cursor = Cursor(source)
         self.path: list[str] = []
+        # The top of the tree as far as it has been read, with lists still keyed by number.
+        self.so_far: dict[str, Any] = {}
+        self._open = [self.so_far]
         self._most_values = most_values
         self._values = self._text_nbytes = 0
 
@@ -78,7 +81,10 @@ class Unpacker:
 
     def _children(self, family: str, count: int) -> Any:
         limits.NESTING.check(len(self.path) + 1)
-        children = {}
+        children: dict[str, Any] = {} if self.path else self.so_far
+        if self.path:
+            self._open[-1][self.path[-1]] = children
+        self._open.append(children)
         for number in range(count):
             key = self._key() if family == "map" else str(number)
             self.path.append(key)
@@ -86,6 +92,7 @@ class Unpacker:
                 raise DamagedError("damaged: its key comes twice in one map")
             children[key] = self._value()
             self.path.pop()
+        self._open.pop()
         return children if family == "map" else list(children.values())
 
     def _key(self) -> str:

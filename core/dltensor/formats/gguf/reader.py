@@ -27,7 +27,7 @@ _PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
 
 
 def read(file: Input) -> Contents:
-    contents, promised = Contents(), -1
+    contents, promised = file.contents, -1
     for part in _parts(file):
         with located(part.source.name):
             alignment = _alignment(part, contents.metadata.get(spec.ALIGNMENT_KEY))

@@ -22,7 +22,7 @@ Attributes = dict[str, Attribute | None]
 
 
 def read(file: Input) -> Contents:
-    contents, sources = Contents(), [("", file.source)]
+    contents, sources = file.contents, [("", file.source)]
     if file.archive:
         sources = keras.open_weights(file.archive, contents, file.resources)
     for prefix, source in sources:

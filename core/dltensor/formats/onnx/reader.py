@@ -81,13 +81,17 @@ def read(file: Input) -> Contents:
             f"not an ONNX model or tensor: it starts with {file.head[:12]!r}"
             + "; TensorFlow's .pb files are another format" * file.name.lower().endswith(".pb")
         )
-    tensors, contents = Tensors(file), Contents()
+    tensors, contents = Tensors(file), file.contents
     if kind == "tensor":
         item = tensors.dense(tensors.wire.whole)
         contents.nameless = not item.name
         _add(contents, item.name or file.stem, item)
     else:
-        _name_all(_Walk(tensors).model(), contents)
+        walk = _Walk(tensors)
+        try:
+            walk.model()
+        finally:  # for `check`, which wants to know what came before a cut
+            _name_all(walk.found, contents)
     contents.metadata = _metadata(tensors.wire, is_model=kind != "tensor")
     return contents
 
@@ -129,12 +133,12 @@ class _Walk:
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors, self._wire = tensors, tensors.wire
-        self._found: list[_Found] = []
+        self.found: list[_Found] = []
         self._graphs: deque[tuple[Span, _Scope]] = deque()
         # Attributes that are known to hold no tensor. A big graph repeats the same few.
         self._barren: set[bytes] = set()
 
-    def model(self) -> list[_Found]:
+    def model(self) -> None:
         wire, has_graph = self._wire, False
         for key, start, end in wire.fields(*wire.whole, cut=True):
             wire.source.require(end, "the graph" if key == _GRAPH else "the model")
@@ -154,7 +158,6 @@ class _Walk:
                     self._queue(span, _Scope(("training_info", _TRAINING_GRAPHS[inner])))
         while self._graphs:
             self._graph(*self._graphs.popleft())
-        return self._found
 
     def _queue(self, span: Span, scope: _Scope) -> None:
         limits.NESTING.check(scope.depth)
@@ -162,13 +165,21 @@ class _Walk:
         _GRAPH_COUNT.check(len(self._graphs))
 
     def _keep(self, scope: _Scope, steps: tuple[str, ...], item: Entry | Other) -> None:
-        self._found.append(_Found(scope, steps, item))
-        limits.TENSORS.check(len(self._found))
+        self.found.append(_Found(scope, steps, item))
+        limits.TENSORS.check(len(self.found))
 
     def _graph(self, span: Span, scope: _Scope) -> None:
         """The file has the nodes first, but the initializers are what people look for."""
-        before = len(self._found)
+        before = len(self.found)
         initializers: list[_Found] = []
+        try:
+            self._nodes_and_initializers(span, scope, initializers)
+        finally:
+            self.found[before:before] = initializers
+
+    def _nodes_and_initializers(
+        self, span: Span, scope: _Scope, initializers: list[_Found]
+    ) -> None:
         for key, start, end in self._wire.fields(*span):
             if key == _NODE:
                 self._node(start, end, scope)
@@ -176,8 +187,7 @@ class _Walk:
                 read = self._tensors.dense if key == _INITIALIZER else self._tensors.sparse
                 item = read(Span(start, end))
                 initializers.append(_Found(scope, (item.name or "initializer",), item))
-                limits.TENSORS.check(len(self._found) + len(initializers))
-        self._found[before:before] = initializers
+                limits.TENSORS.check(len(self.found) + len(initializers))
 
     def _function(self, span: Span) -> None:
         scope = _Scope((name := self._name_in(span),))

@@ -14,7 +14,6 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from dltensor.files.source import LocalFile
 from dltensor.files.zip_reader import ZipArchive
 from dltensor.formats.torch.legacy import stored_for
 from dltensor.formats.torch.pickles import Ledger, Unpickler
@@ -100,19 +99,23 @@ class Checkpoint:
 
     def _find(self, stem: str, key: str) -> Storage:
         name = f"{self._folder}{stem}/{key}"
+        is_unlisted = name not in self._storages and name not in self._members
+        if is_unlisted and (lost := self._archive.lost()):
+            self._storages[name] = Storage(lost)
         if name not in self._storages:
             if name not in self._members:
                 raise DamagedError(f'damaged: its storage, "{name}", is missing from the zip')
             info, source = self._members[name], self._archive.source
-            if isinstance(source, LocalFile):
+            if not source.sequential:
                 self._storages[name] = self._open(info)
             else:
                 member = Deferred(
                     source.name,
                     info.file_size,
                     functools.partial(self._open, info),
+                    functools.partial(self._archive.announce, info),
                     checksum=None if self._lacks_checksum(info) else "crc32",
-                    sequential=info.compress_type != zipfile.ZIP_STORED,
+                    sequential=source.sequential or info.compress_type != zipfile.ZIP_STORED,
                 )
                 self._storages[name] = Storage(member)
         return self._storages[name]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from dltensor.files.windows import Held
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.torch import legacy, names
 from dltensor.formats.torch.archive import Checkpoint
 from dltensor.formats.torch.naming import StateNames, Walk
 from dltensor.formats.torch.pickles import Ledger, Unpickler
-from dltensor.formats.torch.storages import Held, Storage
+from dltensor.formats.torch.storages import Storage
 from dltensor.formats.torch.tensors import Builder
 from dltensor.model.errors import (
     DamagedError,
@@ -33,7 +34,7 @@ def recognizes(file: Input) -> bool:
     try:
         if _is_tar(file):
             return "storages" in legacy.tar_members(file.source)
-        Unpickler(Storage(Held(file.path, file.head)), Ledger(0)).load()
+        Unpickler(Storage(Held(memoryview(file.head), file.path)), Ledger(0)).load()
     except TruncatedError:
         return not _is_tar(file) or file.head.startswith((b"sys_info\0", b"././@PaxHeader"))
     except DltError:

@@ -16,8 +16,9 @@ from typing import Any
 from dltensor.arrays.base import Array
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
+from dltensor.files.windows import Held
 from dltensor.formats.torch.nodes import Call, Global, Long, counts
-from dltensor.formats.torch.storages import Held, Latin1, Storage
+from dltensor.formats.torch.storages import Latin1, Storage
 from dltensor.model.dtype import NUMERIC
 from dltensor.model.errors import DamagedError
 from dltensor.model.info import checked_shape, shape_text
@@ -85,7 +86,7 @@ class Buffers:
                 storage = Storage(source, start, length)
                 storage = Storage(Latin1(source, start, length, nbytes)) if is_text else storage
             else:
-                storage = Storage(Held(self._path, _decoded(payload, is_text)))
+                storage = Storage(Held(memoryview(_decoded(payload, is_text)), self._path))
             self._made[id(payload)] = payload, storage
         return self._made[id(payload)][1]
 

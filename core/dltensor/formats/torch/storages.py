@@ -90,24 +90,14 @@ class _Share(Source):
     def checksum(self) -> str | None:
         return self._sharing.checksum
 
+    def announce(self, offset: int, nbytes: int) -> bool:
+        return self._sharing.source.announce(offset, nbytes)
+
     def read_into(self, offset: int, out: memoryview) -> None:
         self._sharing.source.read_into(offset, out)
 
     def verify(self) -> None:
         self._sharing.done_with(self)
-
-
-class Held(Source):
-    """Bytes that the pickle's parser has already read."""
-
-    __slots__ = ("_data", "name", "size")
-
-    def __init__(self, name: str, data: bytes) -> None:
-        self.name, self.size, self._data = name, len(data), data
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.require(offset + len(out), "the data")
-        out[:] = memoryview(self._data)[offset : offset + len(out)]
 
 
 class Latin1(Source):
@@ -183,24 +173,39 @@ class Latin1(Source):
 class Deferred(Source):
     """Opened at the first read, for a remote file, where opening each member takes a request."""
 
-    __slots__ = ("_checksum", "_lock", "_open", "_opened", "name", "sequential", "size")
+    __slots__ = (
+        "_announce",
+        "_checksum",
+        "_lock",
+        "_open",
+        "_opened",
+        "name",
+        "sequential",
+        "size",
+    )
 
     def __init__(
         self,
         name: str,
         size: int,
         open: Callable[[], Storage],
+        announce: Callable[[int, int], bool],
         *,
         checksum: str | None,
         sequential: bool,
     ) -> None:
         self.name, self.size, self.sequential, self._checksum = name, size, sequential, checksum
-        self._open, self._lock = open, threading.Lock()
+        self._open, self._announce, self._lock = open, announce, threading.Lock()
         self._opened: Storage | None = None
 
     @property
     def checksum(self) -> str | None:
         return self._checksum
+
+    def announce(self, offset: int, nbytes: int) -> bool:
+        if self._opened:
+            return self._opened.source.announce(self._opened.start + offset, nbytes)
+        return self._announce(offset, nbytes)
 
     def _storage(self) -> Storage:
         with self._lock:

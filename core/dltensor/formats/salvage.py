@@ -1,0 +1,88 @@
+"""Reads as much of a damaged file as can be read, so that `check` can say what is still whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from dltensor.files.source import Source
+from dltensor.formats.base import Contents, Input
+from dltensor.formats.detect import detect
+from dltensor.formats.opening import read_file
+from dltensor.formats.table import format_named
+from dltensor.model.errors import DltError, TruncatedError
+
+if TYPE_CHECKING:
+    from dltensor.files.zip_reader import ZipArchive
+
+
+class _Forgiving(Source):
+    """Lets a header promise more than the file has. Reading there still fails."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.name, self.size = source, source.name, source.size
+        self.sequential, self.promised = source.sequential, 0
+
+    def require(self, end: int, what: str) -> None:
+        self.promised = max(self.promised, end)
+
+    def read(self, offset: int, nbytes: int, what: str = "the header") -> bytes:
+        return self._source.read(offset, nbytes, what)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._source.require(offset + len(out), "the data")
+        self._source.read_into(offset, out)
+
+
+class Salvage:
+    """`missing_nbytes` is the least that the cut-off files lack, where their headers tell."""
+
+    def __init__(self) -> None:
+        self.missing_nbytes: int | None = None
+        self._archives: list[ZipArchive] = []
+
+    def read(self, file: Input) -> Contents:
+        """A file's fault goes in `faults`, so that one bad shard does not hide the others."""
+        try:
+            with suppress(DltError):
+                self._archives += filter(None, [file.archive])
+            return read_file(file)
+        except DltError as fault:
+            fault.locate(file.path)
+            contents = Contents()
+            if isinstance(fault, TruncatedError) and fault.path == file.path:
+                contents = self._up_to_the_cut(file, fault)
+            contents.faults.append(fault)
+            return contents
+
+    def _up_to_the_cut(self, file: Input, fault: TruncatedError) -> Contents:
+        real, remains = file.source, None
+        file.source = source = _Forgiving(real)
+        if file.head.startswith(b"PK\x03\x04"):
+            from dltensor.files.zip_remains import ZipRemains
+
+            file.archive = remains = ZipRemains(source)
+        file.contents = Contents()
+        with suppress(DltError):
+            name = file.options.format_name
+            row = detect(file, None if name is None else format_named(name))
+            if row.name == "hdf5":  # its library opens no file that is shorter than it should be
+                source.size = max(source.size, fault._needed)
+            file.contents.format = row.name
+            file.contents = row.read(file)
+        needed = max(source.promised, fault._needed, remains.least_nbytes if remains else 0)
+        if needed > real.size:
+            self.missing_nbytes = (self.missing_nbytes or 0) + needed - real.size
+        file.contents.files = [file.path]
+        return file.contents
+
+    def faults_of_the_rest(self) -> Iterator[DltError]:
+        """Once the tensors have been read: those of the zip members that no tensor lies in."""
+        for archive in self._archives:
+            for info in archive.unchecked():
+                try:
+                    archive.open(info).verify()
+                except DltError as fault:
+                    fault.detail = f'zip member "{info.filename}": {fault.detail}'
+                    yield fault
