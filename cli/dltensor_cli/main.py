@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import dltensor
+from dltensor.files import isolation
 from dltensor.model.errors import DltError, IoError, LimitError, UsageError
 from dltensor_cli import failures
 from dltensor_cli.screen import stdout
@@ -114,6 +115,7 @@ def main() -> NoReturn:
         if getattr(sys, name) is None:  # closed by whoever started us
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
         getattr(sys, name).reconfigure(errors="backslashreplace")
+    isolation.is_allowed = "--debug" not in sys.argv
     # Nothing here multiplies matrices, and starting BLAS's threads slows numpy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Headers make many long-lived objects and few cycles, so collections would find nothing.

@@ -98,7 +98,7 @@ def test_a_cut_file_says_what_is_missing_and_what_is_whole(suffix, check, dlt):
     size, cut = os.path.getsize(path), position_of("c", path) + 1000
     os.truncate(path, cut)
     record = check(path, code=1)
-    assert problems(record)[0] == ("truncated", None)
+    assert problems(record)[-1] == ("truncated", "c")
     assert record["whole"] == ["a", "b"]
     assert 19000 <= record["missing_nbytes"] <= size - cut
     assert "still whole (2 tensors): a, b" in dlt("check", path).out

@@ -1,11 +1,14 @@
 """`dlt check`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Unpack
 
 import typer
 
 from dltensor.formats.options import ReadKeywords, ReadOptions
-from dltensor.model.errors import DltError
+from dltensor.model.errors import DamagedError, DltError
+from dltensor.files.isolation import isolated
 from dltensor.model.units import counted, few
 from dltensor.ops.check import FAILED, NOT_CHECKED, PASSED, CheckReport, check
 from dltensor_cli import failures, options
@@ -38,12 +41,14 @@ def command(
     Example: dlt check model.safetensors
     """
     code, how = 0, ReadOptions(**reading)
+
+    def with_progress(path: str) -> CheckReport:
+        with byte_progress("checking") as progress:
+            return check(path, how, include or (), exclude or (), allow_nonfinite, threads, progress)
+
     for number, path in enumerate(paths):
         try:
-            with byte_progress("checking") as progress:
-                report = check(
-                    path, how, include or (), exclude or (), allow_nonfinite, threads, progress
-                )
+            report = _isolated(path, partial(with_progress, path))
         except DltError as error:
             if debug:
                 raise
@@ -59,6 +64,13 @@ def command(
                 stdout().line()
             _draw(stdout(), report)
     raise typer.Exit(code)
+
+
+def _isolated(path: str, job: Callable[[], CheckReport]) -> CheckReport:
+    try:
+        return isolated(job, path)
+    except DamagedError as crash:
+        return CheckReport.of_crash(crash)
 
 
 def _draw(screen: Screen, report: CheckReport) -> None:

@@ -184,6 +184,13 @@ class Sink(ABC):
     # time and in the order planned, across all such sinks of a move.
     takes_turns = False
 
+    # Set by a sink that wants no more boxes. The rest of its array is then not read.
+    is_sated = False
+
+    def give_up(self, fault: DltError) -> None:
+        """Called if the array cannot be read. Returning lets the move go on with the others."""
+        raise fault
+
     def window(self, box: Box) -> NDArray | None:
         """Memory in which the box can be read directly, sparing `encode` and `write`."""
         return None

@@ -28,6 +28,7 @@ class _Forgiving(Source):
         self.promised = max(self.promised, end)
 
     def read(self, offset: int, nbytes: int, what: str = "the header") -> bytes:
+        self._source.require(offset, what)
         return self._source.read(offset, nbytes, what)
 
     def read_into(self, offset: int, out: memoryview) -> None:

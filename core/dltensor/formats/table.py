@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Literal, NamedTuple
 
+from dltensor.files.isolation import rehearse
 from dltensor.files.places import Folder
+from dltensor.files.source import LocalFile
 from dltensor.formats import signs
 from dltensor.formats.base import Contents, Input, Layout
 from dltensor.formats.options import Compression, WriteOptions
@@ -46,6 +48,7 @@ class Format(NamedTuple):
     codecs: Mapping[str, Levels] = {}
     is_text: bool = False
     chunked: bool = False
+    may_crash: Sign = signs.never  # whether a C library, and not our code, parses the file
     shards: bool = False
     read_suffixes: tuple[str, ...] = ()
     store_marks: tuple[str, ...] = ()
@@ -55,7 +58,10 @@ class Format(NamedTuple):
         return importlib.import_module(f"dltensor.formats.{self.name}")
 
     def read(self, file: Input) -> Contents:
-        contents: Contents = self.module.read(file)
+        read = self.module.read
+        if self.may_crash(file) and isinstance(file.source, LocalFile):
+            rehearse(lambda: read(file), file.path)
+        contents: Contents = read(file)
         inputs = [file, *file.neighbours]
         contents.format, contents.files = self.name, [each.path for each in inputs]
         contents.file_nbytes = sum(each.source.size for each in inputs)
@@ -191,6 +197,7 @@ FORMATS = {
             sparse_dtypes=dtypes_named("bool float64 complex128"),
             max_rank=32,
             codecs=_GZIP,
+            may_crash=signs.hdf5,
         ),
         Format(
             "hdf5",
@@ -204,6 +211,7 @@ FORMATS = {
             keeps_ties=True,
             codecs={"gzip": Levels(0, 4, 9)},
             chunked=True,
+            may_crash=lambda _: True,
             read_suffixes=(".nc", ".nc4", ".keras", ".h5ad"),
         ),
         Format(

@@ -56,6 +56,13 @@ class CheckReport:
     not_checked: list[str] = field(default_factory=list)
     missing_nbytes: int | None = None
 
+    @staticmethod
+    def of_crash(crash: DltError) -> CheckReport:
+        report = CheckReport(crash.path or "")
+        report.add(crash)
+        report.checks = _summary([], {}, report, is_sound=False, allow_nonfinite=False)
+        return report
+
     @property
     def ok(self) -> bool:
         return not self.problems
@@ -77,35 +84,13 @@ class CheckReport:
         return {"ok": self.ok} | vars(self) | {"problems": problems, "checks": checks}
 
 
-class _Guarded(Wrapper):
-    """Notes its first fault and gives zeros from there on, so that the other tensors get read."""
+class _Reading(Survey):
+    """Notes its first fault, so that the other tensors still get read."""
 
-    __slots__ = ("fault",)
+    fault: DltError | None = None
 
-    def __init__(self, inner: Array, fault: DltError | None = None) -> None:
-        super().__init__(inner, inner.dtype, inner.shape)
-        self.fault = fault
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        try:
-            if not self.fault:
-                self.inner.read(box, out, scratch)
-        except DltError as fault:
-            self.fault = fault
-        if self.fault:
-            as_bytes(out).fill(0)
-
-    def verify(self) -> None:
-        try:
-            if not self.fault:
-                self.inner.verify()
-        except DltError as fault:
-            self.fault = fault
-
-
-class _Reading(NamedTuple):
-    values: _Guarded
-    survey: Survey
+    def give_up(self, fault: DltError) -> None:
+        self.fault, self.is_sated = self.fault or fault, True
 
 
 def check(
@@ -152,11 +137,13 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
             try:
                 if obstacle := dense_array(entry).obstacle:
                     raise obstacle
-                values = _Guarded(stored_values(entry)[0])
+                values = stored_values(entry)[0]
             except DltError as fault:
-                values = _Guarded(Zeros(entry.dtype, (0,)), fault)
-            readings[entry.name] = _Reading(values, Survey(values, 0, sampled=False))
-            yield Transfer(entry.name, *readings[entry.name])
+                readings[entry.name] = _Reading(entry.data, 0, sampled=False)
+                readings[entry.name].give_up(fault)
+            else:
+                readings[entry.name] = _Reading(values, 0, sampled=False)
+                yield Transfer(entry.name, values, readings[entry.name])
 
     mover(transfers())
     return {entry.name: readings[ties.get(entry.name, entry.name)] for entry in entries}
@@ -165,16 +152,16 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
 def _judge(
     name: str, reading: _Reading, report: CheckReport, allowed: bool, is_sound: bool
 ) -> None:
-    if fault := reading.values.fault:
+    if fault := reading.fault:
         if fault.kind in _OUR_SHORTCOMINGS:
             report.not_checked.append(name)
-        if fault.kind == "truncated" and not is_sound:
-            report.problems.append(Problem(fault.kind, "cut off", name))
-        else:
+        if fault.kind != "truncated" or is_sound:
             report.add(fault, name)
+        elif report.problems[0].name != name:
+            report.problems.append(Problem(fault.kind, "cut off", name))
         return
     report.whole.append(name)
-    found = reading.survey.stats.moments
+    found = reading.stats.moments
     if (found.nan or found.inf) and not allowed:
         report.problems.append(Problem("nonfinite", _nonfinite_text(found), name))
 
@@ -220,7 +207,7 @@ def _summary(
     if sparse := [entry for entry in entries if entry.stype != DENSE]:
         checks["sparse_indices"] = outcome(sparse, counted(len(sparse), "tensor"))
 
-    found = [readings[name].survey.stats.moments for name in report.whole]
+    found = [readings[name].stats.moments for name in report.whole]
     odd = sum(bool(moments.nan or moments.inf) for moments in found)
     detail = f"NaN or inf in {counted(odd, 'tensor')}" if odd else "no NaN or inf"
     if odd and not allow_nonfinite:

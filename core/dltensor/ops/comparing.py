@@ -54,15 +54,11 @@ class _Facing(Sink):
 
 
 class _Bits(_Facing):
-    differ = False
-
-    def write(self, box: Box, encoded: NDArray) -> None:
-        if not self.differ:
-            super().write(box, encoded)
+    """Is sated at the first difference."""
 
     def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
         if not same_bits(ours, theirs):
-            self.differ = True
+            self.is_sated = True
 
 
 class _Measure(_Facing):
@@ -109,7 +105,7 @@ class Comparer:
 
         self._mover(sum(a.nbytes for arrays in facing for a, _ in arrays))(transfers())
         outcomes = zip(pairs, sinks, strict=True)
-        return [pair for pair, used in outcomes if not used or any(sink.differ for sink in used)]
+        return [pair for pair, used in outcomes if not used or any(sink.is_sated for sink in used)]
 
     def gaps(self, pairs: list[Pair], within: Tolerance) -> list[Gap]:
         """`first` is a flat position in C order."""

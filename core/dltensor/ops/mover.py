@@ -27,7 +27,7 @@ from dltensor.files.source import Extent
 from dltensor.memory.resources import ResourceManager, ResourceRequest
 from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
 from dltensor.model.device import CPU, Device
-from dltensor.model.errors import located
+from dltensor.model.errors import DltError, located
 from dltensor.model.lazy import NDArray, np
 from dltensor.threads import Crew, thread_count
 
@@ -217,7 +217,8 @@ class Mover:
             yield partial(self._copy_boxes, leg, boxes)
         else:
             leg.tasks_left = tile_count(array.shape, leg.tiling.box)
-            yield from (partial(self._copy_boxes, leg, (box,)) for box in boxes)
+            for box in itertools.takewhile(lambda _: not sink.is_sated, boxes):
+                yield partial(self._copy_boxes, leg, (box,))
 
     def _copy_bytes(self, leg: _Leg, extent: Extent, start: int, most: int, _: Scratch) -> None:
         name, _array, sink = leg.transfer
@@ -240,10 +241,12 @@ class Mover:
 
     def _copy_boxes(self, leg: _Leg, boxes: Iterable[Box], scratch: Scratch) -> None:
         name, array, sink = leg.transfer
-        with located(name=name):
+        try:
             for box in boxes:
                 if self._stopped:
                     raise _StoppedError
+                if sink.is_sated:
+                    return
                 if (values := sink.window(box)) is not None:
                     array.read(box, values, scratch)
                 else:
@@ -252,6 +255,8 @@ class Mover:
                         sink.write(box, sink.encode(box, values))
                 self._advance(leg, values.size * array.dtype.bits)
             self._end_task(leg)
+        except DltError as fault:
+            sink.give_up(fault.locate(name=name))
 
     def _copy_in_turn(
         self, leg: _Leg, box: Box | None, reading: int | None, writing: int, scratch: Scratch

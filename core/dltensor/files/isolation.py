@@ -1,0 +1,105 @@
+"""Runs work in a forked process, so that a crash or an endless loop in C becomes an error.
+
+The HDF5 library can do either on a damaged file. Forking is safe only in a process that is ours
+and has no other threads, so the command turns it on, and the library alone never does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from dltensor.model.errors import DamagedError, DltError, LimitError
+from dltensor.threads import in_background
+
+Result = TypeVar("Result")
+
+is_allowed = False
+# Processor time for which C code may keep the interpreter from running. Tests shorten it.
+STUCK_S = 8.0
+_REHEARSAL_S, _BEAT_S = 2.0, 0.1
+
+
+def _can_fork() -> bool:
+    return is_allowed and hasattr(os, "fork") and threading.active_count() == 1
+
+
+def isolated(work: Callable[[], Result], path: str) -> Result:
+    """The result must be something that pickles."""
+    if not _can_fork():
+        return work()
+    import pickle
+
+    outcome: Result | BaseException = pickle.loads(_in_a_child(work, path, None))
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def rehearse(work: Callable[[], object], path: str) -> None:
+    """Raise if `work` would crash or hang in its first seconds. Its outcome is thrown away."""
+
+    def quietly() -> None:
+        with contextlib.suppress(Exception):
+            work()
+
+    if _can_fork():
+        _in_a_child(quietly, path, _REHEARSAL_S)
+
+
+def _in_a_child(work: Callable[[], object], path: str, enough_s: float | None) -> bytes:
+    sys.stdout.flush()
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        _be_the_child(work, writing, enough_s)
+    os.close(writing)
+    try:
+        with open(reading, "rb") as pipe:
+            answer = pipe.read()
+    except BaseException:
+        os.kill(child, signal.SIGKILL)
+        raise
+    finally:
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if code == -signal.SIGKILL:
+        raise LimitError("reading it was killed, most likely for lack of memory", path)
+    if code:
+        fate = "loops without end" if code == -signal.SIGPROF else "crashes"
+        culprit = "the library that parses it"
+        raise DamagedError(f"damaged: {culprit} {fate} on this file", path)
+    return answer
+
+
+def _be_the_child(work: Callable[[], object], pipe: int, enough_s: float | None) -> NoReturn:
+    parent, started = os.getppid(), time.monotonic()
+
+    def beat() -> None:
+        """The timer kills the process, unless this thread gets to wind it again."""
+        while os.getppid() == parent and (not enough_s or time.monotonic() < started + enough_s):
+            signal.setitimer(signal.ITIMER_PROF, STUCK_S)
+            time.sleep(_BEAT_S)
+        os._exit(0)
+
+    try:
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, STUCK_S)
+        in_background(beat)
+        try:
+            outcome = work()
+        except (DltError, KeyboardInterrupt, MemoryError, OSError) as error:
+            outcome = error
+        except Exception as error:
+            outcome = DltError(f"internal error: {type(error).__name__}: {error}; --debug shows where")
+        import pickle
+
+        with open(pipe, "wb") as file:
+            pickle.dump(outcome, file)
+        sys.stderr.flush()
+    finally:
+        os._exit(0)
