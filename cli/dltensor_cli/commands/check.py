@@ -6,9 +6,9 @@ from typing import Annotated, Unpack
 
 import typer
 
+from dltensor.files.isolation import isolated
 from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model.errors import DamagedError, DltError
-from dltensor.files.isolation import isolated
 from dltensor.model.units import counted, few
 from dltensor.ops.check import FAILED, NOT_CHECKED, PASSED, CheckReport, check
 from dltensor_cli import failures, options
@@ -44,7 +44,9 @@ def command(
 
     def with_progress(path: str) -> CheckReport:
         with byte_progress("checking") as progress:
-            return check(path, how, include or (), exclude or (), allow_nonfinite, threads, progress)
+            return check(
+                path, how, include or (), exclude or (), allow_nonfinite, threads, progress
+            )
 
     for number, path in enumerate(paths):
         try:

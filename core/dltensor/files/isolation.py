@@ -95,7 +95,9 @@ def _be_the_child(work: Callable[[], object], pipe: int, enough_s: float | None)
         except (DltError, KeyboardInterrupt, MemoryError, OSError) as error:
             outcome = error
         except Exception as error:
-            outcome = DltError(f"internal error: {type(error).__name__}: {error}; --debug shows where")
+            outcome = DltError(
+                f"internal error: {type(error).__name__}: {error}; --debug shows where"
+            )
         import pickle
 
         with open(pipe, "wb") as file:

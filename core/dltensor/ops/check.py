@@ -7,20 +7,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dltensor.arrays.base import Array, Scratch, Transfer, Wrapper
+from dltensor.arrays.base import Transfer
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.stored import Zeros
 from dltensor.formats.base import Contents
 from dltensor.formats.opening import open_contents
 from dltensor.formats.options import ReadOptions
 from dltensor.formats.salvage import Salvage
-from dltensor.kernels.bits import as_bytes
 from dltensor.kernels.stats import Moments
 from dltensor.model import urls
-from dltensor.model.box import Box
 from dltensor.model.errors import DltError, MissingPartError, NotFoundError, located
-from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
 from dltensor.model.units import counted
 from dltensor.ops.mover import Mover, Progress

@@ -85,7 +85,9 @@ class Survey(Sink):
         self._boxes: list[tuple[list[int], Moments]] = []
         self._samples: list[NDArray] | None = [] if sampled else None
         self._stride = max(values.size // _SAMPLE_SIZE, 1)
-        while values.size and math.gcd(self._stride, values.size) > 1:  # or it would keep to a few columns
+        while (
+            values.size and math.gcd(self._stride, values.size) > 1
+        ):  # or it would keep to a few columns
             self._stride += 1
 
     def write(self, box: Box, encoded: NDArray) -> None:
