@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 
 import pytest
@@ -38,6 +39,22 @@ def test_shell_examples_run(page, dlt):
 def test_the_readme_shows_real_output(dlt):
     command, shown = blocks(PAGES[0], "console")[0].split("\n", 1)
     assert dlt(*command.split()[2:]).out == shown
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_generated_tables_are_fresh(page):
+    fresh = runpy.run_path(str(ROOT / "docs" / "generate.py"))["fresh"]
+    assert page.read_text("utf-8") == fresh(page), "run python docs/generate.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        text = (page.parent / path if path else page).read_text("utf-8")
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.M)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
+        ]
 
 
 def test_everything_public_is_documented():

@@ -19,7 +19,6 @@ distributed = pytest.importorskip("distributed")
 pytestmark = [
     pytest.mark.usefixtures("model"),
     pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning"),
-    pytest.mark.xdist_group("cluster"),
 ]
 
 SMALL_PARTS = "from dltensor.ops import cluster_tasks; cluster_tasks.PART_BYTES = 100_000"

@@ -1,0 +1,85 @@
+"""Rewrites the tables in the manual that come from the code: `python docs/generate.py`."""
+
+import re
+from pathlib import Path
+
+import typer
+
+from dltensor.formats.table import FORMATS
+from dltensor.model.dtype import BLOCKS, NUMERIC
+from dltensor_cli.main import build_app
+
+REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+COMMANDS = typer.main.get_command(build_app()).commands
+ON_EVERY_COMMAND = ("as_json", "debug")
+
+
+def table(headings, rows):
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "".join(
+        "| " + " | ".join(c.replace("|", "\\|") for c in cells) + " |\n" for cells in lines
+    )
+
+
+def code(words):
+    return " ".join(f"`{word}`" for word in words)
+
+
+def is_for_reading(parameter):
+    return getattr(parameter, "rich_help_panel", None) == "Reading"
+
+
+def options(parameters):
+    def row(option):
+        flags = ", ".join(sorted([*option.opts, *option.secondary_opts], key=lambda f: f[1] == "-"))
+        return [f"`{flags} {option.metavar}`" if option.metavar else f"`{flags}`", option.help]
+
+    rows = [row(option) for option in parameters if option.name not in ON_EVERY_COMMAND]
+    return table(["Option", "Meaning"], rows) if rows else ""
+
+
+def command(name):
+    parameters = COMMANDS[name].params
+    arguments = [p.metavar for p in parameters if p.param_type_name == "argument"]
+    own = [p for p in parameters if p.param_type_name == "option" and not is_for_reading(p)]
+    summary = " ".join(COMMANDS[name].help.split("\n\n")[0].split())
+    return f"`{' '.join(['dlt', name, *arguments])}`: {summary}\n\n{options(own)}".rstrip() + "\n"
+
+
+def formats():
+    def row(found):
+        count = len(found.dtypes - BLOCKS)
+        dtypes = "all" if count == len(NUMERIC) else f"{count} of {len(NUMERIC)}"
+        holds = ["one tensor"] * found.one_tensor + ["ties"] * found.keeps_ties
+        holds += [f"{found.metadata} metadata"] * (found.metadata != "none")
+        holds += [f"rank up to {found.max_rank}"] * (found.max_rank < 64)
+        holds += ["shards"] * found.shards + ["chunks"] * found.chunked
+        return [
+            code([found.name]),
+            code(found.suffixes),
+            dtypes + ", and blocks" * bool(found.dtypes & BLOCKS),
+            ", ".join(found.stypes),
+            ", ".join(holds),
+            code(found.codecs),
+        ]
+
+    headings = ["Format", "Suffixes", "Dtypes", "Storage types", "Holds", "`--compress`"]
+    return table(headings, [row(FORMATS[name]) for name in sorted(FORMATS)])
+
+
+def fresh(page):
+    """The page's text, as it should be."""
+
+    def region(found):
+        if found[2] == "reading":
+            text = options(filter(is_for_reading, COMMANDS["inspect"].params))
+        else:
+            text = formats() if page.name == "formats.md" else command(found[2])
+        return found[1] + text + found[3]
+
+    return REGION.sub(region, page.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    for page in Path(__file__).parent.glob("*.md"):
+        page.write_text(fresh(page), "utf-8")
