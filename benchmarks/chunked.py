@@ -1,10 +1,8 @@
 """Compressed HDF5 and Zarr against h5py and zarr-python. Needs zarr."""
 
-import shutil
 from functools import partial
-from pathlib import Path
 
-from harness import DLT, Run, benchmark, layers, paired, python, run, write_model
+from harness import DLT, benchmark, layers, paired, python, run, write_model, writing
 
 # Each peer gets the chunks and filters that dlt chooses, and reads its input through a map.
 TENSORS = """
@@ -44,17 +42,6 @@ CASES = [
 ]
 
 
-def remove(path: Path) -> None:
-    (shutil.rmtree if path.is_dir() else Path.unlink)(path)
-
-
-def writing(command: list[object], output: Path) -> Run:
-    """The harness's, for an output that may be a folder."""
-    result = run([*command, output])
-    remove(output)
-    return result
-
-
 with benchmark(__doc__) as (args, folder, report):
     model, plain = folder / "model.safetensors", folder / "plain.safetensors"
     write_model(model, layers(8, args.mib // 4))  # the peers are slow
@@ -71,5 +58,4 @@ with benchmark(__doc__) as (args, folder, report):
         runs = paired(ours, partial(writing, python(peer_read, packed), plain), args.rounds)
         report.times(f"read {suffix} with {codec}", peer, runs, faster=1)
         every_run += runs[0]
-        remove(packed)
     report.peak("peak memory of those", every_run, 128)

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -45,9 +46,9 @@ def run(command: list[object]) -> Run:
 
 
 def writing(command: list[object], output: Path) -> Run:
-    """Run with `output` as the last argument, and remove that file afterwards."""
+    """Run with `output` as the last argument, and remove that output afterwards."""
     result = run([*command, output])
-    output.unlink()
+    (shutil.rmtree if output.is_dir() else Path.unlink)(output)
     return result
 
 
@@ -99,7 +100,8 @@ class Report:
         ratios = sorted(b / a if faster else a / b for a, b in pairs)
         ratio, words = statistics.median(ratios), "as fast" if faster else "the time"
         ours, peer = (_duration(statistics.median(side)) for side in zip(*pairs, strict=True))
-        result = f"{ratio:.2f}× {words} ({ratios[0]:.2f}–{ratios[-1]:.2f})"
+        result = f"{ratio:.2f}× {words}"
+        result += f" ({ratios[0]:.2f}–{ratios[-1]:.2f})" if len(ratios) > 1 else ""
         target = (
             f"≥ {faster}×" if faster else f"{at_least}–{at_most}×" if at_least else f"≤ {at_most}×"
         )

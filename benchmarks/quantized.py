@@ -57,7 +57,7 @@ with benchmark(__doc__) as (args, folder, report):
     model, out = folder / "model.gguf", folder / "out.safetensors"
     run(python(MAKE, model, "q8_0", 300, 150_000, 1))
     dump = partial(run, [Path(DLT[0]).with_name("gguf-dump"), model])
-    runs = paired(partial(run, [*DLT, "inspect", model]), dump, args.rounds)
+    runs = [run([*DLT, "inspect", model])], [dump()]  # once: the peer takes half a minute
     report.times("list 150,000 tokens and merges", "`gguf-dump`", runs, faster=10)
 
     every_run = []

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from dltensor.arrays.base import Array, Move, Transfer
+from dltensor.arrays.base import Array, Move, Transfer, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.sparse import canonical_in_memory, is_canonical, sparse_entry
@@ -54,6 +54,7 @@ _DTYPES = tuple(
 )
 _ONLY_IN_MXNET_2 = _DTYPES[8:12]
 _INDEX_ARRAYS = {DENSE: (), ROW_SPARSE: ("indices",), CSR: ("indptr", "indices")}
+_UNFILLED_ROWS = limits.Limit("the number of rows in csr arrays that store no indptr", 1 << 28)
 
 
 def read(file: Input) -> Contents:
@@ -63,6 +64,8 @@ def read(file: Input) -> Contents:
         raise UnknownFormatError(f"not an MXNet file: it starts with {file.head[:12]!r}")
     limits.TENSORS.check(count)
     records = [_Record(cursor, number, count).read() for number in range(count)]
+    unfilled = (e.shape[0] for e in records if e and e.indptr and _is_unfilled(e.indptr))
+    _UNFILLED_ROWS.check(sum(unfilled))
     names = _names(cursor, count)
     contents = Contents(nameless=not names)
     for name, entry in zip(names or map(str, range(count)), records, strict=True):
@@ -71,6 +74,10 @@ def read(file: Input) -> Contents:
         else:
             contents.others.append(Other(name, "placeholder with no values"))
     return contents
+
+
+def _is_unfilled(part: Array) -> bool:
+    return isinstance(part, Wrapper) and isinstance(part.inner, Zeros)
 
 
 def _names(cursor: Cursor, count: int) -> list[str]:

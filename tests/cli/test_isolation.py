@@ -1,0 +1,46 @@
+"""A crash or an endless loop inside the HDF5 library ends in a message."""
+
+import json
+import os
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+# Stands in for the library's faults, which come and go with its versions.
+MISBEHAVING = """
+import ctypes, sys, h5py
+from dltensor.files import isolation
+from dltensor_cli.main import main
+isolation.STUCK_S, fault, opening = 0.5, sys.argv.pop(1), h5py.File
+def faulty(file, *args, **options):
+    if "bad" in file.source.name:
+        ctypes.string_at(0) if fault == "crash" else sum(range(10**15))
+    return opening(file, *args, **options)
+h5py.File = faulty
+main()
+"""
+
+
+@pytest.mark.parametrize(("fault", "words"), [("crash", "crashes"), ("loop", "loops without end")])
+def test_a_fault_in_the_library(fault, words):
+    for path in ("bad.h5", "good.h5"):
+        with h5py.File(path, "w") as file:
+            file["x"] = np.ones(3)
+
+    def run(*args):
+        command = [sys.executable, "-c", MISBEHAVING, fault, *args, "--json"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]
+
+    code, (bad, good) = run("check", "bad.h5", "good.h5")
+    assert (code, bad["problems"][0]["kind"], good["ok"]) == (1, "damaged", True)
+    assert words in bad["problems"][0]["message"]
+    code, (failure,) = run("convert", "bad.h5", "out.npz")
+    assert (code, sorted(os.listdir())) == (2, ["bad.h5", "good.h5"])
+    assert words in failure["error"]["message"]
+    assert run("convert", "good.h5", "out.npz")[0] == 0
