@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
+from dltensor.arrays.unwritten import check_written
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box
 from dltensor.model.dtype import COMPLEX_HALVES, DType
@@ -26,6 +27,11 @@ class Assembled(Array):
     def verify(self) -> None:
         for part in self.parts:
             part.verify()
+
+    def announce(self) -> bool:
+        for part in self.parts:
+            check_written(part)
+        return False
 
     @property
     def obstacle(self) -> DltError | None:

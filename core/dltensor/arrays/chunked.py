@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dltensor.arrays.base import PLAIN, Array, Grid, Scratch
+from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.kernels.copy import copy_array
 from dltensor.model import limits
 from dltensor.model.box import Box, box_shape, slab, tile_count, view_of, whole
@@ -115,7 +116,7 @@ class Cache:
     __del__ = _drop
 
 
-class ChunkedArray(Array):
+class ChunkedArray(MaybeUnwritten):
     """Chunks at the edges are stored at full size, as in HDF5 and Zarr.
 
     If `decodes_whole`, a reader is only ever asked for all of a chunk.
@@ -132,6 +133,10 @@ class ChunkedArray(Array):
     @abstractmethod
     def read_absent(self, piece: Piece, out: NDArray) -> None:
         """Fill `out`, which may have any strides, for a chunk that was never written."""
+
+    @property
+    def unit(self) -> Shape:
+        return self.chunk
 
     @property
     def chunk_nbytes(self) -> int:

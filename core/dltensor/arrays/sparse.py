@@ -12,6 +12,7 @@ from dltensor.arrays.assembled import Assembled
 from dltensor.arrays.base import STREAM, Array, Grid, Scratch, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray
+from dltensor.arrays.unwritten import check_written
 from dltensor.arrays.views import Transposed
 from dltensor.kernels import sparse, sparse_checks
 from dltensor.kernels.bits import as_bytes
@@ -36,6 +37,7 @@ def sparse_entry(name: str, stype: StorageType, shape: Shape, parts: dict[str, A
         sparse_checks.check_layout(stype, shape, data.dtype)
         for role in stype.parts[1:]:
             sparse_checks.check_index_type(role, parts[role].dtype)
+            check_written(parts[role])
     bounds = sparse_checks.index_bounds(stype, shape)
     indptr = _CheckedIndptr(parts["indptr"], count) if stype.is_compressed else None
     return Entry(name, shape, data, stype, _CheckedIndices(indices, bounds), indptr)

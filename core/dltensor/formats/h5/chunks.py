@@ -97,6 +97,9 @@ class ChunkedDataset(ChunkedArray):
         self._known.clear()
         self._library.verify()
 
+    def written_chunks(self, enough: int) -> int:
+        return self._library.written_chunks(enough)
+
     def _index(self) -> _Index:
         with self._library.opened() as dataset:
             rank = dataset.rank  # an array type's axes are never cut

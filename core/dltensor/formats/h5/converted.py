@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from h5py import h5r, h5s, h5t
 
-from dltensor.arrays.base import Array, Grid, Scratch
+from dltensor.arrays.base import Grid, Scratch
 from dltensor.arrays.chunked import pieces
+from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.formats.h5 import filters
 from dltensor.formats.h5.library import LIBRARY_ERRORS, File, address_of
 from dltensor.formats.h5.types import Element
@@ -21,7 +22,7 @@ from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
 
 
-class LibraryArray(Array):
+class LibraryArray(MaybeUnwritten):
     """Read by one thread at a time. `chunk` includes the axes of an array type."""
 
     __slots__ = ("_address", "_reference", "chunk", "element", "file", "filters")
@@ -36,6 +37,14 @@ class LibraryArray(Array):
 
     def opened(self) -> AbstractContextManager[Any]:
         return self.file.dataset(self._reference)
+
+    @property
+    def unit(self) -> Shape:
+        return self.chunk or self.shape
+
+    def written_chunks(self, enough: int) -> int:
+        with self.opened() as dataset:
+            return int(dataset.get_num_chunks() if self.chunk else dataset.get_storage_size() > 0)
 
     @property
     def grid(self) -> Grid:

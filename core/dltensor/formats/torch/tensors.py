@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dltensor.arrays import unwritten
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.negated import Negated, can_negate
@@ -61,6 +62,7 @@ class Builder:
     def __init__(self, path: str, big_endian: bool, read_inner: Callable[[Storage], Any]) -> None:
         self._big_endian, self._read_inner = big_endian, read_inner
         self._buffers = numpy_objects.Buffers(path)
+        self._repeated_nbytes = 0
         # By `id`, so each keeps its node alive.
         self._built: dict[int, tuple[Any, Entry | str]] = {}
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
@@ -159,10 +161,13 @@ class Builder:
             strides = (*(2 * stride for stride in strides[:-1]), 1)
             if not was_packed_along_rows:
                 return _unreadable(dtype, shape, "its pairs of values do not run along its rows")
-        if size > span and size * width > limits.HASH_DENSE_BYTES:
-            most = size_text(limits.HASH_DENSE_BYTES)
+        # The allowance is the file's, since each further view costs it only a few bytes.
+        repeated = self._repeated_nbytes + max(size - span, 0) * width
+        if repeated > unwritten.MOST_BYTES:
+            most = size_text(unwritten.MOST_BYTES)
             error = LimitError(f"it repeats {span:,} stored values to over the limit of {most}")
             return Unreadable(dtype, shape, error)
+        self._repeated_nbytes = repeated
         start = stored.first * unit.itemsize + offset * width if span else 0
         source, start = storage.view(start, span * width, min(size, span) * width)
         return strided_view(source, start, dtype, shape, strides, big_endian=self._big_endian)

@@ -34,13 +34,13 @@ def array_of(node: Node) -> Array | str:
         encoding, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
         # A count that no longer fits shows that another program has reshaped the array.
         is_complete = node.ours.get("chunks") == tile_count(shape, encoding.shape)
-        opener, fill = files._replace(is_complete=is_complete).open, document.get("fill_value")
+        files, fill = files._replace(is_complete=is_complete), document.get("fill_value")
         place = node.folder.place
         is_zipped = isinstance(place, Members)
         can_seek = not isinstance(place, Members) or not place.any_deflated
         if encoding.shard and not encoding.steps and can_seek:
-            return Shards(shape, encoding, fill, opener)
-        return Chunks(shape, encoding, fill, opener, "crc32" if is_zipped else None)
+            return Shards(shape, encoding, fill, files)
+        return Chunks(shape, encoding, fill, files, "crc32" if is_zipped else None)
     except DltError as error:
         return Unreadable(dtype, shape, error.locate(node.folder.path))
 

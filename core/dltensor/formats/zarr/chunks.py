@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Scratch
 from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, Piece, pieces
@@ -19,16 +20,20 @@ from dltensor.formats import streams
 from dltensor.formats.zarr.compressors import numcodecs_for
 from dltensor.formats.zarr.encodings import Encoding, Shard
 from dltensor.formats.zarr.fields import OURS, fill_value
+from dltensor.formats.zarr.nodes import CHUNK_STEP
 from dltensor.kernels.bits import as_bytes, swap_bytes, without_spare_bits
 from dltensor.kernels.copy import copy_array
 from dltensor.model import limits
 from dltensor.model.box import Box, view_of, whole
-from dltensor.model.errors import DamagedError, DltError, MissingPackageError, TruncatedError
+from dltensor.model.errors import (
+    DamagedError,
+    DltError,
+    MissingPackageError,
+    TruncatedError,
+    UnsupportedError,
+)
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
-
-# Gives the file at a position in the grid, or None, and names it in errors meanwhile.
-Opener: TypeAlias = Callable[[Shape], AbstractContextManager[Source | None]]
 
 _ABSENT = [(1 << 64) - 1] * 2
 
@@ -44,8 +49,24 @@ class Files(NamedTuple):
     def key(self, position: Shape) -> str:
         return self.separator.join([*self.prefix, *map(str, position)]) or "0"
 
+    def written(self, enough: int, rank: int) -> int:
+        """The number of chunk files, up to `enough`."""
+
+        def walk(folder: Folder, depth: int) -> Iterator[str]:
+            names = folder.names() if folder.place.is_folder(folder.path) else []
+            for name in filter(CHUNK_STEP.fullmatch, names):
+                inner = Folder(folder.place, folder.place.join(folder.path, name))
+                yield from walk(inner, depth - 1) if depth else [name]
+
+        depth = len(self.prefix) + rank - 1 if self.separator == "/" else 0
+        try:
+            return sum(1 for _ in itertools.islice(walk(self.folder, depth), enough))
+        except UnsupportedError:  # a web server does not list its folders
+            return enough
+
     @contextmanager
     def open(self, position: Shape) -> Iterator[Source | None]:
+        """The file at a position in the grid, or None. Errors name it meanwhile."""
         key = self.key(position)
         with streams.naming(lambda: f"chunk {key}"):
             source = self.folder.open(key)
@@ -63,22 +84,34 @@ class Files(NamedTuple):
                 raise
 
 
+class _OneShard(NamedTuple):
+    """Stands in for the files, where a shard has been decoded into memory."""
+
+    source: Source
+
+    def written(self, enough: int, rank: int) -> int:
+        return 1
+
+    def open(self, position: Shape) -> AbstractContextManager[Source | None]:
+        return nullcontext(self.source)
+
+
 class Chunks(ChunkedArray):
     """Reads a file at a time. `archive_sum` is a checksum that each file has as a zip member."""
 
-    __slots__ = ("_archive_sum", "_encoding", "_fill", "_known", "_open")
+    __slots__ = ("_archive_sum", "_encoding", "_files", "_fill", "_known")
 
     def __init__(
         self,
         shape: Shape,
         encoding: Encoding,
         fill: Any,
-        opener: Opener,
+        files: Files | _OneShard,
         archive_sum: str | None = None,
     ) -> None:
         decodes_whole = not encoding.is_plain or archive_sum is not None
         super().__init__(encoding.dtype, shape, encoding.shape, decodes_whole)
-        self._encoding, self._fill, self._open = encoding, fill, opener
+        self._encoding, self._fill, self._files = encoding, fill, files
         self._archive_sum, self._known = archive_sum, Cache()
         for step in encoding.steps:
             CHUNK_BYTES.check(step.nbytes)
@@ -98,6 +131,9 @@ class Chunks(ChunkedArray):
         sums = (step.checksum for step in self._encoding.steps_on_values())
         return next(filter(None, sums), self._archive_sum)
 
+    def written_chunks(self, enough: int) -> int:
+        return self._files.written(enough, len(self.shape))
+
     def read_absent(self, piece: Piece, out: NDArray) -> None:
         out[...] = self._known.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
 
@@ -105,7 +141,7 @@ class Chunks(ChunkedArray):
         self.assemble(self._read_file, box, out, scratch)
 
     def _read_file(self, position: Shape, box: Box, out: NDArray, scratch: Scratch) -> bool:
-        with self._open(position) as source:
+        with self._files.open(position) as source:
             if source:
                 self._decode(source, box, out, scratch)
                 if self._archive_sum:
@@ -118,7 +154,7 @@ class Chunks(ChunkedArray):
             return
         held = Held(_undo_steps(self._encoding, source, None), source.name)
         bare = self._encoding._replace(steps=())
-        Shards(self.chunk, bare, self._fill, lambda _: nullcontext(held)).read(box, out, scratch)
+        Shards(self.chunk, bare, self._fill, _OneShard(held)).read(box, out, scratch)
 
 
 class Shards(Chunks):
@@ -126,11 +162,18 @@ class Shards(Chunks):
 
     __slots__ = ("_indexes", "_shard", "_shard_shape")
 
-    def __init__(self, shape: Shape, encoding: Encoding, fill: Any, opener: Opener) -> None:
+    def __init__(
+        self, shape: Shape, encoding: Encoding, fill: Any, files: Files | _OneShard
+    ) -> None:
         assert encoding.shard
-        super().__init__(shape, encoding.shard.inner, fill, opener)
+        super().__init__(shape, encoding.shard.inner, fill, files)
         self._shard, self._shard_shape, self._indexes = encoding.shard, encoding.shape, Cache()
         limits.HEADER_BYTES.check(self._shard.spans.nbytes)
+
+    def written_chunks(self, enough: int) -> int:
+        """At most: the indexes are not read."""
+        in_a_shard = math.prod(self._shard.spans.shape[:-1])
+        return in_a_shard * super().written_chunks(-(-enough // in_a_shard))
 
     def verify(self) -> None:
         super().verify()
@@ -142,7 +185,7 @@ class Shards(Chunks):
             part = tuple(
                 slice(n + a.start, n + a.stop) for n, a in zip(starts, in_box, strict=True)
             )
-            with self._open(position) as source:
+            with self._files.open(position) as source:
                 spans = self._spans(position, source, part) if source else {}
                 near = source and gathered(source, spans.values())
                 read = functools.partial(self._read_span, near, spans)

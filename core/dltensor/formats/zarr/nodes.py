@@ -25,7 +25,7 @@ from dltensor.model.errors import (
 )
 
 DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
-_CHUNK_STEP = re.compile(r"(c|\d+)(\.\d+)*")
+CHUNK_STEP = re.compile(r"(c|\d+)(\.\d+)*")
 
 
 class Node(NamedTuple):
@@ -152,7 +152,7 @@ def _holds_chunks(folder: Folder) -> bool:
     """Whether names like those of chunks lead to a file, with no group or array on the way."""
     for _ in range(limits.RANK.most + 1):
         names = folder.names()
-        step = next(filter(_CHUNK_STEP.fullmatch, names), None)
+        step = next(filter(CHUNK_STEP.fullmatch, names), None)
         if step is None or set(names) & set(DOCUMENTS[:3]):
             return False
         if (inner := _inner(folder, step)) is None:
