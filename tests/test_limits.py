@@ -136,7 +136,7 @@ def test_rank_of_raw_bytes(dlt, refused):
 
 
 @pytest.mark.parametrize("make", SHAPED)
-@pytest.mark.parametrize("count", [2, 1 << 28])
+@pytest.mark.parametrize("count", [9, 1 << 28])
 def test_values_beyond_the_files_size(make, count, dlt):
     outcome = dlt("inspect", make((1, count)), "--hash", "--json")
     assert outcome.json["error"]["kind"] in ("damaged", "truncated")
@@ -159,7 +159,7 @@ def deep_index(depth):
 
 
 def deep_gguf(depth):
-    gguf.build("x.gguf", keys=[("k", gguf.ARRAY, gguf.deep(depth))])
+    gguf.build("x.gguf", keys=[("k", gguf.ARRAY, gguf.deep(depth - 1))])
     return "x.gguf"
 
 
@@ -262,14 +262,16 @@ def test_tensor_count(suffix, monkeypatch, refused):
 
 
 def long_header(suffix):
-    """Of 1,000 bytes and a little."""
-    path, text = f"x.{suffix}", "n" * 1000
+    """Of 10,000 bytes and a little."""
+    path, text = f"x.{suffix}", "n" * 10_000
     if suffix == "mat":
         v5 = mat.V5()
-        v5.save(v5.struct(text, (1, 1), ["k"], v5.scalar(1)))
+        v5.save(v5.struct("s" * 49, (1, 200), ["k"], *[v5.scalar(1)] * 200))
     elif suffix == "index.json":
         put(path, json.dumps({"weight_map": {"x": as_safetensors([1])}, "note": text}).encode())
-    elif suffix in ("gguf", "zarr"):
+    elif suffix == "gguf":
+        gguf.build(path, keys=[("k", gguf.ARRAY, (gguf.U8, [0] * 10_000))])
+    elif suffix == "zarr":
         dltensor.save(path, {"x": ONE}, meta={"note": text})
     elif suffix == "pt":
         torch.write_zip(torch.tensor(), more={text: b""})
@@ -297,9 +299,9 @@ def long_header(suffix):
 )
 def test_header_size(suffix, monkeypatch, refused):
     path = long_header(suffix)
-    lower(monkeypatch, "HEADER_BYTES", 2500)
-    assert len(read_all(path)) == 1
-    lower(monkeypatch, "HEADER_BYTES", 999)
+    lower(monkeypatch, "HEADER_BYTES", 25_000)
+    assert read_all(path)
+    lower(monkeypatch, "HEADER_BYTES", 9_999)
     assert "header size in bytes" in refused("limit", "inspect", path)
 
 
@@ -363,7 +365,7 @@ UNWRITTEN = [unwritten_zarr, unwritten_nested_zarr, unwritten_hdf5, unwritten_lz
 
 
 @pytest.mark.parametrize("make", UNWRITTEN)
-@pytest.mark.parametrize(("side", "chunk"), [(1 << 18, 256), (1025, 1), (1 << 29, 2)])
+@pytest.mark.parametrize(("side", "chunk"), [(1 << 18, 256), (513, 1), (1 << 29, 2)])
 def test_a_vast_array_of_fill_value_is_listed_and_sliced_only(make, side, chunk, dlt, refused):
     path = make(side, chunk)
     assert dlt("inspect", path).code == 0
@@ -377,7 +379,8 @@ def test_a_vast_array_of_fill_value_is_listed_and_sliced_only(make, side, chunk,
 
 @pytest.mark.parametrize("make", UNWRITTEN)
 def test_an_array_with_enough_written_is_read_at_any_size(make, monkeypatch, dlt, refused):
-    assert dlt("check", path := make(33, 1)).code == 0
+    path = make(33, 1)
+    assert dlt("check", path).code == 0
     monkeypatch.setattr(unwritten, "MOST_BYTES", 100)
     refused("limit", "inspect", path, "--hash")
     assert dlt("check", make(32, 1)).code == 0

@@ -1,3 +1,4 @@
+import io
 import zipfile
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
+from dltensor.files.source import LocalFile
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, flip_byte, kinds, random_bits
 
 
@@ -110,3 +112,31 @@ def test_names_that_readers_could_mistake():
     assert_holds("out.npz", tensors)
     with np.load("out.npz") as archive:
         assert len(archive["a.npy.npy"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("descr", "shape"), [("[LONG]", "(1,)"), ("'<f4'", "(LONG, -1)"), ("'<f4'", "(LONG + 1j,)")]
+)
+def test_a_number_too_long_to_print(descr, shape, refused):
+    text = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}"
+    text = text.replace("LONG", "0x" + "f" * 5000).encode()
+    Path("a.npy").write_bytes(b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text)
+    assert "npy header" in refused("damaged", "inspect", "a.npy")
+
+
+def test_a_cut_archive_of_many_streamed_members_is_not_read_again_for_each(monkeypatch, dlt):
+    class Pipe(io.BytesIO):
+        def seek(self, *_):
+            raise OSError
+
+    np.savez(pipe := Pipe(), *np.arange(1000))
+    Path("a.npz").write_bytes(pipe.getvalue()[:-100])
+    counts, read_into = [], LocalFile.read_into
+
+    def counting(file, offset, out):
+        counts.append(len(out))
+        read_into(file, offset, out)
+
+    monkeypatch.setattr(LocalFile, "read_into", counting)
+    assert len(dlt("check", "a.npz", "--json").json["whole"]) == 1000
+    assert 0 < sum(counts) < 20 * len(pipe.getvalue())

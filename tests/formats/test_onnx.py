@@ -342,3 +342,8 @@ def test_what_is_not_written(dlt):
         assert ".pb" in outcome.err
     with pytest.raises(dltensor.UnsupportedError, match="2 GiB.*--slice"):
         dltensor.save("out.pb", {"x": np.broadcast_to(np.uint8(0), (1 << 31) - 8)})
+
+
+def test_a_message_whose_first_tag_never_ends(refused):
+    write(graph(b"\xff" * 40))
+    assert "protobuf field" in refused("damaged", "inspect", "m.onnx", "--from", "onnx")

@@ -11,15 +11,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from dltensor.files.source import Source, SourceFile
+from dltensor.files.zlib_stream import BEST_RATIO
 from dltensor.kernels.crc import crc32, crc32_join
+from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 22 + 0xFFFF
 _ENCRYPTED, _UTF8_NAME = 1, 0x800
-_BEST_DEFLATE_RATIO = 1032
 _USUAL_EXTRA = 128
 _STEP = 1 << 20
+
+
+class _DirectoryFile(SourceFile):
+    """`zipfile` takes the directory in one read, and makes objects ten times its size."""
+
+    def read(self, size: int = -1, /) -> bytes:
+        limits.HEADER_BYTES.check(size)
+        return super().read(size)
 
 
 class ZipArchive:
@@ -35,7 +44,7 @@ class ZipArchive:
                 source.name,
             )
         try:
-            with zipfile.ZipFile(SourceFile(source)) as archive:
+            with zipfile.ZipFile(_DirectoryFile(source)) as archive:
                 infos = archive.infolist()
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
             raise DamagedError(f"damaged zip directory ({error})", source.name) from error
@@ -99,7 +108,7 @@ class ZipArchive:
             raise UnsupportedError(
                 f"{what} uses compression method {info.compress_type}, not deflate; unzip it first"
             )
-        if not info.compress_type or info.file_size > info.compress_size * _BEST_DEFLATE_RATIO:
+        if not info.compress_type or info.file_size > info.compress_size * BEST_RATIO:
             raise DamagedError(
                 f"damaged: {what} claims {info.file_size:,} bytes from {info.compress_size:,}"
             )

@@ -14,7 +14,7 @@ from dltensor.model.errors import TruncatedError
 _HEADER = struct.Struct("<4s2x2H4x3I2H")
 _DESCRIPTOR = struct.Struct("<4s3I")
 _SIZES_COME_AFTER, _UTF8_NAME, _SEE_ZIP64 = 8, 0x800, 0xFFFFFFFF
-_STEP = 1 << 20
+_FIRST_STEP, _STEP = 1 << 11, 1 << 20
 
 
 class _Lost(Source):
@@ -77,10 +77,16 @@ class ZipRemains(ZipArchive):
             self._known_to = at
             yield info
 
+    def _stretches(self, base: int) -> Iterator[tuple[int, bytes]]:
+        """They overlap by a record, and start short, so that a tiny member costs little."""
+        step = _FIRST_STEP
+        while base < self.source.size:
+            yield base, self.source.read(base, min(step + 32, self.source.size - base))
+            base, step = base + step, min(8 * step, _STEP)
+
     def _descriptor(self, start: int) -> tuple[int, int, int, int] | None:
         """The CRC, both sizes and the next offset, from the record that follows a member's data."""
-        for base in range(start, self.source.size, _STEP):
-            data = self.source.read(base, min(_STEP + 32, self.source.size - base))
+        for base, data in self._stretches(start):
             at = -1
             while 0 <= (at := data.find(b"PK\x07\x08", at + 1)) <= len(data) - _DESCRIPTOR.size:
                 _, crc, low, plain = _DESCRIPTOR.unpack_from(data, at)

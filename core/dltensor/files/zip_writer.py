@@ -8,10 +8,10 @@ they are filled in afterwards. Dates are fixed, so equal content gives equal byt
 from __future__ import annotations
 
 import struct
-import zlib
 from typing import NamedTuple
 
 from dltensor.files.output import DiskFile
+from dltensor.files.zlib_stream import LAST_BLOCK, deflated_piece
 from dltensor.kernels.crc import crc32, crc32_join
 
 MAX_NAME_BYTES = 0xFFFF
@@ -19,7 +19,6 @@ MAX_NAME_BYTES = 0xFFFF
 _VERSION, _UTF8_NAMES, _FIRST_OF_1980 = 45, 0x800, 0x21
 _MADE_ON_UNIX, _FILE_MODE = 3 << 8, 0o100644 << 16
 _SEE_ZIP64 = 0xFFFFFFFF
-_LAST_DEFLATE_BLOCK = b"\x03\x00"
 _ALIGNMENT, _PADDING_FIELD = 64, 0xD935  # Android's zipalign registered this field for the job
 _LOCAL_FIXED, _LOCAL_ZIP64, _DIRECTORY_FIXED, _DIRECTORY_ZIP64 = 30, 20, 46, 28
 
@@ -48,11 +47,7 @@ class ZipWriter:
 
     def prepare(self, data: bytes | memoryview) -> Piece:
         """The costly step, which any thread may do at any time."""
-        packed = data
-        if self._level is not None:
-            # A sync flush ends on a byte boundary, so separately deflated pieces can be joined.
-            deflater = zlib.compressobj(self._level, zlib.DEFLATED, -zlib.MAX_WBITS)
-            packed = deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)
+        packed = data if self._level is None else deflated_piece(data, self._level)
         return Piece(packed, len(data), crc32(data))
 
     def begin(self, name: str) -> None:
@@ -72,7 +67,7 @@ class ZipWriter:
 
     def end(self) -> None:
         if self._level is not None:
-            self._put(_LAST_DEFLATE_BLOCK)
+            self._put(LAST_BLOCK)
         method = 0 if self._level is None else 8
         common = struct.pack("<5HI", _VERSION, _UTF8_NAMES, method, 0, _FIRST_OF_1980, self._crc)
         name, packed = self._name, self._position - self._data_at

@@ -86,7 +86,8 @@ def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
     text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", raw.decode("latin-1"))  # Python 2 wrote (2L,)
     try:
         header = ast.literal_eval(text.strip())
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        repr(header)  # fails for a number too long to print, which hexadecimal can spell
+    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         header = None
     match header:
         case {"descr": str() | list() as descr, "fortran_order": bool(order), "shape": [*dims]}:

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from dltensor.arrays.base import STREAM, Sink
 from dltensor.files.output import DiskFile, temporary_file
+from dltensor.files.zlib_stream import LAST_BLOCK, deflated_piece
 from dltensor.formats.mat import codes
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box
 from dltensor.model.lazy import NDArray
 
-_ZLIB_HEADER, _LAST_DEFLATE_BLOCK = b"\x78\x9c", b"\x03\x00"
+_ZLIB_HEADER = b"\x78\x9c"
 _ADLER_MODULUS = 65521
 
 
@@ -56,10 +57,7 @@ class Packer:
         self._spilled = 0
 
     def prepare(self, data: bytes | memoryview) -> _Piece:
-        # A sync flush ends on a byte boundary, so separately deflated pieces can be joined.
-        deflater = zlib.compressobj(self._level, zlib.DEFLATED, -zlib.MAX_WBITS)
-        packed = deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)
-        return _Piece(packed, len(data), zlib.adler32(data))
+        return _Piece(deflated_piece(data, self._level), len(data), zlib.adler32(data))
 
     def append(self, piece: _Piece) -> None:
         if self._start is None:
@@ -91,7 +89,7 @@ class Packer:
 
     def end_variable(self) -> None:
         assert self._start is not None
-        self._put(_LAST_DEFLATE_BLOCK + self._adler.to_bytes(4, "big"))
+        self._put(LAST_BLOCK + self._adler.to_bytes(4, "big"))
         tag = struct.pack("<2I", codes.COMPRESSED, self._position - self._start - 8)
         self._file.write_at(self._start, tag)
         self._file.truncate(self._position)

@@ -107,7 +107,7 @@ class Wire:
             except IndexError:
                 if end == self.source.size and end - start < _FIELD_HEAD:
                     self._overrun(start, end + 1, end)
-                length = -1
+                key = length = -1
             if key < 8 or length < 0:
                 raise DamagedError(f"damaged: byte {start:,} does not start a protobuf field")
             first = base + at
