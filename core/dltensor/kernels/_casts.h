@@ -57,7 +57,9 @@ static inline uint32_t load_f16(const char *base, size_t i) {
     int32_t size = (int32_t)((high >> 16) & 0x7FFF);
     uint32_t normal = ((uint32_t)size << 13) + (112u << 23); /* the biases differ by 112 */
     uint32_t subnormal = bits_of((float)size * (1.0f / 16777216.0f));
-    uint32_t bits = pick(size < 0x0400, subnormal, pick(size < 0x7C00, normal, normal | F32_INF));
+    /* F16C makes every NaN quiet, and a value must not depend on which loop it falls to. */
+    uint32_t huge = normal | F32_INF | pick(size > 0x7C00, 0x00400000u, 0);
+    uint32_t bits = pick(size < 0x0400, subnormal, pick(size < 0x7C00, normal, huge));
     return bits | (high & ~F32_ABS);
 }
 

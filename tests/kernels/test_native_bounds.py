@@ -1,0 +1,85 @@
+"""Every C loop at odd lengths and addresses. `fuzz/sanitize` runs this under AddressSanitizer."""
+
+import functools
+import itertools
+import random
+import zlib
+
+import numpy as np
+import pytest
+
+from dltensor.model.dtype import BLOCKS
+
+native = pytest.importorskip("dltensor.kernels._native")
+
+WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
+COUNTS, SKEWS = [*range(70), 127, 129, 255, 257, 1023, 1025, 4099, 70_001], (0, 1, 2, 3, 7, 31)
+FENCE = 0xA5
+
+
+def placed(data, skew):
+    """A copy that ends where its allocation does, so that a sanitizer sees one byte too many."""
+    room = np.full(skew + len(data), FENCE, np.uint8)
+    room[skew:] = np.frombuffer(data, np.uint8)
+    return room[skew:]
+
+
+def outcomes(loop, data, nbytes):
+    """The distinct results of a loop that turns `data` into `nbytes` others."""
+    found = set()
+    for skew, use_avx2 in itertools.product(SKEWS, (False, True)):
+        target = placed(bytes(nbytes), SKEWS[-1] - skew)
+        result = loop(placed(data, skew), target, use_avx2)
+        assert (target.base[: SKEWS[-1] - skew] == FENCE).all()
+        found.add((result, result is not False and target.tobytes()))
+    return found
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(WIDTHS, 2)))
+def test_casts(source, target):
+    for count in COUNTS:
+        data = random.Random(count).randbytes(count * WIDTHS[source])
+        loop = functools.partial(native.cast, source, target)
+        assert len(outcomes(loop, data, count * WIDTHS[target])) == 1
+
+
+@pytest.mark.parametrize("dtype", sorted(BLOCKS, key=str), ids=str)
+def test_blocks(dtype):
+    decode = functools.partial(native.dequantize, dtype.name)
+    encode = functools.partial(native.quantize, dtype.name)
+    for count in (0, 1, 2, 3, 7, 9, 33):
+        size, nbytes = count * dtype.block_size, count * dtype.itemsize
+        chance = np.random.default_rng(count)
+        assert len(outcomes(decode, chance.bytes(nbytes), 4 * size)) == 1
+        for scale in (0, 1e-44, 1e-38, 1, 1e37):
+            values = (chance.normal(size=size) * scale).astype("f4")
+            assert len(outcomes(encode, values.tobytes(), nbytes)) == 1
+        assert len(outcomes(encode, chance.bytes(4 * size), nbytes)) == 1
+
+
+@pytest.mark.parametrize("name", WIDTHS)
+def test_sums(name):
+    for count in COUNTS:
+        data = random.Random(count).randbytes(count * WIDTHS[name])
+        ways = itertools.product(SKEWS, (False, True))
+        assert len({native.sums(name, placed(data, skew), way)[:5] for skew, way in ways}) == 1
+
+
+def test_crc32_and_clear():
+    for nbytes, skew in itertools.product([*range(300), *range(8190, 8330)], SKEWS):
+        data = placed(random.Random(nbytes).randbytes(nbytes), skew)
+        assert native.crc32(data, 7) in (None, zlib.crc32(data, 7))
+        native.clear(data)
+        assert data.base.tobytes() == bytes([FENCE] * skew) + bytes(nbytes)
+
+
+def test_buffers_that_do_not_match_are_refused():
+    for call in (
+        lambda: native.cast("float32", "float16", bytes(8), bytearray(2), True),
+        lambda: native.cast("float32", "float16", bytes(7), bytearray(2), True),
+        lambda: native.dequantize("q8_0", bytes(34), bytearray(124), True),
+        lambda: native.quantize("q8_0", bytes(256), bytearray(34), True),
+        lambda: native.sums("float32", bytes(7), True),
+    ):
+        with pytest.raises(ValueError, match="buffers hold|cannot sum"):
+            call()
