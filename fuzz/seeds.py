@@ -1,0 +1,97 @@
+"""Sound files to start from, and the places in them where altered bytes can go.
+
+A checksum would stop nearly every altered zip at the door, so each member is a place of its own,
+around which the zip is built anew. So is each file of a folder.
+"""
+
+import contextlib
+import shutil
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import dltensor
+
+SAMPLES = Path(__file__).parent.parent / "sample_data"
+LARGEST = 1 << 15
+
+
+class Place(NamedTuple):
+    """`root` is what gets opened. `members` are those of `file`, if it is rebuilt as a zip."""
+
+    root: Path
+    file: Path
+    sound: bytes
+    members: dict[str, bytes] | None = None
+    member: str = ""
+
+    def put(self, data: bytes) -> None:
+        if self.members is None:
+            self.file.write_bytes(data)
+            return
+        with zipfile.ZipFile(self.file, "w") as archive:
+            for name, content in (self.members | {self.member: data}).items():
+                archive.writestr(name, content)
+
+
+def write_own(name: str, folder: Path) -> None:
+    """Every combination of these that the format's writer takes."""
+    from dltensor.formats.table import FORMATS
+
+    row, table = FORMATS[name], np.arange(64, dtype="f4").reshape(2, 32) % 5
+    several = {"a/b": table, "a/c": np.array([1, -2], "i1"), "d": np.array(0.5), "e": table[:0]}
+    dltensor.save(folder / "one.npz", {"m": table})
+    dltensor.save(folder / "several.npz", several)
+    ways = [
+        {},
+        {"meta": {"note": "text", "sizes": [1, 2]}},
+        {"shard_size": 256},
+        *({"dtype": dtype} for dtype in ("bfloat16", "q4_0")),
+        *({"stype": stype, "include": ["m", "a/b"]} for stype in row.stypes[1:]),
+        *({"compress": codec} for codec in row.codecs),
+    ]
+    for source in ("one", "several"):
+        for number, way in enumerate(ways):
+            home = folder / f"{source}{number}"
+            home.mkdir()
+            target = home / f"seed{(row.suffixes or ('.npz',))[0]}"
+            with contextlib.suppress(dltensor.DltError):
+                dltensor.convert(folder / f"{source}.npz", target, to_format=name, **way)
+            if target.exists():
+                target.rename(folder / f"{home.name}{target.suffix}")
+
+
+def places(name: str, work: Path, more: list[Path]) -> list[Place]:
+    """Copies the seeds of one format into `work`. `more` are folders with further ones."""
+    (own := work / "own").mkdir()
+    write_own(name, own)
+    paths = [path for folder in (own, SAMPLES, *more) for path in sorted(folder.iterdir())]
+    found: dict[tuple[str, bytes], Place] = {}
+    for number, path in enumerate(path for path in paths if _format_of(path) == name):
+        root = work / f"{number}-{path.name}"
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, root)
+        for place in _places_in(root):
+            if len(place.sound) <= LARGEST:
+                found.setdefault((place.member, place.sound), place)
+    return list(found.values())
+
+
+def _format_of(path: Path) -> str | None:
+    with contextlib.suppress(dltensor.DltError), dltensor.open(path) as file:
+        return file.format
+    return None
+
+
+def _places_in(root: Path) -> list[Place]:
+    found = []
+    for file in filter(Path.is_file, [root, *sorted(root.rglob("*"))]):
+        file.chmod(0o600)
+        found.append(Place(root, file, file.read_bytes()))
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+            # Bare values have no structure to break.
+            parsed = [name for name in members if "/data/" not in name and "/." not in name]
+            found += [Place(root, file, members[name], members, name) for name in parsed]
+    return found
