@@ -31,11 +31,13 @@ __all__ = [
     "IoError",
     "LazyTensor",
     "LimitError",
+    "Lookalike",
     "MXTensor",
     "MemoryGroup",
     "MemoryPool",
     "MissingPackageError",
     "NotFoundError",
+    "Other",
     "PassResource",
     "ResourceManager",
     "ResourceRequest",
@@ -79,11 +81,12 @@ if TYPE_CHECKING:
         UnsupportedError,
         UsageError,
     )
-    from dltensor.model.info import Change, TensorInfo
+    from dltensor.model.info import Change, Other, TensorInfo
     from dltensor.model.storage import StorageType
     from dltensor.ops.convert import ConvertReport, convert
     from dltensor.ops.diff import Difference, DiffReport, diff
     from dltensor.ops.load import load
+    from dltensor.ops.lookalikes import Lookalike
     from dltensor.ops.reading import LazyTensor, TensorFile, open
     from dltensor.ops.save import save
     from dltensor.tensor.handle import TensorHandle
@@ -98,11 +101,12 @@ else:
         "model.device": ("Device",),
         "model.dlpack": ("DLManagedTensor", "DLManagedTensorVersioned", "DLTensor"),
         "model.dtype": ("DType",),
-        "model.info": ("Change", "TensorInfo"),
+        "model.info": ("Change", "Other", "TensorInfo"),
         "model.storage": ("StorageType",),
         "ops.convert": ("ConvertReport", "convert"),
         "ops.diff": ("DiffReport", "Difference", "diff"),
         "ops.load": ("load",),
+        "ops.lookalikes": ("Lookalike",),
         "ops.reading": ("LazyTensor", "TensorFile", "open"),
         "ops.save": ("save",),
         "tensor.handle": ("TensorHandle",),

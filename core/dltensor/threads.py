@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from dltensor.model.errors import UsageError
@@ -19,6 +19,9 @@ Result = TypeVar("Result")
 
 # Past this, threads mostly wait for the file system's lock and for the interpreter's.
 _MOST_UNASKED = 8
+_POLL_S = 0.2
+# `failures` are those of the crew that this thread is working in.
+_here = threading.local()
 
 
 def core_count() -> int:
@@ -74,12 +77,14 @@ class Crew(Generic[State]):
             return task
 
     def _work(self, done: threading.Event) -> None:
+        outer, _here.failures = getattr(_here, "failures", None), self._failures
         try:
             state = self._new_state()
             while task := self._take():
                 task(state)
         except BaseException as failure:
             self._fail(failure)
+        _here.failures = outer
         done.set()
 
     def _fail(self, failure: BaseException) -> None:
@@ -103,7 +108,17 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
     return outcome
 
 
-def run_together(jobs: list[Callable[[], Result]], threads: int) -> list[Result]:
+def awaited(outcome: Future[Result]) -> Result:
+    """Its result. A crew that has failed, or been interrupted, does not wait for a slow server."""
+    while not getattr(_here, "failures", None):
+        with suppress(TimeoutError):
+            return outcome.result(_POLL_S)
+        if outcome.done():
+            break
+    return outcome.result(0)
+
+
+def run_together(jobs: Sequence[Callable[[], Result]], threads: int) -> list[Result]:
     """The results, in the order of the jobs."""
     results: dict[int, Result] = {}
 
@@ -132,6 +147,18 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         for number in caught[:1]:
             signal.raise_signal(number)
+
+
+@contextmanager
+def ignoring_interrupts() -> Iterator[None]:
+    """So that processes started meanwhile do too."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
+    try:
+        yield
+    finally:
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)
 
 
 def share_out(total: int, least: int, threads: int, work: Callable[[int, int], object]) -> None:

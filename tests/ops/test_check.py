@@ -72,6 +72,13 @@ def test_damage_that_only_the_crc_shows(path, check, refused):
         assert "CRC" in refused("damaged", *command, path)
 
 
+@pytest.mark.parametrize("options", [["--slice", "1:"], ["--slice", ":9", "--verify"]])
+def test_a_slice_compares_the_crc_if_large_or_verified(options, refused):
+    dltensor.save("m.pt", TENSORS)
+    flip_byte("m.pt", position_of("a", "m.pt") + 8)
+    assert "CRC" in refused("damaged", "convert", "m.pt", "out.h5", *options)
+
+
 def test_members_that_hold_no_tensor_are_read_too(check):
     np.savez("m.npz", **TENSORS)
     with zipfile.ZipFile("m.npz", "a") as archive:

@@ -146,9 +146,9 @@ def test_renames_and_transposes_are_pointed_out(dlt):
         ["old", "gone", "kernel"],
         ["new", "come", "weight"],
     )
-    assert [(m.a, m.b, m.transposed) for m in report.matches] == [
-        ("old", "new", False),
-        ("kernel", "weight", True),
+    assert [(m.a, m.b, m.transposed) for m in report.lookalikes] == [
+        ("old", "new", None),
+        ("kernel", "weight", (1, 0)),
     ]
     assert {d.name: d.transposed for d in report.different} == {
         "w": (1, 0),
@@ -158,7 +158,8 @@ def test_renames_and_transposes_are_pointed_out(dlt):
     text = dlt("diff", "a.npz", "b.safetensors").out
     assert 'renamed? equals "new" in B' in text
     assert "shape 20x30 against 30x20; equal once transposed (1,0)" in text
-    assert compare(a, b, rename="s/old/new/", include="new").same
+    for name in ("old", "new"):
+        assert compare(a, b, rename="s/old/new/", include=name).compared == 1
     assert compare(MATRIX, MATRIX.reshape(30, 20)).different[0].transposed is None
 
 

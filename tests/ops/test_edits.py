@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import struct
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import dltensor
 from dltensor.arrays.sinks import FileSink
-from helpers import assert_holds, assert_same_bits, kinds, read_all
+from helpers import assert_holds, assert_same_bits, kinds, read_all, write_sparse_npz
 
 VALUES = np.arange(24, dtype="f4").reshape(2, 3, 4)
 SOURCES = [
@@ -151,3 +152,34 @@ def test_a_shared_wrapper_brings_the_rename_that_strips_it(names, rule, dlt):
         os.remove("out.safetensors")
         assert not dlt("convert", "in.pt", "out.safetensors", "--rename", rule[1:-1]).err
         assert "a" in read_all("out.safetensors")
+
+
+def test_a_training_checkpoint_brings_the_flags_that_take_the_model_out(dlt):
+    torch = pytest.importorskip("torch")
+    torch.save({"state_dict": {"w": torch.ones(1)}, "optimizer": [torch.ones(1)]}, "in.ckpt")
+    flags = shlex.split(dlt("convert", "in.ckpt", "all.safetensors").err.partition("that: ")[2])
+    assert dlt("convert", "in.ckpt", "out.safetensors", *flags)[::2] == (0, "")
+    assert list(read_all("out.safetensors")) == ["w"]
+
+
+def test_the_advice_on_a_dtype_can_be_pasted(dlt, refused):
+    np.savez("in.npz", **{"rng state": np.full(3, 200, "u1")})
+    advice = refused("unsupported", "convert", "in.npz", "out.gguf")
+    flags = shlex.split(advice.partition("cast it with ")[2].partition(",")[0])
+    assert dlt("convert", "in.npz", "out.gguf", *flags).code == 0
+    assert_holds("out.gguf", {"rng state": np.full(3, 200, "i2")})
+
+
+def test_only_selected_entries_are_warned_of():
+    np.savez("in.npz", x=VALUES, labels=np.array(["a"]))
+    assert kinds(dltensor.convert("in.npz", "all.h5")) == [("dropped_entry", "labels")]
+    assert kinds(dltensor.convert("in.npz", "some.h5", include="x")) == []
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i8", "u8"])
+def test_repeats_that_overflow_an_integer_are_an_error(dtype, refused):
+    most = np.iinfo(dtype).max
+    write_sparse_npz("in.npz", "coo", (2,), data=np.array([most - 1, 1], dtype), indices=[[0, 0]])
+    assert read_all("in.npz")["m"].tolist() == [most, 0]
+    write_sparse_npz("in.npz", "coo", (2,), data=np.array([most, 1], dtype), indices=[[0, 0]])
+    assert "repeated index" in refused("overflow", "convert", "in.npz", "out.npy")

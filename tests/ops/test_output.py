@@ -110,6 +110,12 @@ def test_an_input_that_shrinks(dtype):
     assert os.listdir() == ["x.npy"]
 
 
+def test_an_input_that_is_rewritten():
+    with pytest.raises(dltensor.IoError, match="changed"):
+        dltensor.convert("x.npy", "o.npy", progress=lambda *_: os.utime("x.npy", (1, 1)))
+    assert os.listdir() == ["x.npy"]
+
+
 SIGNALLED = """
 import os, sys
 from dltensor.ops import mover

@@ -68,7 +68,9 @@ def test_force_removes_what_is_left_of_the_old_set_and_nothing_else(refused, dlt
     for name in bystanders:
         Path("m", name).write_text("mine")
     assert "--force" in refused("exists", "convert", "new.npz", "m/", "--shard-size", "800")
-    outputs = dlt("convert", "new.npz", "m/", "--shard-size", "800", "-f", "--json").json["outputs"]
+    record = dlt("convert", "new.npz", "m/", "--shard-size", "800", "-f", "--json").json
+    outputs = record["outputs"]
+    assert (len(record["removed"]), record["removed"][-1]) == (5, "m/model.safetensors")
     assert sorted(os.listdir("m")) == sorted([*map(os.path.basename, outputs), *bystanders])
     assert_holds("m", NEW)
 
@@ -146,6 +148,14 @@ def test_standard_input_and_output(monkeypatch, capsysbinary):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"x,y\n1,2\n3,4\n")))
     dltensor.convert("-", "-", to_format="npy", transpose="1,0")
     assert np.load(io.BytesIO(capsysbinary.readouterr().out)).tolist() == [[1, 3], [2, 4]]
+
+
+def test_to_may_name_a_kind_of_text(dlt, refused):
+    np.save("x.npy", [[1, 2]])
+    dltensor.convert("x.npy", "table", to_format="tsv")
+    dltensor.convert("x.npy", "tables/", to_format="tsv")
+    assert Path("table").read_text() == Path("tables/x.tsv").read_text() == "1\t2\n"
+    assert "--to tsv" in refused("usage", "convert", "x.npy", "x.csv", "--delimiter", ";")
 
 
 @pytest.mark.parametrize(("path", "options"), FORMS.values(), ids=list(FORMS))

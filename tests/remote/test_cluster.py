@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -40,7 +41,7 @@ DiskFile.write_at = dying
 
 class Cluster:
     def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
+        self.folder, self._stack = folder, stack
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -50,7 +51,7 @@ class Cluster:
     def _start(self, role, *args):
         quiet = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *quiet, *map(str, args)]
-        process = subprocess.Popen(command, cwd=self._folder, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(command, cwd=self.folder, stderr=subprocess.DEVNULL)
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)
         return process
@@ -156,6 +157,28 @@ def test_a_worker_that_cannot_see_the_path(shared, refused):
     ):
         assert "every worker must see" in refused(
             "not_found", "convert", *paths, "--scheduler", shared.address
+        )
+
+
+def test_a_worker_that_sees_other_files(shared, refused):
+    assert "every worker must see" in refused(
+        "not_found",
+        "convert",
+        "model.safetensors",
+        "memory://o.zarr",
+        "--scheduler",
+        shared.address,
+    )
+    if os.path.isdir("/proc/self/cwd"):
+        shutil.copyfile("model.safetensors", shared.folder / "stale.safetensors")
+        os.rename("model.safetensors", "stale.safetensors")
+        assert "other input files" in refused(
+            "io",
+            "convert",
+            "/proc/self/cwd/stale.safetensors",
+            "o.zarr",
+            "--scheduler",
+            shared.address,
         )
 
 

@@ -1,13 +1,17 @@
 """Reading and writing object stores, against an S3 server."""
 
+import contextlib
 import os
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dltensor
+from dltensor.files.remote import locks, outlet
 from helpers import assert_holds
 
 # The libraries leave their sessions to be closed at exit.
@@ -89,10 +93,64 @@ def test_what_is_not_there(bucket, model, refused):
 
 def test_other_file_systems(model):
     pytest.importorskip("fsspec")
-    dltensor.convert("model.safetensors", "memory://bucket/m.zarr")
-    dltensor.convert("memory://bucket/m.zarr", f"file://{os.getcwd()}/out/", shard_size="500KB")
+    dltensor.convert("model.safetensors", "memory://m.zarr")
+    dltensor.convert("memory://m.zarr", f"file://{os.getcwd()}/out/", shard_size="500KB")
     assert_holds("out", model)
     assert len(os.listdir("out")) == 4
     with zipfile.ZipFile("all.zip", "w") as archive:
         archive.write("model.safetensors")
     assert_holds(f"zip://model.safetensors::file://{os.getcwd()}/all.zip", model)
+
+
+def test_odd_keys_are_keys_and_queries_are_refused(bucket, model, refused):
+    dltensor.convert("model.safetensors", f"{bucket.url}/run#3/why?.pt")
+    assert bucket.listing() == ["run#3/why?.pt"]
+    assert_holds(f"{bucket.url}/run#3/why?.pt", model)
+    assert "hush" not in refused("usage", "inspect", f"{bucket.url}/m.pt?versionId=hush")
+
+
+def test_the_old_store_is_put_back_if_the_new_one_fails(bucket, model, monkeypatch):
+    dltensor.convert("model.safetensors", url := f"{bucket.url}/m.zarr")
+    before, copy_file = bucket.listing(), outlet._StoreOutlet._copy_file
+
+    def failing(self, source, target):
+        if target.endswith("m.zarr/new/zarr.json"):
+            raise dltensor.IoError("refused")
+        copy_file(self, source, target)
+
+    monkeypatch.setattr(outlet._StoreOutlet, "_copy_file", failing)
+    with pytest.raises(dltensor.IoError, match="refused"):
+        dltensor.save(url, {"new": np.ones(3)}, force=True)
+    assert bucket.listing() == before
+    assert_holds(url, model)
+
+
+@pytest.mark.parametrize(("name", "options"), FORMS[1:4])
+def test_of_two_runs_that_race_one_wins(name, options, bucket):
+    url, both_written = f"{bucket.url}/{name}", threading.Barrier(2)
+
+    def run(value):
+        seen = []
+
+        def wait_at_the_end(done, total):
+            if done == total and not seen:
+                seen.append(both_written.wait(60))
+
+        np.savez(f"{value}.npz", **{key: np.full(99_000, value) for key in "abc"})
+        with contextlib.suppress(dltensor.ExistsError):
+            return (
+                dltensor.convert(f"{value}.npz", url, progress=wait_at_the_end, **options) and value
+            )
+
+    with ThreadPoolExecutor(2) as pool:
+        (winner,) = filter(None, pool.map(run, (1, 2)))
+    assert dltensor.diff(url, f"{winner}.npz").same
+
+
+def test_the_next_run_copes_with_a_kill_while_publishing(bucket, model, monkeypatch):
+    monkeypatch.setattr(locks, "DEAD_AFTER_S", 0.3)
+    for key in (".m.zarr.lock", "m.zarr/half/c/0"):
+        bucket.put(key, "model.safetensors")
+    dltensor.convert("model.safetensors", f"{bucket.url}/m.zarr", force=True)
+    assert_holds(f"{bucket.url}/m.zarr", model)
+    assert not [key for key in bucket.listing() if "lock" in key or "half" in key]

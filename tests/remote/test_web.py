@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import socket
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def test_listing_takes_little_more_than_the_header(web, dlt):
 def test_one_tensor_costs_its_own_size(web, model):
     dltensor.convert(f"{web.url}/model.safetensors", "one.npy", include="layers.3.weight")
     assert_same_bits(np.load("one.npy"), model["layers.3.weight"])
-    assert web.sent == model["layers.3.weight"].nbytes + (32 << 10)
+    assert web.sent == model["layers.3.weight"].nbytes + (32 << 10) + 1
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "pt", "npz"])
@@ -79,7 +80,7 @@ def test_a_transpose_fetches_each_byte_once(web, model):
     url, name = f"{web.url}/model.safetensors", "layers.3.weight"
     dltensor.convert(url, "t.npy", include=name, transpose="1,0")
     assert_same_bits(np.load("t.npy"), model[name].T.copy())
-    assert web.sent == model[name].nbytes + (32 << 10)
+    assert web.sent == model[name].nbytes + (32 << 10) + 1
 
 
 @pytest.mark.parametrize("fault", [500, 503, 429, "drop", "short", "capped"])
@@ -136,15 +137,18 @@ def test_a_file_that_changes_is_noticed(web, refused):
 @pytest.mark.parametrize("mode", ["--json", "--debug"])
 def test_credentials_are_sent_but_never_shown(fault, mode, web, dlt):
     web.fault = lambda _: fault
-    url = web.url.replace("//", "//me:hush1@") + "/model.safetensors?sig=hush2#hush3"
+    url = web.url.replace("//", "//me:hush/1@") + "/model.safetensors?x='a'&sig=hush2#hush3"
     commands = [["inspect"], ["check"], ["load"], ["show", "-i", "layers.0.bias"], ["diff", url]]
     for command in [*commands, ["convert", "-fo", "out.h5"], ["convert", url, "-fo", "out.h5"]]:
         outcome = dlt(*command, url, mode)
         assert "hush" not in outcome.out + outcome.err
-    assert fault or b"hush" not in Path("out.h5").read_bytes()
+    assert "hush" not in dlt("show", "a", "b", url).err
+    if not fault:
+        assert b"hush" not in Path("out.h5").read_bytes()
+        assert "hush" not in repr(dltensor.open(url))
     path, headers = web.requests[0]
-    assert path.endswith("?sig=hush2")
-    assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:hush1").decode()
+    assert path.endswith("&sig=hush2")
+    assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:hush/1").decode()
 
 
 def test_a_redirect_is_followed_once_and_gets_no_credentials(web, model):
@@ -154,6 +158,27 @@ def test_a_redirect_is_followed_once_and_gets_no_credentials(web, model):
         assert_holds(front.url.replace("//", "//me:hush@") + "/model.safetensors", model)
     assert len(front.requests) == 2
     assert not any("Authorization" in headers for _, headers in web.requests)
+
+
+def test_an_interruption_does_not_wait_for_a_stalled_server(web):
+    stalled, release = threading.Event(), threading.Event()
+
+    def stall_one_block(number):
+        if number == 5:
+            web.lock.release()
+            stalled.set()
+            release.wait()
+            web.lock.acquire()
+
+    def interrupt(*_):
+        assert stalled.wait(30)
+        raise KeyboardInterrupt
+
+    web.fault = stall_one_block
+    with pytest.raises(KeyboardInterrupt):
+        dltensor.convert(f"{web.url}/model.safetensors", "o.params", threads=3, progress=interrupt)
+    release.set()
+    assert os.listdir() == ["model.safetensors"]
 
 
 def test_a_local_file_causes_no_request(web, model, refused):

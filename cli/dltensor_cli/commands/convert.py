@@ -9,7 +9,7 @@ from dltensor.formats.options import ReadKeywords
 from dltensor.formats.table import format_named
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo, shape_text
-from dltensor.model.units import counted, duration_text, rate_text, size_text
+from dltensor.model.units import counted, duration_text, few, rate_text, size_text
 from dltensor.model.urls import STREAM
 from dltensor.ops.convert import ConvertReport, convert
 from dltensor_cli import options
@@ -134,6 +134,9 @@ def command(
         _draw_plan(report, compressed=compress is not None)
     elif output != STREAM:
         _draw_result(report)
+    if report.removed:
+        verb = "would remove" if dry_run else "removed"
+        screen.line(f"  {verb} what is left of the old set: {few(report.removed)}")
     draw_changes(screen, report.changes)
 
 

@@ -91,7 +91,7 @@ class _Findings:
         self._values([found for found in report.different if found.reason == "values"])
         self._folded("", [(d.name, _unlikeness(d)) for d in unlike if d.reason == "dtype"])
         notes_a, notes_b = dict.fromkeys(report.only_in_a, ""), dict.fromkeys(report.only_in_b, "")
-        for match in report.matches:
+        for match in report.lookalikes:
             how = "transposed, equals" if match.transposed else "renamed? equals"
             notes_a[match.a] = f'{how} "{match.b}" in B'
             del notes_b[match.b]

@@ -121,11 +121,11 @@ class Sliced(Wrapper):
         return self.inner.identity and (self.inner.identity, *self._ranges, *self._kept)
 
     def announce(self) -> bool:
-        return self.size == self.inner.size and self.inner.announce()
+        return 20 * self.size >= 19 * self.inner.size and self.inner.announce()
 
     def verify(self) -> None:
-        """A checksum covers the whole, and reading the rest for it would defeat slicing."""
-        if self.size == self.inner.size:
+        """A checksum covers the whole, and reading the rest would defeat a small slice."""
+        if 2 * self.size >= self.inner.size:
             self.inner.verify()
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:

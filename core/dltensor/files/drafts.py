@@ -16,6 +16,11 @@ from dltensor.model.errors import DltError
 _BRIDGE = ".bridge"
 
 
+def lock_name(name: str) -> str:
+    """The file that stands for a lock on an output, where a place has no true locks."""
+    return f".{name[:50]}.lock"
+
+
 @dataclass(frozen=True)
 class Draft(ABC):
     """Files being written. Threads, and other machines, may write different ones.

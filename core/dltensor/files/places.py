@@ -31,11 +31,11 @@ class Place(ABC):
         return [path for path in paths if not self.exists(path)]
 
     def join(self, folder: str, *steps: str) -> str:
-        return "/".join([folder.removesuffix("/"), *steps] if folder else steps)
+        return folder + ("/" if folder and not folder.endswith("/") else "") + "/".join(steps)
 
     def split(self, path: str) -> tuple[str, str]:
         folder, _, name = path.rpartition("/")
-        return folder, name
+        return folder + "/" * folder.endswith(":/"), name
 
 
 class _Disks(Place):

@@ -9,7 +9,7 @@ from dltensor.files.output import temporary_file
 from dltensor.files.places import DISKS, Place
 from dltensor.files.source import Source
 from dltensor.model import urls
-from dltensor.model.errors import NotFoundError, UsageError, from_os_error
+from dltensor.model.errors import NotFoundError, TruncatedError, UsageError, from_os_error
 
 _STDIN = "stdin"
 _STEP = 1 << 20
@@ -46,6 +46,8 @@ class _StandardInput(Place):
                 file.size += len(data)
         except OSError as error:
             raise from_os_error(error, "read", _STDIN) from error
+        if not file.size:
+            raise TruncatedError("standard input is empty, or has been read already", _STDIN)
         file.name = _STDIN
         return file
 

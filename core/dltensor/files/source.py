@@ -12,12 +12,17 @@ from typing import Any, NamedTuple, Self
 
 from dltensor.files import syscalls
 from dltensor.model.errors import (
+    IoError,
     NotFoundError,
     TruncatedError,
     UnsupportedError,
     UsageError,
     from_os_error,
 )
+
+
+def changed(path: str) -> IoError:
+    return IoError("the file changed while it was being read; try again", path)
 
 
 class Source(ABC):
@@ -33,6 +38,14 @@ class Source(ABC):
     def checksum(self) -> str | None:
         """The name of the checksum that `verify` compares."""
         return None
+
+    @property
+    def version(self) -> object:
+        """Equal wherever the same state of a file was opened, even on another machine."""
+        return self.size
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raise if the file has changed since it was opened."""
 
     @abstractmethod
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -81,7 +94,9 @@ class LocalFile(Source):
         self.name = path
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
-                raise UnsupportedError("not a regular file; save pipes to a file first", path)
+                raise UnsupportedError(
+                    "not a regular file; to read a pipe, give - as the path", path
+                )
             self.fd = syscalls.open_to_read(path)
         except (FileNotFoundError, NotADirectoryError):
             detail = "a link to a file that is gone" if os.path.islink(path) else "no such file"
@@ -89,7 +104,19 @@ class LocalFile(Source):
         except OSError as error:
             raise from_os_error(error, "read", path) from error
         self._closer = weakref.finalize(self, os.close, self.fd)
-        self.size = os.fstat(self.fd).st_size
+        self.size, self._modified_ns = self._state()
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self.fd)
+        return status.st_size, status.st_mtime_ns
+
+    @property
+    def version(self) -> object:
+        return self.size, self._modified_ns
+
+    def confirm(self) -> None:
+        if self.fd >= 0 and self._state() != self.version:
+            raise changed(self.name)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if self.fd < 0:

@@ -11,7 +11,7 @@ import functools
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -91,20 +91,30 @@ class Contents:
     # The names are ours, made up for a file that has none.
     nameless: bool = False
     files: list[str] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
     file_nbytes: int = 0
     # What the format's own loader would import and call, beyond what rebuilds tensors.
     foreign_globals: list[str] = field(default_factory=list)
     # Beginnings of names, such as `state_dict.`, that stand for a container and not for a layer.
     wrappers: list[str] = field(default_factory=list)
+    # What the reader has done to a tensor in order to read it.
+    changes: list[Change] = field(default_factory=list)
     # Doubts about what the file means, which nothing in it can settle.
     warnings: list[str] = field(default_factory=list)
     # What was wrong with a file that was read as far as it could be. Only `check` does that.
     faults: list[DltError] = field(default_factory=list)
 
-    def caveats(self) -> Iterator[Change]:
+    def confirm(self) -> None:
+        """Raise if a file has changed since it was opened."""
+        for source in self.sources:
+            source.confirm()
+
+    def caveats(self, is_wanted: Callable[[str], bool]) -> Iterator[Change]:
         """What anything made from these tensors should report."""
         yield from (Change("compatibility", warning) for warning in self.warnings)
-        yield from (other.dropped() for other in self.others)
+        yield from (change for change in self.changes if is_wanted(change.name or ""))
+        # In a nameless file, they are parts of the one tensor, such as columns.
+        yield from (each.dropped() for each in self.others if self.nameless or is_wanted(each.name))
 
     def add(self, entry: Entry) -> None:
         """Of two tensors with one name the later counts, as in the formats' own libraries."""

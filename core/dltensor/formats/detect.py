@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from dltensor.formats.base import Input
+from dltensor.formats.signs import zip_holding
 from dltensor.formats.table import FORMATS, Format, format_by_suffix
 from dltensor.model.errors import TruncatedError, UnknownFormatError
 
@@ -34,6 +35,11 @@ def detect(file: Input, forced: Format | None = None) -> Format:
     for pattern, what in _IMPOSTORS:
         if re.match(pattern, file.head):
             raise UnknownFormatError(f"this is {what}", file.path)
+    if zip_holding(r".*/archive_format")(file):
+        raise UnknownFormatError(
+            "this is a torch.export archive, which is not read; torch.save its state_dict",
+            file.path,
+        )
     if file.archive is None and (by_suffix := format_by_suffix(file.path)):
         return by_suffix  # its reader can say what is wrong
     what = "a zip with no arrays in it" if file.archive else f"it starts with {file.head[:12]!r}"

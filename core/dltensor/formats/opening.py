@@ -44,6 +44,7 @@ _USUAL_NAMES = [
 ] + [index.OF_A_FOLDER]
 # What lies beside weights under a suffix that could be theirs.
 _NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.pth?|.*\.txt"
+_MOST_LOOKED_INTO = 16
 # Sums over the shards, which no longer hold once tensors are cast or left out.
 _INDEX_BOOKKEEPING = ("total_size", "total_parameters")
 
@@ -152,11 +153,13 @@ class _Opener:
 
 def _take_the_rest(joined: Contents, shard: Contents) -> None:
     joined.format = shard.format
+    joined.sources += shard.sources
     joined.files += shard.files
     joined.file_nbytes += shard.file_nbytes
     joined.metadata = shard.metadata | joined.metadata
     joined.origins = shard.origins | joined.origins
     joined.others += shard.others
+    joined.changes += shard.changes
     joined.warnings += shard.warnings
     joined.faults += shard.faults
     joined.foreign_globals = sorted({*joined.foreign_globals, *shard.foreign_globals})
@@ -178,7 +181,7 @@ def _weights_in(folder: Folder) -> list[str]:
         or [name for name in files if not re.fullmatch(_NOT_WEIGHTS, name)]
     )
     if not found:
-        raise _nothing_in(folder)
+        raise _nothing_in(folder, names)
     matches = [re.fullmatch(index.NUMBERED_SHARD, name) for name in found]
     if all(matches) and len(sets := {match.group(1, 3, 4) for match in matches if match}) == 1:
         stem, count, suffix = sets.pop()
@@ -190,7 +193,10 @@ def _weights_in(folder: Folder) -> list[str]:
     return found
 
 
-def _nothing_in(folder: Folder) -> DltError:
+def _nothing_in(folder: Folder, names: list[str]) -> DltError:
+    inner = (folder.child(name) for name in names[:_MOST_LOOKED_INTO])
+    if models := [each.name for each in inner if each and any(map(each.has, _USUAL_NAMES))]:
+        return UsageError(f"the weights are in folders within this one; name one: {few(models, 6)}")
     if folder.place is DISKS:
         return UnknownFormatError("this is a folder with no shard index or tensor file in it")
     return NotFoundError("not found: there is no store, shard index or model file here")

@@ -64,6 +64,7 @@ class Format(NamedTuple):
         contents: Contents = read(file)
         inputs = [file, *file.neighbours]
         contents.format, contents.files = self.name, [each.path for each in inputs]
+        contents.sources = [each.source for each in inputs]
         contents.file_nbytes = sum(each.source.size for each in inputs)
         return contents
 

@@ -194,7 +194,14 @@ def _first_of_each(sorted_positions: NDArray) -> NDArray:
 
 def _add_runs(values: NDArray, starts: NDArray, dtype: DType) -> NDArray:
     """Add as SciPy does where it has the type; otherwise add in a wide type and round once."""
+    too_much = CastOverflowError(f"values at a repeated index add up to more than {dtype} holds")
     with np.errstate(all="ignore"):
+        if dtype.in_numpy and dtype.is_integer:  # SciPy would wrap around
+            sums: NDArray = np.add.reduceat(values, starts, axis=0, dtype=values.dtype)
+            roughly = np.add.reduceat(values, starts, axis=0, dtype=np.float64)
+            if (np.abs(roughly - sums) >= 2.0 ** (dtype.bits - 1)).any():
+                raise too_much
+            return sums
         if dtype.in_numpy and dtype != "float16":
             return np.add.reduceat(values, starts, axis=0, dtype=values.dtype)
         wide = {"float": FLOAT64, "complex": DTYPES["complex128"]}.get(dtype.kind, INT64)
@@ -203,5 +210,5 @@ def _add_runs(values: NDArray, starts: NDArray, dtype: DType) -> NDArray:
         totals = np.add.reduceat(widened, starts, axis=0)
     sums = np.empty(totals.shape, dtype.carrier)
     if Caster(wide, dtype, "allow")(totals, sums).overflow:
-        raise CastOverflowError(f"values at a repeated index add up to more than {dtype} holds")
+        raise too_much
     return sums

@@ -7,7 +7,9 @@ import re
 
 STREAM = "-"
 
-_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+"
+_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,30}"
+# A password may hold a slash; what follows a colon is a port only if it is digits.
+_LOGIN = re.compile(r"://([^/?#]*|[^/?#:@\[]*:(?![0-9]*(?:[/?#]|$))[^@]*)@")
 
 
 def is_url(path: str) -> bool:
@@ -15,13 +17,27 @@ def is_url(path: str) -> bool:
     return bool(re.match(rf"({_SCHEME}::)*{_SCHEME}://", path)) and not os.path.lexists(path)
 
 
+def login_of(url: str) -> str:
+    """`user:password`, or nothing."""
+    found = _LOGIN.search(url)
+    return found[1] if found else ""
+
+
 def shown(path: str) -> str:
-    """A URL less its user, password, query and fragment, any of which may be a credential."""
+    """A URL less its login and query, either of which may be a credential.
+
+    In an object store's key, `#` and a `?` that starts no `name=value` are ordinary characters.
+    """
     if "://" not in path:
         return path
-    return re.sub(r"[?#].*", "", re.sub(r"(://)[^/?#]*@", r"\1", path), flags=re.DOTALL)
+    path = _LOGIN.sub("://", path)
+    return re.sub(r"[?#].*" if is_web(path) else r"\?[^/]*=.*", "", path, flags=re.DOTALL)
+
+
+def is_web(url: str) -> bool:
+    return bool(re.search(r"(?i)(^|::)(https?|hf)://", url))
 
 
 def scrubbed(text: str) -> str:
     """Text from elsewhere, such as a library's error, with each URL in it as `shown` gives it."""
-    return re.sub(r"://[^\s'\"]*[^\s'\":,.)]", lambda url: shown(url[0]), text)
+    return re.sub(rf"{_SCHEME}://\S*[^\s'\":;,.)]", lambda url: shown(url[0]), text)

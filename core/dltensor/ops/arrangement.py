@@ -82,7 +82,9 @@ def _shard_numbers(entries: list[Entry], most: int) -> Iterator[tuple[str, int]]
 
 
 def _folder_index(contents: Contents, to: Destination) -> index.Index:
-    suffix = to.format.suffixes[0] + (".gz" if to.options.compression else "")
+    suffix = to.options.file_name[to.options.file_name.index(".") :]
+    if to.format.is_text and to.options.compression:
+        suffix = suffix.removesuffix(".gz") + ".gz"
     homes = index.file_names(contents.entries, suffix)
     raw = {homes[name]: raw_spec(entry) for name, entry in contents.entries.items()}
     return index.Index(homes, {}, to.format_name, raw if to.format_name == "raw" else None)

@@ -12,6 +12,7 @@ import os
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -32,13 +33,13 @@ from dltensor.ops.merging import Inputs
 from dltensor.ops.mover import Progress
 from dltensor.ops.plan import Plan
 from dltensor.ops.writing import Hands, Written
-from dltensor.threads import core_count
+from dltensor.threads import core_count, ignoring_interrupts, in_background
 
 Result = TypeVar("Result")
 
 # Tests shorten this: how long to wait for a scheduler, and for a cluster that has no worker.
 PATIENCE_S = 15.0
-_POLL_S = 0.25
+_POLL_S, _FAREWELL_S = 0.25, 3.0
 _MOST_LOCAL_WORKERS = 8
 _NAMES_IN_A_TASK = 256
 
@@ -63,7 +64,7 @@ class ClusterHands(Hands):
         inputs = inputs._replace(paths=list(map(_from_anywhere, inputs.paths)))
         to = to._replace(path=_from_anywhere(to.path))
         self._order = Order(os.urandom(8).hex(), inputs, edits, to, meta, threads)
-        self._input_nbytes = contents.file_nbytes
+        self._contents = contents
 
     def __enter__(self) -> Self:
         return self
@@ -73,11 +74,12 @@ class ClusterHands(Hands):
 
     def write(self, plan: Plan, draft: Draft, progress: Progress | None) -> Written:
         self._order = self._order._replace(
-            fingerprint=fingerprint(plan, self._input_nbytes),
+            fingerprint=fingerprint(plan, self._contents),
             draft=_from_anywhere(draft.folder.path),
             prefix=draft.prefix,
             sync=isinstance(draft, LocalDraft) and draft.sync,
         )
+        replace(draft, prefix="").put(self._order.token, b"dlt")  # for workers to look for
         sizes = [part.nbytes for part in parts_of(plan)]
         nbytes, tallies = 0, dict[str, Tally]()
         for written in self._run(cluster_tasks.write_part, range(len(sizes)), sizes, progress):
@@ -98,16 +100,7 @@ class ClusterHands(Hands):
         self._resources.enter_context(_quiet("distributed", "tornado", "asyncio"))
         where: Any = self._address
         if where == "local":
-            count = max(2, min(core_count(), _MOST_LOCAL_WORKERS))
-            where = distributed.LocalCluster(
-                n_workers=count,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address=None,
-                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-                silence_logs=logging.CRITICAL,
-            )
-            self._resources.enter_context(where)
+            where = self._resources.enter_context(_local_cluster(distributed))
         try:
             client = distributed.Client(where, timeout=PATIENCE_S, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -163,7 +156,7 @@ class ClusterHands(Hands):
                 if client.status != "running":
                     raise ConnectionError from None
                 if time.monotonic() - last_sign > PATIENCE_S:
-                    if not client.nthreads():
+                    if not in_background(client.nthreads).result(PATIENCE_S):
                         raise IoError("the Dask cluster has no workers", self._shown) from None
                     last_sign = time.monotonic()
 
@@ -172,15 +165,38 @@ class ClusterHands(Hands):
         if kind == "KilledWorker":
             return IoError("one task killed every Dask worker that tried it", self._shown)
         if client.status != "running" or isinstance(error, OSError) or "Cancelled" in kind:
-            return IoError("the Dask scheduler went away during the job", self._shown)
+            return IoError(
+                "the Dask scheduler went away or fell silent during the job", self._shown
+            )
         if isinstance(error, ImportError) or "deserializ" in str(error):
             return IoError("the Dask scheduler and workers need this dlt installed", self._shown)
         return DltError(f"internal error: on a Dask worker: {kind}: {error}")
 
 
+def _local_cluster(distributed: Any) -> Any:
+    try:
+        with ignoring_interrupts():  # the workers inherit that, and are stopped by us instead
+            return distributed.LocalCluster(
+                n_workers=max(2, min(core_count(), _MOST_LOCAL_WORKERS)),
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                silence_logs=logging.CRITICAL,
+            )
+    except RuntimeError as error:
+        raise UsageError(
+            'the local workers did not start; a script needs `if __name__ == "__main__":`'
+        ) from error
+
+
 def _check_divisible(inputs: Inputs, edits: Edits, to: Destination) -> None:
     if to.form == "file":
-        advice = "add --shard-size" if to.format.shards else "write .zarr, or use --shard-size"
+        advice = (
+            "add --shard-size"
+            if to.format.shards
+            else "write .zarr, or safetensors with --shard-size"
+        )
         raise UsageError(f"workers cannot share one {to.format_name} file; {advice}", to.path)
     if edits.stype not in (None, DENSE):
         raise UsageError(
@@ -197,8 +213,9 @@ def _from_anywhere(path: str) -> str:
 
 
 def _ignoring_faults(work: Callable[[], object]) -> None:
+    """Nor is it waited for long: the scheduler or a task may be stuck."""
     with contextlib.suppress(Exception):
-        work()
+        in_background(work).result(_FAREWELL_S)
 
 
 @contextlib.contextmanager

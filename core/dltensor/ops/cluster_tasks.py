@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from dltensor.files.drafts import Draft
 from dltensor.files.local_outlet import LocalDraft
 from dltensor.files.places import DISKS, Folder
 from dltensor.files.reaching import place_of
+from dltensor.formats.base import Contents
 from dltensor.model.box import Box, box_shape, slab, tiles, whole
 from dltensor.model.errors import DltError, IoError, NotFoundError
 from dltensor.model.info import Metadata
@@ -59,9 +59,10 @@ class Part(NamedTuple):
     nbytes: int
 
 
-def fingerprint(plan: Plan, input_nbytes: int) -> str:
-    """Equal wherever the same version of dlt has planned the same job from the same headers."""
-    digest = hashlib.sha256(repr((VERSION, input_nbytes, plan.output.nbytes)).encode())
+def fingerprint(plan: Plan, contents: Contents) -> str:
+    """Equal wherever the same version of dlt has planned the same job from the same files."""
+    versions = [source.version for source in contents.sources]
+    digest = hashlib.sha256(repr((VERSION, versions, plan.output.nbytes)).encode())
     for _, entry in plan.steps:
         digest.update(ascii((entry.name, entry.dtype, entry.shape, entry.nbytes)).encode())
     return digest.hexdigest()
@@ -120,7 +121,7 @@ class _Job:
     def __init__(self, order: Order, resources: ExitStack) -> None:
         contents = order.inputs.open(resources)
         self.plan = make_plan(contents, order.to, order.edits, order.meta)
-        if fingerprint(self.plan, contents.file_nbytes) != order.fingerprint:
+        if fingerprint(self.plan, contents) != order.fingerprint:
             raise IoError(
                 f"it sees other input files than the client, or runs another dlt ({VERSION})"
             )
@@ -130,14 +131,14 @@ class _Job:
         )
         place, final = place_of(order.to.path, resources)
         folders = Folder(place, order.draft), Folder(place, place.split(final)[0])
+        if not folders[0].has(order.token):
+            raise NotFoundError("the output's folder is not the client's", folders[1].path)
         if place is not DISKS:
             from dltensor.files.remote.outlet import RemoteDraft
 
             self.draft: Draft = RemoteDraft(*folders, order.prefix)
-        elif os.path.isdir(order.draft):
-            self.draft = LocalDraft(*folders, order.prefix, order.sync, contested=True)
         else:
-            raise NotFoundError("the output's folder is not there", folders[1].path)
+            self.draft = LocalDraft(*folders, order.prefix, order.sync, contested=True)
 
 
 class _Desk:

@@ -31,9 +31,11 @@ class ConvertReport:
     """What was written, or with `dry_run` what would be.
 
     `nbytes` is the output's size; for a dry run, an estimate made before compression.
+    `removed` are the files of a replaced set that no new file took the place of.
     """
 
     outputs: list[str]
+    removed: list[str]
     format: str
     changes: list[Change]
     nbytes: int
@@ -60,6 +62,7 @@ class ConvertReport:
 
         return {
             "outputs": self.outputs,
+            "removed": self.removed,
             "format": self.format,
             "dry_run": self.dry_run,
             "verified": self.verified,
@@ -166,12 +169,12 @@ class Job(NamedTuple):
                 last = _write_documents(plan, draft)
                 if self.verify:
                     hands.verify(plan, draft.path_of(delivery.root), self.progress)
-                # A remote input is asked now whether it has changed. A local one may be about to
-                # be replaced, which Windows refuses while it is open.
-                inputs.close()
+                contents.confirm()
+                inputs.close()  # the output may replace an input, which Windows must not have open
                 delivery.publish(plan.output.set, last)
         return ConvertReport(
             outputs=delivery.paths,
+            removed=delivery.left_over,
             format=plan.to.format_name,
             changes=[*plan.changes, *losses],
             nbytes=nbytes,

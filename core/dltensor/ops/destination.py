@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple, TypeAlias
 
-from dltensor.files.drafts import Draft, FileSet, Outlet
+from dltensor.files.drafts import Draft, FileSet, Outlet, lock_name
 from dltensor.files.local_outlet import (
     LocalOutlet,
     SpooledOutlet,
@@ -72,7 +72,7 @@ class Destination(NamedTuple):
                 able = " and ".join(row.name for row in FORMATS.values() if row.chunked)
                 raise UsageError(f"{target.name} has no chunks; {able} have")
         options = WriteOptions(
-            os.path.basename(urls.shown(final)) if form != "tensors" else target.suffixes[0],
+            _file_name(final, target, to_format, form),
             None if compress is None else target.compression(compress),
             None if chunks is None else _parse_chunks(chunks),
         )
@@ -80,6 +80,16 @@ class Destination(NamedTuple):
         if shard_size is not None and not size:
             raise UsageError("--shard-size must be more than 0")
         return Destination(final, target.name, form, options, force, sync, size, not to_format)
+
+
+def _file_name(path: str, target: Format, to_format: str | None, form: Form) -> str:
+    """The name that the writer goes by. `--to tsv` stands for that suffix."""
+    name, asked = os.path.basename(urls.shown(path)), f".{(to_format or '').lower().lstrip('.')}"
+    if form == "tensors":
+        return "x" + (asked if asked in target.suffixes else (*target.suffixes, ".npz")[0])
+    if asked in target.suffixes[1:]:
+        return "x" + asked + ".gz" * (name.endswith(".gz") and not asked.endswith(".gz"))
+    return name
 
 
 def _parse_chunks(text: str | Iterable[int]) -> tuple[int, ...]:
@@ -110,7 +120,7 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
         return target, "shards", f"{bare}/{_NAME_IN_A_FOLDER[target.name]}" if is_folder else bare
     if target and target.store_marks:
         return target, "store", bare
-    if is_folder and target and target.one_tensor and target.suffixes:
+    if is_folder and target and target.one_tensor:
         return target, "tensors", f"{bare}/{index.OF_A_FOLDER.removesuffix(index.SUFFIX)}"
     if is_folder or os.path.isdir(path):
         raise IoError(
@@ -147,7 +157,9 @@ class Delivery:
         self._makes_folder = (
             self._is_set and place is DISKS and not os.path.lexists(self._folder.path or ".")
         )
-        self.outlet = self._outlet(replaces=bool(self._old()))
+        old = self._old()
+        self.outlet = self._outlet(replaces=bool(old))
+        self.left_over = list(map(self._folder.path_of, sorted(old - {*names, self.root})))
 
     @property
     def paths(self) -> list[str]:
@@ -208,7 +220,10 @@ class Delivery:
 
     def _old_store(self, path: str) -> set[str]:
         store, row = self._folder.child(self.name), self._to.format
-        if store and any(map(store.has, row.store_marks)):
+        # A lock is left only by a run that was killed while it published a store here.
+        if store and (
+            any(map(store.has, row.store_marks)) or self._folder.has(lock_name(self.name))
+        ):
             return {self.name}
         if store.names() if store else self._folder.has(self.name):
             raise ExistsError(f"it exists and is not a {row.name} store, so it is kept", path)

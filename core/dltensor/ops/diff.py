@@ -19,11 +19,10 @@ from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Shape, TensorInfo
-from dltensor.ops import lookalikes
 from dltensor.ops.comparing import Comparer, Pair
-from dltensor.ops.lookalikes import Match
+from dltensor.ops.lookalikes import Lookalike, find_lookalikes, transposing_axes
 from dltensor.ops.mover import Progress
-from dltensor.ops.selection import Patterns, Rename, as_list, renamed, select
+from dltensor.ops.selection import Patterns, Rename, as_list, matching, renamed
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Difference:
 class DiffReport:
     """`compared` counts the tensors found on both sides. `different` has the worst first.
 
-    `matches` pairs names of `only_in_a` and `only_in_b` whose content is equal. `not_compared`
+    `lookalikes` pairs names of `only_in_a` and `only_in_b` whose content is equal. `not_compared`
     names the entries of either file that are not numeric tensors.
     """
 
@@ -64,7 +63,7 @@ class DiffReport:
     only_in_a: list[str]
     only_in_b: list[str]
     different: list[Difference]
-    matches: list[Match]
+    lookalikes: list[Lookalike]
     not_compared: list[str]
 
     @property
@@ -75,7 +74,7 @@ class DiffReport:
         """The record that `--json` prints. Long lists are iterators."""
         lists = {
             "different": map(Difference.to_json, self.different),
-            "matches": map(asdict, self.matches),
+            "lookalikes": map(asdict, self.lookalikes),
         }
         return {"same": self.same} | vars(self) | lists
 
@@ -96,7 +95,7 @@ def diff(
 ) -> DiffReport:
     """Compare every value of two files, in any formats. Exact unless given a tolerance.
 
-    `rename` maps A's names, before `include` and `exclude` choose among the names of both.
+    `rename` maps A's names. `include` and `exclude` match the names of both, old or new.
     """
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise UsageError("--atol and --rtol must be finite, and not below 0")
@@ -114,7 +113,7 @@ def diff(
         different = list(_differences(pairs, comparer, within, ignore_dtype))
         only_a = [entry for name, entry in ours.items() if name not in theirs]
         only_b = [entry for name, entry in theirs.items() if name not in ours]
-        matches = lookalikes.matches(only_a, only_b, progress)
+        lookalikes = find_lookalikes(only_a, only_b, progress)
     return DiffReport(
         a=urls.shown(paths[0]),
         b=urls.shown(paths[1]),
@@ -122,7 +121,7 @@ def diff(
         only_in_a=[entry.name for entry in only_a],
         only_in_b=[entry.name for entry in only_b],
         different=sorted(different, key=_badness, reverse=True),
-        matches=matches,
+        lookalikes=lookalikes,
         not_compared=list(dict.fromkeys(other.name for file in files for other in file.others)),
     )
 
@@ -141,7 +140,13 @@ def _chosen(
 ) -> tuple[dict[str, Entry], dict[str, Entry]]:
     names = renamed(list(a.entries), rules)
     all_ours = {n: replace(e, name=n) for n, e in zip(names, a.entries.values(), strict=True)}
-    wanted = {entry.name for entry in select(all_ours | b.entries, include, exclude)}
+    # Under its old name or its new, so that the flags of a conversion also serve to check it.
+    known = dict(zip(a.entries, all_ours.values(), strict=True)) | b.entries | all_ours
+
+    def named(patterns: Patterns) -> set[str]:
+        return {known[name].name for each in as_list(patterns) for name in matching(each, known)}
+
+    wanted = (named(include) or {*all_ours, *b.entries}) - named(exclude)
     ours, theirs = _only(wanted, all_ours), _only(wanted, b.entries)
     # A lone tensor faces the other file's lone tensor; if nameless, whichever one was picked.
     are_lone = len(a.entries) == len(b.entries) == 1
@@ -170,7 +175,7 @@ def _differences(
         a, b = pair
         fits = ignore_dtype or a.dtype == b.dtype
         if a.shape != b.shape:
-            axes = lookalikes.transposing_axes(pair, comparer, within) if fits else None
+            axes = transposing_axes(pair, comparer, within) if fits else None
             yield Difference(a.name, "shape", a.info, b.info, transposed=axes)
         elif not fits:
             yield Difference(a.name, "dtype", a.info, b.info)
@@ -181,7 +186,7 @@ def _differences(
         if gap.unequal:
             # A transpose keeps the norm.
             may_be = math.isclose(gap.norm_a, gap.norm_b, rel_tol=1e-2)
-            axes = lookalikes.transposing_axes(pair, comparer, within) if may_be else None
+            axes = transposing_axes(pair, comparer, within) if may_be else None
             yield replace(_of_values(pair, gap), transposed=axes)
 
 

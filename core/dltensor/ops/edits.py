@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,14 @@ class Edits:
     overflow: Overflow = "error"
     stype: StorageType | None = None
     geometry: Geometry = field(default_factory=Geometry)
+
+    def wants(self, name: str) -> bool:
+        """Whether the patterns would select something of that name, were it a tensor."""
+
+        def is_among(patterns: Patterns) -> bool:
+            return any(name == each or fnmatch.fnmatchcase(name, each) for each in patterns)
+
+        return (not self.include or is_among(self.include)) and not is_among(self.exclude)
 
     def with_geometry(
         self,

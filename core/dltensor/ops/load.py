@@ -90,7 +90,7 @@ class Loading(NamedTuple):
                 placed = placement.placed
             placed.elapsed_ns = time.perf_counter_ns() - started
             placed.changes = [*edited.changes, *edited.losses(edited.take_tallies())]
-            placed.changes += contents.caveats()
+            placed.changes += contents.caveats(self.edits.wants)
             if self.verify and placement:
                 placement.verify(self.threads, self.progress)
             if segment:

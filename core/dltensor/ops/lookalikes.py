@@ -24,12 +24,12 @@ _GLANCE_SIDE = 4
 
 
 @dataclass(frozen=True)
-class Match:
-    """Names on one side only whose values are equal, perhaps once A's axes are reversed."""
+class Lookalike:
+    """Names on one side only whose values are equal, perhaps once A is `transposed`."""
 
     a: str
     b: str
-    transposed: bool
+    transposed: Shape | None
 
 
 def transposing_axes(pair: Pair, comparer: Comparer, within: Tolerance) -> Shape | None:
@@ -50,8 +50,10 @@ def _orders(a: Shape, b: Shape) -> Iterator[Shape]:
                 yield axes
 
 
-def matches(only_a: list[Entry], only_b: list[Entry], progress: Progress | None) -> list[Match]:
-    found: list[Match] = []
+def find_lookalikes(
+    only_a: list[Entry], only_b: list[Entry], progress: Progress | None
+) -> list[Lookalike]:
+    found: list[Lookalike] = []
     for turn in (False, True):
         taken_a, taken_b = {match.a for match in found}, {match.b for match in found}
         theirs = [unpacked(entry) for entry in only_b if entry.name not in taken_b]
@@ -63,7 +65,10 @@ def matches(only_a: list[Entry], only_b: list[Entry], progress: Progress | None)
                 for entry in ours
                 if len(entry.shape) == 2 and (entry.dtype, entry.shape[::-1]) in kinds
             ]
-        found += (Match(a, b, turn) for a, b in _equal_ones(ours, theirs, progress))
+        found += (
+            Lookalike(a, b, (1, 0) if turn else None)
+            for a, b in _equal_ones(ours, theirs, progress)
+        )
     return found
 
 

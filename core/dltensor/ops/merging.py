@@ -9,7 +9,7 @@ from dltensor.formats.base import Contents
 from dltensor.formats.opening import open_contents
 from dltensor.formats.options import ReadOptions
 from dltensor.model import urls
-from dltensor.model.errors import CollisionError
+from dltensor.model.errors import CollisionError, UsageError
 from dltensor.model.info import Other
 
 
@@ -19,6 +19,19 @@ class Inputs(NamedTuple):
 
     def open(self, resources: ExitStack) -> Contents:
         opened = [(urls.shown(p), open_contents(p, self.reading, resources)) for p in self.paths]
+        how = self.reading
+        is_for_text = (how.delimiter, how.decimal, how.header) != (None, None, None)
+        if is_for_text and all(contents.format != "csv" for _, contents in opened):
+            raise UsageError(
+                "--delimiter, --decimal and --header say how to read text, and no input is text; "
+                "text is written with commas, or as --to tsv or --to txt"
+            )
+        # Each part of a split GGUF opens them all, and a shell glob names every part.
+        sets = {
+            frozenset(c.files) if len(c.files) > 1 else at: (p, c)
+            for at, (p, c) in enumerate(opened)
+        }
+        opened = list(sets.values())
         return opened[0][1] if len(opened) == 1 else _merged(opened)
 
 
@@ -38,7 +51,8 @@ def _merged(opened: list[tuple[str, Contents]]) -> Contents:
                 )
         merged.origins = contents.origins | merged.origins
         merged.others += contents.others
+        merged.changes += contents.changes
         merged.warnings += contents.warnings
         merged.wrappers += contents.wrappers
-        merged.file_nbytes += contents.file_nbytes
+        merged.sources += contents.sources
     return merged

@@ -24,8 +24,14 @@ from dltensor.ops.layouts import with_storage_type
 
 # What DataParallel and torch.compile put before every name.
 _MODULE_WRAPPERS = ("module.", "_orig_mod.")
-# For a dtype that the target lacks, a wider one to suggest.
-_ROOMIER = {"float": "float32", "int": "int8", "uint": "uint8", "complex": "complex64"}
+_STATE_WRAPPERS = ("state_dict.", "model_state_dict.", "model.")
+# For a dtype that the target lacks, wider ones to suggest.
+_ROOMIER = {
+    "float": ("float32",),
+    "int": ("int8",),
+    "uint": ("uint8", "int16", "int32", "int64"),
+    "complex": ("complex64",),
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ def make_plan(source: Contents, to: Destination, edits: Edits, meta: Metadata) -
     output = Contents(target.name, nameless=source.nameless)
     steps = edited.steps
     for at, (before, entry) in enumerate(steps):
-        _check_fits(entry, target)
+        _check_fits(entry, before.name, target)
         able = stypes if entry.dtype in (target.sparse_dtypes or target.dtypes) else (DENSE,)
         if entry.stype not in able:
             entry = _in_a_layout_of(target, able, entry, changes)
@@ -68,7 +74,7 @@ def make_plan(source: Contents, to: Destination, edits: Edits, meta: Metadata) -
         output.add(entry)
     _note_untied(steps, target, changes)
     _carry_metadata(source, output, steps, target, meta, changes)
-    changes += source.caveats()
+    changes += source.caveats(edits.wants)
     if not target.one_tensor:
         changes += _wrapper_hints(source, steps)
     arrangement = arrange(output, to)
@@ -95,9 +101,15 @@ def _wrapper_hints(source: Contents, steps: list[Step]) -> Iterator[Change]:
         None,
     ):
         prefix = wrapper
-    rule = shlex.quote("s/^{}//".format(re.escape(prefix).replace("/", r"\/")))
+    # In a training checkpoint, the optimizer's tensors lie beside the model's.
+    held = (w for w in _STATE_WRAPPERS if w in source.wrappers and not prefix)
+    partial = next((w for w in held if any(name.startswith(w) for name in names)), "")
+    rule = shlex.quote("s/^{}//".format(re.escape(prefix or partial).replace("/", r"\/")))
     if prefix:
         message = f'every name starts with "{prefix}"; to load it as a model, add --rename {rule}'
+        yield Change("compatibility", message)
+    elif partial:
+        message = f"to load the model in it, take only that: -i '{partial}*' --rename {rule}"
         yield Change("compatibility", message)
 
 
@@ -110,20 +122,17 @@ def _check_count(steps: list[Step], source: Contents, to: Destination) -> None:
         raise UsageError(f"no tensors to write: {reason}")
     if target.one_tensor and to.form == "file" and len(steps) > 1:
         names = few([step.source.name for step in steps])
-        otherwise = "write .npz"
-        if target.suffixes:
-            otherwise = f"write a folder of them, with OUT/ and --to {target.name}"
         raise UnsupportedError(
             f"{target.name} holds one tensor, and there are {len(steps):,} ({names}); "
-            f"pick one with -i NAME, or {otherwise}"
+            f"pick one with -i NAME, or write a folder of them with OUT/ and --to {target.name}"
         )
 
 
-def _check_fits(entry: Entry, target: Format) -> None:
+def _check_fits(entry: Entry, old_name: str, target: Format) -> None:
     if entry.dtype not in target.dtypes:
+        advice = _cast_advice(entry.dtype, old_name, target)
         raise UnsupportedError(
-            f"{target.name} cannot hold {entry.dtype}; {_cast_advice(entry.dtype, target)}, "
-            "or leave it out with -x",
+            f"{target.name} cannot hold {entry.dtype}; {advice}, or leave it out with -x",
             name=entry.name,
         )
     if len(entry.shape) > target.max_rank:
@@ -136,11 +145,12 @@ def _check_fits(entry: Entry, target: Format) -> None:
         raise UnsupportedError("its name is not valid UTF-8; use --rename", name=entry.name)
 
 
-def _cast_advice(dtype: DType, target: Format) -> str:
-    roomier = _ROOMIER.get(dtype.kind)
-    if roomier and DType.parse(roomier) in target.dtypes:
-        return f"cast it with --cast 'NAME={roomier}'"
-    able = ", ".join(row.name for row in FORMATS.values() if dtype in row.dtypes)
+def _cast_advice(dtype: DType, name: str, target: Format) -> str:
+    for roomier in map(DType.parse, _ROOMIER.get(dtype.kind, ())):
+        if roomier in target.dtypes and roomier.bits > dtype.bits:
+            return f"cast it with --cast {shlex.quote(f'{name}={roomier}')}"
+    rows = (row for row in FORMATS.values() if target.one_tensor or not row.one_tensor)
+    able = ", ".join(row.name for row in rows if dtype in row.dtypes)
     return f"write one of {able}, cast it with --cast"
 
 
@@ -157,7 +167,7 @@ def _in_a_layout_of(
     lack, advice = _lack_of(entry.stype, target), "pass --stype dense to write it anyway"
     if entry.dtype not in (target.sparse_dtypes or target.dtypes):
         lack = f"{target.name} cannot hold sparse {entry.dtype}"
-        advice = f"keep it sparse with --cast 'NAME=float64', or {advice}"
+        advice = f"keep it sparse with --cast '*=float64', or {advice}"
     if DENSE not in stypes and not entry.shape:
         raise UnsupportedError(
             f"{target.name} cannot hold rank 0; use --reshape 1", name=entry.name

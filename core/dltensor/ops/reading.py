@@ -12,6 +12,7 @@ from dltensor.arrays.reshaped import sliced
 from dltensor.arrays.sparse import dense_array
 from dltensor.formats.opening import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
+from dltensor.model import urls
 from dltensor.model.dtype import DType
 from dltensor.model.errors import located
 from dltensor.model.info import Metadata, Other, Shape, shape_text
@@ -61,9 +62,9 @@ class TensorFile(Mapping[str, LazyTensor]):
     """An open file, shard set or model folder. Threads may read from it at once."""
 
     def __init__(self, path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> None:
-        self.path: str = os.fspath(path)
+        self.path: str = urls.shown(os.fspath(path))
         with ExitStack() as resources:
-            contents = open_contents(self.path, ReadOptions(**reading), resources)
+            contents = open_contents(os.fspath(path), ReadOptions(**reading), resources)
             self._resources = resources.pop_all()
         self._entries = contents.entries
         self.format: str = contents.format

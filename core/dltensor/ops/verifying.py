@@ -12,7 +12,7 @@ from dltensor.formats.options import ReadOptions
 from dltensor.kernels.compare import Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
-from dltensor.model.errors import DamagedError, DltError
+from dltensor.model.errors import DamagedError, DltError, located
 from dltensor.model.info import shape_text
 from dltensor.model.storage import DENSE
 from dltensor.model.units import counted, few
@@ -27,6 +27,10 @@ def verify_output(
 ) -> None:
     """The values of `names` are compared, or of every tensor. The list of names always is."""
     expected = {e.name: e for layout in plan.output.layouts for e in layout.read_back()}
+    for before, after in plan.steps:  # a small slice has not compared its source's checksum yet
+        for part in before.parts.values() if names is None or after.name in names else ():
+            with located(name=before.name):
+                part.verify()
     try:
         with ExitStack() as resources:
             found = open_contents(path, _how_to_read(plan, expected), resources).entries

@@ -23,7 +23,10 @@ class Hub(Web):
     def __init__(self) -> None:
         super().__init__("")
         self._library = require("huggingface_hub", "hf://")
-        self._endpoint = require("huggingface_hub.constants", "hf://").ENDPOINT
+        settings = require("huggingface_hub.constants", "hf://")
+        if settings.HF_HUB_OFFLINE:
+            raise UsageError("HF_HUB_OFFLINE is set, and hf:// does not use the download cache")
+        self._endpoint = settings.ENDPOINT
         if token := self._library.get_token():
 
             def sign(request: Any) -> Any:

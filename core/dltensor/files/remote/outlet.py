@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from dltensor.files import syscalls
-from dltensor.files.drafts import Draft, Outlet
+from dltensor.files.drafts import Draft, Outlet, lock_name
 from dltensor.files.local_outlet import SpooledOutlet
 from dltensor.files.output import DiskFile, already_exists
 from dltensor.files.places import Folder
+from dltensor.files.remote.locks import locked
 from dltensor.files.remote.place import AT_ONCE
 from dltensor.files.remote.stores import Store
 from dltensor.model.errors import DltError, NotFoundError, UnsupportedError, from_os_error
@@ -27,15 +28,19 @@ from dltensor.threads import run_together, uninterrupted
 _LEAST_PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 9000, 4
 
 
+_OLD = ".old"
+
+
 def remote_outlet(folder: Folder, name: str, force: bool, is_one_file: bool) -> Outlet:
     if not is_one_file:
         return _StoreOutlet(folder, name, force)
     store, path = writable(folder), folder.path_of(name)
 
     def send(local: str) -> None:
-        if not force and store.exists(path):
-            raise already_exists(path)
-        _upload(store, local, path, path)
+        with locked(store, folder.path_of(lock_name(name))):
+            if not force and store.exists(path):
+                raise already_exists(path)
+            _upload(store, local, path, path)
 
     return SpooledOutlet(name, send)
 
@@ -84,6 +89,10 @@ class RemoteDraft(Draft):
             raise from_os_error(error, "write", spool) from error
 
 
+def _top_first(names: list[str]) -> tuple[list[str], list[str]]:
+    return [name for name in names if "/" not in name], [name for name in names if "/" in name]
+
+
 class _StoreOutlet(Outlet):
     def __init__(self, folder: Folder, name: str, force: bool) -> None:
         super().__init__(folder, name, force, sync=False)
@@ -106,37 +115,49 @@ class _StoreOutlet(Outlet):
         self._move(self.name, self.name)
 
     def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
-        """An old store is given up first, root first, so that no mixture can be opened."""
-        drafted, root = self._files_under(self.draft.path_of(self.name)), f"{self.name}/{root}"
-        names = [name for inside in drafted if (name := f"{self.name}/{inside}") != root]
+        """An old store is copied into the draft first, and put back if the new one fails."""
+        path, aside = self.folder.path_of(self.name), self.draft.path_of(_OLD)
         with self._committing():
-            if check_old():
-                self._pin(True)
-                old = self._files_under(self.folder.path_of(self.name))
-                for inside in (name for name in old if "/" not in name):
-                    self._remove(f"{self.name}/{inside}")
-                self._delete(self.folder.path_of(self.name), recursive=True)
+            if replaces := bool(check_old()):
+                self._copy_tree(path, aside)
+            self._pin(replaces)
             try:
-                run_together([partial(self._copy, name) for name in names], AT_ONCE)
-                self._copy(root)
-            except BaseException:
-                with contextlib.suppress(DltError):
-                    self._delete(self.folder.path_of(self.name), recursive=True)
+                self._delete(path, recursive=True)
+                self._copy_tree(self.draft.path_of(self.name), path)
+            except DltError as failure:
+                try:
+                    self._delete(path, recursive=True)
+                    if replaces:
+                        self._copy_tree(aside, path)
+                    self._pin(False)
+                except DltError:
+                    failure.detail += f"; the old store is whole in {aside}" * replaces
                 raise
             self._pin(False)
+
+    def _copy_tree(self, source: str, target: str) -> None:
+        """The files at the top go last, since they are what makes a store."""
+        for batch in reversed(_top_first(self._files_under(source))):
+            jobs = [partial(self._copy_file, f"{source}/{n}", f"{target}/{n}") for n in batch]
+            run_together(jobs, AT_ONCE)
 
     def _files_under(self, path: str) -> list[str]:
         inner = self._store.inner(path)
         found = self._store.call("read", path, lambda: self._store.fs.find(inner))
         return [name[len(inner) + 1 :] for name in found]
 
-    def _committing(self) -> contextlib.AbstractContextManager[None]:
-        return uninterrupted()
+    @contextlib.contextmanager
+    def _committing(self) -> Iterator[None]:
+        with locked(self._store, self.folder.path_of(lock_name(self.name))), uninterrupted():
+            yield
 
     def _move(self, drafted: str, final: str) -> None:
         """A copy: the draft goes as a whole afterwards."""
-        store, target = self._store, self.folder.path_of(final)
-        paths = store.inner(self.draft.path_of(drafted)), store.inner(target)
+        self._copy_file(self.draft.path_of(drafted), self.folder.path_of(final))
+
+    def _copy_file(self, source: str, target: str) -> None:
+        store = self._store
+        paths = store.inner(source), store.inner(target)
 
         def copy() -> None:
             if not store.fs.async_impl:
@@ -154,13 +175,14 @@ class _StoreOutlet(Outlet):
     def _delete(self, path: str, recursive: bool) -> None:
         """File by file, since fsspec's `rm` would take a `*` in a name for a pattern."""
         store = self._store
-        paths = [f"{path}/{name}" for name in self._files_under(path)] if recursive else [path]
+        batches = _top_first(self._files_under(path)) if recursive else ([""], [])
 
         def remove(each: str) -> None:
             with contextlib.suppress(NotFoundError):
                 store.call("remove", each, lambda: store.fs.rm_file(store.inner(each)))
 
-        run_together([partial(remove, each) for each in paths], AT_ONCE)
+        for batch in batches:
+            run_together([partial(remove, f"{path}/{n}".removesuffix("/")) for n in batch], AT_ONCE)
         if recursive and not store.fs.async_impl and store.is_folder(path):
             for folder, _, _ in reversed(list(store.fs.walk(store.inner(path)))):
                 store.call("remove", path, partial(store.fs.rmdir, folder))

@@ -14,8 +14,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from dltensor.files.source import Source
-from dltensor.model.errors import IoError, UsageError
-from dltensor.threads import in_background
+from dltensor.model.errors import UsageError
+from dltensor.threads import awaited, in_background
 
 # Tests shrink this.
 BLOCK_BYTES = 8 << 20
@@ -28,23 +28,26 @@ _LEAST_AHEAD, _MOST_AHEAD, _RECENT_READS = 4 << 10, 1 << 20, 32
 _LARGEST_HEADER = 100 << 20
 
 
-def changed(path: str) -> IoError:
-    return IoError("the file changed while it was being read; try again", path)
-
-
 class RemoteFile(ABC):
     """One version of a file. `start` holds its first bytes, if finding it brought any."""
 
     path: str
     size: int
+    version: object
     start: bytes = b""
 
     @abstractmethod
     def fetch(self, start: int, stop: int) -> bytes:
         """Exactly those bytes of this version, or an error. Threads may call it at once."""
 
-    def confirm(self) -> None:  # noqa: B027
-        """Raise if the file has changed, where fetching does not show that by itself."""
+    @abstractmethod
+    def confirm(self) -> None:
+        """Raise if the file has changed."""
+
+    @property
+    def may_have_mixed(self) -> bool:
+        """Whether the fetches so far could have come from two versions without showing it."""
+        return False
 
 
 @dataclass(eq=False, slots=True)
@@ -113,6 +116,13 @@ class RemoteSource(Source):
         self._fetched_to, self._ahead = len(file.start), max(len(file.start), _LEAST_AHEAD)
         self._is_closed = False
 
+    @property
+    def version(self) -> object:
+        return self.size, self._file.version
+
+    def confirm(self) -> None:
+        self._file.confirm()
+
     def announce(self, offset: int, nbytes: int) -> bool:
         shared, stop = self._shared, min(offset + nbytes, self.size)
         offset = max(offset, len(self._file.start))
@@ -172,7 +182,7 @@ class RemoteSource(Source):
         is_onward = 0 <= offset - self._fetched_to <= max(self._ahead, _NEAR_BYTES)
         self._ahead = min(self._ahead * 2, _MOST_AHEAD) if is_onward else _LEAST_AHEAD
         self._fetched_to = stop = min(offset + max(min(most, _LARGEST_HEADER), self._ahead), limit)
-        held = self._file.fetch(offset, stop)
+        held = awaited(in_background(lambda: self._file.fetch(offset, stop)))
         if len(held) <= _MOST_AHEAD:
             with shared.lock:
                 shared.recent.appendleft((self._file, offset, held))
@@ -180,7 +190,7 @@ class RemoteSource(Source):
 
     def _from_block(self, block: _Block, data: Future[bytes], offset: int, most: int) -> memoryview:
         try:
-            held = data.result()
+            held = awaited(data)
         except Exception:
             with self._shared.lock:
                 self._shared.drop(block)  # a later read may have better luck
@@ -207,5 +217,5 @@ class RemoteSource(Source):
     def __exit__(self, failure: object = None, *_: object) -> None:
         was_closed = self._is_closed
         self.close()
-        if failure is None and not was_closed:
+        if failure is None and not was_closed and self._file.may_have_mixed:
             self._file.confirm()

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dltensor.files.remote.place import PassingError, RemotePlace, retried
-from dltensor.files.remote.ranges import RemoteFile, changed
+from dltensor.files.remote.ranges import RemoteFile
+from dltensor.files.source import changed
 from dltensor.model import urls
 from dltensor.model.errors import IoError, MissingPackageError, NotFoundError, UsageError
 from dltensor.model.lazy import require
@@ -24,6 +25,8 @@ class Store(RemotePlace):
     def __init__(self, url: str) -> None:
         super().__init__()
         fsspec, self._url, scheme = require("fsspec", "reading a URL"), url, url.partition(":")[0]
+        if not urls.is_web(url) and re.search(r"\?[^/]*=", url):
+            raise UsageError(f"a {scheme}:// URL cannot have a query, such as a version", url)
         try:
             # A listing kept from earlier would hide a change, or a file that a worker has written.
             self.fs = fsspec.core.url_to_fs(url, use_listings_cache=False)[0]
@@ -113,7 +116,7 @@ class _StoredFile(RemoteFile):
         self._is_buffered = bool(self._idle)
         if info.get("type") == "directory":
             raise NotFoundError("no such file: it is a folder", path)
-        self.size, self._version = int(info["size"]), _version(info)
+        self.size, self.version = int(info["size"]), _version(info)
 
     def _open_one(self) -> dict[str, Any]:
         fs, inner = self._store.fs, self._store.inner(self.path)
@@ -140,7 +143,7 @@ class _StoredFile(RemoteFile):
                 file = self._idle.pop()
             except IndexError:
                 file = fs.open(inner, "rb", cache_type="none")
-            if _version(file.details) != self._version:
+            if _version(file.details) != self.version:
                 raise changed(self.path)
             file.seek(start)
             data = file.read(stop - start)
@@ -150,6 +153,10 @@ class _StoredFile(RemoteFile):
             raise PassingError(f"a reply of {len(data):,} bytes to a request for {stop - start:,}")
         return bytes(data)
 
+    @property
+    def may_have_mixed(self) -> bool:
+        return self._fetches > 1
+
     def confirm(self) -> None:
-        if self._fetches > 1 and _version(self._store.info(self.path) or {}) != self._version:
+        if _version(self._store.info(self.path) or {}) != self.version:
             raise changed(self.path)

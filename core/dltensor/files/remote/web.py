@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from dltensor.files.remote.place import AT_ONCE, PassingError, RemotePlace, retried
-from dltensor.files.remote.ranges import RemoteFile, changed
+from dltensor.files.remote.ranges import RemoteFile
+from dltensor.files.source import changed
+from dltensor.model import urls
 from dltensor.model.errors import DltError, IoError, NotFoundError, UnsupportedError, UsageError
 from dltensor.model.lazy import require
 from dltensor.model.version import VERSION
@@ -46,15 +48,9 @@ class Web(RemotePlace):
     def __init__(self, url: str) -> None:
         super().__init__()
         self._requests = require("requests", "reading a URL")
-        try:
-            parts = urlsplit(url)
-        except ValueError:
-            raise UsageError("this is not a valid URL", url) from None
-        self._query = f"?{parts.query}" if parts.query else ""
-        self._auth: Any = parts.username and (
-            unquote(parts.username),
-            unquote(parts.password or ""),
-        )
+        user, _, password = urls.login_of(url).partition(":")
+        self._query = url.replace(f"{urls.login_of(url)}@", "", bool(user))[len(urls.shown(url)) :]
+        self._auth: Any = user and (unquote(user), unquote(password))
         self._session = self._requests.Session()
         # An encoded reply would have other offsets than the file.
         self._session.headers.update(
@@ -89,7 +85,7 @@ class Web(RemotePlace):
 
     def is_folder(self, path: str) -> bool:
         """A server cannot be asked, so the name has to say."""
-        return path.endswith("/") or path.lower().endswith(".zarr")
+        return path.count("/") < 3 or path.lower().endswith(("/", ".zarr"))
 
     def names(self, folder: str) -> list[str]:
         raise UnsupportedError("a web server does not list its folders", folder)
@@ -195,7 +191,7 @@ def _fault(error: BaseException | None, path: str) -> Exception:
 class _WebFile(RemoteFile):
     def __init__(self, web: Web, path: str) -> None:
         self._web, self.path = web, path
-        self.start, self.size, self._version, url = web.get(path, 0, _FIRST_BYTES)
+        self.start, self.size, self.version, url = web.get(path, 0, _FIRST_BYTES)
         self._direct = url if urlsplit(url).netloc != urlsplit(web.url_of(path)).netloc else None
 
     def fetch(self, start: int, stop: int) -> bytes:
@@ -210,8 +206,11 @@ class _WebFile(RemoteFile):
                     raise
                 reply = self._web.get(self.path, start, stop)  # the signed address has expired
                 self._direct = reply.url
-            if (reply.size, reply.version) != (self.size, self._version):
+            if (reply.size, reply.version) != (self.size, self.version):
                 raise changed(self.path)
             pieces.append(reply.data)
             start += len(reply.data)
         return b"".join(pieces)
+
+    def confirm(self) -> None:
+        self.fetch(0, min(self.size, 1))
