@@ -20,10 +20,10 @@ def test_open_is_a_lazy_mapping():
         assert (tensor.shape, tensor.dtype, tensor.stype) == ((64, 16), "bfloat16", "dense")
         assert (tensor.nbytes, len(tensor), tensor[:8].dtype.name) == (2048, 64, "bfloat16")
         assert_same_bits(np.asarray(tensor)[3], tensor[3])
-        assert (file.get("nope"), "nope" in file, len(file)) == (False, 14)
+        assert (file.get("nope"), "nope" in file, len(file)) == (None, False, 14)
         with pytest.raises(KeyError, match="nearest: embed.weight"):
             file["embed.wieght"]
-        for index in (64, (0, 0, 0), [1, 2], None, True):
+        for index in (64, (0, 0, 0), [1, 2], True):
             with pytest.raises(IndexError):
                 tensor[index]
     with pytest.raises(dltensor.UsageError, match="closed"):
