@@ -328,3 +328,25 @@ def test_any_text_ends_in_a_result_or_our_error():
         header = chance.choice([None, None, True, False])
         with contextlib.suppress(dltensor.DltError), opened(text, header=header) as file:
             assert file["t"][...].size
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "listed"),
+    [
+        ("metric,a\nrevenue,1\n# of users,30\ncost,5\n", [[1], [5]], "line 3"),
+        ("% growth,1.5\nrevenue,1\ncost,5\n", [[1], [5]], "line 1"),
+        ('metric,a\nrevenue,1\n"# of users",30\n', [[1], [30]], "metric"),
+        (",\n1.0,2.0\n", [[1, 2]], "line 1"),
+        ('a\n1.0\n""\n', [[1], [np.nan]], None),
+    ],
+)
+def test_no_row_vanishes_unlisted(text, rows, listed):
+    Path("t.csv").write_text(text)
+    with dltensor.open("t.csv") as file:
+        np.testing.assert_array_equal(file["t"][...], rows)
+        assert listed in [other.name for other in file.others] if listed else not file.others
+
+
+def test_a_shuffled_index_brings_a_warning(dlt):
+    Path("t.csv").write_text(",a\n2,0.3\n0,0.1\n1,0.2\n")
+    assert "may be an index" in dlt("convert", "t.csv", "t.npy").err

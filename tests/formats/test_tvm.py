@@ -64,7 +64,7 @@ def test_true_is_written_as_one():
 def test_code_7_brings_a_warning_unless_a_newer_code_settles_it(dlt):
     write(w=record(7, 8, [1], b"\x30"))
     assert_holds("x.params", {"w": np.ones(1, ml_dtypes.float8_e3m4)})
-    assert "float8_e5m2" in dlt("inspect", "x.params").out
+    assert "float8_e5m2" in dlt("inspect", "x.params").err
     assert "float8_e5m2" in dlt("convert", "x.params", "a.npz").err
     assert ("compatibility", None) in kinds(dltensor.convert("a.npz", "a.tvm"))
     write(w=record(7, 8, [1], b"\x30"), v=record(10, 8, [1], b"\x38"))

@@ -354,3 +354,13 @@ def test_altered_documents_end_in_a_result_or_our_error():
             with contextlib.suppress(dltensor.DltError):
                 read_all("a.zarr")
         put(path, whole)
+
+
+def test_the_fill_value_of_version_2_is_kept_as_metadata():
+    Path("old.zarr").mkdir()
+    document = {"zarr_format": 2, "shape": [2], "chunks": [2], "dtype": "<i2", "order": "C"}
+    document |= {"compressor": None, "filters": None, "fill_value": -9999}
+    Path("old.zarr/.zarray").write_text(json.dumps(document))
+    dltensor.convert("old.zarr", "new.h5")
+    with dltensor.open("new.h5") as file:
+        assert list(file.metadata.values()) == [-9999]

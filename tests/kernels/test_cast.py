@@ -55,6 +55,21 @@ def test_fast_casts_match_numpy_and_ml_dtypes(source, target, kernels):
 
 
 @pytest.mark.parametrize("kernels", native.available())
+@pytest.mark.parametrize("wide", FAST_TYPES)
+@pytest.mark.parametrize("narrow", ["float8_e4m3fn", "float8_e5m2"])
+def test_fast_float8_casts_match_ml_dtypes(narrow, wide, kernels):
+    patterns = np.arange(256, dtype=np.uint8).view(numpy_dtype(narrow))
+    for values, target in ((every_value(wide), narrow), (patterns, wide)):
+        found, tally = cast(values, target, "allow", kernels)
+        with np.errstate(all="ignore"):
+            expected = values.astype(np.float32).astype(numpy_dtype(target))
+            is_nan = np.isnan(expected.astype(np.float32))
+            assert np.array_equal(np.isnan(found.astype(np.float32)), is_nan)
+        assert found[~is_nan].tobytes() == expected[~is_nan].tobytes()
+        assert tally == cast(values, target, "allow", "numpy")[1]
+
+
+@pytest.mark.parametrize("kernels", native.available())
 @pytest.mark.parametrize("count", [0, 1, 7, 15, 16, 17, 33, (1 << 21) + 3])
 def test_odd_lengths_and_unaligned_buffers(count, kernels):
     values = np.zeros(4 * count + 1, np.uint8)[1:].view(np.float32)

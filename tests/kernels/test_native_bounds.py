@@ -35,12 +35,18 @@ def outcomes(loop, data, nbytes):
     return found
 
 
-@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(WIDTHS, 2)))
+NARROWING = list(itertools.product(WIDTHS, ("float8_e4m3fn", "float8_e5m2")))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [*itertools.permutations(WIDTHS, 2), *NARROWING, *(pair[::-1] for pair in NARROWING)],
+)
 def test_casts(source, target):
     for count in COUNTS:
-        data = random.Random(count).randbytes(count * WIDTHS[source])
+        data = random.Random(count).randbytes(count * WIDTHS.get(source, 1))
         loop = functools.partial(native.cast, source, target)
-        assert len(outcomes(loop, data, count * WIDTHS[target])) == 1
+        assert len(outcomes(loop, data, count * WIDTHS.get(target, 1))) == 1
 
 
 @pytest.mark.parametrize("dtype", sorted(BLOCKS, key=str), ids=str)
@@ -63,6 +69,17 @@ def test_sums(name):
         data = random.Random(count).randbytes(count * WIDTHS[name])
         ways = itertools.product(SKEWS, (False, True))
         assert len({native.sums(name, placed(data, skew), way)[:5] for skew, way in ways}) == 1
+
+
+def test_rows_of_text():
+    chance = random.Random(0)
+    for _ in range(20_000):
+        text = "".join(chance.choices("0123456789.,,\n\n-e ", k=chance.randrange(12)))
+        width, room = chance.randrange(4), chance.randrange(40)
+        target = placed(bytes(room), chance.choice(SKEWS))
+        if (rows := native.parse_rows(text, ",", width, target)) > 0:
+            expected = [float(cell) for line in text.splitlines() for cell in line.split(",")]
+            assert np.frombuffer(target, "f8", rows * width).tolist() == expected
 
 
 def test_crc32_and_clear():

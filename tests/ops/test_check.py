@@ -170,3 +170,11 @@ def test_several_paths_give_the_worst_code(dlt):
     assert dlt("check", "bad.pt", "m.pt").code == 1
     outcome = dlt("check", "none.pt", "bad.pt", "m.pt", "--json")
     assert (outcome.code, len(outcome.out.splitlines())) == (2, 3)
+
+
+def test_a_vast_array_that_was_never_written_is_not_checked(check):
+    with h5py.File("m.h5", "w") as file:
+        file.create_dataset("vast", (1 << 40,), "f4", chunks=(1 << 16,))
+        file["fine"] = np.ones(3)
+    record = check("m.h5", code=2)
+    assert (record["whole"], record["not_checked"]) == (["fine"], ["vast"])

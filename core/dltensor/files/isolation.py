@@ -87,6 +87,8 @@ def _be_the_child(work: Callable[[], object], pipe: int, enough_s: float | None)
         os._exit(0)
 
     try:
+        # Filter plugins print their complaints, which would spoil --json.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_PROF, STUCK_S)
         in_background(beat)

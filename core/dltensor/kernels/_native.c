@@ -4,7 +4,9 @@
 #include "_casts.h"
 #include "_blocks.h"
 #include "_crc.h"
+#include "_float8.h"
 #include "_stats.h"
+#include "_text.h"
 
 #ifdef HAVE_AVX2_LOOPS
 #define LOOPS(pair) portable_##pair, avx2_##pair
@@ -19,6 +21,10 @@ typedef struct {
     CastLoop portable, avx2;
 } Cast;
 
+#define FLOAT8_ROWS(type, wide, name, width)                                                       \
+    {name, "float8_" #type, width, 1, LOOPS(wide##_##type)},                                       \
+    {"float8_" #type, name, 1, width, LOOPS(type##_##wide)}
+
 static const Cast CASTS[] = {
     {"float32", "float16", 4, 2, LOOPS(f32_f16)},
     {"float32", "bfloat16", 4, 2, LOOPS(f32_bf16)},
@@ -26,6 +32,12 @@ static const Cast CASTS[] = {
     {"float16", "bfloat16", 2, 2, LOOPS(f16_bf16)},
     {"bfloat16", "float32", 2, 4, LOOPS(bf16_f32)},
     {"bfloat16", "float16", 2, 2, LOOPS(bf16_f16)},
+    FLOAT8_ROWS(e4m3fn, f32, "float32", 4),
+    FLOAT8_ROWS(e4m3fn, f16, "float16", 2),
+    FLOAT8_ROWS(e4m3fn, bf16, "bfloat16", 2),
+    FLOAT8_ROWS(e5m2, f32, "float32", 4),
+    FLOAT8_ROWS(e5m2, f16, "float16", 2),
+    FLOAT8_ROWS(e5m2, bf16, "bfloat16", 2),
 };
 
 static int has_avx2;
@@ -184,6 +196,7 @@ static PyMethodDef METHODS[] = {
     {"quantize", quantize, METH_VARARGS, "float32 to blocks; false too if a block does not fit."},
     {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},
     {"crc32", folded_crc32, METH_VARARGS, "As zlib.crc32, or None where zlib has to do it."},
+    {"parse_rows", parse_rows, METH_VARARGS, "Plain rows of numbers to float64; -1 if not plain."},
     {"clear", clear, METH_VARARGS, "Zero a buffer that is too large to stay in cache."},
     {NULL, NULL, 0, NULL},
 };

@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple, get_args
 
 from dltensor.kernels import native
 from dltensor.kernels.numbers import decode, range_of, round_to_float
-from dltensor.model.dtype import BFLOAT16, COMPLEX_HALVES, FLOAT16, FLOAT32, NUMERIC, DType
+from dltensor.model.dtype import BFLOAT16, COMPLEX_HALVES, DTYPES, FLOAT16, FLOAT32, NUMERIC, DType
 from dltensor.model.errors import CastOverflowError, UnsupportedError, UsageError
 from dltensor.model.lazy import NDArray, np
 
 Overflow = Literal["error", "saturate", "allow"]
 
-_NATIVE_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
+_WIDE, _FLOAT8 = (FLOAT32, FLOAT16, BFLOAT16), (DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"])
+_NATIVE_PAIRS = {frozenset((a, b)) for a in _WIDE for b in (*_WIDE, *_FLOAT8) if a != b}
 # numpy makes a temporary for each step; at this length they all stay in cache.
 _STEP = 1 << 15
 
@@ -56,7 +57,7 @@ class Caster:
         if source not in NUMERIC or target not in NUMERIC:
             raise UnsupportedError(f"cannot cast {source} to {target}")
         self.source, self.target, self.overflow = source, target, overflow
-        self.has_loop = source != target and source in _NATIVE_TYPES and target in _NATIVE_TYPES
+        self.has_loop = frozenset((source, target)) in _NATIVE_PAIRS
         self.kernels = (kernels or native.chosen()) if self.has_loop else "numpy"
 
     def __call__(self, values: NDArray, out: NDArray) -> Tally:

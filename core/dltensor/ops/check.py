@@ -10,13 +10,21 @@ from typing import Any, NamedTuple
 from dltensor.arrays.base import Transfer
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
+from dltensor.arrays.unwritten import check_written
 from dltensor.formats.base import Contents
 from dltensor.formats.opening import open_contents
 from dltensor.formats.options import ReadOptions
 from dltensor.formats.salvage import Salvage
 from dltensor.kernels.stats import Moments
 from dltensor.model import urls
-from dltensor.model.errors import DltError, MissingPartError, NotFoundError, located
+from dltensor.model.errors import (
+    DltError,
+    LimitError,
+    MissingPartError,
+    NotFoundError,
+    UnsupportedError,
+    located,
+)
 from dltensor.model.storage import DENSE
 from dltensor.model.units import counted
 from dltensor.ops.mover import Mover, Progress
@@ -134,6 +142,10 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
                 if obstacle := dense_array(entry).obstacle:
                     raise obstacle
                 values = stored_values(entry)[0]
+                check_written(values)
+            except LimitError as refusal:  # the headers were sound, so this is only our limit
+                readings[entry.name] = _Reading(entry.data, 0, sampled=False)
+                readings[entry.name].give_up(UnsupportedError(refusal.detail))
             except DltError as fault:
                 readings[entry.name] = _Reading(entry.data, 0, sampled=False)
                 readings[entry.name].give_up(fault)

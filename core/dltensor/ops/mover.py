@@ -27,8 +27,9 @@ from dltensor.files.source import Extent
 from dltensor.memory.resources import ResourceManager, ResourceRequest
 from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
 from dltensor.model.device import CPU, Device
-from dltensor.model.errors import DltError, located
+from dltensor.model.errors import DltError, LimitError, located
 from dltensor.model.lazy import NDArray, np
+from dltensor.model.units import size_text
 from dltensor.threads import Crew, thread_count
 
 # Called with the bytes done and the bytes in all, from any thread but one at a time.
@@ -94,7 +95,10 @@ def _announced(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
     waiting: deque[Transfer] = deque()
     for transfer in transfers:
         waiting.append(transfer)
-        ahead = _ANNOUNCED_AHEAD if transfer.array.announce() else 0
+        try:
+            ahead = _ANNOUNCED_AHEAD if transfer.array.announce() else 0
+        except DltError as refusal:
+            raise refusal.locate(name=transfer.name) from None
         while len(waiting) > ahead:
             yield waiting.popleft()
     yield from waiting
@@ -133,7 +137,11 @@ class Mover:
         """A whole array in new memory, as carriers."""
         if obstacle := array.obstacle:
             raise obstacle.locate(name=name)
-        out = np.empty(array.shape, array.dtype.carrier)
+        try:
+            out = np.empty(array.shape, array.dtype.carrier)
+        except MemoryError:
+            detail = f"{size_text(array.memory_nbytes)} do not fit in memory; read a slice"
+            raise LimitError(detail, name=name) from None
         self([Transfer(name, array, MemorySink(out))])
         return out
 

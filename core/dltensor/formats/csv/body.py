@@ -23,6 +23,7 @@ from dltensor.formats.csv.rows import RowFilter
 from dltensor.formats.text import lines
 from dltensor.formats.text.numbers import has_fraction, loaded, overflowed, respelled
 from dltensor.formats.text.spool import Spool
+from dltensor.kernels import native
 from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, UsageError
 from dltensor.model.lazy import NDArray, np
@@ -49,7 +50,9 @@ class Body:
     def take(self, block: str) -> None:
         if self._unfinished or self.filter.is_waiting or not self._take_plain(block):
             held = self._unfinished + lines.split(block)
-            records, self._unfinished = self._splitter.records(held, self._line)
+            records, self._unfinished = self._splitter.records(
+                held, self._line, self.filter.comment
+            )
             for batch in self.filter.rows(records):
                 self._take_cells(batch)
             self._line += len(held) - len(self._unfinished)
@@ -130,6 +133,12 @@ class Body:
 
 def _plain_rows(block: str, delimiter: str, width: int, dtype: Any) -> tuple[NDArray | None, int]:
     """Also gives the number of lines."""
+    if native.chosen() != "numpy" and delimiter.isascii():
+        from dltensor.kernels import _native
+
+        rows = np.empty((min(block.count("\n"), len(block) // width) + 1, width))
+        if (count := _native.parse_rows(block, delimiter, width, rows)) > 0:
+            return rows[:count], count
     if width <= _NARROW and block.endswith("\n"):
         # numpy is quicker on one long line than on many short ones, but cannot then count cells.
         full_row = (delimiter * (width - 1) + "\n").encode()

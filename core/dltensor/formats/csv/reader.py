@@ -65,6 +65,10 @@ def read(file: Input) -> Contents:
     contents = Contents(nameless=True, metadata=_words_above(sample, outline))
     if any(headings := list(itertools.compress(outline.header, kept))):
         contents.metadata["columns"] = headings
+    if outline.header[:1] == [""] and kept[0] and kept[1:].any():
+        contents.warnings.append(
+            "column 1 has no heading, so it may be an index; --slice ':,1:' leaves it out"
+        )
     contents.others = [
         Other(f"line {row.line}", f"text above the table: {lines.shown(sample[row.line - 1])}")
         for row in outline.titles

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from dltensor.formats.csv.cells import count_numbers, kinds_of
@@ -34,16 +34,22 @@ class Splitter(NamedTuple):
     delimiter: str
     labelled_width: int = 0
 
-    def records(self, lines: list[str], first: int) -> tuple[list[Record], list[str]]:
+    def records(
+        self, lines: list[str], first: int, on_comment: Callable[[Record], None] | None = None
+    ) -> tuple[list[Record], list[str]]:
         """Also gives the last lines, if they are a record whose quotes are still open."""
         found, numbered = list[Record](), enumerate(lines, first)
         for number, line in numbered:
             if "#" in line or "%" in line or "//" in line or "`" in line:
                 if is_comment(line) and not self._is_labelled_row(line):
+                    if on_comment:
+                        on_comment((number, self._cut(line)))
                     continue
                 if remark := _BEFORE_REMARK.match(line):
                     line = remark[1]
-            if '"' not in line or self.delimiter == BLANKS:
+            if line == '""':  # how pandas keeps a lone NaN from looking like a blank line
+                found.append((number, ["nan"]))
+            elif '"' not in line or self.delimiter == BLANKS:
                 found.append((number, self._cut(line)))
             elif cells := self._quoted(number, line, numbered):
                 found.append((number, cells))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dltensor.formats.csv.cells import TEXT, kinds_of
+from dltensor.formats.csv.cells import NUMBERS, TEXT, kinds_of
 from dltensor.formats.csv.outline import Outline
 from dltensor.formats.csv.records import Record
 from dltensor.formats.text.lines import shown
@@ -63,6 +63,12 @@ class RowFilter:
         if batch:
             yield batch
 
+    def comment(self, record: Record) -> None:
+        """`# of users,30,40` may have been meant as a row, so it must not vanish."""
+        line, cells = record
+        if len(cells) == self._outline.width > 1 and not kinds_of(cells[1:]).strip(NUMBERS):
+            self._skip(line, "comment that looks like a row; quote its first cell if it is one")
+
     def others(self) -> list[Other]:
         found = [
             Other(f"line {line}", what if count == 1 else f"{what}, and {count - 1:,} more")
@@ -82,7 +88,7 @@ class RowFilter:
             has_begun = bool(self.count or self._outline.header)
             if width == 1:
                 self._gaps += has_begun
-            elif len(cells) > 1 and has_begun:
+            elif len(cells) > 1:
                 self._skip(line, "row of empty cells")
             return None
         if self._repeat and cells[:width] == self._repeat:

@@ -60,6 +60,8 @@ def has_fraction(text: str) -> bool:
 
 def loaded(lines: list[str], dtype: Any, delimiter: str | None = None) -> NDArray | None:
     """Rows of plain numbers, or None if they are anything else. Some line must not be blank."""
+    if np.lib.NumpyVersion(np.__version__) < "1.24.4":  # whose loadtxt can crash on odd text
+        return None
     with warnings.catch_warnings():
         # Older numpy reads 1.7 as the integer 1, with only this warning.
         warnings.filterwarnings("error", "loadtxt", DeprecationWarning)

@@ -21,7 +21,7 @@ from dltensor.formats.torch.plain import NOT_PLAIN, Plain
 from dltensor.formats.torch.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
 from dltensor.model import limits
 from dltensor.model.errors import DltError, LimitError
-from dltensor.model.info import Other
+from dltensor.model.info import Change, Other
 from dltensor.model.units import counted
 
 # For a TorchScript class, the names of its parameters and buffers; None if it is not a module.
@@ -94,6 +94,7 @@ class Walk:
             )
             if id(entry) in self._quantized:
                 contents.metadata[f"{name}@quantized"] = "read as float32"
+                contents.changes.append(Change("dequantized", "dequantized to float32", name))
                 contents.origins[f"{name}@quantized"] = Origin(owner=name)
         return contents
 
