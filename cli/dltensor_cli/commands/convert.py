@@ -167,8 +167,11 @@ def _draw_plan(report: ConvertReport, compressed: bool) -> None:
     before = {new.name: old for old, new in zip(report.sources, tensors, strict=True)}
 
     def was(new: TensorInfo) -> str:
-        pairs = zip(_traits(before[new.name]), _traits(new), strict=True)
-        return ", ".join(earlier for earlier, later in pairs if earlier != later)
+        old = before[new.name]
+        words = [old.name] if old.name != new.name else []
+        words += [old.dtype.name] if old.dtype != new.dtype else []
+        words += [shape_text(old.shape)] if old.shape != new.shape else []
+        return ", ".join([*words, old.stype] if old.stype != new.stype else words)
 
     def earlier_size(group: Sequence[TensorInfo]) -> str:
         nbytes = sum(before[info.name].nbytes for info in group)
@@ -178,7 +181,3 @@ def _draw_plan(report: ConvertReport, compressed: bool) -> None:
     size = f"about {size_text(report.nbytes)}{' before compression' if compressed else ''}"
     stdout().line()
     stdout().line(("would write ", "yellow"), *_outputs(report), f", {size}")
-
-
-def _traits(info: TensorInfo) -> list[str]:
-    return [info.name, info.dtype.name, shape_text(info.shape), info.stype]

@@ -127,7 +127,7 @@ class Array(ABC):
     @property
     def nbytes(self) -> int:
         """The size when packed."""
-        return (self.size * self.dtype.bits + 7) // 8
+        return (math.prod(self.shape) * self.dtype.bits + 7) // 8
 
     @property
     def memory_nbytes(self) -> int:

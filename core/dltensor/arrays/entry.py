@@ -39,6 +39,8 @@ class Entry:
 
     @property
     def obstacle(self) -> DltError | None:
+        if self.indices is None:
+            return self.data.obstacle
         return next(filter(None, (part.obstacle for part in self.parts.values())), None)
 
     def check_readable(self) -> None:
@@ -48,7 +50,10 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.data, self.indices, self.indptr) if part)
+        indices, indptr = self.indices, self.indptr
+        return (
+            self.data.nbytes + (indices.nbytes if indices else 0) + (indptr.nbytes if indptr else 0)
+        )
 
     @property
     def dense_nbytes(self) -> int:

@@ -61,9 +61,11 @@ class _Record(NamedTuple):
 
 
 def _compact(fields: dict[str, Any]) -> Any:
-    match fields:
-        case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
-            return _Record(code, tuple(shape), begin, end)
+    found: list[Any] = [fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")]
+    code, shape, span = found
+    is_record = type(code) is str and type(shape) is list and type(span) is list and len(span) == 2
+    if is_record and type(span[0]) is type(span[1]) is int:
+        return _Record(code, tuple(shape), *span)
     return fields
 
 

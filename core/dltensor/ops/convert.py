@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import time
@@ -44,7 +45,7 @@ class ConvertReport:
     verified: bool
     _steps: list[Step] = field(repr=False)
 
-    @property
+    @functools.cached_property
     def tensors(self) -> list[TensorInfo]:
         return [step.result.info for step in self._steps]
 

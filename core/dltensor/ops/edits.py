@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -102,6 +103,7 @@ class Edited:
     def __init__(self, entries: Mapping[str, Entry], edits: Edits, keeps: Set[DType]) -> None:
         self.changes: list[Change] = []
         self._edits, self._keeps = edits, keeps
+        self._caster = functools.cache(Caster)
         self._casts: list[tuple[str, Cast]] = []
         for dtype in filter(None, (edits.dtype, *edits.casts.values())):
             if dtype.kind == "block" and dtype not in keeps:
@@ -209,7 +211,7 @@ class Edited:
     def _in_dtype(self, entry: Entry, dtype: DType) -> Entry:
         if dtype == entry.dtype:
             return entry
-        caster = Caster(entry.dtype, dtype, self._edits.overflow)
+        caster = self._caster(entry.dtype, dtype, self._edits.overflow)
         sparse_checks.check_layout(entry.stype, entry.shape, dtype)
         if entry.stype != DENSE and not is_canonical(entry):
             entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
@@ -217,7 +219,8 @@ class Edited:
         data = entry.data
         values = data.inner if isinstance(data, Reshaped) else data
         self._casts.append((entry.name, cast := Cast(values, caster)))
-        return replace(entry, data=cast if values is data else Reshaped(cast, data.shape))
+        data = cast if values is data else Reshaped(cast, data.shape)
+        return Entry(entry.name, entry.shape, data, entry.stype, entry.indices, entry.indptr)
 
     def _laid_out(self, entry: Entry) -> Entry:
         stype = self._edits.stype
