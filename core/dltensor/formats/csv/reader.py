@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 
 from dltensor.arrays.entry import Entry
@@ -48,8 +49,13 @@ def read(file: Input) -> Contents:
     sample, rest = _sample(blocks)
     if sample and (declared := dialect.declared_delimiter(sample[0])):
         delimiter, sample[0] = delimiter or declared, ""
-    delimiter = delimiter or dialect.find_delimiter(sample, file.options.decimal)
-    splitter = Splitter(delimiter)
+    filled = [line for line in sample if line.strip()]
+    # Where every row starts like #1001, those are labels: a file of only comments has no point.
+    are_tagged = len(filled) > 1 and all(re.match(r"#\w", line) for line in filled[1:])
+    are_tagged = are_tagged and not count_numbers(kinds_of(re.split("[,;|\t ]", filled[0])[:1]))
+    rows = [line.removeprefix("#") for line in sample] if are_tagged else sample
+    delimiter = delimiter or dialect.find_delimiter(rows, file.options.decimal)
+    splitter = Splitter(delimiter, filled[1].count(delimiter) + 1 if are_tagged else 0)
     outline = find_outline(splitter.records(sample, 1)[0], sample, delimiter, file.options.header)
 
     body = Body(file, delimiter, outline)
