@@ -7,7 +7,9 @@ starts the next few. Any other read is taken for a header's, and fetches a littl
 from __future__ import annotations
 
 import bisect
+import ctypes
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from concurrent.futures import Future
@@ -37,7 +39,7 @@ class RemoteFile(ABC):
     start: bytes = b""
 
     @abstractmethod
-    def fetch(self, start: int, stop: int) -> bytes:
+    def fetch_into(self, start: int, out: memoryview) -> None:
         """Exactly those bytes of this version, or an error. Threads may call it at once."""
 
     @abstractmethod
@@ -58,7 +60,7 @@ class _Block:
     start: int
     stop: int
     unread: int
-    data: Future[bytes] | None = None
+    data: Future[memoryview] | None = None
     following: _Block | None = None
     used_at: int = 0
     was_read: bool = False
@@ -69,12 +71,13 @@ class Blocks:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.recent: deque[tuple[RemoteFile, int, bytes]] = deque(maxlen=_RECENT_READS)
+        self.recent: deque[tuple[RemoteFile, int, memoryview]] = deque(maxlen=_RECENT_READS)
         self.last: _Block | None = None
         self._held: dict[_Block, None] = {}
+        self._spare: list[bytearray] = []
         self._clock = 0  # counts the blocks that reading has begun on
 
-    def want(self, block: _Block) -> Future[bytes]:
+    def want(self, block: _Block) -> Future[memoryview]:
         self._clock += not block.was_read
         block.used_at, block.was_read = self._clock, True
         data, upcoming = block.data or self._fetch(block), block.following
@@ -93,7 +96,7 @@ class Blocks:
     def _has_room(self) -> bool:
         return sum(held.stop - held.start for held in self._held) < _BLOCKS_HELD * BLOCK_BYTES
 
-    def _fetch(self, block: _Block) -> Future[bytes]:
+    def _fetch(self, block: _Block) -> Future[memoryview]:
         for held in sorted(self._held, key=lambda held: held.used_at):
             # An announcement may be a little generous, which leaves a block nearly read.
             is_done = held.was_read and held.unread < _NEAR_BYTES + (held.stop - held.start) // 8
@@ -101,8 +104,27 @@ class Blocks:
             if (is_stale and not self._has_room()) or len(self._held) > 2 * _STALE_AFTER:
                 self.drop(held)
         self._held[block], block.used_at = None, self._clock
-        block.data = in_background(lambda: block.file.fetch(block.start, block.stop))
+        block.data = self.fetch(block.file, block.start, block.stop)
         return block.data
+
+    def fetch(self, file: RemoteFile, start: int, stop: int) -> Future[memoryview]:
+        def work() -> memoryview:
+            file.fetch_into(start, out := self._buffer(stop - start))
+            return out
+
+        return in_background(work)
+
+    def _buffer(self, nbytes: int) -> memoryview:
+        """New pages cost more than the transfer, so a block's return once nothing views them."""
+        if not BLOCK_BYTES // 2 < nbytes <= BLOCK_BYTES:
+            return memoryview(bytearray(nbytes))
+        try:
+            pages = self._spare.pop()
+        except IndexError:
+            pages = bytearray(BLOCK_BYTES)
+        loan = (ctypes.c_char * len(pages)).from_buffer(pages)
+        weakref.finalize(loan, self._spare.append, pages)
+        return memoryview(loan).cast("B")[:nbytes]
 
 
 class RemoteSource(Source):
@@ -178,24 +200,26 @@ class RemoteSource(Source):
             return self._from_block(block, data, offset, most)
         for file, start, held in recent:
             if file is self._file and start <= offset < start + len(held):
-                return memoryview(held)[offset - start : min(offset + most, limit) - start]
+                return held[offset - start : min(offset + most, limit) - start]
         is_onward = 0 <= offset - self._fetched_to <= max(self._ahead, _NEAR_BYTES)
         self._ahead = min(self._ahead * 2, _MOST_AHEAD) if is_onward else _LEAST_AHEAD
         self._fetched_to = stop = min(offset + max(min(most, _LARGEST_HEADER), self._ahead), limit)
-        held = awaited(in_background(lambda: self._file.fetch(offset, stop)))
+        held = awaited(shared.fetch(self._file, offset, stop))
         if len(held) <= _MOST_AHEAD:
             with shared.lock:
                 shared.recent.appendleft((self._file, offset, held))
-        return memoryview(held)[:most]
+        return held[:most]
 
-    def _from_block(self, block: _Block, data: Future[bytes], offset: int, most: int) -> memoryview:
+    def _from_block(
+        self, block: _Block, data: Future[memoryview], offset: int, most: int
+    ) -> memoryview:
         try:
             held = awaited(data)
         except Exception:
             with self._shared.lock:
                 self._shared.drop(block)  # a later read may have better luck
             raise
-        piece = memoryview(held)[offset - block.start :][:most]
+        piece = held[offset - block.start :][:most]
         with self._shared.lock:
             block.unread -= len(piece)
             at, live = self._block_at(offset)

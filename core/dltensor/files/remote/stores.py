@@ -127,10 +127,10 @@ class _StoredFile(RemoteFile):
         self._idle.append(file)
         return dict(file.details)
 
-    def fetch(self, start: int, stop: int) -> bytes:
-        self._fetches += 1
+    def fetch_into(self, start: int, out: memoryview) -> None:
+        self._fetches, stop = self._fetches + 1, start + len(out)
         try:
-            return self._store.call("read", self.path, lambda: self._fetch_once(start, stop))
+            out[:] = self._store.call("read", self.path, lambda: self._fetch_once(start, stop))
         except NotFoundError:
             raise changed(self.path) from None
 

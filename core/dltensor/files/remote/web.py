@@ -22,6 +22,8 @@ from dltensor.model.version import VERSION
 
 # Asking for these tells the size too, and they hold most headers whole.
 _FIRST_BYTES = 32 << 10
+# The library allocates what it reads; at this size that memory is reused, and stays in cache.
+_STEP_BYTES = 512 << 10
 _TIMEOUTS_S = (10, 60)
 _PASSING = (408, 425, 429, 500, 502, 503, 504)
 _DENIED = (401, 403)
@@ -30,7 +32,7 @@ _DENIED = (401, 403)
 class _Reply(NamedTuple):
     """`url` is where the redirects ended. It may be signed, so it is never shown."""
 
-    data: bytes
+    nbytes: int
     size: int
     version: str | None
     url: str
@@ -93,19 +95,22 @@ class Web(RemotePlace):
     def close(self) -> None:
         self._session.close()
 
-    def get(self, path: str, start: int, stop: int, direct: str | None = None) -> _Reply:
-        """`direct` is where an earlier request was redirected; it gets no credentials."""
+    def get(self, path: str, start: int, out: memoryview, direct: str | None = None) -> _Reply:
+        """Fill `out`, or its start.
+
+        `direct` is where an earlier request was redirected; it gets no credentials.
+        """
 
         def attempt() -> _Reply:
             try:
                 with self._session.get(
                     direct or self.url_of(path),
-                    headers={"Range": f"bytes={start}-{stop - 1}"},
+                    headers={"Range": f"bytes={start}-{start + len(out) - 1}"},
                     auth=None if direct else self._auth or None,
                     stream=True,
                     timeout=_TIMEOUTS_S,
                 ) as response:
-                    return self._reply(response, path, start, stop)
+                    return self._reply(response, path, start, out)
             except (DltError, PassingError):
                 raise
             except Exception as error:  # their texts repeat the URL, so none is passed on
@@ -113,26 +118,26 @@ class Web(RemotePlace):
 
         return retried(attempt, "read", path)
 
-    def _reply(self, response: Any, path: str, start: int, stop: int) -> _Reply:
-        status, headers = response.status_code, response.headers
+    def _reply(self, response: Any, path: str, start: int, out: memoryview) -> _Reply:
+        status, headers, stop = response.status_code, response.headers, start + len(out)
         version = headers.get("ETag") or headers.get("Last-Modified")
         if status == 416:
             if start:
                 raise changed(path)
-            return _Reply(b"", 0, version, response.url)
+            return _Reply(0, 0, version, response.url)
         if status not in (200, 206):
             raise self._refusal(status, path)
         if headers.get("Content-Encoding", "identity") != "identity":
             raise UnsupportedError("the server compresses its replies; download it first", path)
         if status == 200:  # fine if the whole file is no more than was asked for
-            data = _body(response, stop + 1) if not start else b""
-            if start or len(data) > stop:
+            nbytes = 0 if start else _take_body(response, out)
+            if start or response.raw.read(1):
                 raise UnsupportedError(
                     "the server ignores Range requests, so the file cannot be read in parts; "
                     "download it first",
                     path,
                 )
-            return _Reply(data, len(data), version, response.url)
+            return _Reply(nbytes, nbytes, version, response.url)
         number = "([0-9]{1,19})"
         span = re.fullmatch(f"bytes {number}-{number}/{number}", headers.get("Content-Range", ""))
         first, last, size = map(int, span.groups()) if span else (-1, -1, -1)
@@ -140,10 +145,10 @@ class Web(RemotePlace):
             raise IoError(
                 "cannot read: the server answered with another range than was asked", path
             )
-        data = _body(response, last + 1 - first)
-        if len(data) <= last - first:
-            raise PassingError(f"a short reply ({len(data):,} of {last + 1 - first:,} bytes)")
-        return _Reply(data, size, version, response.url)
+        nbytes = _take_body(response, out[: last + 1 - first])
+        if nbytes <= last - first:
+            raise PassingError(f"a short reply ({nbytes:,} of {last + 1 - first:,} bytes)")
+        return _Reply(nbytes, size, version, response.url)
 
     def _refusal(self, status: int, path: str) -> Exception:
         phrase = next((known.phrase for known in HTTPStatus if known == status), "")
@@ -157,12 +162,11 @@ class Web(RemotePlace):
         return IoError(f"cannot read: {answer}", path)
 
 
-def _body(response: Any, nbytes: int) -> bytes:
-    """Up to that many bytes, in one piece wherever the library gives one."""
-    data: bytes = response.raw.read(nbytes)
-    while len(data) < nbytes and (more := response.raw.read(nbytes - len(data))):
-        data += more
-    return data
+def _take_body(response: Any, out: memoryview) -> int:
+    done = 0
+    while done < len(out) and (count := response.raw.readinto(out[done : done + _STEP_BYTES])):
+        done += count
+    return done
 
 
 # By the name of an error's class, or of one that it wraps; the first that fits.
@@ -191,26 +195,25 @@ def _fault(error: BaseException | None, path: str) -> Exception:
 class _WebFile(RemoteFile):
     def __init__(self, web: Web, path: str) -> None:
         self._web, self.path = web, path
-        self.start, self.size, self.version, url = web.get(path, 0, _FIRST_BYTES)
+        first = memoryview(bytearray(_FIRST_BYTES))
+        nbytes, self.size, self.version, url = web.get(path, 0, first)
+        self.start = bytes(first[:nbytes])
         self._direct = url if urlsplit(url).netloc != urlsplit(web.url_of(path)).netloc else None
 
-    def fetch(self, start: int, stop: int) -> bytes:
-        pieces = []
-        while start < stop:  # a server may cap the size of a range
+    def fetch_into(self, start: int, out: memoryview) -> None:
+        while len(out):  # a server may cap the size of a range
             try:
-                reply = self._web.get(self.path, start, stop, self._direct)
+                reply = self._web.get(self.path, start, out, self._direct)
             except NotFoundError:
                 raise changed(self.path) from None
             except _DeniedError:
                 if self._direct is None:
                     raise
-                reply = self._web.get(self.path, start, stop)  # the signed address has expired
+                reply = self._web.get(self.path, start, out)  # the signed address has expired
                 self._direct = reply.url
             if (reply.size, reply.version) != (self.size, self.version):
                 raise changed(self.path)
-            pieces.append(reply.data)
-            start += len(reply.data)
-        return b"".join(pieces)
+            start, out = start + reply.nbytes, out[reply.nbytes :]
 
     def confirm(self) -> None:
-        self.fetch(0, min(self.size, 1))
+        self.fetch_into(0, memoryview(bytearray(min(self.size, 1))))
