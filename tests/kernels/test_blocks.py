@@ -94,7 +94,7 @@ def test_every_float16_scale(kernels):
 
 @every_kernel
 def test_q8_0_rounds_halves_away_from_zero(kernels):
-    values = np.array([127, 0.5, -0.5, 2.5, -2.5, np.nextafter(np.float32(0.5), 0), *[0] * 26])
+    values = np.array([127, 0.5, -0.5, 2.5, -2.5, np.nextafter(*np.float32([0.5, 0])), *[0] * 26])
     expected = struct.pack("<e32b", 1, 127, 1, -1, 3, -3, *[0] * 27)
     assert quantized("q8_0", values, kernels) == expected
 
