@@ -111,7 +111,7 @@ class _Listing:
                 attributes.setdefault(AXIS_NAMES, axes)
             # In version 2 this is where xarray records which number stands for a missing one.
             fill = node.document.get("fill_value") if node.version == 2 else None
-            if fill not in (None, "NaN") and (fill or AXIS_NAMES in attributes):
+            if fill not in (None, "NaN") and (fill not in (0, [0, 0]) or AXIS_NAMES in attributes):
                 attributes.setdefault("_FillValue", fill)
         for key, value in attributes.items():
             groups.keep_attribute(self.contents, key, value, Origin(owner=owner))
