@@ -18,21 +18,13 @@ from dataclasses import dataclass
 
 from dltensor.files import syscalls
 from dltensor.files.drafts import Draft, Outlet
-from dltensor.files.output import DiskFile, already_exists
+from dltensor.files.output import DiskFile, already_exists, writing
 from dltensor.files.places import DISKS, Folder
-from dltensor.model.errors import IoError, from_os_error
+from dltensor.model.errors import IoError
 from dltensor.model.units import size_text
 from dltensor.threads import uninterrupted
 
 _PIN, _OLD = ".in-use", ".old"
-
-
-@contextlib.contextmanager
-def _writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise from_os_error(error, "write", path) from error
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,7 @@ class LocalDraft(Draft):
     def file(self, name: str) -> Iterator[DiskFile]:
         path, final = self.path_of(name), self.final.path_of(self.prefix + name)
         written = os.path.join(self.folder.path, os.urandom(8).hex()) if self.contested else path
-        with _writing(final):
+        with writing(final):
             self._make_folders(os.path.dirname(path))
             flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | syscalls.OPEN_FLAGS
             fd = os.open(written, flags, 0o666)
@@ -102,7 +94,7 @@ class LocalOutlet(Outlet):
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[Draft]:
-        with contextlib.ExitStack() as stack, _writing(self._path):
+        with contextlib.ExitStack() as stack, writing(self._path):
             stack.callback(self._discard)
             while not os.path.isdir(self._hidden):  # another run may sweep it before it is locked
                 os.mkdir(self._hidden)
@@ -196,7 +188,7 @@ class SpooledOutlet(LocalOutlet):
 
 
 def send_to_stdout(path: str) -> None:
-    with open(path, "rb") as file, _writing("stdout"), contextlib.suppress(BrokenPipeError):
+    with open(path, "rb") as file, writing("stdout"), contextlib.suppress(BrokenPipeError):
         sys.stdout.flush()
         shutil.copyfileobj(file, sys.stdout.buffer, 1 << 20)
         sys.stdout.buffer.flush()

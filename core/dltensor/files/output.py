@@ -14,26 +14,28 @@ from dltensor.model.errors import ExistsError, from_os_error
 _STEP = 1 << 20
 
 
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Turn the system's refusal into our error."""
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error, "write", path) from error
+
+
 class DiskFile(Source):
     """An open file that threads may write and read by position. Its opener closes it."""
 
     def __init__(self, fd: int, name: str) -> None:
         self.fd, self.name, self.size = fd, name, 0
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise from_os_error(error, "write", self.name) from error
-
     def truncate(self, nbytes: int) -> None:
-        with self._writing():
+        with writing(self.name):
             os.ftruncate(self.fd, nbytes)
         self.size = nbytes
 
     def write_at(self, offset: int, data: bytes | bytearray | memoryview) -> None:
-        with self._writing():
+        with writing(self.name):
             syscalls.write_at(self.fd, offset, memoryview(data))
 
     def copy_from(self, extent: Extent, offset: int) -> None:
@@ -46,7 +48,7 @@ class DiskFile(Source):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         """What was never written reads as zeros."""
-        with self._writing():
+        with writing(self.name):
             count = syscalls.read_at(self.fd, offset, out)
         out[count:] = bytes(len(out) - count)
 

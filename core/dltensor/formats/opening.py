@@ -15,7 +15,7 @@ from dltensor.formats import index
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.detect import detect
 from dltensor.formats.options import ReadOptions
-from dltensor.formats.table import FORMATS, format_by_suffix, format_named
+from dltensor.formats.table import FORMATS, Format, format_by_suffix, format_named
 from dltensor.model import shared_names
 from dltensor.model.errors import (
     DamagedError,
@@ -51,9 +51,13 @@ _INDEX_BOOKKEEPING = ("total_size", "total_parameters")
 ReadFile: TypeAlias = Callable[[Input], Contents]
 
 
-def read_file(file: Input) -> Contents:
+def format_of(file: Input) -> Format:
     name = file.options.format_name
-    return detect(file, None if name is None else format_named(name)).read(file)
+    return detect(file, None if name is None else format_named(name))
+
+
+def read_file(file: Input) -> Contents:
+    return format_of(file).read(file)
 
 
 def open_contents(

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 
 from dltensor.files.source import Source
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.detect import detect
-from dltensor.formats.opening import read_file
-from dltensor.formats.table import format_named
+from dltensor.formats.opening import format_of, read_file
 from dltensor.model.errors import DltError, TruncatedError
 
 if TYPE_CHECKING:
@@ -66,8 +64,7 @@ class Salvage:
             file.archive = remains = ZipRemains(source)
         file.contents = Contents()
         with suppress(DltError):
-            name = file.options.format_name
-            row = detect(file, None if name is None else format_named(name))
+            row = format_of(file)
             if row.name == "hdf5":  # its library opens no file that is shorter than it should be
                 source.size = max(source.size, fault._needed)
             file.contents.format = row.name

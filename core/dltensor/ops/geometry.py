@@ -15,7 +15,7 @@ from dltensor.kernels.points import sliced_points, transposed_points
 from dltensor.kernels.sparse import Points
 from dltensor.model import limits
 from dltensor.model.errors import UsageError, located
-from dltensor.model.info import Change, ChangeKind, Shape, shape_text
+from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, shape_text
 from dltensor.model.storage import COO, DENSE
 
 Index: TypeAlias = tuple[Any, ...]
@@ -123,8 +123,7 @@ def _reshaped(entry: Entry, asked: Shape) -> Entry:
         raise UsageError(
             f"cannot reshape {shape_text(entry.shape)} ({size:,} values) to {shape_text(asked)}"
         )
-    limits.RANK.check(len(shape))
-    limits.VALUES.check(min(math.prod(filter(None, shape)), 10**30))
+    shape = checked_shape(shape)
     if entry.stype == DENSE:
         return Entry.dense(entry.name, Reshaped(entry.data, shape))
     return _sparse(entry, shape, load_points(entry))

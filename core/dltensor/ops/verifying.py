@@ -35,18 +35,16 @@ def verify_output(
         with ExitStack() as resources:
             found = open_contents(path, _how_to_read(plan, expected), resources).entries
             pairs = _paired(expected, found, plan.to.format.one_tensor and plan.to.form == "file")
-            comparer = Comparer(threads, progress, None if urls.is_url(path) else _beside(path))
+            comparer = Comparer(
+                threads, progress, None if urls.is_url(path) else os.path.dirname(path)
+            )
             chosen = [pair for pair in pairs if names is None or pair.a.name in names]
             _compare(chosen, comparer, exact=not plan.to.format.is_text)
     except DltError as error:
-        if error.path is None or error.path.startswith(_beside(urls.shown(path))):
+        if error.path is None or error.path.startswith(os.path.dirname(urls.shown(path))):
             error.path = urls.shown(plan.to.path)
             error.detail = f"verification failed, so nothing was written: {error.detail}"
         raise
-
-
-def _beside(path: str) -> str:
-    return os.path.dirname(path)
 
 
 def _how_to_read(plan: Plan, expected: dict[str, Entry]) -> ReadOptions:
