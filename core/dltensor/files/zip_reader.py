@@ -1,18 +1,14 @@
-"""Zip members as byte sources. `zipfile` parses the directory; the data is read in place."""
+"""Lists the members of a zip, and opens them. `zipfile` parses only the directory."""
 
 from __future__ import annotations
 
 import functools
 import struct
-import threading
 import zipfile
-import zlib
-from dataclasses import dataclass
-from typing import Any
 
 from dltensor.files.source import Source, SourceFile
-from dltensor.files.zlib_stream import BEST_RATIO
-from dltensor.kernels.crc import crc32, crc32_join
+from dltensor.files.zip_members import DeflatedMember, StoredMember
+from dltensor.files.zlib_stream import BEST_RATIO, Bookmarks
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
 
@@ -20,7 +16,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 22 + 0xFFFF
 _ENCRYPTED, _UTF8_NAME = 1, 0x800
 _USUAL_EXTRA = 128
-_STEP = 1 << 20
+
+_Member = StoredMember | DeflatedMember
 
 
 class _DirectoryFile(SourceFile):
@@ -57,16 +54,20 @@ class ZipArchive:
 
     def locate(self, info: zipfile.ZipInfo) -> int:
         """Where a member's data starts, once its own header has borne the directory out."""
-        what = f'zip member "{info.filename}"'
-        if info.header_offset < 0:
+        what, at = _described(info), info.header_offset
+        if at < 0:
             raise DamagedError(f"{what} starts before the file does; bytes are missing")
-        header = self.source.read(info.header_offset, _LOCAL_HEADER.size, what)
-        magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        # The name comes with the header, where it is the right one and ASCII.
+        nbytes = min(_LOCAL_HEADER.size + len(info.orig_filename), self.source.size - at)
+        header = self.source.read(at, max(nbytes, _LOCAL_HEADER.size), what)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         if magic != b"PK\x03\x04":
             raise DamagedError(f"damaged: {what} is not where the directory says")
-        name_at = info.header_offset + _LOCAL_HEADER.size
-        encoding = "utf-8" if info.flag_bits & _UTF8_NAME else "cp437"
-        name = self.source.read(name_at, name_length, what).decode(encoding, "replace")
+        name_at, raw = at + _LOCAL_HEADER.size, header[_LOCAL_HEADER.size :]
+        if len(raw) != name_length:
+            raw = self.source.read(name_at, name_length, what)
+        is_utf8 = info.flag_bits & _UTF8_NAME or raw.isascii()
+        name = raw.decode("utf-8" if is_utf8 else "cp437", "replace")
         if name != info.orig_filename:
             raise DamagedError(f'damaged: {what} is named "{name[:80]}" in its own header')
         # The lengths must be the local ones: the directory's extra field differs.
@@ -77,6 +78,10 @@ class ZipArchive:
     @functools.cached_property
     def _opened(self) -> dict[int, _Member]:
         return {}
+
+    @functools.cached_property
+    def _bookmarks(self) -> Bookmarks:
+        return Bookmarks()
 
     def unchecked(self) -> list[zipfile.ZipInfo]:
         """The members that record a CRC which no reading has compared yet."""
@@ -99,11 +104,12 @@ class ZipArchive:
         return member
 
     def _member(self, info: zipfile.ZipInfo) -> _Member:
-        what, start = f'zip member "{info.filename}"', self.locate(info)
+        start = self.locate(info)
         if info.flag_bits & _ENCRYPTED:
-            raise UnsupportedError(f"{what} is encrypted; unzip it first")
+            raise UnsupportedError(f"{_described(info)} is encrypted; unzip it first")
         if info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size:
             return StoredMember(self.source, start, info)
+        what = _described(info)
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise UnsupportedError(
                 f"{what} uses compression method {info.compress_type}, not deflate; unzip it first"
@@ -112,167 +118,8 @@ class ZipArchive:
             raise DamagedError(
                 f"damaged: {what} claims {info.file_size:,} bytes from {info.compress_size:,}"
             )
-        return DeflatedMember(self.source, start, info)
+        return DeflatedMember(self.source, start, info, self._bookmarks)
 
 
-class _Member(Source):
-    __slots__ = ("_archive", "_crc", "_start", "name", "size", "was_compared")
-    _crc: int
-
-    def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
-        self._archive, self._start, self._crc = archive, start, info.CRC
-        self.name, self.size, self.was_compared = archive.name, info.file_size, False
-
-    @property
-    def checksum(self) -> str | None:
-        return "crc32"
-
-    def _compare(self, crc: int) -> None:
-        self.was_compared = True
-        if crc != self._crc:
-            raise DamagedError(
-                f"damaged: the data's CRC-32 is {crc:08x} but the zip records {self._crc:08x}",
-                self.name,
-            )
-
-    def _read_from(self, offset: int) -> None:
-        buffer = memoryview(bytearray(min(_STEP, self.size - offset)))
-        for at in range(offset, self.size, _STEP):
-            self.read_into(at, buffer[: self.size - at])
-
-
-class StoredMember(_Member):
-    """Checksums what is read as it goes by, in whatever order threads deliver it."""
-
-    __slots__ = ("_ahead", "_checked", "_running", "sequential")
-    _MOST_AHEAD = 256
-    _lock = threading.Lock()  # shared: it is held only briefly, and members can number millions
-
-    def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
-        super().__init__(archive, start, info)
-        self.sequential, self._checked, self._running = archive.sequential, 0, 0
-        self._ahead: dict[int, tuple[int, int]] | None = None
-
-    def announce(self, offset: int, nbytes: int) -> bool:
-        return self._archive.announce(self._start + offset, nbytes)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.require(offset + len(out), "the data of a zip member")
-        self._archive.read_into(self._start + offset, out)
-        if offset < self._checked:  # such as the page that a header parser read ahead
-            skip = min(self._checked - offset, len(out))
-            offset, out = offset + skip, out[skip:]
-        is_next = offset == self._checked
-        if len(out) and (is_next or len(self._ahead or ()) < self._MOST_AHEAD):
-            self._note(offset, len(out), crc32(out))
-
-    def _note(self, offset: int, nbytes: int, crc: int) -> None:
-        with self._lock:
-            ahead = self._ahead or {}
-            ahead[offset] = (nbytes, crc)
-            while self._checked in ahead:
-                nbytes, crc = ahead.pop(self._checked)
-                self._running = crc32_join(self._running, crc, nbytes)
-                self._checked += nbytes
-            self._ahead = ahead or None
-
-    def verify(self) -> None:
-        while self._checked < self.size:
-            self.announce(self._checked, self.size - self._checked)
-            self._read_from(self._checked)
-        self._ahead = None
-        self._compare(self._running)
-
-
-@dataclass(slots=True)
-class _Inflation:
-    inflater: Any
-    consumed: int = 0
-    produced: int = 0
-    crc: int = 0
-
-    def copy(self) -> _Inflation:
-        return _Inflation(self.inflater.copy(), self.consumed, self.produced, self.crc)
-
-
-class DeflatedMember(_Member):
-    """Reads forward. Going back is cheap as far as the previous read's start, then restarts.
-
-    A member that has had to restart is being read at several places, as by views of one storage.
-    From then on it remembers more of its latest positions, and evenly spaced marks.
-    """
-
-    __slots__ = ("_latest", "_lock", "_marks", "_packed_size", "_verified")
-    sequential = True
-    _INPUT_STEP = 1 << 16
-    _MOST_LATEST, _MOST_MARKS = 16, 32
-
-    def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
-        super().__init__(archive, start, info)
-        self._packed_size = info.compress_size
-        self._lock = threading.Lock()
-        self._verified = False
-        self._latest: tuple[_Inflation, ...] = ()
-        self._marks: dict[int, _Inflation] | None = None
-
-    def announce(self, offset: int, nbytes: int) -> bool:
-        return 2 * nbytes > self.size and self._archive.announce(self._start, self._packed_size)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.require(offset + len(out), "the data of a zip member")
-        with self._lock:
-            state = self._inflated_to(offset)
-            earlier, done = state.copy(), 0
-            while done < len(out):
-                piece = self._inflate(state, min(len(out) - done, _STEP))
-                out[done : done + len(piece)] = piece
-                done += len(piece)
-            if state.produced == self.size:
-                self._compare(state.crc)
-                self._verified = True
-            kept = 2 if self._marks is None else self._MOST_LATEST
-            self._latest = (state, earlier, *self._latest)[:kept]
-
-    def _inflated_to(self, offset: int) -> _Inflation:
-        """A state of the caller's own, so that a failure leaves no half-advanced one behind."""
-        known, marks = (*self._latest, *(self._marks or {}).values()), self._marks
-        usable = [state for state in known if state.produced <= offset]
-        if usable:
-            state = max(usable, key=lambda state: state.produced).copy()
-        else:
-            state = _Inflation(zlib.decompressobj(-zlib.MAX_WBITS))
-            if known and marks is None:
-                self._marks = marks = {}
-        while state.produced < offset:
-            self._inflate(state, min(offset - state.produced, _STEP))
-            stretch = state.produced // max(self.size // self._MOST_MARKS, _STEP)
-            if stretch and marks is not None and stretch not in marks:
-                marks[stretch] = state.copy()
-        return state
-
-    def _inflate(self, state: _Inflation, most: int) -> bytes:
-        pending = state.inflater.unconsumed_tail
-        if not pending:
-            count = min(self._INPUT_STEP, most + 1024, self._packed_size - state.consumed)
-            pending = self._archive.read(self._start + state.consumed, count)
-            state.consumed += count
-        try:
-            piece: bytes = state.inflater.decompress(pending, most)
-        except zlib.error as error:
-            raise DamagedError(f"damaged compressed data ({error})", self.name) from error
-        if not piece and (not pending or state.inflater.eof):
-            raise DamagedError(
-                f"damaged: compressed data gives {state.produced:,} of {self.size:,} bytes",
-                self.name,
-            )
-        state.produced += len(piece)
-        state.crc = crc32(piece, state.crc)
-        return piece
-
-    def verify(self) -> None:
-        if not self._verified:
-            self._read_from(max((state.produced for state in self._latest), default=0))
-        self.rest()
-
-    def rest(self) -> None:
-        self._latest, self._marks = (), None
+def _described(info: zipfile.ZipInfo) -> str:
+    return f'zip member "{info.filename}"'

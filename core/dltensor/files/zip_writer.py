@@ -21,6 +21,7 @@ _MADE_ON_UNIX, _FILE_MODE = 3 << 8, 0o100644 << 16
 _SEE_ZIP64 = 0xFFFFFFFF
 _ALIGNMENT, _PADDING_FIELD = 64, 0xD935  # Android's zipalign registered this field for the job
 _LOCAL_FIXED, _LOCAL_ZIP64, _DIRECTORY_FIXED, _DIRECTORY_ZIP64 = 30, 20, 46, 28
+_GATHERED_BYTES = 1 << 16
 
 
 class Piece(NamedTuple):
@@ -44,6 +45,9 @@ class ZipWriter:
         self._file, self._level = file, deflate_level
         self._position = self._count = 0
         self._directory = bytearray()
+        self._unwritten = (
+            bytearray()
+        )  # it ends at `_position`, and spares small members their calls
 
     def prepare(self, data: bytes | memoryview) -> Piece:
         """The costly step, which any thread may do at any time."""
@@ -52,17 +56,18 @@ class ZipWriter:
 
     def begin(self, name: str) -> None:
         self._name, self._header_at = name.encode(), self._position
-        self._position += _LOCAL_FIXED + len(self._name) + _LOCAL_ZIP64
+        nbytes = _LOCAL_FIXED + len(self._name) + _LOCAL_ZIP64
         self._padding = b""
         if self._level is None:  # aligned data can be mapped in place
-            spare = -(self._position + 6) % _ALIGNMENT
-            self._padding = struct.pack(f"<3H{spare}x", _PADDING_FIELD, spare + 2, _ALIGNMENT)
-        self._data_at = self._position = self._position + len(self._padding)
+            spare = -(self._position + nbytes + 6) % _ALIGNMENT
+            self._padding = struct.pack("<3H", _PADDING_FIELD, spare + 2, _ALIGNMENT) + bytes(spare)
+        self._put(bytes(nbytes + len(self._padding)))
+        self._data_at = self._position
         self._nbytes = self._crc = 0
 
     def append(self, piece: Piece) -> None:
         self._put(piece.data)
-        self._crc = crc32_join(self._crc, piece.crc, piece.nbytes)
+        self._crc = crc32_join(self._crc, piece.crc, piece.nbytes) if self._nbytes else piece.crc
         self._nbytes += piece.nbytes
 
     def end(self) -> None:
@@ -74,7 +79,11 @@ class ZipWriter:
 
         extra = struct.pack("<2H2Q", 1, 16, self._nbytes, packed) + self._padding
         lengths = struct.pack("<2I2H", _SEE_ZIP64, _SEE_ZIP64, len(name), len(extra))
-        self._file.write_at(self._header_at, b"PK\x03\x04" + common + lengths + name + extra)
+        header = b"PK\x03\x04" + common + lengths + name + extra
+        if (at := self._header_at - self._position + len(self._unwritten)) >= 0:
+            self._unwritten[at : at + len(header)] = header
+        else:
+            self._file.write_at(self._header_at, header)
 
         numbers, extra = (self._nbytes, packed, self._header_at), b""
         if max(numbers) >= _SEE_ZIP64:
@@ -96,8 +105,19 @@ class ZipWriter:
             self._put(b"PK\x06\x06" + struct.pack("<Q2H8x4Q", *fields) + locator)
         count, size, start = min(count, 0xFFFF), min(size, _SEE_ZIP64), min(start, _SEE_ZIP64)
         self._put(b"PK\x05\x06" + struct.pack("<4x2H2I2x", count, count, size, start))
+        self._flush()
         self._file.truncate(self._position)
 
     def _put(self, data: bytes | memoryview) -> None:
-        self._file.write_at(self._position, data)
+        if len(self._unwritten) + len(data) > _GATHERED_BYTES:
+            self._flush()
+        if len(data) > _GATHERED_BYTES:
+            self._file.write_at(self._position, data)
+        else:
+            self._unwritten += data
         self._position += len(data)
+
+    def _flush(self) -> None:
+        if self._unwritten:
+            self._file.write_at(self._position - len(self._unwritten), bytes(self._unwritten))
+            self._unwritten.clear()

@@ -1,4 +1,4 @@
-"""A zlib stream (RFC 1950) inside a file, as a byte source that several readers can share.
+"""Deflated data inside a file, as a byte source that several readers can share.
 
 Deflate can only be decoded forward, so a read starts from the nearest saved state of the decoder.
 All streams of a file keep those in one `Bookmarks`, whose size is fixed.
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from dltensor.files.source import Source
+from dltensor.kernels.crc import crc32
 from dltensor.model.errors import DamagedError
 
 BEST_RATIO = 1032
@@ -29,15 +30,16 @@ def deflated_piece(data: bytes | memoryview, level: int) -> bytes:
 
 @dataclass(slots=True, eq=False)
 class _State:
-    """About 40 KiB, most of it the decoder's window."""
+    """About 40 KiB, most of it the decoder's window. `packed` tells its stream, by identity."""
 
-    stream: ZlibStream
+    packed: range
     inflater: Any
     consumed: int = 0
     produced: int = 0
+    crc: int = 0
 
     def copy(self) -> _State:
-        return _State(self.stream, self.inflater.copy(), self.consumed, self.produced)
+        return _State(self.packed, self.inflater.copy(), self.consumed, self.produced, self.crc)
 
 
 _Mark: TypeAlias = tuple[_State, ...]
@@ -57,11 +59,11 @@ class Bookmarks:
         self.reads: list[_Mark] = []
         self.landmarks: list[_Mark] = []
 
-    def nearest(self, stream: ZlibStream, offset: int) -> tuple[_State | None, _Mark]:
+    def nearest(self, packed: range, offset: int) -> tuple[_State | None, _Mark]:
         best, home = None, tuple[_State, ...]()
         with self._lock:
             for mark in (*self.landmarks, *self.reads):
-                for state in mark if mark[0].stream is stream else ():
+                for state in mark if mark[0].packed is packed else ():
                     if (best.produced if best else 0) <= state.produced <= offset:
                         best, home = state, mark
         return best, home
@@ -73,71 +75,51 @@ class Bookmarks:
             marks.append(mark)
             del marks[: -self._MOST]
 
+    def forget(self, packed: range) -> None:
+        with self._lock:
+            for marks in (self.landmarks, self.reads):
+                marks[:] = [mark for mark in marks if mark[0].packed is not packed]
 
-class ZlibStream(Source):
-    """zlib records no length, so `size` is the most that is possible until the owner lowers it."""
 
-    __slots__ = (
-        "_bookmarks",
-        "_checksum",
-        "_file",
-        "_furthest",
-        "_packed",
-        "_whole",
-        "name",
-        "size",
-    )
+class Inflated(Source):
+    """What bare deflate (RFC 1951) decodes to. Its states keep a CRC-32 of all that is before."""
+
+    __slots__ = ("_bookmarks", "_file", "_furthest", "_packed", "name", "size")
     sequential = True
+    _WBITS = -zlib.MAX_WBITS
 
-    def __init__(self, file: Source, start: int, nbytes: int, bookmarks: Bookmarks) -> None:
-        self._file, self._packed, self._bookmarks = file, range(start, start + nbytes), bookmarks
-        self.name, self.size = file.name, nbytes * BEST_RATIO
-        self._furthest, self._whole = 0, False
-        self._checksum: str | None = "adler32"
-
-    @property
-    def checksum(self) -> str | None:
-        return self._checksum
-
-    def require(self, end: int, what: str) -> None:
-        if end > self.size:
-            raise self._damage(f"{what} ends at byte {end:,} of at most {self.size:,}")
+    def __init__(self, file: Source, packed: range, size: int, bookmarks: Bookmarks) -> None:
+        self._file, self._packed, self._bookmarks = file, packed, bookmarks
+        self.name, self.size, self._furthest = file.name, size, 0
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data")
-        state, mark = self._resume(offset)
-        while state.produced < offset:
-            self._take(state, offset - state.produced)
+        state, mark = self._state_at(offset)
         start, done = state.copy(), 0
         while done < len(out):
             piece = self._take(state, len(out) - done)
             out[done : done + len(piece)] = piece
             done += len(piece)
+        if state.produced == self.size:
+            self._at_the_end(state.crc)
         # After a long jump, the mark is probably another reader's.
         is_own = mark and offset - mark[-1].produced < _INPUT_STEP
         self._bookmarks.add(self._bookmarks.reads, (start, state), mark if is_own else ())
 
-    def verify(self) -> None:
-        """zlib compares the checksum on reaching it."""
-        if self._whole:
-            return
-        state, _ = self._resume(self.size)
-        while self._inflate(state, _STEP):
-            if state.produced > self.size:
-                raise self._damage(f"it goes on past its {self.size:,} bytes")
-        if not state.inflater.eof:
-            # Some writers flush a stream and never finish it, which leaves out only the checksum.
-            if (
-                state.produced < self.size
-                or self._file.read(self._packed.stop - 4, 4) != _SYNC_FLUSH
-            ):
-                raise self._damage(f"it stops at byte {state.produced:,}, with no checksum")
-            self._checksum = None
-        self._whole = True
+    def _at_the_end(self, crc: int) -> None:
+        """A read has come to the last byte."""
+
+    def _state_at(self, offset: int) -> tuple[_State, _Mark]:
+        state, mark = self._resume(offset)
+        while state.produced < offset:
+            self._take(state, offset - state.produced)
+        return state, mark
 
     def _resume(self, offset: int) -> tuple[_State, _Mark]:
-        saved, mark = self._bookmarks.nearest(self, offset)
-        return saved.copy() if saved else _State(self, zlib.decompressobj()), mark
+        saved, mark = self._bookmarks.nearest(self._packed, offset)
+        return saved.copy() if saved else _State(
+            self._packed, zlib.decompressobj(self._WBITS)
+        ), mark
 
     def _take(self, state: _State, most: int) -> bytes:
         if not (piece := self._inflate(state, min(most, _STEP))):
@@ -159,6 +141,8 @@ class ZlibStream(Source):
             if not pending:
                 break
         state.produced += len(piece)
+        if self._WBITS < 0:
+            state.crc = crc32(piece, state.crc)
         if state.produced >= self._furthest + max(_STEP, self.size // _LANDMARKS_IN_A_STREAM):
             self._furthest = state.produced
             self._bookmarks.add(self._bookmarks.landmarks, (state.copy(),))
@@ -169,3 +153,41 @@ class ZlibStream(Source):
         return DamagedError(
             f"damaged compressed data at byte {self._packed.start:,}: {detail}", self.name
         )
+
+
+class ZlibStream(Inflated):
+    """zlib records no length, so `size` is the most that is possible until the owner lowers it."""
+
+    __slots__ = ("_checksum", "_whole")
+    _WBITS = zlib.MAX_WBITS
+
+    def __init__(self, file: Source, start: int, nbytes: int, bookmarks: Bookmarks) -> None:
+        super().__init__(file, range(start, start + nbytes), nbytes * BEST_RATIO, bookmarks)
+        self._whole = False
+        self._checksum: str | None = "adler32"
+
+    @property
+    def checksum(self) -> str | None:
+        return self._checksum
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise self._damage(f"{what} ends at byte {end:,} of at most {self.size:,}")
+
+    def verify(self) -> None:
+        """zlib compares the checksum on reaching it."""
+        if self._whole:
+            return
+        state, _ = self._resume(self.size)
+        while self._inflate(state, _STEP):
+            if state.produced > self.size:
+                raise self._damage(f"it goes on past its {self.size:,} bytes")
+        if not state.inflater.eof:
+            # Some writers flush a stream and never finish it, which leaves out only the checksum.
+            if (
+                state.produced < self.size
+                or self._file.read(self._packed.stop - 4, 4) != _SYNC_FLUSH
+            ):
+                raise self._damage(f"it stops at byte {state.produced:,}, with no checksum")
+            self._checksum = None
+        self._whole = True
