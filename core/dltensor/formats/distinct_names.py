@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from dltensor.model import limits
 
 
 class DistinctNames:
-    """Gives the second `w` as `w#2`, so that neither hides the other."""
+    """Gives the second `w` as `w#2`, so that neither hides the other.
 
-    def __init__(self) -> None:
+    A made-up name is never one of `reserved`, the names that are known to be wanted later.
+    """
+
+    def __init__(self, reserved: Container[str] = ()) -> None:
+        self._reserved = reserved
         self._uses: dict[str, int] = {}
         self._nbytes = 0
 
@@ -18,7 +24,7 @@ class DistinctNames:
             # One long prefix can be repeated in far more names than the file has room for.
             self._nbytes += len(name)
             limits.HEADER_BYTES.check(self._nbytes)
-            if name not in self._uses:
+            if name not in self._uses and (name == wanted or name not in self._reserved):
                 self._uses[name] = 1
                 return name
             self._uses[wanted] += 1

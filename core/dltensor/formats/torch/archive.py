@@ -54,6 +54,8 @@ class Checkpoint:
     def strangers(self) -> Iterator[Other]:
         """Files that are no part of the layout, such as TorchScript's `extra/`."""
         for name, info in self._members.items():
+            if name in self._storages:
+                continue
             is_own = name.startswith(self._folder) and _OWN.fullmatch(name, len(self._folder))
             if not is_own and not _LITTER.fullmatch(name):
                 self._archive.locate(info)  # which tells a damaged name from another file
@@ -99,30 +101,32 @@ class Checkpoint:
 
     def _find(self, stem: str, key: str) -> Storage:
         name = f"{self._folder}{stem}/{key}"
-        is_unlisted = name not in self._storages and name not in self._members
-        if is_unlisted and (lost := self._archive.lost()):
-            self._storages[name] = Storage(lost)
-        if name not in self._storages:
-            if name not in self._members:
-                raise DamagedError(f'damaged: its storage, "{name}", is missing from the zip')
-            info, source = self._members[name], self._archive.source
-            if not source.sequential:
-                self._storages[name] = self._open(info)
-            else:
-                member = Deferred(
-                    source.name,
-                    info.file_size,
-                    functools.partial(self._open, info),
-                    functools.partial(self._archive.announce, info),
-                    checksum=None if self._lacks_checksum(info) else "crc32",
-                    sequential=source.sequential or info.compress_type != zipfile.ZIP_STORED,
-                )
-                self._storages[name] = Storage(member)
-        return self._storages[name]
+        if (storage := self._storages.get(name)) is not None:
+            return storage
+        if (info := self._members.get(name)) is not None:
+            name = info.filename  # so that only one copy is kept
+            storage = self._deferred(info) if self._archive.source.sequential else self._open(info)
+        elif lost := self._archive.lost():
+            storage = Storage(lost)
+        else:
+            raise DamagedError(f'damaged: its storage, "{name}", is missing from the zip')
+        self._storages[name] = storage
+        return storage
+
+    def _deferred(self, info: zipfile.ZipInfo) -> Storage:
+        member = Deferred(
+            self._archive.source.name,
+            info.file_size,
+            functools.partial(self._open, info),
+            functools.partial(self._archive.announce, info),
+            checksum=None if self._lacks_checksum(info) else "crc32",
+        )
+        return Storage(member)
 
     def _lacks_checksum(self, info: zipfile.ZipInfo) -> bool:
-        is_plain = info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size
-        return is_plain and not info.CRC and not self._has_checksums
+        if self._has_checksums or info.CRC:
+            return False
+        return info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size
 
     def _open(self, info: zipfile.ZipInfo) -> Storage:
         if self._lacks_checksum(info):
@@ -134,7 +138,9 @@ def _folder_of(members: dict[str, zipfile.ZipInfo]) -> str:
     folders = [
         name.removesuffix(_PICKLE)
         for name in members
-        if f"/{name}".endswith(f"/{_PICKLE}") and not _LITTER.fullmatch(name)
+        if name.endswith(_PICKLE)
+        and name[: -len(_PICKLE)][-1:] in "/"
+        and not _LITTER.fullmatch(name)
     ]
     if not folders:
         raise UnknownFormatError(f"not a torch checkpoint: the zip has no {_PICKLE}")

@@ -8,7 +8,8 @@ from dltensor.files.windows import Held
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.torch import legacy, names
 from dltensor.formats.torch.archive import Checkpoint
-from dltensor.formats.torch.naming import StateNames, Walk
+from dltensor.formats.torch.children import StateNames
+from dltensor.formats.torch.naming import Walk
 from dltensor.formats.torch.pickles import Ledger, Unpickler
 from dltensor.formats.torch.storages import Storage
 from dltensor.formats.torch.tensors import Builder

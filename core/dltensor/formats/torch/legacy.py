@@ -67,9 +67,10 @@ class _Shelf:
 
 def stored_for(identifier: Any, find: Any) -> Stored:
     """What a persistent id stands for. The device is of no account."""
-    match identifier:
-        case ("storage", Global(kind), str() | int() as key, _, count) if is_count(count):
-            return Stored(find, str(key), _on_the_cpu(kind), count)
+    match identifier:  # class patterns would take most of the time
+        case ("storage", kind, key, _, count) if type(kind) is Global and is_count(count):
+            if isinstance(key, (str, int)):
+                return Stored(find, str(key), _on_the_cpu(kind.name), count)
     raise DamagedError("damaged pickle: a persistent id is not that of a storage")
 
 

@@ -6,16 +6,16 @@ a tensor which only such a place has is listed as left out, and does not vanish.
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import functools
+from collections import deque
+from dataclasses import replace
+from typing import Any
 
 from dltensor.arrays.entry import Entry
 from dltensor.formats.base import Contents, Origin
-from dltensor.formats.torch import numpy_objects
-from dltensor.formats.torch.names import REBUILD
-from dltensor.formats.torch.nodes import DICT, MAPPINGS, Call, Long, fields
+from dltensor.formats.distinct_names import DistinctNames
+from dltensor.formats.torch.children import ALL, ASIDE, LAYER, TENSORS, Children, StateNames
+from dltensor.formats.torch.nodes import MAPPINGS, Call, Long, fields
 from dltensor.formats.torch.pickles import Ledger
 from dltensor.formats.torch.plain import NOT_PLAIN, Plain
 from dltensor.formats.torch.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
@@ -24,40 +24,20 @@ from dltensor.model.errors import DltError, LimitError
 from dltensor.model.info import Change, Other
 from dltensor.model.units import counted
 
-# For a TorchScript class, the names of its parameters and buffers; None if it is not a module.
-StateNames = Callable[[str], list[str] | None]
-
 # Containers that share containers can spell exponentially many names. So the walk is charged for
 # each node and character, and may spend a fixed sum and more for each step that parsing took.
 _NODE_COST, _ALLOWANCE, _ALLOWANCE_PER_STEP = 32, 1 << 24, 64
 # A container with no tensors and more values than this, such as a vocabulary, is one `Other`.
 _MOST_VALUES = 1000
 
-_SAME_AS_FIRST_ARGUMENT = "torch.jit._pickle."
-_ARGUMENT_NAMES = {f"{REBUILD}nested_tensor": ("buffer", "sizes", "strides", "offsets")}
-_OMEGACONF_VALUES = ("_content", "_val")
-_NUMBERS = frozenset((bool, int, float))
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-
-# What a walk takes from a node: everything, its tensors, its tensors as a part of a module, or
-# only the news that it has some. A child never gives more than its parent.
-_ALL, _TENSORS, _LAYER, _ASIDE = range(4)
-
-
-class _Child(NamedTuple):
-    """A child whose `key` is None takes its parent's name."""
-
-    key: str | None
-    node: Any
-    mode: int = _ALL
-
 
 class Walk:
     def __init__(
         self, builder: Builder, ledger: Ledger, state_names: StateNames, stem: str
     ) -> None:
-        self._builder, self._ledger, self._state_names = builder, ledger, state_names
-        self._stem, self._plain = stem, Plain()
+        self._builder, self._stem, self._plain = builder, stem, Plain()
+        self._charge = functools.partial(_charge, self._plain, ledger)
+        self._children = Children(self._plain, state_names, self._charge)
         self._entries: list[tuple[str, Entry]] = []
         self._values: list[tuple[str, Any]] = []
         self._others: list[Other] = []
@@ -73,14 +53,14 @@ class Walk:
         return bool(self._entries)
 
     def take(self, name: str | None, root: Any) -> None:
-        self._visit(name, root, _ALL, 0)
+        self._visit(name, root, ALL, 0)
 
     def set_aside(self, name: str, root: Any) -> None:
         self._asides.append((name, root))
 
     def contents(self) -> Contents:
         while self._asides:
-            self._visit(*self._asides.popleft(), _ASIDE, 0)
+            self._visit(*self._asides.popleft(), ASIDE, 0)
         return self.found()
 
     def found(self) -> Contents:
@@ -89,23 +69,12 @@ class Walk:
         # The epoch and the loss come before the optimizer's settings.
         contents.metadata = dict(sorted(_told_apart(self._values), key=lambda v: "." in v[0]))
         for name, entry in _told_apart(self._entries):
-            contents.add(
-                Entry(name, entry.shape, entry.data, entry.stype, entry.indices, entry.indptr)
-            )
+            contents.add(entry if entry.name == name else replace(entry, name=name))
             if id(entry) in self._quantized:
                 contents.metadata[f"{name}@quantized"] = "read as float32"
                 contents.changes.append(Change("dequantized", "dequantized to float32", name))
                 contents.origins[f"{name}@quantized"] = Origin(owner=name)
         return contents
-
-    def _charge(self, cost: int) -> None:
-        self._plain.cost += cost
-        most = _ALLOWANCE + _ALLOWANCE_PER_STEP * self._ledger.steps
-        if self._plain.cost > most:
-            raise LimitError(
-                f"the pickle repeats its containers until their names pass the limit of {most:,} "
-                "characters that its size allows"
-            )
 
     def _visit(self, path: str | None, node: Any, mode: int, depth: int) -> None:
         """`path` is None at the root, where a lone value takes the file's stem."""
@@ -115,19 +84,19 @@ class Walk:
             self._add_tensor(name, tensor, mode)
             if not _is_wrapper_subclass(tensor):
                 return
-            node, mode = self._builder.as_object(tensor), max(mode, _TENSORS)
-        elif mode == _ALL and (value := self._plain.value(node)) is not NOT_PLAIN:
+            node, mode = self._builder.as_object(tensor), max(mode, TENSORS)
+        elif mode == ALL and (value := self._plain.value(node)) is not NOT_PLAIN:
             self._values.append((name, value))
             return
         if type(node) not in (Call, list, tuple):
-            if mode == _ALL:
+            if mode == ALL:
                 self._others.append(Other(name, _kind_of(node)))
             return
         if id(node) in self._open or (
             id(node) in self._seen and not self._repeats(name, node, mode)
         ):
             return
-        if mode == _ASIDE and depth > limits.NESTING.most:
+        if mode == ASIDE and depth > limits.NESTING.most:
             self._others.append(Other(name, "object nested too deeply to search"))
             return
         limits.NESTING.check(depth)
@@ -135,9 +104,9 @@ class Walk:
         before = len(self._entries), len(self._values), len(self._others)
         prefix = "" if path is None else f"{path}."
         self._open.add(id(node))
-        for key, child, least in self._children(node, mode):
+        for key, child, least in self._children.of(node, mode):
             child_path = path if key is None else prefix + key
-            if least == _ASIDE and mode != _ASIDE:
+            if least == ASIDE and mode != ASIDE:
                 self._charge(_NODE_COST + len(child_path or ""))
                 self._asides.append((child_path, child))
             else:
@@ -148,18 +117,18 @@ class Walk:
         self._seen.setdefault(id(node), name if has_tensors else None)
         noted = len(self._values) - before[1] + len(self._others) - before[2]
         if has_tensors:
-            if path is not None and mode < _LAYER and self._is_model(node):
+            if path is not None and mode < LAYER and self._is_model(node):
                 self._wrappers.append(prefix)
-        elif mode == _ALL and not _is_empty(node) and not 0 < noted <= _MOST_VALUES:
+        elif mode == ALL and not _is_empty(node) and not 0 < noted <= _MOST_VALUES:
             del self._values[before[1] :], self._others[before[2] :]
             self._others.append(Other(name, _kind_of(node)))
 
     def _repeats(self, name: str, node: Any, mode: int) -> bool:
         """Whether a container that was met before gives its tensors again, as tied ones."""
         first = self._seen[id(node)]
-        if first is None or mode == _ASIDE:
+        if first is None or mode == ASIDE:
             return False
-        if type(node) is not Call or node.name in MAPPINGS or self._is_module(node):
+        if type(node) is not Call or node.name in MAPPINGS or self._children.is_module(node):
             return True
         # Objects tend to refer to one another, and every path through them would be a name.
         self._others.append(Other(name, f'the same object as "{first}"'))
@@ -169,16 +138,18 @@ class Walk:
         """Whether a container with tensors in it is a module or a state dict."""
         if type(node) is not Call:
             return False
-        return self._is_module(node) or any(map(self._builder.tensor_in, fields(node, 16).values()))
+        return self._children.is_module(node) or any(
+            map(self._builder.tensor_in, fields(node, 16).values())
+        )
 
     def _add_tensor(self, name: str, tensor: Tensor, mode: int) -> None:
-        if mode == _ASIDE:
+        if mode == ASIDE:
             if not self._builder.has_built(tensor) and id(tensor.core) not in self._seen:
                 self._seen[id(tensor.core)] = None
                 self._others.append(Other(name, "tensor that is not in the state dict"))
             return
         try:
-            made = self._builder.build(tensor)
+            made = self._builder.build(tensor, name)
         except DltError as error:
             raise error.locate(name=name) from None
         if isinstance(made, str):
@@ -191,105 +162,18 @@ class Walk:
         if tensor.attributes is not None and not _is_wrapper_subclass(tensor):
             self._asides.append((name, tensor.attributes))
 
-    def _is_module(self, node: Call) -> bool:
-        if type(node.state) is not Call:
-            return False
-        if self._state_names(node.name) is not None:
-            return True
-        return all(table in self._fields(node.state) for table in _MODULE_TABLES)
 
-    def _fields(self, node: Any) -> dict[str, Any]:
-        if type(node) is Call:
-            self._charge(4 * (len(node.items or ()) + len(_members(node))))
-        return fields(node)
-
-    def _children(self, node: Any, mode: int) -> Iterable[_Child]:
-        if type(node) is not Call:
-            self._charge(len(node))
-            return () if _NUMBERS.issuperset(map(type, node)) else _numbered(node)
-        if (objects := numpy_objects.objects_in(node)) is not None:
-            return _numbered(objects)
-        if node.name.startswith(_SAME_AS_FIRST_ARGUMENT) and node.args:
-            return [_Child(None, node.args[0])]
-        if mode != _ASIDE and self._is_module(node):
-            return self._of_module(node)
-        return self._of_object(node)
-
-    def _of_module(self, node: Call) -> Iterator[_Child]:
-        attributes = self._fields(node.state)
-        own = self._state_names(node.name)
-        if own is None:
-            tables = [self._fields(attributes.pop(table)) for table in _MODULE_TABLES]
-            passing = _members(attributes.get("_non_persistent_buffers_set"))
-            self._charge(4 * len(passing))
-            for key in passing:
-                if type(key) is str and key in tables[1]:
-                    attributes[key] = tables[1].pop(key)
-        else:
-            self._charge(4 * len(own))
-            tables = [{key: attributes.pop(key, None) for key in dict.fromkeys(own)}]
-        scripted = [key for key, value in attributes.items() if _is_scripted(value)]
-        tables.append({key: attributes.pop(key) for key in scripted})
-        yield from (_Child(key, value, _LAYER) for t in tables for key, value in t.items())
-        yield from (_Child(key, value, _ASIDE) for key, value in attributes.items())
-
-    def _of_object(self, node: Call) -> Iterator[_Child]:
-        """Its items, then what it was made from, then its attributes."""
-        position = -1
-        for position, (key, value) in enumerate(node.pairs()):
-            yield _Child(text := self._plain.key(key, position), value)
-            if type(key) in (Call, tuple):
-                yield _Child(text, key, _ASIDE)
-        yield from _numbered(node.appended or ())
-        if node.name in MAPPINGS:
-            pass
-        elif len(node.args) == 1:
-            yield _Child(
-                None, node.args[0], _ALL if node.name == "collections.Counter" else _TENSORS
-            )
-        else:
-            keys = itertools.chain(_ARGUMENT_NAMES.get(node.name, ()), map(str, itertools.count()))
-            yield from (
-                _Child(key, arg, _TENSORS) for key, arg in zip(keys, node.args, strict=False)
-            )
-        if position >= 0:  # a dict's attributes are bookkeeping, or its items again
-            yield _Child(None, node.state, _ASIDE)
-            return
-        match node.state:
-            case Call(name) as state if name in MAPPINGS:
-                yield from self._attributes(node, state)
-            case (None | Call() as state, Call(name) as slots) if name == DICT:
-                yield from self._attributes(node, state)
-                yield from self._attributes(node, slots)
-            case state:
-                yield _Child(None, state, _TENSORS)
-
-    def _attributes(self, owner: Call, state: Call | None) -> Iterator[_Child]:
-        for position, (node, value) in enumerate(state.pairs() if state else ()):
-            key = self._plain.key(node, position)
-            if key in _OMEGACONF_VALUES and owner.name.startswith("omegaconf."):
-                yield _Child(None, value)
-            else:
-                yield _Child(key, value, _TENSORS if key.startswith("_") else _ALL)
-
-
-def _numbered(nodes: Iterable[Any]) -> Iterator[_Child]:
-    return (_Child(str(number), node) for number, node in enumerate(nodes))
-
-
-def _members(node: Any) -> list[Any]:
-    """Of a list, or of what is made from one, as a set is."""
-    node = node.args[0] if type(node) is Call and node.args else node
-    return node if type(node) is list else []
+def _charge(plain: Plain, ledger: Ledger, cost: int) -> None:
+    plain.cost += cost
+    if plain.cost > (most := _ALLOWANCE + _ALLOWANCE_PER_STEP * ledger.steps):
+        raise LimitError(
+            f"the pickle repeats its containers until their names pass the limit of {most:,} "
+            "characters that its size allows"
+        )
 
 
 def _is_empty(node: Any) -> bool:
     return type(node) is Call and node.name in MAPPINGS and next(node.pairs(), None) is None
-
-
-def _is_scripted(node: Any) -> bool:
-    """A TorchScript submodule, or the packed weights of a quantized layer."""
-    return type(node) is Call and node.name.startswith(("__torch__.", "torch.ScriptObject"))
 
 
 def _is_wrapper_subclass(tensor: Tensor) -> bool:
@@ -311,15 +195,10 @@ def _kind_of(node: Any) -> str:
     return "text"
 
 
-def _told_apart(named: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def _told_apart(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     """Joined keys can collide, as `{"a.b": x, "a": {"b": y}}` do. The later is then `a.b#2`."""
-    taken, uses = {name for name, _ in named}, Counter[str]()
-    for name, value in named:
-        uses[name] += 1
-        if uses[name] == 1:
-            yield name, value
-            continue
-        while (other := f"{name}#{uses[name]}") in taken:
-            uses[name] += 1
-        taken.add(other)
-        yield other, value
+    wanted = {name for name, _ in named}
+    if len(wanted) == len(named):
+        return named
+    names = DistinctNames(wanted)
+    return [(names.claim(name), value) for name, value in named]

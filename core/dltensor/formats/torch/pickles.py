@@ -14,20 +14,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+from dltensor.formats.torch.field_reader import FieldReader
 from dltensor.formats.torch.nodes import DICT, Call, Global, Long
 from dltensor.formats.torch.storages import Storage
 from dltensor.model import limits
-from dltensor.model.errors import DamagedError, DltError, LimitError, TruncatedError
+from dltensor.model.errors import DamagedError, DltError, LimitError
 
 # Says what a persistent id stands for.
 Resolver: TypeAlias = Callable[[Any], Any]
 
-_FIRST_READ, _LONGEST_READ = 1 << 12, 1 << 20
 # What is longer stays in the file.
 _SHORT_BYTES = 1024
-_BYTES_PER_STEP = 32
+_BYTES_PER_STEP, _USUAL_TEXT_BYTES = 32, 128
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-_STOP, _LONG_BINPUT, _BINGET, _BININT1 = b".rhK"
+_STOP = ord(".")
+# NONE, NEWTRUE, NEWFALSE and EMPTY_TUPLE
+_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
+# BINGET and MARK, which come early in a tensor. Long lists of other things have few of them.
+_LEADS = frozenset(b"h(")
 _uint32_at = struct.Struct("<I").unpack_from
 
 
@@ -43,91 +47,35 @@ class Ledger:
         self.limit = limits.Limit("the pickle's step count", min(2**20 + 4 * file_nbytes, 10**8))
 
 
-class Unpickler:
+class Unpickler(FieldReader):
     """Reads pickles, and the raw fields between them, one after another from `storage`."""
 
     def __init__(self, storage: Storage, ledger: Ledger, *, is_the_file: bool = False) -> None:
-        self.storage, self.ledger, self._is_the_file = storage, ledger, is_the_file
-        self.skipped_nbytes = 0
-        self._held, self._held_at, self._at = b"", 0, 0
-        self._ahead = _FIRST_READ
-
-    @property
-    def position(self) -> int:
-        return self._held_at + self._at
-
-    @property
-    def left(self) -> int:
-        return max(self.storage.nbytes - self.position, 0)
-
-    def take(self, nbytes: int, what: str = "the pickle") -> bytes:
-        at = self._at
-        if at + nbytes > len(self._held):
-            self._hold(nbytes, what)
-            at = 0
-        self._at = at + nbytes
-        return self._held[at : at + nbytes]
-
-    def peek(self) -> bytes:
-        """The next byte, if there is one."""
-        byte = self.take(1) if self.left else b""
-        self._at -= len(byte)
-        return byte
-
-    def skip(self, nbytes: int, what: str) -> int:
-        """Step over data, and return where it began."""
-        if self._is_the_file:  # whose source may let `check` go on past a cut
-            self.storage.source.require(self.position + nbytes, what)
-        else:
-            self._require(nbytes, what)
-        self._at += nbytes
-        self.skipped_nbytes += nbytes
-        if self._at > len(self._held):
-            self._ahead = _FIRST_READ
-        return self.position - nbytes
-
-    def _require(self, nbytes: int, what: str) -> None:
-        if nbytes > self.left:
-            raise TruncatedError(
-                f"truncated: {what} ends at byte {self.position + nbytes:,} of "
-                f"{self.storage.nbytes:,} ({nbytes - self.left:,} missing); "
-                "the download or copy may be incomplete",
-                needed=self.position + nbytes if self._is_the_file else 0,
-            )
-
-    def _hold(self, nbytes: int, what: str) -> None:
-        self._require(nbytes, what)
-        kept, storage = self._held[self._at :], self.storage
-        more = min(max(nbytes, self._ahead), self.left) - len(kept)
-        fresh = storage.source.read(storage.start + self.position + len(kept), more)
-        self._held, self._held_at, self._at = kept + fresh, self.position, 0
-        self._ahead = min(self._ahead * 4, _LONGEST_READ)
+        super().__init__(storage, is_the_file)
+        self.ledger = ledger
 
     def load(self, resolve: Resolver | None = None) -> Any:
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
-        self._memo: dict[int, Any] = {}
+        # Indexes mostly count up from 0, and a list takes a tenth of a dict's memory.
+        self._memo: list[Any] = []
+        self._scattered: dict[int, Any] = {}
         self._resolve = resolve
-        ledger, most, memo, code = self.ledger, self.ledger.limit.most, self._memo, 0
+        ledger, code = self.ledger, 0
         try:
-            while (steps := ledger.steps + 1) <= most:
-                ledger.steps, held, at = steps, self._held, self._at
-                if at + 5 > len(held):
-                    code = self._byte()
-                # These three are half of a checkpoint's opcodes, so they are spared the calls.
-                elif (code := held[at]) == _LONG_BINPUT:
-                    memo[_uint32_at(held, at + 1)[0]], self._at = self._stack[-1], at + 5
-                    continue
-                elif code in (_BINGET, _BININT1):
-                    self._stack.append(memo[held[at + 1]] if code == _BINGET else held[at + 1])
-                    self._at = at + 2
-                    continue
+            while True:
+                ledger.steps += 1
+                if ledger.steps > ledger.limit.most:
+                    ledger.limit.check(ledger.steps)
+                if (at := self._at) < len(self._held):
+                    code, self._at = self._held[at], at + 1
                 else:
-                    self._at = at + 1
+                    code = self._byte()
                 if code == _STOP:
                     return self._stack.pop()
                 _OPCODES[code](self)
-            ledger.limit.check(steps)
+                if code in _LEADS:
+                    self._run_usual()
         except DltError:
             raise
         except (LookupError, ValueError, TypeError):
@@ -136,7 +84,69 @@ class Unpickler:
                 f"damaged pickle: opcode {code:#04x}, near byte {self.position:,}, {problem}"
             ) from None
         finally:
-            del self._stack, self._outer, self._memo
+            del self._stack, self._outer, self._memo, self._scattered
+
+    def _run_usual(self) -> None:
+        """Run the usual cases of the opcodes that spell tensors, with no call for each.
+
+        It stops before anything else, and before a fault, which `_OPCODES` then meets again. So a
+        branch must fail before it changes anything.
+        """
+        held, at, stack, outer, memo = self._held, self._at, self._stack, self._outer, self._memo
+        end = len(held) - 5 - _USUAL_TEXT_BYTES  # whatever starts before it is held whole
+        steps, is_dense = 0, not self._scattered
+        try:
+            while at < end:
+                code = held[at]
+                if code == 0x72:  # LONG_BINPUT
+                    if _uint32_at(held, at + 1)[0] != len(memo) or not is_dense:
+                        break
+                    memo.append(stack[-1])
+                    at += 5
+                elif code == 0x68:  # BINGET
+                    stack.append(memo[held[at + 1]])
+                    at += 2
+                elif code == 0x4B:  # BININT1
+                    stack.append(held[at + 1])
+                    at += 2
+                elif code == 0x28:  # MARK
+                    outer.append(stack)
+                    stack = []
+                    at += 1
+                elif code == 0x74:  # TUPLE
+                    outer[-1].append(tuple(stack))
+                    stack = outer.pop()
+                    at += 1
+                elif code == 0x52 and type(stack[-2]) is Global and type(stack[-1]) is tuple:
+                    args = stack.pop()  # REDUCE
+                    stack[-1] = Call(stack[-1].name, args)
+                    at += 1
+                elif code == 0x58 and (nbytes := _uint32_at(held, at + 1)[0]) < _USUAL_TEXT_BYTES:
+                    stack.append(held[at + 5 : at + 5 + nbytes].decode())  # BINUNICODE
+                    at += 5 + nbytes
+                    steps += nbytes // _BYTES_PER_STEP
+                elif code == 0x85:  # TUPLE1
+                    stack[-1] = (stack[-1],)
+                    at += 1
+                elif code == 0x86:  # TUPLE2
+                    stack[-1] = (stack[-2], stack.pop())
+                    at += 1
+                elif code in _CONSTANTS:
+                    stack.append(_CONSTANTS[code])
+                    at += 1
+                elif code == 0x51 and self._resolve:  # BINPERSID
+                    stack[-1] = self._resolve(stack[-1])
+                    at += 1
+                elif code == 0x4D:  # BININT2
+                    stack.append(held[at + 1] | held[at + 2] << 8)
+                    at += 3
+                else:
+                    break
+                steps += 1
+        except (LookupError, ValueError, TypeError):
+            pass
+        self._at, self._stack = at, stack
+        self.ledger.steps += steps
 
     def _byte(self) -> int:
         return self.take(1)[0]
@@ -241,7 +251,14 @@ class Unpickler:
     def _put(self, index: int) -> None:
         if not 0 <= index < 1 << 32:  # wider ones can be chosen to collide
             raise ValueError
-        self._memo[index] = self._stack[-1]
+        if index > len(self._memo):
+            self._scattered[index] = self._stack[-1]
+        else:
+            self._memo[index : index + 1] = [self._stack[-1]]
+            self._scattered.pop(index, None)
+
+    def _get(self, index: int) -> None:
+        self._push(self._memo[index] if 0 <= index < len(self._memo) else self._scattered[index])
 
     def _persistent(self, identifier: Any) -> None:
         if self._resolve is None:
@@ -314,10 +331,10 @@ _BY_CHARACTER: dict[str, Callable[[Unpickler], object]] = {
     "p": lambda u: u._put(int(u._line())),  # PUT
     "q": lambda u: u._put(u._byte()),  # BINPUT
     "r": lambda u: u._put(u._number(4)),  # LONG_BINPUT
-    "\x94": lambda u: u._put(len(u._memo)),  # MEMOIZE
-    "g": lambda u: u._push(u._memo[int(u._line())]),  # GET
-    "h": lambda u: u._push(u._memo[u._byte()]),  # BINGET
-    "j": lambda u: u._push(u._memo[u._number(4)]),  # LONG_BINGET
+    "\x94": lambda u: u._put(len(u._memo) + len(u._scattered)),  # MEMOIZE
+    "g": lambda u: u._get(int(u._line())),  # GET
+    "h": lambda u: u._get(u._byte()),  # BINGET
+    "j": lambda u: u._get(u._number(4)),  # LONG_BINGET
     "c": lambda u: u._push(u._named_global()),  # GLOBAL
     "\x93": lambda u: u._push(u._global(*u._last(2))),  # STACK_GLOBAL
     "\x82": lambda u: u._push(u._global("copyreg", f"extension_{u._number(1)}")),  # EXT1

@@ -30,7 +30,7 @@ class Storage:
     def view(self, start: int, span: int, used: int) -> tuple[Source, int]:
         """Where to read `used` of the `span` bytes from `start`. Equal views get equal answers."""
         source, start = self.source, self.start + start
-        if source.checksum is None or used == source.size:
+        if used == source.size or source.checksum is None:
             return source, start
         self._sharing = self._sharing or _Sharing(source)
         return self._sharing.share(start, span, used), start
@@ -180,9 +180,9 @@ class Deferred(Source):
         "_open",
         "_opened",
         "name",
-        "sequential",
         "size",
     )
+    sequential = True
 
     def __init__(
         self,
@@ -192,9 +192,8 @@ class Deferred(Source):
         announce: Callable[[int, int], bool],
         *,
         checksum: str | None,
-        sequential: bool,
     ) -> None:
-        self.name, self.size, self.sequential, self._checksum = name, size, sequential, checksum
+        self.name, self.size, self._checksum = name, size, checksum
         self._open, self._announce, self._lock = open, announce, threading.Lock()
         self._opened: Storage | None = None
 

@@ -9,6 +9,7 @@ _rebuild_sparse_tensor(layout, (indices, values, shape, ...) or (indptr, indices
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -43,6 +44,7 @@ _PARAMETERS = (
 )
 _SUBCLASSES = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
 _OLD_CLASS = re.compile(r"torch\.(cuda\.)?[A-Z]\w+Tensor")
+_INTEGER = frozenset([int])
 _STYPE_OF = {layout: stype for stype, layout in names.LAYOUTS.items()}
 
 WRAPPER_SUBCLASS = f"{REBUILD}wrapper_subclass"
@@ -57,7 +59,7 @@ class Tensor(NamedTuple):
 
 
 class Builder:
-    """Makes nameless entries, once for each node. `read_inner` parses a storage saved as bytes."""
+    """Makes entries, once for each node. `read_inner` parses a storage saved as bytes."""
 
     def __init__(self, path: str, big_endian: bool, read_inner: Callable[[Storage], Any]) -> None:
         self._big_endian, self._read_inner = big_endian, read_inner
@@ -99,13 +101,14 @@ class Builder:
     def has_built(self, tensor: Tensor) -> bool:
         return id(tensor.core) in self._built
 
-    def build(self, tensor: Tensor) -> Entry | str:
-        """An entry, or what kind of thing is there instead."""
+    def build(self, tensor: Tensor, name: str = "") -> Entry | str:
+        """An entry, which may have any name, or what kind of thing is there instead."""
         core = tensor.core
-        if id(core) not in self._built:
+        if (built := self._built.get(id(core))) is None:
             made = self._whole(core) if isinstance(core, Stored) else _MAKERS[core.name](self, core)
-            self._built[id(core)] = core, Entry.dense("", made) if isinstance(made, Array) else made
-        return self._built[id(core)][1]
+            entry = made if isinstance(made, (Entry, str)) else Entry.dense(name, made)
+            built = self._built[id(core)] = core, entry
+        return built[1]
 
     def _part(self, node: Any, role: str) -> Array:
         """A plain tensor that another is made of."""
@@ -135,9 +138,8 @@ class Builder:
         """From the first four arguments. `element` is the dtype, where the storage is untyped."""
         if len(call.args) < 4 or not is_count(offset := call.args[1]):
             raise DamagedError("damaged: it needs a storage, an offset, a shape and strides")
-        stored, shape, strides = self._stored(call.args[0]), _shape(call.args[2]), call.args[3]
-        if (strides := counts(strides)) is None or len(strides) != len(shape):
-            raise DamagedError(f"damaged: its strides do not suit the shape {shape_text(shape)}")
+        stored = self._stored(call.args[0])
+        shape, strides, span, size = _geometry(call.args[2], call.args[3])
         unit = names.ELEMENT_OF.get(stored.kind)
         dtype = unit if element is None else _dtype(element)
         if unit is None or dtype is None:
@@ -148,26 +150,24 @@ class Builder:
                 f'damaged: its storage "{stored.key}" is too short: it has {storage.nbytes:,} '
                 f"bytes of {needed:,}"
             )
-        span = span_of(shape, strides)
         if span and (offset + span) * width > stored.count * unit.itemsize:
             raise DamagedError(
                 f"damaged: the view ends at element {offset + span:,}, past its storage "
                 f'"{stored.key}", which has {stored.count * unit.itemsize // width:,}'
             )
-        size = math.prod(shape)
-        if dtype == FLOAT4:
+        if dtype is FLOAT4:
             was_packed_along_rows = not shape or shape[-1] == 1 or strides[-1] == 1 or not size
             shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
             strides = (*(2 * stride for stride in strides[:-1]), 1)
             if not was_packed_along_rows:
                 return _unreadable(dtype, shape, "its pairs of values do not run along its rows")
         # The allowance is the file's, since each further view costs it only a few bytes.
-        repeated = self._repeated_nbytes + max(size - span, 0) * width
-        if repeated > unwritten.MOST_BYTES:
-            most = size_text(unwritten.MOST_BYTES)
-            error = LimitError(f"it repeats {span:,} stored values to over the limit of {most}")
-            return Unreadable(dtype, shape, error)
-        self._repeated_nbytes = repeated
+        if size > span:
+            if (repeated := self._repeated_nbytes + (size - span) * width) > unwritten.MOST_BYTES:
+                most = size_text(unwritten.MOST_BYTES)
+                error = LimitError(f"it repeats {span:,} stored values to over the limit of {most}")
+                return Unreadable(dtype, shape, error)
+            self._repeated_nbytes = repeated
         start = stored.first * unit.itemsize + offset * width if span else 0
         source, start = storage.view(start, span * width, min(size, span) * width)
         return strided_view(source, start, dtype, shape, strides, big_endian=self._big_endian)
@@ -257,6 +257,24 @@ def _shape(node: Any) -> Shape:
     if (dims := counts(node)) is None:
         raise DamagedError("damaged: its shape is not a list of sizes")
     return checked_shape(dims)
+
+
+def _geometry(shape: Any, strides: Any) -> tuple[Shape, Shape, int, int]:
+    """The shape, strides, span and size of a view. Most tensors share theirs with many others."""
+    is_short = type(shape) is type(strides) is tuple and len(shape) == len(strides) <= 8
+    if is_short and _INTEGER.issuperset(map(type, shape + strides)):  # and so can be hashed
+        return _usual_geometry(shape, strides)
+    return _checked_geometry(shape, strides)
+
+
+def _checked_geometry(shape_node: Any, strides_node: Any) -> tuple[Shape, Shape, int, int]:
+    shape, strides = _shape(shape_node), counts(strides_node)
+    if strides is None or len(strides) != len(shape):
+        raise DamagedError(f"damaged: its strides do not suit the shape {shape_text(shape)}")
+    return shape, strides, span_of(shape, strides), math.prod(shape)
+
+
+_usual_geometry = functools.lru_cache(256)(_checked_geometry)
 
 
 def _dtype(node: Any) -> DType | None:

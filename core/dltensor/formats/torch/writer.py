@@ -6,6 +6,7 @@ That means protocol 2, torch's own globals only, and storages that are aligned a
 
 from __future__ import annotations
 
+import functools
 import struct
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ from dltensor.kernels.bits import pack
 from dltensor.kernels.cast import Caster
 from dltensor.model.box import Box, box_shape, c_strides
 from dltensor.model.dtype import INT64, UINT8
-from dltensor.model.errors import UnsupportedError, located
+from dltensor.model.errors import DltError, UnsupportedError
 from dltensor.model.info import Change, Shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import COO, DENSE
@@ -47,12 +48,14 @@ class Writer(base.Writer):
         ties, keys = find_ties(self.contents.entries.values()), dict[str, int]()
         pickle = bytearray(_PROTOCOL_2 + _EMPTY_DICT)
         for name, entry in self.contents.entries.items():
-            with located(name=name):
+            try:
                 if entry.stype == DENSE:
                     keys[name] = keys[ties[name]] if name in ties else self._keep(name, entry.data)
                     value = self._tensor(keys[name])
                 else:
                     value = self._sparse(self._as_torch_wants(entry))
+            except DltError as error:
+                raise error.locate(name=name) from None
             pickle += _text(name) + value + _SET_ITEM
         self._documents = {"data.pkl": bytes(pickle + _STOP), **_SMALL_MEMBERS}
 
@@ -100,11 +103,11 @@ class Writer(base.Writer):
         typed = names.STORAGE_OF.get(dtype)
         rebuild = self._global(f"{REBUILD}tensor_v{2 if typed else 3}")
         kind, count = self._global(typed or names.UNTYPED), array.size if typed else array.nbytes
-        storage = _tuple(_text("storage"), kind, _text(str(key)), _text("cpu"), _integer(count))
-        view = _integer(0), _counts(array.shape), _counts(c_strides(array.shape))
-        hooks = self._global(ORDERED_DICT) + _tuple() + _REDUCE
+        storage = _tuple(_STORAGE, kind, _text(str(key)), _CPU, _integer(count))
+        hooks = self._global(ORDERED_DICT) + _EMPTY_TUPLE + _REDUCE
         element = b"" if typed else self._global(names.GLOBAL_OF[dtype])
-        return rebuild + _tuple(storage + _PERSISTENT_ID, *view, _FALSE, hooks, element) + _REDUCE
+        view = _whole_view(array.shape)
+        return rebuild + _tuple(storage, _PERSISTENT_ID, view, _FALSE, hooks, element) + _REDUCE
 
     def _sparse(self, entry: Entry) -> bytes:
         rebuild = self._global(f"{REBUILD}sparse_tensor")
@@ -127,6 +130,11 @@ def _tuple(*items: bytes) -> bytes:
     return _MARK + b"".join(items) + _TUPLE
 
 
+@functools.lru_cache(256)
+def _whole_view(shape: Shape) -> bytes:
+    return _integer(0) + _counts(shape) + _counts(c_strides(shape))
+
+
 def _counts(shape: Shape) -> bytes:
     return _tuple(*map(_integer, shape))
 
@@ -142,6 +150,9 @@ def _integer(value: int) -> bytes:
 def _text(text: str) -> bytes:
     raw = text.encode()
     return struct.pack("<cI", b"X", len(raw)) + raw
+
+
+_STORAGE, _CPU, _EMPTY_TUPLE = _text("storage"), _text("cpu"), _tuple()
 
 
 class _Pairs(Wrapper):
