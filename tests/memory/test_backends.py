@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -78,6 +79,24 @@ def test_threads_may_share_a_backend(device):
 def test_too_much_is_refused_with_the_numbers(device):
     with pytest.raises(dltensor.DeviceError, match=rf"{device} has .* free.* 1 PiB is needed"):
         backend_for(device).allocate(1 << 50)
+    with pytest.raises(dltensor.DeviceError, match="is needed"):
+        backend_for(device).allocate(1 << 70)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_and_frees_nothing(accelerator):
+    buffer = holding(accelerator, np.ones(3, np.uint8))
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            with pytest.raises(dltensor.DeviceError, match="forked.*spawn"):
+                contents(buffer)
+            del buffer
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert (os.waitpid(child, 0)[1], contents(buffer).tolist()) == (0, [1, 1, 1])
 
 
 def test_a_device_gets_its_memory_back(accelerator):

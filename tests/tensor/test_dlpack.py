@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import os
 import threading
 import weakref
 
@@ -14,6 +15,8 @@ from dltensor.tensor import capsules
 from helpers import DTYPE_NAMES, assert_same_bits, random_bits, run_python
 
 NEW = {"max_version": (1, 2)}
+IS_VERSIONED = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
+versioned = pytest.mark.skipif(not IS_VERSIONED, reason="numpy has versioned capsules from 2.1")
 new_capsule = capsules._api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
 
 
@@ -65,6 +68,7 @@ LAYOUTS = {
 }
 
 
+@versioned
 @pytest.mark.parametrize("values", LAYOUTS.values(), ids=list(LAYOUTS))
 def test_numpy_both_ways_with_no_copy(values):
     back = np.from_dlpack(from_dlpack(values.__dlpack__(**NEW)))
@@ -73,6 +77,26 @@ def test_numpy_both_ways_with_no_copy(values):
     assert back.flags.writeable == values.flags.writeable
 
 
+@pytest.mark.parametrize("layout", ["compact", "fortran", "gaps", "0-d"])
+def test_numpy_both_ways_in_the_legacy_struct(layout):
+    back = np.from_dlpack(from_dlpack((values := LAYOUTS[layout]).__dlpack__()))
+    assert_same_bits(back, values)
+    assert (back.ctypes.data, back.strides) == (values.ctypes.data, values.strides)
+
+
+@pytest.mark.parametrize("name", DTYPE_NAMES)
+def test_every_dtype_passes_in_the_legacy_struct(name):
+    tensor = MXTensor(values := random_bits(name, (3, 4)))
+    if name == "uint1":
+        with pytest.raises(BufferError, match="read as bool"):
+            tensor.__dlpack__()
+        return
+    back = from_dlpack(tensor.__dlpack__()).data()
+    assert_same_bits(back, values)
+    assert np.shares_memory(back, values) == (dltensor.DType.parse(name).bits >= 8)
+
+
+@versioned
 @pytest.mark.parametrize("name", DTYPE_NAMES)
 def test_every_dtype_has_its_code_and_is_shared(name):
     values = random_bits(name, (3, 4))
@@ -94,7 +118,7 @@ def test_an_empty_tensor_has_null_data():
 def test_max_version_picks_the_struct(version):
     managed = peek(MXTensor(VALUES).__dlpack__(max_version=version))
     is_versioned = isinstance(managed, DLManagedTensorVersioned)
-    assert is_versioned == (version is not None and version[0] > 0)
+    assert is_versioned == (IS_VERSIONED and version is not None and version[0] > 0)
     assert managed.dl_tensor.data == VALUES.ctypes.data
 
 
@@ -124,9 +148,12 @@ def test_copy_stream_and_device_keywords(device):
     tensor = MXTensor(VALUES).to(device)
     assert tensor.__dlpack_device__() == ({"opencl:0": 4, "cuda:0": 2}.get(device, 1), 0)
     managed = peek(tensor.__dlpack__(copy=True, **NEW))
-    assert (managed.flags, managed.dl_tensor.data != tensor.data_ptr) == (2, True)
-    assert_same_bits(np.from_dlpack(tensor, device="cpu"), VALUES)
-    for unreachable in ((8, 0), (2, 99)):
+    assert managed.dl_tensor.data != tensor.data_ptr
+    assert_same_bits(from_dlpack(tensor.__dlpack__(dl_device=(1, 0))).data(), VALUES)
+    if IS_VERSIONED:
+        assert managed.flags == 2
+        assert_same_bits(np.from_dlpack(tensor, device="cpu"), VALUES)
+    for unreachable in ((8, 0), (2, 99), (4, -1)):
         with pytest.raises(BufferError):
             tensor.__dlpack__(dl_device=unreachable)
     with pytest.raises(ValueError, match="stream"):
@@ -181,6 +208,7 @@ def test_what_producers_may_send(memory, shape, options, expected):
         {"dtype": (99, 8, 1)},
         {"dtype": (17, 8, 1)},
         {"device": (8, 0)},
+        {"device": (4, -1)},
         {"ndim": -1},
         {"data": None},
     ],
@@ -236,17 +264,47 @@ def test_a_producer_from_before_dlpack_1():
         from_dlpack([1])
 
 
+@pytest.mark.parametrize("refusal", [BufferError, RuntimeError, TypeError, ValueError])
+def test_a_producers_refusal_is_our_error(refusal):
+    class Unwilling:
+        def __dlpack__(self, **_):
+            raise refusal("no such dtype")
+
+    with pytest.raises(dltensor.ExchangeError, match="no such dtype"):
+        from_dlpack(Unwilling())
+
+
+def test_deleters_get_the_gil_that_they_need():
+    """Python's debug allocator aborts if it is called without the GIL."""
+    code = """
+import ctypes, numpy as np, dltensor
+from dltensor.tensor import capsules
+def taken(capsule):
+    address = capsules.pointer(capsule, capsules.LEGACY)
+    return address, dltensor.DLManagedTensor.from_address(address)
+address, ours = taken(capsule := dltensor.MXTensor(np.ones(3)).__dlpack__())
+capsules.mark_used(capsule, capsules.LEGACY)
+ours.deleter(address)
+_, theirs = taken(capsule := np.ones(3).__dlpack__())
+theirs.deleter = ctypes.cast(ctypes.pythonapi.PyMem_Free, type(theirs.deleter))
+print(dltensor.from_dlpack(capsule).data().sum())
+"""
+    assert run_python(code, env=os.environ | {"PYTHONMALLOC": "debug"}) == "3.0"
+
+
 def test_loans_in_both_directions_are_safe_at_exit():
     code = """
-import builtins, ctypes, numpy as np, dltensor
+import atexit, builtins, ctypes, numpy as np, dltensor
 from dltensor.tensor import capsules
+# A C++ static object calls the deleter, unless it is NULL by then, after Python has gone.
+@atexit.register
+def leave_to_c():
+    deleter = dltensor.DLManagedTensor.from_address(address).deleter
+    print(ctypes.CDLL(None).__cxa_atexit(deleter, ctypes.c_void_p(address), None) if deleter else 0)
 tensor = dltensor.from_dlpack(np.ones(3).__dlpack__())
 builtins.kept = [tensor, np.from_dlpack(tensor), tensor.__dlpack__(), dltensor.from_dlpack(tensor)]
 builtins.kept.append(builtins.kept)
-# A C++ static object calls the deleter after Python has gone.
 address = capsules.pointer(capsule := tensor.__dlpack__(), capsules.LEGACY)
 capsules.mark_used(capsule, capsules.LEGACY)
-deleter = dltensor.DLManagedTensor.from_address(address).deleter
-print(ctypes.CDLL(None).__cxa_atexit(deleter, ctypes.c_void_p(address), None))
 """
     assert run_python(code) == "0"

@@ -6,7 +6,9 @@ library's tensor holds such a reference, so nothing can read freed memory.
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from dltensor.model.device import Device
@@ -67,6 +69,15 @@ class Capacity(NamedTuple):
     largest: int | None = None
 
 
+def check_not_forked(driver: str, process: int) -> None:
+    """A driver's threads and its link to the device stay with the process that started it."""
+    if os.getpid() != process:
+        raise DeviceError(
+            f"{driver} cannot be used in a process forked after it started; "
+            'use the "spawn" start method'
+        )
+
+
 class Backend(ABC):
     """One device. Any thread may call any method, and each has finished when it returns."""
 
@@ -125,6 +136,10 @@ class Backend(ABC):
         """Make a buffer safe for another library to use on its `stream`."""
         if stream not in (None, -1):
             raise ValueError(f"{self.device} has no streams; stream must be None")
+
+    def borrowing(self) -> AbstractContextManager[int | None]:
+        """Surrounds a call of another library's `__dlpack__`, and gives the `stream` to pass."""
+        return nullcontext()
 
     def reclaim(self, buffer: Buffer) -> None:  # noqa: B027
         """Make a buffer that may have been lent safe for a pool to hand out again."""

@@ -10,11 +10,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dltensor.memory.backend import Backend, Buffer, Capacity
+from dltensor.memory.backend import Backend, Buffer, Capacity, check_not_forked
 from dltensor.memory.host import HostBackend
 from dltensor.model.device import Device
 from dltensor.model.errors import DeviceError
@@ -24,33 +25,45 @@ from dltensor.model.units import size_text
 driver: Any = require("cuda.bindings.driver", "CUDA", "cuda-bindings")
 
 # The same numbers in the driver and in DLPack.
-LEGACY_STREAM, _NO_SYNC = 1, -1
+_LEGACY_STREAM, _NO_SYNC = 1, -1
 # Small enough that a staged piece is still in cache when the device fetches it.
 _STAGE_BYTES = 2 << 20
 # Up to here, the driver's own handling of pageable memory is as fast as staging.
 _DIRECT_BYTES = 1 << 20
+_PROCESS = os.getpid()
+_SUCCESS = "CUDA_SUCCESS"
+
+
+def _attempt(function: Callable[..., tuple[Any, ...]], *args: Any) -> tuple[str, Any]:
+    """The name of the status, and the result, which is a list unless there is exactly one."""
+    check_not_forked("CUDA", _PROCESS)
+    try:
+        status, *results = function(*args)
+    except ValueError as error:  # a status that is newer than the bindings
+        return str(error), None
+    return status.name, results[0] if len(results) == 1 else results
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
-    status, *results = function(*args)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"{function.__name__} failed with {status.name}")
-    return results[0] if len(results) == 1 else results
+    status, result = _attempt(function, *args)
+    if status != _SUCCESS:
+        raise DeviceError(f"{function.__name__} failed with {status}")
+    return result
 
 
 def device_count() -> int:
     try:
-        (status,) = driver.cuInit(0)
+        status, _ = _attempt(driver.cuInit, 0)
     except (RuntimeError, OSError) as error:
         raise DeviceError(
-            "no NVIDIA driver found; CUDA needs an NVIDIA GPU and its driver"
+            "no NVIDIA driver found; CUDA needs an NVIDIA GPU and a driver for CUDA 12 or later"
         ) from error
-    if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
+    if status == "CUDA_ERROR_NO_DEVICE":
         raise DeviceError(
             "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES and nvidia-smi"
         )
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"the NVIDIA driver did not start ({status.name}); check nvidia-smi")
+    if status != _SUCCESS:
+        raise DeviceError(f"the NVIDIA driver did not start ({status}); check nvidia-smi")
     return int(_call(driver.cuDeviceGetCount))
 
 
@@ -58,23 +71,34 @@ class _Context:
     """Makes a primary context current for a `with` block, then restores the thread's own."""
 
     def __init__(self, device: Any) -> None:
-        self._context, self._process = _call(driver.cuDevicePrimaryCtxRetain, device), os.getpid()
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
+        self.lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
     def __enter__(self) -> None:
         _call(driver.cuCtxPushCurrent, self._context)
 
     def __exit__(self, *_: object) -> None:
-        driver.cuCtxPopCurrent()
+        _attempt(driver.cuCtxPopCurrent)
 
-    def free_with(self, buffer: Buffer, free: Callable[[int], object]) -> Buffer:
+    def synchronize(self) -> None:
+        with self:
+            _call(driver.cuCtxSynchronize)
+
+    def reclaim(self, buffer: Buffer) -> None:
+        """A borrower may let go while its kernels and copies are still running."""
+        if buffer in self.lent:
+            self.synchronize()
+            self.lent.discard(buffer)
+
+    def free_with(self, buffer: Buffer, free: Callable[[int], Any]) -> Buffer:
         # Not at exit: borrowers may still be running, and the driver reclaims everything anyway.
         weakref.finalize(buffer, self._free, free, buffer.address).atexit = False
         return buffer
 
-    def _free(self, free: Callable[[int], object], address: int) -> None:
-        if os.getpid() == self._process:  # a forked child has no context
-            with contextlib.suppress(DeviceError), self:
-                free(address)
+    def _free(self, free: Callable[[int], Any], address: int) -> None:
+        with contextlib.suppress(DeviceError), self:
+            self.synchronize()  # the driver does not promise that freeing waits
+            _call(free, address)
 
 
 class PinnedBackend(HostBackend):
@@ -87,13 +111,21 @@ class PinnedBackend(HostBackend):
         self._context = context
 
     def _allocate(self, nbytes: int) -> Buffer:
+        flags = driver.CU_MEMHOSTALLOC_PORTABLE
         with self._context:
-            status, address = driver.cuMemHostAlloc(max(nbytes, 1), driver.CU_MEMHOSTALLOC_PORTABLE)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            raise OSError(0, status.name)
+            status, address = _attempt(driver.cuMemHostAlloc, max(nbytes, 1), flags)
+        if status != _SUCCESS:
+            raise OSError(0, status)
         return self._context.free_with(
             Buffer(self, int(address), nbytes, None), driver.cuMemFreeHost
         )
+
+    def lend(self, buffer: Buffer, stream: int | None) -> None:
+        super().lend(buffer, stream)
+        self._context.lent.add(buffer.root)
+
+    def reclaim(self, buffer: Buffer) -> None:
+        self._context.reclaim(buffer)
 
 
 class _Lane:
@@ -142,8 +174,8 @@ def _needs_staging(host_address: int, nbytes: int) -> bool:
     if nbytes <= _DIRECT_BYTES:
         return False
     kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    status, _ = driver.cuPointerGetAttribute(kind, host_address)
-    return bool(status != driver.CUresult.CUDA_SUCCESS)  # the driver knows only pinned addresses
+    status, _ = _attempt(driver.cuPointerGetAttribute, kind, host_address)
+    return status != _SUCCESS  # the driver knows only pinned addresses
 
 
 class CudaBackend(Backend):
@@ -154,7 +186,6 @@ class CudaBackend(Backend):
         self._context = _Context(device)
         self.pinned = PinnedBackend(self._context)
         self._idle_lanes: list[_Lane] = []
-        self._lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def _lane(self) -> Iterator[_Lane]:
@@ -176,10 +207,10 @@ class CudaBackend(Backend):
 
     def allocate(self, nbytes: int) -> Buffer:
         with self._context:
-            status, address = driver.cuMemAlloc(max(nbytes, 1))
-        if status != driver.CUresult.CUDA_SUCCESS:
+            status, address = _attempt(driver.cuMemAlloc, min(max(nbytes, 1), sys.maxsize))
+        if status != _SUCCESS:
             self.check_room(nbytes)
-            raise DeviceError(f"{self.device} cannot allocate {size_text(nbytes)} ({status.name})")
+            raise DeviceError(f"{self.device} cannot allocate {size_text(nbytes)} ({status})")
         return self._context.free_with(Buffer(self, int(address), nbytes, None), driver.cuMemFree)
 
     def upload(self, target: Buffer, source: NDArray) -> None:
@@ -211,25 +242,27 @@ class CudaBackend(Backend):
                 _call(driver.cuMemsetD8Async, target.address, 0, target.nbytes, lane.stream)
 
     def synchronize(self) -> None:
-        with self._context:
-            _call(driver.cuCtxSynchronize)
+        self._context.synchronize()
 
     def lend(self, buffer: Buffer, stream: int | None) -> None:
         """Our own work has ended, but the library that we borrowed from may have queued some."""
         if stream is not None and (stream == 0 or stream < _NO_SYNC):
             raise ValueError(f"{stream} is not a CUDA stream; DLPack's default stream is 1")
-        self._lent.add(buffer.root)
-        if stream not in (None, LEGACY_STREAM, _NO_SYNC):
+        self._context.lent.add(buffer.root)
+        if stream not in (None, _LEGACY_STREAM, _NO_SYNC):
             with self._context:
                 event = _new_event()
                 try:
-                    _call(driver.cuEventRecord, event, driver.CUstream(LEGACY_STREAM))
+                    _call(driver.cuEventRecord, event, driver.CUstream(_LEGACY_STREAM))
                     _call(driver.cuStreamWaitEvent, driver.CUstream(stream), event, 0)
                 finally:
-                    driver.cuEventDestroy(event)
+                    _attempt(driver.cuEventDestroy, event)
+
+    @contextlib.contextmanager
+    def borrowing(self) -> Iterator[int]:
+        """The legacy stream is the current device's, and torch exports from no other device."""
+        with self._context:
+            yield _LEGACY_STREAM
 
     def reclaim(self, buffer: Buffer) -> None:
-        """A borrower may let go while its kernels are still running."""
-        if buffer in self._lent:
-            self._lent.discard(buffer)
-            self.synchronize()
+        self._context.reclaim(buffer)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from dltensor.memory.backend import ALIGNMENT, Backend, Buffer, Capacity
+from dltensor.memory.backend import ALIGNMENT, Backend, Buffer, Capacity, check_not_forked
 from dltensor.memory.host import cpu_backend
 from dltensor.model.device import Device
 from dltensor.model.errors import DeviceError, ExchangeError
@@ -16,6 +17,8 @@ from dltensor.model.lazy import NDArray, np, require
 from dltensor.model.units import size_text
 
 cl: Any = require("pyopencl", "OpenCL")
+
+_PROCESS = os.getpid()
 
 
 def _all_devices() -> list[Any]:
@@ -36,6 +39,13 @@ def device_count() -> int:
     return len(_all_devices())
 
 
+def _shares_host_memory(device: Any) -> bool:
+    try:
+        return bool(device.host_unified_memory)
+    except cl.Error:  # the query is deprecated since OpenCL 2.0
+        return False
+
+
 class OpenClBackend(Backend):
     """Each root buffer's `owner` is a `pyopencl.Buffer`.
 
@@ -45,22 +55,25 @@ class OpenClBackend(Backend):
     """
 
     def __init__(self, index: int) -> None:
-        self._device = device = _all_devices()[index]
-        self.is_cpu = bool(device.type & cl.device_type.CPU)
-        what = "really the CPU" if self.is_cpu else "GPU or accelerator"
-        description = f"{device.name.strip()} ({what}; {device.platform.name.strip()})"
-        super().__init__(Device("opencl", index), description)
-        self.alignment = max(ALIGNMENT, device.mem_base_addr_align // 8)
-        self._host = cpu_backend() if self.is_cpu or device.host_unified_memory else None
+        super().__init__(Device("opencl", index), "")
         self._lock = threading.RLock()  # a collection inside the lock may free a buffer
         self._in_use = 0
         self._mappings: dict[int, Any] = {}
         with self._translating("start"):
+            self._device = device = _all_devices()[index]
+            if device.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):  # filling would crash
+                raise DeviceError(f"{self.device} has {device.version.strip()}, and 1.2 is needed")
+            self.is_cpu = bool(device.type & cl.device_type.CPU)
+            what = "really the CPU" if self.is_cpu else "GPU or accelerator"
+            self.description = f"{device.name.strip()} ({what}; {device.platform.name.strip()})"
+            self.alignment = max(ALIGNMENT, device.mem_base_addr_align // 8)
+            self._host = cpu_backend() if self.is_cpu or _shares_host_memory(device) else None
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
 
     @contextlib.contextmanager
     def _translating(self, doing: str) -> Iterator[None]:
+        check_not_forked("OpenCL", _PROCESS)
         try:
             yield
         except cl.Error as error:
@@ -91,6 +104,8 @@ class OpenClBackend(Backend):
                 )
             else:
                 memory = cl.Buffer(self._context, flags, size)
+                # A driver may find that it has no room only at first use, too late for a pool.
+                cl.enqueue_copy(self._queue, memory, b"\0").wait()
         buffer = Buffer(self, 0, nbytes, memory)
         self._count(nbytes)
         weakref.finalize(buffer, self._count, -nbytes)
@@ -110,7 +125,9 @@ class OpenClBackend(Backend):
     def download(self, source: Buffer, target: NDArray) -> None:
         if source.nbytes:
             with self._translating("copy"):
-                cl.enqueue_copy(self._queue, target, source.root.owner, src_offset=source.address)
+                cl.enqueue_copy(
+                    self._queue, target, source.root.owner, src_offset=source.address
+                ).wait()
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         if target.nbytes:
@@ -157,15 +174,24 @@ class OpenClBackend(Backend):
         assert self._host
         mapped = np.asarray(Buffer(self._host, mapping.ctypes.data, buffer.nbytes, buffer))
         self._mappings[id(mapped)] = mapping
-        weakref.finalize(mapped, self._mappings.pop, id(mapped), None)
+        weakref.finalize(mapped, self._abandon_mapping, id(mapped)).atexit = False
         return mapped
 
     def unmap(self, buffer: Buffer, mapped: NDArray, write_back: bool) -> None:
-        if (mapping := self._mappings.pop(id(mapped), None)) is None:
+        if not self._end_mapping(id(mapped)):
             super().unmap(buffer, mapped, write_back)
-            return
+
+    def _end_mapping(self, key: int) -> bool:
+        if (mapping := self._mappings.pop(key, None)) is None:
+            return False
         with self._translating("unmap"):
             mapping.base.release(self._queue).wait()
+        return True
+
+    def _abandon_mapping(self, key: int) -> None:
+        """pyopencl would unmap without waiting, and the memory beneath is about to be freed."""
+        with contextlib.suppress(DeviceError):
+            self._end_mapping(key)
 
     def locate(self, buffer: Buffer) -> tuple[int, int, Any]:
         """A sub-buffer where the offset allows one, since some consumers ignore `byte_offset`."""
@@ -181,6 +207,13 @@ class OpenClBackend(Backend):
             memory = cl.Buffer.from_int_ptr(data)
             if memory.context != self._context:
                 raise ExchangeError("the OpenCL buffer belongs to another context; copy it out")
+            if memory.type != cl.mem_object_type.BUFFER:
+                raise ExchangeError("the OpenCL memory is an image or a pipe, not a buffer")
+            if not 0 <= offset <= memory.size - nbytes:
+                raise ExchangeError(
+                    f"the tensor spans bytes {offset:,} to {offset + nbytes:,} "
+                    f"of an OpenCL buffer of {memory.size:,}"
+                )
             if parent := memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT):  # they cannot nest
                 memory, offset = parent, offset + memory.get_info(cl.mem_info.OFFSET)
         return Buffer(self, offset, nbytes, owner, Buffer(self, 0, memory.size, memory))

@@ -26,6 +26,12 @@ def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + 1
 
 
+def is_compact(shape: Shape, strides: Shape) -> bool:
+    """Whether a layout is in C order with no gaps."""
+    expected = zip(shape, strides, c_strides(shape), strict=True)
+    return 0 in shape or all(dim == 1 or have == want for dim, have, want in expected)
+
+
 class Strided(NamedTuple):
     """`buffer` spans exactly the values. Strides count items, and sub-byte values take a byte."""
 
@@ -73,9 +79,7 @@ class Strided(NamedTuple):
 
     @property
     def is_compact(self) -> bool:
-        """Whether the values are in C order with no gaps."""
-        expected = zip(self.shape, self.strides, c_strides(self.shape), strict=True)
-        return 0 in self.shape or all(dim == 1 or have == want for dim, have, want in expected)
+        return is_compact(self.shape, self.strides)
 
     @property
     def lead_nbytes(self) -> int:

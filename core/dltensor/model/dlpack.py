@@ -15,6 +15,8 @@ from dltensor.model.info import Shape
 # 1.1 brought the padded flag and the small float types; 1.2, strides that are never NULL.
 VERSION = (1, 2)
 READ_ONLY, IS_COPIED, IS_SUBBYTE_TYPE_PADDED = 1, 2, 4
+# The code and bits of MXNet's bool: "one unsigned bit", though each takes a byte.
+LEGACY_BOOL = (1, 1)
 
 # Pinned and shared memory go out as plain CPU memory, which is all that a consumer needs to know
 # and the only kind that torch accepts.
@@ -83,6 +85,8 @@ def device_of(device_type: int, device_id: int) -> Device:
         name = _OTHER_DEVICES.get(device_type, f"type {device_type}")
         raise ExchangeError(f"DLPack device {name} is not supported; move the tensor to the CPU")
     kind = _KIND_OF_TYPE[device_type]
+    if kind in _TYPE_OF_KIND and device_id < 0:
+        raise ExchangeError(f"DLPack device {kind}:{device_id} has a negative number")
     return Device(kind, device_id if kind in _TYPE_OF_KIND else 0)
 
 

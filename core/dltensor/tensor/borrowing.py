@@ -11,18 +11,18 @@ import numpy as np
 
 from dltensor.kernels.bits import unpack
 from dltensor.memory.devices import backend_for
-from dltensor.memory.strided import Strided, reach
+from dltensor.memory.strided import Strided, is_compact, reach
 from dltensor.model import dlpack, limits
 from dltensor.model.box import c_strides
-from dltensor.model.device import Device
+from dltensor.model.device import CPU, Device
 from dltensor.model.dlpack import DLManagedTensor, DLManagedTensorVersioned, DLTensor
 from dltensor.model.dtype import BOOL, UINT8, DType
-from dltensor.model.errors import ExchangeError, UsageError
+from dltensor.model.errors import DltError, ExchangeError, UsageError
 from dltensor.model.info import Shape
 from dltensor.tensor import capsules
 
-_CUDA_TYPES, _CUDA_DEFAULT_STREAM = (2, 13), 1
-_BOOL_OF_MXNET = (1, 1)  # "one unsigned bit", though each takes a byte
+# The standard names only the first. Older producers, and torch for a meta tensor, use the others.
+_REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
 class _Loan:
@@ -33,7 +33,7 @@ class _Loan:
 
     def take_over(self, capsule: object, name: bytes, address: int, deleter: Any) -> None:
         capsules.mark_used(capsule, name)
-        self._address, self._deleter = address, deleter
+        self._address, self._deleter = address, capsules.holding_the_gil(deleter)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit the producer may be half torn down, and the system frees the memory anyway.
@@ -67,13 +67,17 @@ def _capsule_of(source: Any) -> Any:
     for settle in ("detach", "resolve_conj", "resolve_neg"):
         source = getattr(source, settle)() if hasattr(source, settle) else source
     try:
-        where = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (None,)
-        stream = {"stream": _CUDA_DEFAULT_STREAM} if where[0] in _CUDA_TYPES else {}
-        try:
-            return source.__dlpack__(max_version=dlpack.VERSION, **stream)
-        except TypeError:  # a producer from before DLPack 1.0
-            return source.__dlpack__(**stream)
-    except (BufferError, ValueError) as error:  # torch gives the latter for a meta tensor
+        where = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (1, 0)
+        device = dlpack.device_of(*map(int, where))
+        with backend_for(CPU if device.is_host else device).borrowing() as stream:
+            options = {} if stream is None else {"stream": stream}
+            try:
+                return source.__dlpack__(max_version=dlpack.VERSION, **options)
+            except TypeError:  # a producer from before DLPack 1.0
+                return source.__dlpack__(**options)
+    except DltError:
+        raise
+    except _REFUSALS as error:
         raise ExchangeError(str(error)) from error
 
 
@@ -97,7 +101,7 @@ def _values_of(tensor: DLTensor, flags: int | None, loan: _Loan) -> Strided:
     """`flags` is None for the legacy struct."""
     backend = backend_for(dlpack.device_of(tensor.device.device_type, tensor.device.device_id))
     code_and_bits, lanes = (tensor.dtype.code, tensor.dtype.bits), tensor.dtype.lanes
-    is_old_bool = flags is None and code_and_bits == _BOOL_OF_MXNET
+    is_old_bool = flags is None and code_and_bits == dlpack.LEGACY_BOOL
     dtype = BOOL if is_old_bool else dlpack.dtype_of(*code_and_bits)
     shape, strides = _layout_of(tensor)
     if 0 in shape:
@@ -116,7 +120,7 @@ def _values_of(tensor: DLTensor, flags: int | None, loan: _Loan) -> Strided:
         return adopted(dtype, (*shape, lanes), (*(stride * lanes for stride in strides), 1))
     if dtype.bits * lanes == 8:  # whole bytes, as in torch's float4_e2m1fn_x2: any strides will do
         packed = adopted(UINT8, shape, strides)
-    elif adopted(dtype, shape, strides).is_compact:
+    elif is_compact(shape, strides):
         packed = adopted(UINT8, (dtype.nbytes(math.prod(shape) * lanes),), (1,))
     else:
         raise ExchangeError(f"packed {dtype} must be in C order with no gaps")

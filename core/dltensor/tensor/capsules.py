@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_void_p, py_object
 from typing import Any
 
@@ -21,6 +22,12 @@ _set_name = _api("PyCapsule_SetName", c_int, py_object, c_char_p)
 _USED = {name: b"used_" + name for name in (LEGACY, VERSIONED)}
 # A capsule keeps only a pointer to its name, and reads it even while Python shuts down.
 _api("Py_IncRef", None, py_object)(tuple(_USED.values()))
+
+
+def holding_the_gil(deleter: Any) -> Callable[[int], None] | None:
+    """ctypes lets go of the GIL for a C call, and not every deleter takes it. None for NULL."""
+    address = ctypes.cast(deleter, c_void_p).value
+    return ctypes.PYFUNCTYPE(None, c_void_p)(address) if address else None
 
 
 def is_capsule(candidate: object) -> bool:

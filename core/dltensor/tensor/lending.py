@@ -23,9 +23,9 @@ from dltensor.model.errors import DeviceError, ExchangeError
 from dltensor.tensor import capsules
 
 _PADDING_SINCE = (1, 1)
-# MXNet 1.9 needs numpy 1.23. Before 2.1 numpy makes only legacy capsules, and the deleter of its
-# older releases does not take the GIL.
-_IS_OLD_NUMPY = np.lib.NumpyVersion(np.__version__) < "2.1.0"
+_NUMPY = np.lib.NumpyVersion(np.__version__)
+_NEWEST = dlpack.VERSION if _NUMPY >= "2.1.0" else (0, 0)  # older ones make only legacy capsules
+_DELETER_IS_UNSAFE = _NUMPY < "1.24.0"  # MXNet 1.9 needs such a numpy
 
 
 class _Anchor(np.ndarray[Any, Any]):
@@ -51,8 +51,10 @@ def lend(
     copy: bool | None,
 ) -> Any:
     """What `__dlpack__` returns."""
-    version = min(tuple(max_version or (0, 0)), (0, 0) if _IS_OLD_NUMPY else dlpack.VERSION)
+    version = min(tuple(max_version or (0, 0)), _NEWEST)
     device = _device_asked(values.device, dl_device)
+    if version < (1, 0) and (values.dtype.code, values.dtype.bits) == dlpack.LEGACY_BOOL:
+        raise ExchangeError(f"in the legacy struct {values.dtype} would be read as bool; cast it")
     must_pack = values.dtype.bits < 8 and version < _PADDING_SINCE
     obstacle = _obstacle(values, device, version, must_pack)
     if obstacle and copy is False:
@@ -70,7 +72,7 @@ def lend(
         capsule = anchor.__dlpack__()
         address = capsules.pointer(capsule, capsules.LEGACY)
         DLManagedTensor.from_address(address).dl_tensor = anchor.held
-        if _IS_OLD_NUMPY:
+        if _DELETER_IS_UNSAFE:
             from dltensor.tensor.old_numpy import guard_deleter
 
             guard_deleter(address)

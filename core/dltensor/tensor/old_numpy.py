@@ -1,4 +1,4 @@
-"""Makes the deleter of an old numpy's capsule safe to call without the GIL.
+"""Makes the deleter of numpy 1.23's capsule safe to call without the GIL.
 
 It is wrapped in a Python callback, which does take the GIL. Since such a callback must not run
 while Python shuts down, the deleters of loans still open are then set to NULL, as DLPack allows.
@@ -7,18 +7,18 @@ while Python shuts down, the deleters of loans still open are then set to NULL, 
 from __future__ import annotations
 
 import atexit
-import ctypes
+from collections.abc import Callable
 
 from dltensor.model.dlpack import Deleter, DLManagedTensor
+from dltensor.tensor.capsules import holding_the_gil
 
-_WithGil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-# The address of numpy's own deleter, by the address of the struct.
-_open_loans: dict[int, int] = {}
+# numpy's own deleter, by the address of the struct.
+_open_loans: dict[int, Callable[[int], None] | None] = {}
 
 
 def _delete(address: int) -> None:
     if original := _open_loans.pop(address, None):
-        _WithGil(original)(address)
+        original(address)
 
 
 _callback = Deleter(_delete)
@@ -26,7 +26,7 @@ _callback = Deleter(_delete)
 
 def guard_deleter(address: int) -> None:
     managed = DLManagedTensor.from_address(address)
-    _open_loans[address] = ctypes.cast(managed.deleter, ctypes.c_void_p).value or 0
+    _open_loans[address] = holding_the_gil(managed.deleter)
     managed.deleter = _callback
 
 
