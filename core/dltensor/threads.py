@@ -92,6 +92,39 @@ class Crew(Generic[State]):
         self._on_failure()
 
 
+class StoppedError(Exception):
+    """Another thread has failed, so a turn that was awaited will never come."""
+
+
+class Turns:
+    """Lets numbered tasks through one at a time, in order."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._now = self._issued = 0
+        self._stopped = False
+
+    def ticket(self) -> int:
+        self._issued += 1
+        return self._issued - 1
+
+    @contextmanager
+    def take(self, ticket: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or self._now == ticket)
+            if self._stopped:
+                raise StoppedError
+        yield
+        with self._changed:
+            self._now += 1
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
+
 def in_background(work: Callable[[], Result]) -> Future[Result]:
     """For work that waits on a network, and that nobody need wait for at exit."""
     from concurrent.futures import Future

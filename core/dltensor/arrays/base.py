@@ -43,6 +43,17 @@ class Grid(NamedTuple):
 PLAIN, STREAM = Grid(), Grid(sequential=True)
 
 
+class Flat(NamedTuple):
+    """Values that come item for item from a plain range of a file.
+
+    `widths` are an item's bytes there and here. Without `recode(bytes, out)` they are a copy.
+    """
+
+    extent: Extent
+    widths: tuple[int, int]
+    recode: Callable[[memoryview, memoryview], None] | None = None
+
+
 class Scratch:
     """One thread's working memory, lent out in nested `with` blocks.
 
@@ -96,6 +107,10 @@ class Array(ABC):
         """Why the values cannot be read, where the headers already show it."""
         return None
 
+    def check_readable(self, name: str | None = None) -> None:
+        if obstacle := self.obstacle:
+            raise obstacle.locate(name=name)
+
     @property
     def checksum(self) -> str | None:
         """The name of the checksum that reading everything and then `verify` has compared."""
@@ -109,6 +124,11 @@ class Array(ABC):
     def extent(self) -> Extent | None:
         """Where the values lie on disk, if they are there in C order and little-endian."""
         return None
+
+    @property
+    def flat(self) -> Flat | None:
+        extent, width = self.extent, self.dtype.itemsize
+        return extent and Flat(extent, (width, width))
 
     @property
     def identity(self) -> Hashable | None:

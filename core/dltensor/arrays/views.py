@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import operator
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
-from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
+from dltensor.arrays.base import Array, Flat, Grid, Scratch, Wrapper
 from dltensor.kernels.cast import Caster, Tally
 from dltensor.kernels.copy import copy_array
 from dltensor.model.box import Box, box_shape
@@ -66,25 +66,14 @@ class Cast(Wrapper):
             self._count(self._caster(values, out))
 
     @property
-    def is_direct(self) -> bool:
-        """Whether `direct_runs` can be used: a C loop, over a plain range of a file."""
-        return self._caster.kernels != "numpy" and self.inner.extent is not None
+    def flat(self) -> Flat | None:
+        extent = self.inner.extent if self._caster.kernels != "numpy" else None
+        return extent and Flat(
+            extent, (self.inner.dtype.itemsize, self.dtype.itemsize), self._recode
+        )
 
-    def direct_runs(self, items: range) -> Iterator[tuple[int, memoryview]]:
-        """The byte offset and bytes of each step of a flat range, valid until the next is drawn.
-
-        With no boxes and no numpy, the commonest conversion spends almost no time in Python.
-        """
-        extent, before, after = self.inner.extent, self.inner.dtype.itemsize, self.dtype.itemsize
-        assert extent
-        longest = min(items.step, items.stop - items.start)
-        source, target = (memoryview(bytearray(longest * width)) for width in (before, after))
-        for start in items:
-            count = min(items.step, items.stop - start)
-            values, out = source[: count * before], target[: count * after]
-            extent.file.read_into(extent.offset + start * before, values)
-            self._count(self._caster.on_buffers(values, out))
-            yield start * after, out
+    def _recode(self, values: memoryview, out: memoryview) -> None:
+        self._count(self._caster.on_buffers(values, out))
 
     def _count(self, tally: Tally) -> None:
         if any(tally):

@@ -35,12 +35,16 @@ class DiskFile(Source):
         self.size = nbytes
 
     def write_at(self, offset: int, data: bytes | bytearray | memoryview) -> None:
-        with writing(self.name):
+        try:  # not `writing`, which would cost more than a short write does
             syscalls.write_at(self.fd, offset, memoryview(data))
+        except OSError as error:
+            raise from_os_error(error, "write", self.name) from error
 
     def copy_from(self, extent: Extent, offset: int) -> None:
         file, start, nbytes = extent
         done = syscalls.copy_in_kernel(file.fd, start, self.fd, offset, nbytes)
+        if done == nbytes:
+            return
         buffer = memoryview(bytearray(min(_STEP, nbytes - done)))
         for at in range(done, nbytes, _STEP):
             file.read_into(start + at, buffer[: nbytes - at])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import ClassVar, Self
 
 from dltensor.model.urls import shown
@@ -125,14 +123,23 @@ class DeviceError(DltError):
     kind = "device"
 
 
-@contextmanager
-def located(path: str | None = None, name: str | None = None) -> Iterator[None]:
-    """Name the file or tensor in any of our errors that passes through."""
-    try:
-        yield
-    except DltError as error:
-        error.locate(path, name)
-        raise
+class located:
+    """Name the file or tensor in any of our errors that passes through.
+
+    A class, because it is entered for every tensor and a generator costs several times as much.
+    """
+
+    __slots__ = ("_name", "_path")
+
+    def __init__(self, path: str | None = None, name: str | None = None) -> None:
+        self._path, self._name = path, name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, DltError):
+            error.locate(self._path, self._name)
 
 
 def from_os_error(error: OSError, doing: str, path: str) -> DltError:

@@ -35,8 +35,7 @@ class _Facing(Sink):
     """Reads, for each box that it is given, the same box of another array."""
 
     def __init__(self, other: Array, scratches: threading.local) -> None:
-        if obstacle := other.obstacle:
-            raise obstacle
+        other.check_readable()
         self.grid, self._other, self._scratches = other.grid, other, scratches
         other.announce()
 

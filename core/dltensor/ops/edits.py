@@ -192,8 +192,7 @@ class Edited:
 
     def _dequantized(self, entry: Entry) -> Entry:
         values = dense_array(entry)
-        if obstacle := values.obstacle:
-            raise obstacle.locate(name=entry.name)
+        values.check_readable(entry.name)
         self._note("dequantized", f"dequantized from {entry.dtype} to float32", entry.name)
         return Entry.dense(entry.name, values)
 

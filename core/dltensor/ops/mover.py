@@ -11,26 +11,26 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
-from dltensor.arrays.base import Array, Scratch, Transfer
+from dltensor.arrays.base import Array, Flat, Scratch, Sink, Transfer
 from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sinks import FileSink, MemorySink
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.tiling import Budget, Detour, Tiling, choose_tiling
-from dltensor.arrays.views import Cast, Transposed
+from dltensor.arrays.views import Transposed
 from dltensor.files.output import temporary_file
-from dltensor.files.source import Extent
 from dltensor.memory.resources import ResourceManager, ResourceRequest
 from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
 from dltensor.model.device import CPU, Device
 from dltensor.model.errors import DltError, LimitError, located
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.units import size_text
-from dltensor.threads import Crew, thread_count
+from dltensor.ops.flat import copy_stretch, stretches
+from dltensor.threads import Crew, StoppedError, Turns, thread_count
 
 # Called with the bytes done and the bytes in all, from any thread but one at a time.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -38,51 +38,17 @@ Task: TypeAlias = Callable[[Scratch], None]
 
 # Tests shrink this, so that tiny tensors take the paths of huge ones.
 BUDGET = Budget()
-_KERNEL_COPY_BOXES, _DIRECT_CAST_STEPS = 8, 32
 # On a long streak of tiny tensors, threads only fight over the interpreter's lock.
 _TINY_RUNS, _TINY_STREAK = 8, 32
 _ANNOUNCED_AHEAD = 1024
 
 
-class _StoppedError(Exception):
-    """Another thread has failed, so a turn that was awaited will never come."""
-
-
-class _Turns:
-    """Lets numbered tasks through one at a time, in order."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._now = self._issued = 0
-        self._stopped = False
-
-    def ticket(self) -> int:
-        self._issued += 1
-        return self._issued - 1
-
-    @contextmanager
-    def take(self, ticket: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or self._now == ticket)
-            if self._stopped:
-                raise _StoppedError
-        yield
-        with self._changed:
-            self._now += 1
-            self._changed.notify_all()
-
-    def stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._changed.notify_all()
-
-
 @dataclass(slots=True)
 class _Leg:
-    """A transfer with its boxes chosen. Legs of one `stage` may overlap in time."""
+    """A transfer with its way chosen. Legs of one `stage` may overlap in time."""
 
     transfer: Transfer
-    tiling: Tiling
+    way: Flat | Tiling
     stage: int
     threads: int
     counts_as_progress: bool
@@ -125,7 +91,7 @@ class Mover:
 
     def __call__(self, transfers: Iterable[Transfer]) -> None:
         """Carry out the transfers, drawing them from the iterable as threads fall free."""
-        self._reads, self._writes = _Turns(), _Turns()
+        self._reads, self._writes = Turns(), Turns()
         self._stopped = False
         with ExitStack() as self._spills:
             legs = (leg for transfer in _announced(transfers) for leg in self._legs(transfer))
@@ -135,8 +101,7 @@ class Mover:
 
     def read(self, name: str, array: Array) -> NDArray:
         """A whole array in new memory, as carriers."""
-        if obstacle := array.obstacle:
-            raise obstacle.locate(name=name)
+        array.check_readable(name)
         try:
             out = np.empty(array.shape, array.dtype.carrier)
         except MemoryError:
@@ -159,63 +124,56 @@ class Mover:
         self, transfer: Transfer, counts: bool = True, cleanup: ExitStack | None = None
     ) -> Iterator[_Leg]:
         name, array, sink = transfer
-        if obstacle := array.obstacle:
-            raise obstacle.locate(name=name)
+        array.check_readable(name)
         if isinstance(array, Reshaped) and isinstance(sink, FileSink):
             flat = FileSink(sink.file, sink.offset, array.inner)  # a range of a file has no shape
             yield from self._legs(Transfer(name, array.inner, flat), counts, cleanup)
             return
         # An encoder needs room for its output, and often for a rearranged copy of its input.
         footprint = array.footprint + (2 * array.dtype.itemsize if sink.takes_turns else 0)
-        choice = choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)
-        is_large = array.size * footprint > self._budget.largest_box
-        if isinstance(array, Reshaped) and array.is_awkward and is_large:
-            choice = Detour(tuple(range(len(array.shape))))
-        if not isinstance(choice, Detour):
-            box_nbytes = max(math.prod(choice.box) * footprint, self._budget.box)
-            threads = max(1, min(self.threads, self._budget.total // box_nbytes))
-            is_tiny = array.size * footprint < self._budget.run * _TINY_RUNS
-            self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
-            threads = 1 if self._tiny_streak > _TINY_STREAK else threads
-            yield _Leg(transfer, choice, self._stage, threads, counts, cleanup)
+        way = self._way(array, sink, footprint)
+        if not isinstance(way, Detour):
+            threads = self._threads_for(way, footprint, array.size)
+            yield _Leg(transfer, way, self._stage, threads, counts, cleanup)
             return
         self._stage += 1
         spill = self._spills.enter_context(ExitStack())
         nbytes = array.memory_nbytes
         file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
-        in_order = list(choice.order) == sorted(choice.order)
-        laid_out = array if in_order else Transposed(array, choice.order)
+        in_order = list(way.order) == sorted(way.order)
+        laid_out = array if in_order else Transposed(array, way.order)
         yield from self._legs(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)
         self._stage += 1
-        back = tuple(choice.order.index(axis) for axis in range(len(array.shape)))
+        back = tuple(way.order.index(axis) for axis in range(len(array.shape)))
         spilled = Transposed(StoredArray(file, 0, array.dtype, laid_out.shape), back)
         yield from self._legs(Transfer(name, spilled, sink), counts, spill)
 
+    def _way(self, array: Array, sink: Sink, footprint: int) -> Flat | Tiling | Detour:
+        if isinstance(sink, FileSink) and (flat := array.flat) and flat.extent.nbytes:
+            return flat
+        is_awkward = isinstance(array, Reshaped) and array.is_awkward
+        if is_awkward and array.size * footprint > self._budget.largest_box:
+            return Detour(tuple(range(len(array.shape))))
+        return choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)
+
+    def _threads_for(self, way: Flat | Tiling, footprint: int, size: int) -> int:
+        is_tiny = size * footprint < self._budget.run * _TINY_RUNS
+        self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
+        if self._tiny_streak > _TINY_STREAK:
+            return 1
+        box_nbytes = 0 if isinstance(way, Flat) else math.prod(way.box) * footprint
+        return max(1, min(self.threads, self._budget.total // max(box_nbytes, self._budget.box)))
+
     def _tasks(self, leg: _Leg) -> Iterator[Task]:
         _, array, sink = leg.transfer
-        extent = array.extent if isinstance(sink, FileSink) else None
-        boxes = tiles(whole(array.shape), *leg.tiling)
-        if extent and extent.nbytes:
-            starts = range(0, extent.nbytes, self._budget.box * _KERNEL_COPY_BOXES)
-            leg.tasks_left = len(starts)
-            yield from (partial(self._copy_bytes, leg, extent, at, starts.step) for at in starts)
-        elif (
-            isinstance(sink, FileSink)
-            and isinstance(array, Cast)
-            and array.is_direct
-            and array.size
-        ):
-            step = max(
-                self._budget.box // 2 // array.footprint, 1
-            )  # half a box stays nearer the core
-            starts = range(0, array.size, step * _DIRECT_CAST_STEPS)
-            leg.tasks_left = len(starts)
-            for at in starts:
-                yield partial(
-                    self._cast_bytes, leg, range(at, min(at + starts.step, array.size), step)
-                )
-        elif sink.takes_turns:
-            leg.tasks_left = tile_count(array.shape, leg.tiling.box) or 1
+        if isinstance(way := leg.way, Flat):
+            dealt = stretches(way, self._budget.box)
+            leg.tasks_left = len(dealt)
+            yield from (partial(self._copy_flat, leg, way, items) for items in dealt)
+            return
+        boxes = tiles(whole(array.shape), *way)
+        if sink.takes_turns:
+            leg.tasks_left = tile_count(array.shape, way.box) or 1
             for box in boxes if array.size else [None]:
                 reading = self._reads.ticket() if array.grid.sequential else None
                 yield partial(self._copy_in_turn, leg, box, reading, self._writes.ticket())
@@ -224,26 +182,15 @@ class Mover:
             leg.tasks_left = 1
             yield partial(self._copy_boxes, leg, boxes)
         else:
-            leg.tasks_left = tile_count(array.shape, leg.tiling.box)
+            leg.tasks_left = tile_count(array.shape, way.box)
             for box in itertools.takewhile(lambda _: not sink.is_sated, boxes):
                 yield partial(self._copy_boxes, leg, (box,))
 
-    def _copy_bytes(self, leg: _Leg, extent: Extent, start: int, most: int, _: Scratch) -> None:
-        name, _array, sink = leg.transfer
-        assert isinstance(sink, FileSink)
-        part = Extent(extent.file, extent.offset + start, min(most, extent.nbytes - start))
-        with located(name=name):
-            sink.file.copy_from(part, sink.offset + start)
-            self._advance(leg, part.nbytes * 8)
-            self._end_task(leg)
-
-    def _cast_bytes(self, leg: _Leg, items: range, _: Scratch) -> None:
+    def _copy_flat(self, leg: _Leg, flat: Flat, items: range, _: Scratch) -> None:
         name, array, sink = leg.transfer
-        assert isinstance(array, Cast)
         assert isinstance(sink, FileSink)
         with located(name=name):
-            for offset, data in array.direct_runs(items):
-                sink.file.write_at(sink.offset + offset, data)
+            copy_stretch(flat, items, sink)
             self._advance(leg, (items.stop - items.start) * array.dtype.bits)
             self._end_task(leg)
 
@@ -252,7 +199,7 @@ class Mover:
         try:
             for box in boxes:
                 if self._stopped:
-                    raise _StoppedError
+                    raise StoppedError
                 if sink.is_sated:
                     return
                 if (values := sink.window(box)) is not None:

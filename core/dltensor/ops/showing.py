@@ -45,8 +45,7 @@ def pick(contents: Contents, name: str | None, include: Patterns, exclude: Patte
 
 def part_of(entry: Entry, index: str | None) -> Entry:
     with located(name=entry.name):
-        if obstacle := dense_array(entry).obstacle:
-            raise obstacle
+        dense_array(entry).check_readable()
         entry = unpacked(entry)
         return entry if index is None else sliced(entry, parse_index(index))
 
