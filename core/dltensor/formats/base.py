@@ -116,6 +116,20 @@ class Contents:
         # In a nameless file, they are parts of the one tensor, such as columns.
         yield from (each.dropped() for each in self.others if self.nameless or is_wanted(each.name))
 
+    def absorb(self, other: Contents) -> None:
+        """Take in all of another file but its entries. A metadata key keeps its first value."""
+        self.metadata |= {k: v for k, v in other.metadata.items() if k not in self.metadata}
+        self.origins = other.origins | self.origins
+        self.others += other.others
+        self.files += other.files
+        self.sources += other.sources
+        self.file_nbytes += other.file_nbytes
+        self.foreign_globals = sorted({*self.foreign_globals, *other.foreign_globals})
+        self.wrappers = sorted({*self.wrappers, *other.wrappers})
+        self.changes += other.changes
+        self.warnings += other.warnings
+        self.faults += other.faults
+
     def add(self, entry: Entry) -> None:
         """Of two tensors with one name the later counts, as in the formats' own libraries."""
         if entry.name in self.entries:

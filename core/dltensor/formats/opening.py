@@ -146,28 +146,14 @@ class _Opener:
                 elif name in listed.homes:
                     continue  # a spare copy; the index says which one counts
                 joined.add(entry if name == entry.name else replace(entry, name=name))
-            _take_the_rest(joined, shard)
+            joined.format = shard.format
+            joined.absorb(shard)
         for name, home in unseen.items():
             error = DamagedError(f"missing from {home}, where the index puts it", name=name)
             if not joined.faults:
                 raise error
             joined.faults.append(error)
         return joined
-
-
-def _take_the_rest(joined: Contents, shard: Contents) -> None:
-    joined.format = shard.format
-    joined.sources += shard.sources
-    joined.files += shard.files
-    joined.file_nbytes += shard.file_nbytes
-    joined.metadata = shard.metadata | joined.metadata
-    joined.origins = shard.origins | joined.origins
-    joined.others += shard.others
-    joined.changes += shard.changes
-    joined.warnings += shard.warnings
-    joined.faults += shard.faults
-    joined.foreign_globals = sorted({*joined.foreign_globals, *shard.foreign_globals})
-    joined.wrappers = sorted({*joined.wrappers, *shard.wrappers})
 
 
 def _weights_in(folder: Folder) -> list[str]:

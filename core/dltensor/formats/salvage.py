@@ -65,7 +65,7 @@ class Salvage:
         file.contents = Contents()
         with suppress(DltError):
             row = format_of(file)
-            if row.name == "hdf5":  # its library opens no file that is shorter than it should be
+            if row.may_crash(file):  # the HDF5 library opens no file that is shorter than it says
                 source.size = max(source.size, fault._needed)
             file.contents.format = row.name
             file.contents = row.read(file)

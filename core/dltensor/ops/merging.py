@@ -44,15 +44,10 @@ def _merged(opened: list[tuple[str, Contents]]) -> Contents:
                 raise CollisionError(detail, path, name)
             homes[name] = path
             merged.add(entry)
-        for key, value in contents.metadata.items():
-            if str(merged.metadata.setdefault(key, value)) != str(value):
-                merged.others.append(
-                    Other(key, f"metadata of {path} that an earlier input has too")
-                )
-        merged.origins = contents.origins | merged.origins
-        merged.others += contents.others
-        merged.changes += contents.changes
-        merged.warnings += contents.warnings
-        merged.wrappers += contents.wrappers
-        merged.sources += contents.sources
+        merged.absorb(contents)
+        merged.others += (
+            Other(key, f"metadata of {path} that an earlier input has too")
+            for key, value in contents.metadata.items()
+            if str(merged.metadata[key]) != str(value)
+        )
     return merged
