@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,12 @@ def test_an_input_that_is_rewritten():
     with pytest.raises(dltensor.IoError, match="changed"):
         dltensor.convert("x.npy", "o.npy", progress=lambda *_: os.utime("x.npy", (1, 1)))
     assert os.listdir() == ["x.npy"]
+
+
+@pytest.mark.parametrize("job", [dltensor.load, partial(dltensor.diff, "x.npy")])
+def test_no_answer_is_given_about_a_file_that_changed_meanwhile(job):
+    with pytest.raises(dltensor.IoError, match="changed"):
+        job("x.npy", progress=lambda *_: os.utime("x.npy", (1, 1)))
 
 
 SIGNALLED = """

@@ -126,6 +126,7 @@ def check(
         for fault in salvage.faults_of_the_rest() if len(entries) == len(contents.entries) else ():
             if is_sound and not any(fault.detail in problem.message for problem in report.problems):
                 report.add(fault)
+        contents.confirm()
     report.not_checked += (other.name for other in contents.others)
     report.checks = _summary(entries, readings, report, is_sound, allow_nonfinite)
     return report
@@ -139,8 +140,7 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
             if entry.name in ties:
                 continue
             try:
-                if obstacle := dense_array(entry).obstacle:
-                    raise obstacle
+                dense_array(entry).check_readable()
                 values = stored_values(entry)[0]
                 check_written(values)
             except LimitError as refusal:  # the headers were sound, so this is only our limit

@@ -114,6 +114,8 @@ def diff(
         only_a = [entry for name, entry in ours.items() if name not in theirs]
         only_b = [entry for name, entry in theirs.items() if name not in ours]
         lookalikes = find_lookalikes(only_a, only_b, progress)
+        for file in files:
+            file.confirm()
     return DiffReport(
         a=urls.shown(paths[0]),
         b=urls.shown(paths[1]),

@@ -93,6 +93,7 @@ class Loading(NamedTuple):
             placed.changes += contents.caveats(self.edits.wants)
             if self.verify and placement:
                 placement.verify(self.threads, self.progress)
+            contents.confirm()
             if segment:
                 _write_directory(segment, entries, placed, contents.metadata)
         return placed
