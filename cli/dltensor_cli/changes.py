@@ -28,7 +28,7 @@ def _indented(screen: Screen, line: str) -> None:
 def _lines(changes: list[Change]) -> list[str]:
     kinds: dict[str, dict[str, list[Change]]] = {}
     for change in changes:
-        gist = change.message if change.values is None else change.message.rpartition(": ")[0]
+        gist = change.message if change.count is None else change.message.rpartition(": ")[0]
         gist = "renamed" if change.kind == "renamed" else gist
         kinds.setdefault(change.kind, {}).setdefault(gist, []).append(change)
     lines = []
@@ -44,8 +44,8 @@ def _line(gist: str, group: list[Change]) -> str:
     first = group[0]
     if len(group) == 1:
         return first.message if first.name is None else f'"{first.name}": {first.message}'
-    if first.values is not None:
-        gist += f": {sum(change.values or 0 for change in group):,}"
+    if first.count is not None:
+        gist += f": {sum(change.count or 0 for change in group):,}"
     if first.kind == "dropped_entry":
         return f'"{first.name}" and {len(group) - 1:,} more: {gist}'
     return f"{counted(len(group), 'tensor')}: {gist}"

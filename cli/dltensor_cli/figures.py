@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from dltensor.model.units import duration_text, rate_text
 from dltensor_cli.screen import Screen
 
 _LEVELS, _ASCII_LEVELS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+# Below this, a rate says more about start-up than about the disk or the device.
+_RATE_FROM_BYTES = 1 << 24
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -20,6 +23,11 @@ def number(value: float | None, digits: int = 3) -> str:
         text = f"{value:.{digits - 1}e}"
     mantissa, _, exponent = text.partition("e")
     return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}" if exponent else text
+
+
+def pace(nbytes: int, elapsed_ns: int) -> str:
+    rate = f" ({rate_text(nbytes / elapsed_ns * 1e9)})" if nbytes >= _RATE_FROM_BYTES else ""
+    return f" in {duration_text(elapsed_ns)}{rate}"
 
 
 def sparkline(screen: Screen, shares: Sequence[float]) -> str:

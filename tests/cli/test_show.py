@@ -82,8 +82,9 @@ def test_plots(dlt, refused):
     pytest.importorskip("matplotlib")
     np.savez("m.npz", **{"$\\odd{ 权重": RAMP, "flat": np.ones(3), "nan": np.full(3, np.nan)})
     for name in ("$*", "flat", "nan"):
-        assert dlt("show", "m.npz", name, "--plot", "p.png")[::2] == (0, "")
+        assert dlt("show", "m.npz", name, "--plot", "p.png", "-f")[::2] == (0, "")
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+    assert "--force" in refused("exists", "show", "m.npz", "flat", "--plot", "p.png")
     dlt("show", "m.npz", "$*", "--hist", "--plot", "p.svg")
     assert "mean 3000" in Path("p.svg").read_text()
     assert ".png or .svg" in refused("usage", "show", "m.npz", "flat", "--plot", "p.doc")

@@ -34,7 +34,7 @@ def test_dtype_leaves_ids_and_masks_alone():
         *[("cast", "b"), ("cast", "w"), ("not_cast", "ids"), ("not_cast", "mask")],
         ("underflow", "w"),
     ]
-    assert report.changes[-1].values == 1
+    assert report.changes[-1].count == 1
     assert_holds("out.h5", MODEL | {name: MODEL[name].astype("f2") for name in "wb"})
 
 
@@ -83,7 +83,7 @@ def test_refusals(kind, options, words, refused):
 def test_saturating_is_counted():
     report = dltensor.convert("in.safetensors", "out.h5", cast={"ids": "i8"}, overflow="saturate")
     assert read_all("out.h5")["ids"].tolist() == [1, 127]
-    assert [(c.name, c.values) for c in report.changes if c.kind == "overflow"] == [("ids", 1)]
+    assert [(c.name, c.count) for c in report.changes if c.kind == "overflow"] == [("ids", 1)]
 
 
 def test_a_dry_run_reports_the_same_and_writes_nothing():
@@ -145,6 +145,6 @@ def test_a_long_cast_counts_and_refuses_wherever_the_value_is(suffix, refused):
         "overflow", "convert", "x.npy", f"o.{suffix}", "--dtype", "f16"
     )
     report = dltensor.convert("x.npy", f"o.{suffix}", dtype="f16", overflow="saturate", threads=3)
-    assert [(c.kind, c.values) for c in report.changes[1:]] == [("overflow", 1), ("underflow", 2)]
+    assert [(c.kind, c.count) for c in report.changes[1:]] == [("overflow", 1), ("underflow", 2)]
     (found,) = read_all(f"o.{suffix}").values()
     assert found.tobytes() == np.minimum(values, 65504).astype("f2").tobytes()

@@ -48,6 +48,7 @@ def command(
         str | None,
         typer.Option("--plot", metavar="FILE", help="Draw throughput against size, as PNG or SVG."),
     ] = None,
+    force: options.Force = False,
     compare: Annotated[
         str | None,
         typer.Option("--compare", metavar="OLD.json", help="Give ratios to an earlier --json."),
@@ -59,7 +60,7 @@ def command(
 
     Example: dlt bench load model.safetensors --device cuda:0
     """
-    benchmark = Benchmark(kind, path, sizes, devices or (), threads, density, compare, plot)
+    benchmark = Benchmark(kind, path, sizes, devices or (), threads, density, compare, plot, force)
     with step_progress() as progress:
         report = benchmark.run(progress)
     if as_json:

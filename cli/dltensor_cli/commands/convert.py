@@ -9,19 +9,17 @@ from dltensor.formats.options import ReadKeywords
 from dltensor.formats.table import format_named
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo, shape_text
-from dltensor.model.units import counted, duration_text, few, rate_text, size_text
+from dltensor.model.units import counted, few, size_text
 from dltensor.model.urls import STREAM
 from dltensor.ops.convert import ConvertReport, convert
 from dltensor_cli import options
 from dltensor_cli.changes import draw_changes, warn_of_losses
+from dltensor_cli.figures import pace
 from dltensor_cli.json_output import emit
 from dltensor_cli.progress import byte_progress
 from dltensor_cli.reading_options import reads_files
 from dltensor_cli.screen import Span, stderr, stdout
 from dltensor_cli.tensor_table import draw_tensors
-
-# Below this, a rate says more about start-up than about the disk.
-_RATE_FROM_BYTES = 1 << 24
 
 
 @reads_files
@@ -155,11 +153,9 @@ def _outputs(report: ConvertReport) -> tuple[Span, str]:
 
 
 def _draw_result(report: ConvertReport) -> None:
-    pace = f" in {duration_text(report.elapsed_ns)}"
-    if report.nbytes >= _RATE_FROM_BYTES:
-        pace += f" ({rate_text(report.nbytes / report.elapsed_ns * 1e9)})"
+    took = pace(report.nbytes, report.elapsed_ns)
     size, verified = f", {size_text(report.nbytes)}", ", verified" if report.verified else ""
-    stdout().line(("wrote ", "green"), *_outputs(report), size, pace, verified)
+    stdout().line(("wrote ", "green"), *_outputs(report), size, took, verified)
 
 
 def _draw_plan(report: ConvertReport, compressed: bool) -> None:

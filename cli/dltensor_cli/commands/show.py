@@ -39,6 +39,7 @@ def command(
         str | None,
         typer.Option("--plot", metavar="FILE", help="Draw in this .png or .svg instead."),
     ] = None,
+    force: options.Force = False,
     in_full: Annotated[bool, typer.Option("--all", "-a", help="Print every value.")] = False,
     include: options.Include = None,
     exclude: options.Exclude = None,
@@ -54,7 +55,7 @@ def command(
     if plot is not None:
         from dltensor.ops import plotting
 
-        plotting.check_plot_path(plot)
+        plot_file = plotting.PlotFile(plot, force)
         if not (with_histogram or with_heatmap):
             with_histogram = with_heatmap = True
     with ExitStack() as resources, located(path), byte_progress("reading") as progress:
@@ -70,9 +71,8 @@ def command(
             excerpt = showing.excerpt(entry, in_full)
     title = _title(stored.info, index, entry.info)
     if plot is not None:
-        plotting.plot_tensor(
-            plot, f"{os.path.basename(urls.shown(path))}: {title}", histogram, picture
-        )
+        heading = f"{os.path.basename(urls.shown(path))}: {title}"
+        plot_file.save(plotting.tensor_sheet(heading, histogram, picture))
     if as_json:
         record: dict[str, Any] = {"path": urls.shown(path), **stored.info.to_json()}
         record["shown_shape"] = entry.shape

@@ -8,13 +8,13 @@ from typing import Any
 from dltensor.bench.labels import grouped
 from dltensor.bench.records import Report, Result
 from dltensor.model.units import figure, size_text
-from dltensor.ops.plotting import new_sheet, save_sheet
+from dltensor.ops.plotting import new_sheet
 
 _PANEL_INCHES = (5.6, 3.8)
 _MARKERS = "osD^v"
 
 
-def write_plot(report: Report, path: str) -> None:
+def report_sheet(report: Report) -> Any:
     panels = {}
     for title, group in grouped(report).items():
         rates = {name: [r for r in results if not r.is_latency] for name, results in group.items()}
@@ -28,7 +28,7 @@ def write_plot(report: Report, path: str) -> None:
         axes = sheet.add_subplot(rows, columns, number + 1, title=title)
         axes.set_axisbelow(True)
         (_lines if any(len(results) > 1 for results in series.values()) else _bars)(axes, series)
-    save_sheet(sheet, path)
+    return sheet
 
 
 def _rates(results: list[Result]) -> tuple[list[float], list[list[float]]]:

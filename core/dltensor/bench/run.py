@@ -10,14 +10,14 @@ from dltensor.bench import alloc, cast, copy
 from dltensor.bench.compare import compare, read_baseline
 from dltensor.bench.load import LoadSuite, bottleneck
 from dltensor.bench.machine import describe_machine, last_level_cache_nbytes
-from dltensor.bench.plot import write_plot
+from dltensor.bench.plot import report_sheet
 from dltensor.bench.records import Report, Result, Saving, Settings, Skipped, Step
 from dltensor.bench.timing import NOISY_SPREAD, Timer
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for, list_devices
 from dltensor.model.errors import DeviceError, UsageError
 from dltensor.model.units import parse_size, size_text
-from dltensor.ops.plotting import check_plot_path
+from dltensor.ops.plotting import PlotFile
 from dltensor.threads import core_count, thread_count
 
 KINDS = ("alloc", "copy", "cast", "load")
@@ -39,6 +39,7 @@ class Benchmark(NamedTuple):
     density: float = 0.01
     compare: str | None = None
     plot: str | None = None
+    force: bool = False
     timer: Timer = Timer()
 
     def run(self, progress: Callable[[str, int, int], None] | None = None) -> Report:
@@ -46,8 +47,7 @@ class Benchmark(NamedTuple):
         self._check_words()
         sizes = self._sizes()
         baseline = None if self.compare is None else read_baseline(self.compare)
-        if self.plot is not None:
-            check_plot_path(self.plot)
+        plot = None if self.plot is None else PlotFile(self.plot, self.force)
         backends, absent = self._backends()
         report = Report(describe_machine(backends), skipped=absent)
         cache_nbytes = last_level_cache_nbytes() or _UNKNOWN_CACHE_BYTES
@@ -79,8 +79,8 @@ class Benchmark(NamedTuple):
             )
         if baseline:
             compare(report, baseline)
-        if self.plot is not None:
-            write_plot(report, self.plot)
+        if plot:
+            plot.save(report_sheet(report))
         return report
 
     def _check_words(self) -> None:

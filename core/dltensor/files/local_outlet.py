@@ -195,9 +195,9 @@ def send_to_stdout(path: str) -> None:
 
 
 @contextlib.contextmanager
-def whole_file(path: str) -> Iterator[DiskFile]:
+def whole_file(path: str, force: bool) -> Iterator[DiskFile]:
     """Write or replace one local file."""
-    outlet = LocalOutlet(*os.path.split(path), force=True, sync=os.path.lexists(path))
+    outlet = LocalOutlet(*os.path.split(path), force, sync=os.path.lexists(path))
     with outlet.drafting() as draft:
         with draft.file(outlet.name) as file:
             yield file

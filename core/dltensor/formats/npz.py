@@ -72,10 +72,9 @@ class Writer(base.Writer):
                     name=tensor,
                 )
             nbytes += member.nbytes
-        for name in self.contents.entries.keys() & owners.keys():
+        for name in sorted(self.contents.entries.keys() & owners.keys()):
             message = f'np.load gives "{owners[name]}" under this name; ask it for "{name}.npy"'
             self.changes.append(Change("compatibility", message, name))
-        self.changes.sort()
         return nbytes
 
     def _members(self) -> Iterator[tuple[str, Member]]:

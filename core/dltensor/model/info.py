@@ -79,17 +79,21 @@ class Other(NamedTuple):
         return Change("dropped_entry", f"left out: {self.kind}", self.name)
 
 
-class Change(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Change:
     """One way in which an output differs from its input.
 
-    `name` is the tensor, if there is one. Where values were counted, `values` is their number,
+    `name` is the tensor, if there is one. Where values were counted, `count` is their number,
     and the message ends with it, after a colon.
     """
 
     kind: ChangeKind
     message: str
     name: str | None = None
-    values: int | None = None
+    count: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, "message": self.message, "name": self.name, "count": self.count}
 
 
 def checked_shape(dims: Iterable[object]) -> Shape:

@@ -70,7 +70,7 @@ class ConvertReport:
             "nbytes": self.nbytes,
             "elapsed_ns": self.elapsed_ns,
             "tensors": map(record, self._steps),
-            "changes": (change._asdict() for change in self.changes),
+            "changes": map(Change.to_json, self.changes),
         }
 
 

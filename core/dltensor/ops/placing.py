@@ -55,7 +55,7 @@ class Placed:
             "elapsed_ns": self.elapsed_ns,
             "bytes_per_second": self.nbytes * 1e9 / max(self.elapsed_ns, 1),
             "tensors": map(record, self.infos),
-            "changes": (change._asdict() for change in self.changes),
+            "changes": map(Change.to_json, self.changes),
         }
 
 

@@ -21,15 +21,24 @@ _PANEL_INCHES = (6.2, 5.0)
 _LARGEST = 1e300
 
 
-def check_plot_path(path: str) -> None:
-    if _kind(path) not in _KINDS:
-        raise UsageError("a plot's name must end in .png or .svg", path)
-    check_file_path(path, force=True)
-    require("matplotlib", "--plot")
+class PlotFile:
+    """Where a plot will go. Refuses at once, so that no long job ends with nowhere to put it."""
 
+    def __init__(self, path: str, force: bool) -> None:
+        self._path, self._force = path, force
+        self._kind = os.path.splitext(path)[1].lower().lstrip(".")
+        if self._kind not in _KINDS:
+            raise UsageError("a plot's name must end in .png or .svg", path)
+        check_file_path(path, force)
+        require("matplotlib", "--plot")
 
-def _kind(path: str) -> str:
-    return os.path.splitext(path)[1].lower().lstrip(".")
+    def save(self, sheet: Any) -> None:
+        picture = io.BytesIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            sheet.savefig(picture, format=self._kind, dpi=110)
+        with whole_file(self._path, self._force) as file:
+            file.write_at(0, picture.getvalue())
 
 
 def new_sheet(inches: tuple[float, float], title: str) -> Any:
@@ -40,25 +49,14 @@ def new_sheet(inches: tuple[float, float], title: str) -> Any:
     return sheet
 
 
-def save_sheet(sheet: Any, path: str) -> None:
-    picture = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        sheet.savefig(picture, format=_kind(path), dpi=110)
-    with whole_file(path) as file:
-        file.write_at(0, picture.getvalue())
-
-
-def plot_tensor(
-    path: str, title: str, histogram: Histogram | None, picture: Picture | None
-) -> None:
+def tensor_sheet(title: str, histogram: Histogram | None, picture: Picture | None) -> Any:
     panels = bool(histogram) + bool(picture)
     sheet = new_sheet((_PANEL_INCHES[0] * panels, _PANEL_INCHES[1]), title)
     if picture:
         _heatmap(sheet.add_subplot(1, panels, 1), picture)
     if histogram:
         _histogram(sheet.add_subplot(1, panels, panels), histogram)
-    save_sheet(sheet, path)
+    return sheet
 
 
 def _heatmap(axes: Any, picture: Picture) -> None:
