@@ -217,7 +217,7 @@ def test_what_we_write(compress):
 def test_a_cast_to_complex_is_counted_once(compress):
     np.save("z.npy", np.full((2, 2), 1e-60j))
     report = dltensor.convert("z.npy", "z.mat", dtype="complex64", compress=compress)
-    assert [change.values for change in report.changes if change.kind == "underflow"] == [4]
+    assert [change.count for change in report.changes if change.kind == "underflow"] == [4]
 
 
 @pytest.mark.parametrize(
