@@ -118,20 +118,21 @@ def as_zarr(shape):
 
 SHAPED = [as_safetensors, as_npy, as_npz, as_mxnet, as_tvm, as_gguf, as_torch, as_onnx, as_flax]
 SHAPED += [as_mat, as_zarr]
+MOST_AXES = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32  # numpy's own limit
 
 
 @pytest.mark.parametrize("make", SHAPED)
 def test_rank(make, dlt, refused):
-    path = make((1,) * 64)
+    path = make((1,) * MOST_AXES)
     assert dlt("inspect", path, "--stats", "--hash").code == dlt("check", path).code == 0
     (values,) = read_all(path).values()
-    assert (values.shape, values.item()) == ((1,) * 64, 1)
+    assert (values.shape, values.item()) == ((1,) * MOST_AXES, 1)
     assert "rank is 65, over the limit of 64" in refused("limit", "inspect", make((1,) * 65))
 
 
 def test_rank_of_raw_bytes(dlt, refused):
     put("x.raw", VALUE)
-    assert dlt("inspect", "x.raw", "--hash", "--raw", "f32:" + "x".join("1" * 64)).code == 0
+    assert dlt("inspect", "x.raw", "--hash", "--raw", "f32:" + "x".join("1" * MOST_AXES)).code == 0
     assert "rank" in refused("limit", "inspect", "x.raw", "--raw", "f32:" + "x".join("1" * 65))
 
 
@@ -366,13 +367,12 @@ UNWRITTEN = [unwritten_zarr, unwritten_nested_zarr, unwritten_hdf5, unwritten_lz
 
 @pytest.mark.parametrize("make", UNWRITTEN)
 @pytest.mark.parametrize(("side", "chunk"), [(1 << 18, 256), (513, 1), (1 << 29, 2)])
-def test_a_vast_array_of_fill_value_is_listed_and_sliced_only(make, side, chunk, dlt, refused):
+def test_a_vast_array_of_fill_value_is_not_filled_in(make, side, chunk, dlt, refused):
     path = make(side, chunk)
     assert dlt("inspect", path).code == 0
     with dltensor.open(path) as file:
         assert file["x"][0, chunk - 1 : chunk + 1].tolist() == [1, 0]
-    for flag in ("--stats", "--hash"):
-        assert "only 1 of its" in refused("limit", "inspect", path, flag)
+    assert "only 1 of its" in refused("limit", "inspect", path, "--hash")
     assert "--slice" in refused("limit", "convert", path, "out.npz", "--compress", "gzip")
     assert "only 1 of its" in dlt("check", path, "--json").out
 
@@ -389,7 +389,7 @@ def test_an_array_with_enough_written_is_read_at_any_size(make, monkeypatch, dlt
 def test_vast_parts_that_were_never_written(dlt, refused):
     with h5py.File("x.h5", "w") as file:
         file.create_dataset("x", (1 << 40,), "f4")
-    assert "only 0 of its" in refused("limit", "inspect", "x.h5", "--stats")
+    assert "only 0 of its" in refused("limit", "inspect", "x.h5", "--hash")
 
     with h5py.File("x.h5", "w") as file:
         group = file.create_group("m")

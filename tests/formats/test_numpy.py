@@ -115,7 +115,7 @@ def test_names_that_readers_could_mistake():
 
 
 @pytest.mark.parametrize(
-    ("descr", "shape"), [("[LONG]", "(1,)"), ("'<f4'", "(LONG, -1)"), ("'<f4'", "(LONG + 1j,)")]
+    ("descr", "shape"), [("(LONG,)", "(1,)"), ("'<f4'", "(LONG, -1)"), ("'<f4'", "(LONG + 1j,)")]
 )
 def test_a_number_too_long_to_print(descr, shape, refused):
     text = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}"

@@ -64,22 +64,22 @@ def _storage_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
 class Strided(Wrapper):
     """Item `index` is item `index · strides` of the inner array, which has one axis."""
 
-    __slots__ = ("_strides",)
+    __slots__ = ("strides",)
 
     def __init__(self, inner: Array, shape: Shape, strides: Shape) -> None:
         super().__init__(inner, inner.dtype, shape)
-        self._strides = strides
+        self.strides = strides
 
     @property
     def grid(self) -> Grid:
-        return Grid(_storage_order(self.shape, self._strides), None, self.inner.grid.sequential)
+        return Grid(_storage_order(self.shape, self.strides), None, self.inner.grid.sequential)
 
     @property
     def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, self.shape, self._strides)
+        return self.inner.identity and (self.inner.identity, self.shape, self.strides)
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        sides, strides, width = box_shape(box), self._strides, self.dtype.itemsize
+        sides, strides, width = box_shape(box), self.strides, self.dtype.itemsize
         moving = [axis for axis in _storage_order(sides, strides) if sides[axis] > 1]
         moving = [axis for axis in moving if strides[axis]]
         # The fastest axes make up one run, gaps included. Each step along the others is a read.

@@ -1,6 +1,6 @@
 """Arrays that may be mostly fill value, so that a tiny file can claim to hold any amount.
 
-They can always be listed and sliced. Only reading the whole of a vast one is refused.
+They can always be listed and sliced. Only visiting every place of a vast one is refused.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from dltensor.model.units import size_text
 
 # What a file may stand for without storing it. Each comes to some tens of seconds of work.
 MOST_BYTES, MOST_CHUNKS = limits.HASH_DENSE_BYTES, 1 << 18
+# Of a sparse tensor, whose indices are held and sorted. Only an indptr is ever truly all zeros.
+MOST_INDEX_BYTES = {"indices": 16 << 20, "indptr": 2 << 30}
 # About the best that deflate achieves, so a store with this share written is no worse than a zip.
 _CHUNKS_FOR_EACH_WRITTEN = 1024
 
@@ -33,22 +35,32 @@ class MaybeUnwritten(Array):
     def written_chunks(self, enough: int) -> int:
         """Counting may stop at `enough`, which is also the answer where it cannot be done."""
 
+    def written_positions(self, most: int) -> list[Shape] | None:
+        """Places in the grid of chunks, outside which every value is one and the same.
+
+        None if there are more than `most`, or they are not cheap to find.
+        """
+        return None
+
     def announce(self) -> bool:
+        self.check_written(MOST_BYTES)
+        return False
+
+    def check_written(self, most_nbytes: int) -> None:
         chunks = tile_count(self.shape, self.unit) if self.size else 0
-        if self.memory_nbytes > MOST_BYTES or chunks > MOST_CHUNKS:
+        if self.memory_nbytes > most_nbytes or chunks > MOST_CHUNKS:
             enough = math.ceil(chunks / _CHUNKS_FOR_EACH_WRITTEN)
             if (written := self.written_chunks(enough)) < enough:
                 raise LimitError(
                     f"only {written:,} of its {chunks:,} chunks ({size_text(self.memory_nbytes)}) "
                     f"were written, and filling in the rest would pass the limit of "
-                    f"{size_text(MOST_BYTES)} or {MOST_CHUNKS:,} chunks; --slice reads a part"
+                    f"{size_text(most_nbytes)} or {MOST_CHUNKS:,} chunks; --slice reads a part"
                 )
-        return False
 
 
-def check_written(array: Array) -> None:
+def check_written(array: Array, most_nbytes: int | None = None) -> None:
     """For a part of a tensor, which is read with no announcement of its own."""
     while isinstance(array, Wrapper):
         array = array.inner
     if isinstance(array, MaybeUnwritten):
-        array.announce()
+        array.check_written(most_nbytes or MOST_BYTES)

@@ -6,6 +6,7 @@ A sparse tensor is a group that holds its parts, with the attributes `encoding-t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
+from dltensor.arrays.unwritten import MOST_INDEX_BYTES, check_written
 from dltensor.formats.base import Contents, Origin
 from dltensor.model import limits
 from dltensor.model.dtype import UINT8
@@ -70,6 +72,8 @@ def sparse_group(
             return None
         if part.shape == (0,) and part.obstacle:
             raise part.obstacle  # from `undescribed`, whose shape would only mislead
+        if role in MOST_INDEX_BYTES:
+            check_written(part, MOST_INDEX_BYTES[role])
         parts[role] = part
     return sparse_entry(name, stype, checked_shape(shape), parts)
 
@@ -87,7 +91,8 @@ def arrays_of(entry: Entry, path: str) -> Iterator[tuple[str, Array]]:
 
 def parents_of(path: str) -> list[str]:
     """Outermost first, and without the root."""
-    return [path[:at] for at, char in enumerate(path) if char == "/"] if "/" in path else []
+    steps = path.split("/", limits.NESTING.most + 1)[:-1]  # nothing can lie any deeper
+    return list(itertools.accumulate(steps, "{}/{}".format))
 
 
 def tensor_above(path: str, tensors: Container[str]) -> str | None:

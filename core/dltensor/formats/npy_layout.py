@@ -23,6 +23,8 @@ from dltensor.model.info import Shape, checked_shape
 MAGIC = b"\x93NUMPY"
 
 _HEADER = limits.Limit("the npy header's size in bytes", 1 << 20)
+# Python's parser is slow, and only the header of an array of records can be longer than this.
+_MOST_PARSED, _RECORDS = 512, r"""["']descr["'] ?: ?\["""
 _LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 _CODES = {t: f"{_LETTERS[t.kind]}{t.itemsize}" for t in NUMERIC if t.in_numpy}
 _DTYPE_OF = {code: dtype for dtype, code in _CODES.items()} | {t.name: t for t in NUMERIC}
@@ -83,16 +85,20 @@ def parse(source: Source, start: int = 0) -> Parsed:
 
 def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
     # Only the names of record fields can be outside ASCII, and those are not used.
-    text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", raw.decode("latin-1"))  # Python 2 wrote (2L,)
-    try:
-        header = ast.literal_eval(text.strip())
-        repr(header)  # fails for a number too long to print, which hexadecimal can spell
-    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+    text = " ".join(raw.decode("latin-1").split(None, _MOST_PARSED))
+    if len(text) > _MOST_PARSED:
+        if re.search(_RECORDS, text[:_MOST_PARSED]):
+            return [], False, ()
         header = None
+    else:
+        try:
+            header = ast.literal_eval(re.sub(r"(?<=\d)L(?= ?[,)])", "", text))  # Python 2's (2L,)
+        except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+            header = None
     match header:
         case {"descr": str() | list() as descr, "fortran_order": bool(order), "shape": [*dims]}:
             return descr, order, checked_shape(dims)
-    raise DamagedError(f"damaged npy header: {text.strip()[:80]!r}")
+    raise DamagedError(f"damaged npy header: {text[:80]!r}")
 
 
 def header_for(dtype: DType, shape: Shape) -> bytes:

@@ -25,3 +25,23 @@ VALUES = Limit("the number of values that the shape spans", (1 << 59) - 1)
 
 DENSIFY_UNASKED_BYTES = 1 << 30
 HASH_DENSE_BYTES = 64 << 30
+
+
+class NameLedger:
+    """Counts the names that a reader joins together.
+
+    One long prefix can be repeated in far more names than the file has room for.
+    """
+
+    _FREE, _FOR_EACH = 16 << 20, 256
+
+    def __init__(self) -> None:
+        self._count = self._length = 0
+
+    def charge(self, length: int, count: int = 1) -> None:
+        """`length` is that of `count` names together."""
+        self._count, self._length = self._count + count, self._length + length
+        HEADER_BYTES.check(self._length)
+        most = self._FREE + self._FOR_EACH * self._count
+        if self._length > most:
+            Limit(f"the length of {self._count:,} names together", most).check(self._length)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array, Sink, Transfer
+from dltensor.arrays.condensed import condensed, stretches_of
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
 from dltensor.arrays.views import Transposed
@@ -76,43 +77,58 @@ def stored_values(entry: Entry) -> tuple[Array, int]:
 
 
 class Survey(Sink):
-    """`stats` is there once the sink has finished."""
+    """`stats` is there once the sink has finished. `values` may be condensed."""
 
     stats: Stats
 
     def __init__(self, values: Array, implicit_zeros: int, sampled: bool) -> None:
-        self._dtype, self._zeros = values.dtype, implicit_zeros
-        self._boxes: list[tuple[list[int], Moments]] = []
-        self._samples: list[NDArray] | None = [] if sampled else None
+        self._values, self._zeros, self._sampled = values, implicit_zeros, sampled
+        self._boxes: list[_Seen] = []
         self._stride = max(values.size // _SAMPLE_SIZE, 1)
-        while (
-            values.size and math.gcd(self._stride, values.size) > 1
-        ):  # or it would keep to a few columns
+        # Or it would keep to a few columns.
+        while values.size and math.gcd(self._stride, values.size) > 1:
             self._stride += 1
 
     def write(self, box: Box, encoded: NDArray) -> None:
-        self._boxes.append(([axis.start for axis in box], moments_of(encoded, self._dtype)))
-        if self._samples is not None:
-            self._samples.append(encoded.reshape(-1)[:: self._stride].copy())
+        corner = [axis.start for axis in box]
+        for values, (_, times), _ in stretches_of(self._values, box, encoded):
+            moments = _repeated(moments_of(values, self._values.dtype), times)
+            sample = values[:: self._stride].copy() if self._sampled else None
+            self._boxes.append(_Seen(corner, times, moments, sample))
 
     def finish(self) -> None:
         # In a fixed order, so that the last digits do not depend on which thread was first.
-        parts = (moments for _, moments in sorted(self._boxes))
-        stored = functools.reduce(Moments.plus, parts, Moments())
+        boxes, self._boxes = sorted(self._boxes, key=lambda seen: seen.corner), []
+        stored = functools.reduce(Moments.plus, (seen.moments for seen in boxes), Moments())
         moments = stored.plus(Moments.of_zeros(self._zeros))
-        self.stats = Stats(moments, self._outline(moments, stored.finite))
-        self._boxes, self._samples = [], None
+        has_outline = self._sampled and moments.finite
+        self.stats = Stats(moments, self._outline(moments, boxes) if has_outline else ())
 
-    def _outline(self, moments: Moments, stored: int) -> tuple[float, ...]:
-        if self._samples is None or not moments.finite:
-            return ()
+    def _outline(self, moments: Moments, boxes: list[_Seen]) -> tuple[float, ...]:
         span = moments.low, moments.high, OUTLINE_BINS
         counts = histogram(np.zeros(1), *span) * float(self._zeros)
-        if self._samples:
-            sampled = histogram(real_values(np.concatenate(self._samples), self._dtype), *span)
-            counts += sampled * (stored / max(int(sampled.sum()), 1))
+        for times in {seen.times for seen in boxes}:
+            alike = [seen for seen in boxes if seen.times == times]
+            samples = np.concatenate([seen.sample for seen in alike if seen.sample is not None])
+            sampled = histogram(real_values(samples, self._values.dtype), *span)
+            finite = sum(seen.moments.finite for seen in alike)
+            counts += sampled * (finite / max(int(sampled.sum()), 1))
         counts = np.maximum(counts, histogram(np.array(span[:2], np.float64), *span) > 0)
         return tuple((counts / counts.sum()).tolist())
+
+
+class _Seen(NamedTuple):
+    corner: list[int]
+    times: int
+    moments: Moments
+    sample: NDArray | None
+
+
+def _repeated(moments: Moments, times: int) -> Moments:
+    if times == 1:
+        return moments
+    finite, nan, inf, zeros = (count * times for count in moments[:4])
+    return moments._replace(finite=finite, nan=nan, inf=inf, zeros=zeros)
 
 
 def stats_of(entries: list[Entry], progress: Progress | None = None) -> dict[str, Stats]:
@@ -123,6 +139,7 @@ def stats_of(entries: list[Entry], progress: Progress | None = None) -> dict[str
     def transfers() -> Iterator[Transfer]:
         for entry in own:
             values, zeros = stored_values(entry)
+            (values,) = condensed(values)
             surveys[entry.name] = Survey(values, zeros, sampled=True)
             yield Transfer(entry.name, values, surveys[entry.name])
 

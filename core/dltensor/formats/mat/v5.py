@@ -48,7 +48,8 @@ def read(file: Input, order: str) -> Contents:
     if source.size == codes.HEADER_NBYTES:
         raise TruncatedError("truncated or empty: the file ends after its header, with no variable")
     (objects_at,) = struct.unpack_from(f"{order}Q", file.head, 116)
-    cursor, bookmarks, fields = Cursor(source, codes.HEADER_NBYTES), Bookmarks(), Fields()
+    cursor, bookmarks = Cursor(source, codes.HEADER_NBYTES), Bookmarks()
+    fields = Fields(source.size)
     while (start := cursor.position) < source.size:
         what = f"the variable at byte {start:,}"
         code, nbytes = cursor.unpack(f"{order}2I", what)
@@ -199,9 +200,9 @@ class _Variable:
             is_unread = all(isinstance(each, Other) for each in found)
             if stream and is_unread and stream.size <= _QUICK_TO_VERIFY:
                 stream.verify()
-        except DamagedError as error:
+        except (DamagedError, variables.TooManyFieldsError) as error:
             place = "" if error.name in (None, self._name) else f' (in "{error.name}")'
-            error = DamagedError(error.detail + place, error.path)  # with no traceback to hold
+            error = type(error)(error.detail + place, error.path)  # with no traceback to hold
             return [Entry.dense(self._name, Unreadable(*self._described, error))]
         return found
 
@@ -231,7 +232,7 @@ class _Variable:
         self, name: str, shape: Shape, elements: _Elements, depth: int
     ) -> Iterator[Entry | Other]:
         limits.NESTING.check(depth)
-        fields = _field_names(elements)
+        fields = _field_names(elements, self._fields)
         if not fields or 0 in shape:
             yield Other(name, variables.EMPTY_STRUCT)
         if 8 * len(fields) * math.prod(shape) > max(elements.end - elements.position, 0):
@@ -245,13 +246,13 @@ class _Variable:
                     yield from self._matrix(field, _Head.read(inner), inner, depth)
 
 
-def _field_names(elements: _Elements) -> list[str]:
+def _field_names(elements: _Elements, fields: Fields) -> list[str]:
     """Old versions cut long names short, which made repeats. They are numbered as by SciPy."""
     width = elements.integers("the length of its field names", 1)[0]
     raw = elements.raw("its field names", _MOST_NAME_BYTES)
     if raw and (width <= 0 or len(raw) % width):
         raise DamagedError(f"damaged: {len(raw):,} bytes do not divide into names of {width:,}")
-    limits.TENSORS.check(len(raw) // max(width, 1))
+    fields.check_room(len(raw) // max(width, 1))
     names, seen = [], Counter[str]()
     for name in (_name(raw[at : at + width]) for at in range(0, len(raw), max(width, 1))):
         names.append(f"_{seen[name]}_{name}" if name in seen else name)

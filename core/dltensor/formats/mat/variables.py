@@ -11,7 +11,7 @@ from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import Transposed
 from dltensor.model import limits
 from dltensor.model.dtype import COMPLEX_HALVES, DTYPES, FLOAT32, FLOAT64, DType
-from dltensor.model.errors import UnsupportedError
+from dltensor.model.errors import LimitError, UnsupportedError
 from dltensor.model.info import Shape
 
 TEXT, CELLS, FUNCTION, EMPTY_STRUCT = "text", "cell array", "function handle", "empty struct"
@@ -43,18 +43,34 @@ def of_class(dtype: DType, real: Array, imaginary: Array | None = None) -> Array
     return Complex(exactly(real, half), exactly(imaginary, half))
 
 
-class Fields:
-    """Names the fields of a file's structs, which can multiply far beyond the file's size."""
+class TooManyFieldsError(LimitError):
+    """Says nothing against the file's other variables."""
 
-    def __init__(self) -> None:
-        self._count = self._nbytes = 0
+
+class Fields:
+    """Names the fields of a file's structs, which can multiply far beyond the file's size.
+
+    Fields that differ take a few bytes each even when compressed. Only equal ones take less.
+    """
+
+    FREE = 30_000
+
+    def __init__(self, file_nbytes: int = limits.TENSORS.most) -> None:
+        self._most, self._count, self._names = self.FREE + file_nbytes, 0, limits.NameLedger()
+
+    def check_room(self, count: int) -> None:
+        if self._count + count > self._most:
+            raise TooManyFieldsError(
+                f"its {count:,} fields pass the limit of {self._most:,} that the file's size "
+                "allows; save it again with -v6, which does not compress"
+            )
+        limits.TENSORS.check(self._count + count)
 
     def names(self, struct: str, shape: Shape, fields: Sequence[str]) -> Iterator[str]:
         """Element by element. Those of an array are numbered from 0, in MATLAB's order."""
         elements = math.prod(shape) if fields else 0
-        self._count += elements * len(fields)
-        self._nbytes += elements * sum(len(struct) + len(field) for field in fields)
-        limits.TENSORS.check(self._count)
-        limits.HEADER_BYTES.check(self._nbytes)
+        self.check_room(count := max(elements, 1) * len(fields))
+        self._count += count
+        self._names.charge(elements * sum(len(struct) + len(field) for field in fields), count)
         stems = (struct,) if elements == 1 else (f"{struct}.{at}" for at in range(elements))
         return (f"{stem}.{field}" for stem in stems for field in fields)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from dltensor.model.errors import DamagedError
 from dltensor.model.lazy import NDArray, np
 
 _FORTRAN = str.maketrans("Dd\u2212", "ee-")
+_COMMENTS = re.compile(r"%.*+(?:\n%.*+)*+")
 _VALUE_WORDS = {"pattern": 0, "complex": 2}
 
 
@@ -49,8 +51,10 @@ class Parser:
         return len(line.split()) < self._indices + self._words or line[-1] in "+-.eEdDiInNaA"
 
     def _plain(self, block: str) -> NDArray | None:
+        if "%" in block:
+            block = _COMMENTS.sub("", block)
         if not block or block.isspace():
-            return None
+            return np.empty(0, self._record)
         if "D" in block or "d" in block:
             block = block.translate(_FORTRAN)
         records = loaded(lines.split(block), self._record)

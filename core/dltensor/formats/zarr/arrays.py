@@ -7,9 +7,10 @@ from typing import Any
 from dltensor.arrays.base import Array
 from dltensor.arrays.stored import Unreadable
 from dltensor.formats.zarr import encodings
-from dltensor.formats.zarr.chunks import Chunks, Files, Shards
+from dltensor.formats.zarr.chunks import Chunks, Shards
 from dltensor.formats.zarr.encodings import Encoding
 from dltensor.formats.zarr.fields import chunk_shape, dtype_of, field, invalid, named
+from dltensor.formats.zarr.files import Files
 from dltensor.formats.zarr.nodes import Node
 from dltensor.formats.zarr.zipped import Members
 from dltensor.model.box import tile_count

@@ -7,26 +7,24 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Scratch
 from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, Piece, pieces
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.places import Folder
 from dltensor.files.source import Source
 from dltensor.files.windows import Held, Window, gathered, read_view
 from dltensor.formats import streams
 from dltensor.formats.zarr.compressors import numcodecs_for
 from dltensor.formats.zarr.encodings import Encoding, Shard
-from dltensor.formats.zarr.fields import OURS, fill_value
-from dltensor.formats.zarr.nodes import CHUNK_STEP
+from dltensor.formats.zarr.fields import fill_value
+from dltensor.formats.zarr.files import Files
 from dltensor.kernels.bits import as_bytes, swap_bytes, without_spare_bits
 from dltensor.kernels.copy import copy_array
 from dltensor.model import limits
-from dltensor.model.box import Box, view_of, whole
+from dltensor.model.box import Box, unravelled, view_of, whole
 from dltensor.model.errors import (
-    DamagedError,
     DltError,
     MissingPackageError,
     TruncatedError,
@@ -38,59 +36,14 @@ from dltensor.model.lazy import NDArray, np
 _ABSENT = [(1 << 64) - 1] * 2
 
 
-class Files(NamedTuple):
-    """An array's chunk files. Where it `is_complete`, an absent one has been lost."""
-
-    folder: Folder
-    prefix: tuple[str, ...] = ("c",)
-    separator: str = "/"
-    is_complete: bool = False
-
-    def key(self, position: Shape) -> str:
-        return self.separator.join([*self.prefix, *map(str, position)]) or "0"
-
-    def written(self, enough: int, rank: int) -> int:
-        """The number of chunk files, up to `enough`."""
-
-        def walk(folder: Folder, depth: int) -> Iterator[str]:
-            names = folder.names() if folder.place.is_folder(folder.path) else []
-            for name in filter(CHUNK_STEP.fullmatch, names):
-                inner = Folder(folder.place, folder.place.join(folder.path, name))
-                yield from walk(inner, depth - 1) if depth else [name]
-
-        depth = len(self.prefix) + rank - 1 if self.separator == "/" else 0
-        try:
-            return sum(1 for _ in itertools.islice(walk(self.folder, depth), enough))
-        except UnsupportedError:  # a web server does not list its folders
-            return enough
-
-    @contextmanager
-    def open(self, position: Shape) -> Iterator[Source | None]:
-        """The file at a position in the grid, or None. Errors name it meanwhile."""
-        key = self.key(position)
-        with streams.naming(lambda: f"chunk {key}"):
-            source = self.folder.open(key)
-            if source is None and self.is_complete:
-                raise DamagedError(
-                    "damaged: it is missing, though every chunk was written; to read the fill "
-                    f'value instead, remove the attribute "{OURS}" from the array',
-                    self.folder.path,
-                )
-            try:
-                with source or nullcontext():
-                    yield source
-            except DltError as error:
-                error.locate(self.folder.path)
-                raise
+def _counts(shape: Shape, chunk: Shape) -> Shape:
+    return tuple(-(-dim // side) for dim, side in zip(shape, chunk, strict=True))
 
 
 class _OneShard(NamedTuple):
     """Stands in for the files, where a shard has been decoded into memory."""
 
     source: Source
-
-    def written(self, enough: int, rank: int) -> int:
-        return 1
 
     def open(self, position: Shape) -> AbstractContextManager[Source | None]:
         return nullcontext(self.source)
@@ -132,7 +85,24 @@ class Chunks(ChunkedArray):
         return next(filter(None, sums), self._archive_sum)
 
     def written_chunks(self, enough: int) -> int:
-        return self._files.written(enough, len(self.shape))
+        try:
+            return sum(1 for _ in itertools.islice(self._positions(), enough))
+        except UnsupportedError:
+            return enough
+
+    def written_positions(self, most: int) -> list[Shape] | None:
+        files = self._files
+        if not isinstance(files, Files) or files.is_complete or not files.are_local:
+            return None
+        try:
+            found = list(itertools.islice(self._positions(), most + 1))
+        except DltError:  # which reading will meet in its turn
+            return None
+        return found if len(found) <= most else None
+
+    def _positions(self) -> Iterator[Shape]:
+        assert isinstance(self._files, Files)
+        return self._files.positions(_counts(self.shape, self.chunk))
 
     def read_absent(self, piece: Piece, out: NDArray) -> None:
         out[...] = self._known.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
@@ -170,10 +140,20 @@ class Shards(Chunks):
         self._shard, self._shard_shape, self._indexes = encoding.shard, encoding.shape, Cache()
         limits.HEADER_BYTES.check(self._shard.spans.nbytes)
 
-    def written_chunks(self, enough: int) -> int:
-        """At most: the indexes are not read."""
-        in_a_shard = math.prod(self._shard.spans.shape[:-1])
-        return in_a_shard * super().written_chunks(-(-enough // in_a_shard))
+    def _positions(self) -> Iterator[Shape]:
+        assert isinstance(self._files, Files)
+        counts = _counts(self.shape, self.chunk)
+        for shard in self._files.positions(_counts(self.shape, self._shard_shape)):
+            with self._files.open(shard) as source:
+                if source is None:
+                    continue
+                is_written = (_read_index(self._shard, source) != np.uint64(_ABSENT[0])).any(-1)
+            for number in np.flatnonzero(is_written):
+                place = unravelled(int(number), is_written.shape)
+                inner = zip(shard, is_written.shape, place, strict=True)
+                position = tuple(outer * side + at for outer, side, at in inner)
+                if all(map(operator.lt, position, counts)):
+                    yield position
 
     def verify(self) -> None:
         super().verify()

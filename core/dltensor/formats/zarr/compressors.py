@@ -7,6 +7,7 @@ read here first.
 from __future__ import annotations
 
 import importlib
+import itertools
 import struct
 import zlib
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any
 from dltensor.formats import streams
 from dltensor.model.errors import DamagedError, TruncatedError
 from dltensor.model.lazy import require
+from dltensor.model.limits import Limit
 
 Config = dict[str, Any]
 
@@ -31,11 +33,24 @@ def numcodecs_for(codec: str) -> ModuleType:
     return numcodecs
 
 
+def _allowance(out: memoryview) -> Callable[[], None]:
+    """Called for each stream, frame or block, any number of which could be empty."""
+    limit = Limit("the number of pieces that a chunk is compressed in", 64 + len(out) // 256)
+    counter = itertools.count(1)
+    return lambda: limit.check(next(counter))
+
+
 def _streamed(
     new: Callable[[], Any], errors: type[Exception], data: memoryview, out: memoryview
 ) -> memoryview:
     steps = (data[at : at + _STEP] for at in range(0, len(data), _STEP))
-    pieces, end = streams.decompressed(steps, new, errors, concatenated=True), 0
+    count_one = _allowance(out)
+
+    def counted() -> Any:
+        count_one()
+        return new()
+
+    pieces, end = streams.decompressed(steps, counted, errors, concatenated=True), 0
     for offset, piece in streams.placed(pieces, len(out), exactly=False):
         end = offset + len(piece)
         out[offset:end] = piece
@@ -90,15 +105,16 @@ def lz4(config: Config, data: memoryview, out: memoryview) -> memoryview:
 def zstd(config: Config, data: memoryview, out: memoryview) -> memoryview:
     """A frame that does not state its size must fill the rest of `out`; numcodecs checks that."""
     _need(data, 4)
-    start = done = 0
+    start, done, count_one = 0, 0, _allowance(out)
     while start < len(data):
+        count_one()
         magic = _number(data, start, 4)
         if magic >> 4 == _ZSTD_SKIPPABLE:
             start += 8 + _number(data, start + 4, 4)
             continue
         if magic != _ZSTD_MAGIC:
             raise DamagedError(f"damaged: there is no zstd frame at byte {start:,}")
-        end, nbytes = _zstd_frame(data, start + 4)
+        end, nbytes = _zstd_frame(data, start + 4, count_one)
         if nbytes is None:
             end, nbytes = len(data), len(out) - done
         streams.check_size(done + nbytes, len(out), exactly=False)
@@ -107,7 +123,7 @@ def zstd(config: Config, data: memoryview, out: memoryview) -> memoryview:
     return out[:done]
 
 
-def _zstd_frame(data: memoryview, at: int) -> tuple[int, int | None]:
+def _zstd_frame(data: memoryview, at: int, count_one: Callable[[], None]) -> tuple[int, int | None]:
     """Where the frame whose descriptor is at `at` ends, and its size if stated (RFC 8878)."""
     flags = _number(data, at, 1)
     is_one_segment, has_checksum = flags >> 5 & 1, flags >> 2 & 1
@@ -116,6 +132,7 @@ def _zstd_frame(data: memoryview, at: int) -> tuple[int, int | None]:
     nbytes = _number(data, at, width) + (256 if width == 2 else 0) if width else None
     at, is_last = at + width, 0
     while not is_last:
+        count_one()
         header = _number(data, at, 3)
         is_last = header & 1
         at += 3 + (1 if header >> 1 & 3 == _ZSTD_RLE_BLOCK else header >> 3)

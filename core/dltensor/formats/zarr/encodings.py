@@ -17,8 +17,10 @@ from dltensor.formats.zarr.fields import chunk_shape, field, invalid, named
 from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Shape
+from dltensor.model.limits import Limit
 
 _LOSSY_WHEN_WRITING = "bitround"  # and nothing at all when reading
+_STEPS = Limit("the number of codecs in a list", 16)
 
 
 class Encoding(NamedTuple):
@@ -63,6 +65,7 @@ class Encoding(NamedTuple):
     def then(self, name: str, config: Config) -> Encoding:
         if name == _LOSSY_WHEN_WRITING:
             return self
+        _STEPS.check(len(self.steps) + 1)
         return self._replace(steps=(*self.steps, step_for(name, config, self.encoded_nbytes)))
 
 

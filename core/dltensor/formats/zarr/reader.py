@@ -15,6 +15,7 @@ from dltensor.formats.zarr.arrays import array_of
 from dltensor.formats.zarr.fields import AXIS_NAMES, OURS
 from dltensor.formats.zarr.nodes import Found, Node
 from dltensor.formats.zarr.zipped import Members
+from dltensor.model import limits
 from dltensor.model.errors import DltError, UnknownFormatError, located
 from dltensor.model.info import Other
 
@@ -61,6 +62,7 @@ class _Listing:
         self.contents, self._below = Contents(), below
         self._names: dict[str, Any] = {}
         self._parts: set[str] = set()
+        self._keys = limits.NameLedger()
 
     def add_root(self, root: Node, stem: str) -> None:
         self.contents.nameless = self._add_tensor(stem, root, "", owner=None)
@@ -114,6 +116,7 @@ class _Listing:
             if fill not in (None, "NaN") and (fill not in (0, [0, 0]) or AXIS_NAMES in attributes):
                 attributes.setdefault("_FillValue", fill)
         for key, value in attributes.items():
+            self._keys.charge(len(owner or ""))
             groups.keep_attribute(self.contents, key, value, Origin(owner=owner))
         return found is not None
 

@@ -7,8 +7,11 @@ import zipfile
 from dltensor.files.places import Folder, Place
 from dltensor.files.source import Source
 from dltensor.files.zip_reader import ZipArchive
+from dltensor.formats.zarr.nodes import DOCUMENTS
 from dltensor.model import limits
 from dltensor.model.errors import NotFoundError
+
+_FREE_JSON_BYTES, _JSON_FOR_EACH_BYTE = 16 << 20, 16
 
 
 class Members(Place):
@@ -27,6 +30,12 @@ class Members(Place):
                     self._folders.setdefault(at, set()).add(step)
                     at = f"{at}/{step}"
                 self._files[at] = info
+        # Parsed JSON takes tens of times its size, and all of it is kept.
+        documents = (info for at, info in self._files.items() if at.endswith(DOCUMENTS))
+        most = _FREE_JSON_BYTES + _JSON_FOR_EACH_BYTE * archive.source.size
+        limits.Limit("the size in bytes of its JSON", most).check(
+            sum(d.file_size for d in documents)
+        )
         self.any_deflated = any(info.compress_type for info in self._files.values())
 
     def top(self) -> Folder:

@@ -1,0 +1,145 @@
+"""Reads an array that is mostly repetition without visiting every place.
+
+That serves any job to which the order of the values does not matter. The repetition is the fill
+value of chunks that were never written, or an axis of stride 0.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dltensor.arrays.assembled import Assembled
+from dltensor.arrays.base import Array, Scratch
+from dltensor.arrays.negated import Negated
+from dltensor.arrays.strided import Strided
+from dltensor.arrays.unwritten import MaybeUnwritten
+from dltensor.arrays.views import Cast, Transposed
+from dltensor.model.box import Box, box_shape, boxes_of_run, tile_count, unravelled
+from dltensor.model.info import Shape
+from dltensor.model.lazy import NDArray
+
+# Otherwise plain reading is about as quick as finding out what to skip.
+_LEAST_GAIN, _LEAST_VALUES, _LEAST_CHUNKS = 4, 1 << 14, 64
+_MOST_BOXES = 1 << 18
+
+
+class Sample(NamedTuple):
+    """Each value in the box is the first, in C order, of `times` places that hold it."""
+
+    box: Box
+    times: int
+
+
+class Stretch(NamedTuple):
+    """`values` are `sample`'s, flat, from its value number `start`."""
+
+    values: NDArray
+    sample: Sample
+    start: int
+
+    def index_of(self, at: int) -> Shape:
+        """Where one of the values lies in the array that was condensed."""
+        inside = unravelled(self.start + at, box_shape(self.sample.box))
+        return tuple(axis.start + n for axis, n in zip(self.sample.box, inside, strict=True))
+
+
+class Condensed(Assembled):
+    """The samples of an array, end to end."""
+
+    def __init__(self, array: Array, samples: Sequence[Sample]) -> None:
+        sizes = (math.prod(box_shape(sample.box)) for sample in samples)
+        self._samples, self._starts = samples, [0, *itertools.accumulate(sizes)]
+        super().__init__((array,), array.dtype, (self._starts[-1],))
+
+    @property
+    def footprint(self) -> int:
+        return self.parts[0].footprint
+
+    def announce(self) -> bool:
+        """The limit on filling in does not apply."""
+        return False
+
+    def stretches(self, box: Box, values: NDArray) -> Iterator[Stretch]:
+        at, number = box[0].start, bisect.bisect_right(self._starts, box[0].start) - 1
+        while len(values):
+            count = self._starts[number + 1] - at
+            yield Stretch(values[:count], self._samples[number], at - self._starts[number])
+            values, at, number = values[count:], at + count, number + 1
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        for room, (outer, _), start in self.stretches(box, out):
+            for run in boxes_of_run(start, start + len(room), box_shape(outer)):
+                pairs = zip(outer, run, strict=True)
+                inner = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs)
+                count = math.prod(shape := box_shape(run))
+                self.parts[0].read(inner, room[:count].reshape(shape), scratch)
+                room = room[count:]
+
+
+def stretches_of(array: Array, box: Box, values: NDArray) -> Iterator[Stretch]:
+    """A box that was read from any array, condensed or not."""
+    if isinstance(array, Condensed):
+        return array.stretches(box, values)
+    return iter([Stretch(values.reshape(-1), Sample(box, 1), 0)])
+
+
+def condensed(*arrays: Array) -> Sequence[Array]:
+    """Arrays of one shape, all sampled at the same places; or as they are, if that gains little."""
+    samples = _of_views(arrays) or _of_chunks(arrays)
+    return [Condensed(array, samples) for array in arrays] if samples else arrays
+
+
+def _core(array: Array) -> tuple[Array, Shape]:
+    """What lies under the wrappers that treat every place alike, and its axis for each of ours."""
+    axes = tuple(range(len(array.shape)))
+    while isinstance(array, Transposed | Cast | Negated):
+        if isinstance(array, Transposed):
+            axes = tuple(array.axes[axis] for axis in axes)
+        array = array.inner
+    return array, axes
+
+
+def _of_views(arrays: Sequence[Array]) -> list[Sample]:
+    if arrays[0].size < _LEAST_VALUES:
+        return []
+    shape, moving = arrays[0].shape, set[int]()
+    for core, axes in map(_core, arrays):
+        if not isinstance(core, Strided):
+            return []
+        moving.update(ours for ours, its in enumerate(axes) if core.strides[its])
+    box = tuple(slice(0, dim if axis in moving else 1) for axis, dim in enumerate(shape))
+    times = arrays[0].size // math.prod(box_shape(box))
+    return [Sample(box, times)] if times >= _LEAST_GAIN else []
+
+
+def _of_chunks(arrays: Sequence[Array]) -> list[Sample]:
+    """Each chunk that any of them has written, and one value from the first that none has."""
+    shape, size, written = arrays[0].shape, arrays[0].size, set[Shape]()
+    unit = shape
+    for core, axes in map(_core, arrays):
+        if not isinstance(core, MaybeUnwritten) or not size:
+            return []
+        chunks = tile_count(core.shape, core.unit)
+        if size < _LEAST_VALUES and chunks < _LEAST_CHUNKS:
+            return []
+        positions = core.written_positions(min(chunks // _LEAST_GAIN, _MOST_BOXES))
+        its_unit = tuple(core.unit[axis] for axis in axes)
+        if positions is None or (positions and written and its_unit != unit):
+            return []
+        unit = its_unit if positions else unit
+        written.update(tuple(position[axis] for axis in axes) for position in positions)
+
+    def box_at(position: Shape, sides: Shape) -> Box:
+        axes = zip(position, unit, sides, shape, strict=True)
+        return tuple(slice(at * step, min(at * step + n, dim)) for at, step, n, dim in axes)
+
+    counts = tuple(-(-dim // side) for dim, side in zip(shape, unit, strict=True))
+    every = (unravelled(number, counts) for number in range(math.prod(counts)))
+    absent = next(position for position in every if position not in written)
+    samples = [Sample(box_at(position, unit), 1) for position in sorted(written)]
+    rest = size - sum(math.prod(box_shape(sample.box)) for sample in samples)
+    return [*samples, Sample(box_at(absent, (1,) * len(shape)), rest)]

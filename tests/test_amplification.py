@@ -1,0 +1,237 @@
+"""Small files that stand for far more work than they hold. A miss here shows as a hang."""
+
+import io
+import json
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dltensor
+from dltensor.arrays.base import Grid
+from dltensor.arrays.condensed import Condensed, condensed, stretches_of
+from dltensor.arrays.stored import MemoryArray
+from dltensor.arrays.strided import Strided
+from dltensor.arrays.views import Transposed
+from dltensor.formats.mat.variables import Fields
+from dltensor.model import limits
+from dltensor.model.box import whole
+from dltensor.ops.mover import Mover
+from formats import test_mat as mat
+from formats import test_torch as torch
+from helpers import read_all
+from test_limits import VALUE, put, zarr_array
+
+GROUP = b'{"zarr_format": 2}'
+
+
+def stats_of(dlt, path):
+    (tensor,) = dlt("inspect", path, "--stats", "--json").json["tensors"]
+    return tensor["stats"]
+
+
+def assert_stats(found, values):
+    finite = values[np.isfinite(values)].astype("f8")
+    expected = {"min": finite.min(), "max": finite.max(), "mean": finite.mean()}
+    expected |= {"std": finite.std(), "nan": np.isnan(values).sum(), "zeros": (values == 0).sum()}
+    assert {key: found[key] for key in expected} == pytest.approx(expected)
+
+
+def zipped(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+def patchy_zarr(fill, separator=".", path="x.zarr"):
+    """With chunks at the first corner, inside and over both edges, and files that are no chunks."""
+    values, chance = np.full((144, 135), float(fill), "f4"), np.random.default_rng(0)
+    for row, column in ((0, 0), (0, 1), (3, 4), (17, 14)):
+        chunk = chance.integers(0, 9, (8, 9)).astype("f4")
+        values[8 * row :, 9 * column :][:8, :9] = chunk
+        put(f"{path}/{row}{separator}{column}", chunk.tobytes())
+    for stray in ("18/0", "02/2"):
+        put(f"{path}/{stray.replace('/', separator)}", bytes(8 * 9 * 4))
+    zarr_array(path, [141, 130], [8, 9], fill_value=fill, dimension_separator=separator)
+    return values[:141, :130]
+
+
+def sharded_zarr(side, chunk, written):
+    """One shard, whose first `written` chunks hold ones."""
+    shard = {"chunk_shape": [chunk], "codecs": ["bytes"], "index_codecs": ["bytes"]}
+    document = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [side],
+        "data_type": "uint8",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [side]}},
+        "chunk_key_encoding": "default",
+        "fill_value": 3,
+        "codecs": [{"name": "sharding_indexed", "configuration": shard}],
+    }
+    put("x.zarr/zarr.json", json.dumps(document).encode())
+    index = struct.pack("<2Q", 0, chunk) * written + b"\xff" * 16 * (side // chunk - written)
+    put("x.zarr/c/0", b"\1" * (chunk if written else 0), index)
+    return "x.zarr"
+
+
+@pytest.mark.usefixtures("tiny_boxes")
+@pytest.mark.parametrize(("fill", "separator"), [(0, "."), (2.5, "/"), ("NaN", ".")])
+def test_statistics_count_the_fill_value_without_reading_it(fill, separator, dlt):
+    values = patchy_zarr(fill, separator)
+    with dltensor.open("x.zarr") as file:
+        assert condensed(file["x"]._entry.data)[0].size == 4 * 72 + 5 * 4 + 1
+    assert_stats(stats_of(dlt, "x.zarr"), values)
+
+
+def test_statistics_of_a_vast_store(dlt):
+    put("x.zarr/7.7", np.full((2, 2), -1, "f4").tobytes())
+    found = stats_of(dlt, zarr_array("x.zarr", [1 << 29] * 2, [2, 2]))
+    assert (found["min"], found["max"], found["zeros"]) == (-1, 0, (1 << 58) - 4)
+
+
+def test_chunks_that_a_shard_leaves_out_are_unwritten(dlt, refused):
+    assert_stats(stats_of(dlt, sharded_zarr(1 << 16, 256, 2)), np.repeat([1, 3], [512, 65024]))
+    assert stats_of(dlt, path := sharded_zarr(1 << 40, 1 << 32, 0))["mean"] == 3
+    assert "only 0 of its" in refused("limit", "inspect", path, "--hash")
+
+
+def test_statistics_of_an_expanded_view(dlt):
+    found = stats_of(dlt, torch.write_zip(torch.tensor((4, 1 << 29, 6), (1, 0, 4))))
+    assert (found["zeros"], found["mean"], found["max"]) == (1 << 29, 11.5, 23)
+    assert found["std"] == pytest.approx(torch.VALUES.std())
+
+
+def test_views_are_sampled_alike():
+    """Only the axis along which both repeat is skipped."""
+    stored = MemoryArray(np.arange(40, dtype="i2"))
+    a, b = Strided(stored, (5, 999, 8), (8, 0, 1)), Strided(stored, (8, 999, 5), (1, 0, 0))
+    ours, theirs = condensed(a, Transposed(b))
+    assert isinstance(ours, Condensed)
+    assert theirs.grid == Grid()
+    assert Mover().read("b", theirs).tolist() == list(range(8)) * 5
+    (stretch,) = stretches_of(ours, whole(ours.shape), Mover().read("a", ours))
+    assert stretch.values.tolist() == list(range(40))
+    assert (stretch.sample.times, stretch.index_of(11)) == (999, (1, 0, 3))
+
+
+def test_indices_that_were_never_written(refused):
+    put("x.zarr/.zgroup", GROUP)
+    put("x.zarr/.zattrs", b'{"encoding-type": "coo_array", "shape": [4, 4]}')
+    zarr_array("x.zarr/data", [1 << 21], [1 << 21])
+    zarr_array("x.zarr/indices", [2, 1 << 21], [2, 1 << 21], dtype="<i8")
+    assert "only 0 of its" in refused("limit", "inspect", "x.zarr", "--stats")
+
+
+def test_links_that_make_any_number_of_empty_folders(refused, monkeypatch):
+    from dltensor.formats.zarr import files
+
+    monkeypatch.setattr(files, "_STRAYS", files._STRAYS._replace(most=100))
+    zarr_array("x.zarr", [4] * 20 + [1], [1] * 21, dimension_separator="/")
+    for name in "123":
+        Path(f"x.zarr/{name}").symlink_to(".")
+    assert "hold no chunk" in refused("limit", "inspect", "x.zarr", "--stats")
+
+
+def test_a_listed_path_of_any_depth():
+    put("x.zarr/.zgroup", GROUP)
+    put("x.zarr/.zattrs", json.dumps({"dltensor": {"arrays": ["a/" * 100_000]}}).encode())
+    with dltensor.open("x.zarr") as file:
+        assert [other.kind[-7:] for other in file.others] == ["is gone"]
+
+
+def test_the_ledger_of_names():
+    ledger = limits.NameLedger()
+    ledger.charge((16 << 20) + 256 * 10, 10)
+    ledger.charge(256)
+    with pytest.raises(dltensor.DltError, match="length of 12 names"):
+        ledger.charge(257)
+
+
+def test_attributes_that_repeat_a_long_name(dlt):
+    put("x.zarr/.zgroup", GROUP)
+    put("x.zarr/.zattrs", json.dumps({"dltensor": {"names": {"a": "n" * 300_000}}}).encode())
+    zarr_array("x.zarr/a", [1], [1])
+    put("x.zarr/a/.zattrs", json.dumps(dict.fromkeys(range(20_000), 0)).encode())
+    with pytest.raises(dltensor.DltError, match="names together"):
+        read_all("x.zarr")
+
+
+def test_the_number_of_codecs(refused):
+    data = VALUE
+    for _ in range(16):
+        data = zlib.compress(data)
+    put("x.zarr/0", data)
+    assert read_all(zarr_array("x.zarr", [1], [1], filters=[{"id": "zlib"}] * 16))["x"] == 1
+    zarr_array("x.zarr", [1], [1], filters=[{"id": "zlib"}] * 17)
+    assert "codecs" in refused("limit", "inspect", "x.zarr", "--hash")
+
+
+def test_json_that_a_zip_inflates(refused):
+    members = {".zgroup": GROUP, ".zattrs": b"{%s}" % (b" " * (1 << 20))}
+    assert not read_all(zipped("x.zarr.zip", members))
+    members |= {f"{at}/.zattrs": members[".zattrs"] for at in range(16)}
+    assert "JSON" in refused("limit", "inspect", zipped("x.zarr.zip", members))
+
+
+@pytest.mark.parametrize("codec", ["zlib", "zstd"])
+def test_a_chunk_of_empty_pieces(codec, refused):
+    def write(count):
+        blocks = bytes(3 * count) + b"\x21\0\0" + VALUE
+        frame = struct.pack("<I2B", 0xFD2FB528, 0x20, 4) + blocks
+        put(
+            "x.zarr/0",
+            frame if codec == "zstd" else zlib.compress(b"") * count + zlib.compress(VALUE),
+        )
+        return zarr_array("x.zarr", [1], [1], compressor={"id": codec})
+
+    if codec == "zstd":
+        pytest.importorskip("numcodecs")
+    assert read_all(write(60))["x"] == 1
+    assert "pieces" in refused("limit", "inspect", write(70), "--hash")
+
+
+def test_a_struct_with_more_fields_than_the_file_has_bytes(dlt, refused):
+    v5 = mat.V5(packed=True)
+    unset = v5.struct("s", (1, 1_999_999), ["a"], v5.element(14, b"") * 1_999_999)
+    named = v5.numbers("i4", [1]), v5.element(1, b"a" * 1_999_999)
+    v5.save(
+        unset,
+        v5.matrix("t", mat.STRUCT, (0, 0), *named),
+        v5.struct("u", (1, 1), ["k"], v5.scalar(7)),
+    )
+    tensors = dlt("inspect", "x.mat", "--json").json["tensors"]
+    assert ["1,999,999 fields" in each.get("unreadable", "") for each in tensors] == [1, 1, 0]
+    assert "-v6" in refused("limit", "convert", "x.mat", "out.npz")
+    dltensor.convert("x.mat", "out.npz", exclude=["s", "t"])
+    assert read_all("out.npz") == {"u.k": 7}
+
+
+def test_fields_that_are_not_compressed_are_never_too_many(monkeypatch):
+    monkeypatch.setattr(Fields, "FREE", 0)
+    v5 = mat.V5()
+    v5.save(v5.struct("s", (1, 300), ["a"], v5.element(14, b"") * 300))
+    assert len(read_all("x.mat")) == 300
+
+
+def test_long_npy_headers_are_not_parsed(refused):
+    np.save(data := io.BytesIO(), np.zeros(1, [(f"f{at}", "f4") for at in range(1000)]))
+    with dltensor.open(zipped("x.npz", {"x.npy": data.getvalue()})) as file:
+        assert dict(file.others) == {"x": "records"}
+
+    def npy(more):
+        text = b"{'descr': '<f4', 'fortran_order': False, 'shape': (), %s}" % more
+        return put("x.npy", b"\x93NUMPY\2\0", struct.pack("<I", len(text)), text, VALUE)
+
+    assert read_all(npy(b" " * 100_000))["x"] == 1
+    refused("damaged", "inspect", npy(b"0: 0, " * 100_000))
+
+
+def test_comments_among_matrix_market_entries():
+    lines = b"%inf\n%\n1 1 5 % 2 2 2\n%\n\n % 1\n2 2 1e3\n" + b"%\n" * 1_000_000
+    put("x.mtx", b"%%MatrixMarket matrix coordinate real general\n2 2 2\n", lines)
+    assert read_all("x.mtx")["x"].tolist() == [[5, 0], [0, 1000]]
