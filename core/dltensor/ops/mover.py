@@ -29,7 +29,7 @@ from dltensor.model.device import CPU, Device
 from dltensor.model.errors import DltError, LimitError, located
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.units import size_text
-from dltensor.ops.flat import copy_stretch, stretches
+from dltensor.ops.flat import Stretch, stretches
 from dltensor.threads import Crew, StoppedError, Turns, thread_count
 
 # Called with the bytes done and the bytes in all, from any thread but one at a time.
@@ -167,9 +167,10 @@ class Mover:
     def _tasks(self, leg: _Leg) -> Iterator[Task]:
         _, array, sink = leg.transfer
         if isinstance(way := leg.way, Flat):
-            dealt = stretches(way, self._budget.box)
+            assert isinstance(sink, FileSink)
+            dealt = stretches(way, sink, self._budget.box)
             leg.tasks_left = len(dealt)
-            yield from (partial(self._copy_flat, leg, way, items) for items in dealt)
+            yield from (partial(self._copy_flat, leg, stretch) for stretch in dealt)
             return
         boxes = tiles(whole(array.shape), *way)
         if sink.takes_turns:
@@ -186,12 +187,11 @@ class Mover:
             for box in itertools.takewhile(lambda _: not sink.is_sated, boxes):
                 yield partial(self._copy_boxes, leg, (box,))
 
-    def _copy_flat(self, leg: _Leg, flat: Flat, items: range, _: Scratch) -> None:
-        name, array, sink = leg.transfer
-        assert isinstance(sink, FileSink)
+    def _copy_flat(self, leg: _Leg, stretch: Stretch, _: Scratch) -> None:
+        name, array, _sink = leg.transfer
         with located(name=name):
-            copy_stretch(flat, items, sink)
-            self._advance(leg, (items.stop - items.start) * array.dtype.bits)
+            stretch.copy()
+            self._advance(leg, (stretch.stop - stretch.start) * array.dtype.bits)
             self._end_task(leg)
 
     def _copy_boxes(self, leg: _Leg, boxes: Iterable[Box], scratch: Scratch) -> None:
