@@ -44,6 +44,7 @@ def test_we_read_each_layout(layout, shape, compressed):
 
 @pytest.mark.parametrize(("layout", "shape"), [("csr", (9,)), ("coo", (9,)), ("coo", (3, 4, 5))])
 def test_other_ranks_both_ways(layout, shape):
+    pytest.importorskip("scipy", "1.15", "SciPy has sparse arrays of all these ranks from 1.15")
     values = mostly_zero(shape)
     sparse.save_npz("m.npz", sparse.coo_array(values).asformat(layout))
     assert_holds("m.npz", {"m": values})

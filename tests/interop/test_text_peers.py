@@ -49,7 +49,12 @@ def test_scipy(symmetry, kind, is_sparse):
     half = by_kind.get(kind, VALUES + 1j * VALUES[::-1])
     other = {"symmetric": half.T, "skew-symmetric": -half.T, "hermitian": half.T.conj()}
     values = half + other.get(symmetry, 0)
-    io.mmwrite("m.mtx", sparse.coo_matrix(values) if is_sparse else values, symmetry=symmetry)
+    is_old = np.lib.NumpyVersion(pytest.importorskip("scipy").__version__) < "1.12.0"
+    if is_old and (symmetry, kind, is_sparse) == ("skew-symmetric", "complex", False):
+        pytest.skip("before 1.12 SciPy writes the diagonal too, and cannot read that itself")
+    matrix = sparse.coo_matrix(values) if is_sparse else values
+    # Before 1.12 it gives sparse values one digit too few to come back exactly.
+    io.mmwrite("m.mtx", matrix, symmetry=symmetry, precision=17 if is_old else None)
     np.testing.assert_array_equal(read_all("m.mtx")["m"], values, strict=True)
     for name in ("out.mtx", "out.mtx.gz"):
         dltensor.convert("m.mtx", name)

@@ -126,6 +126,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
     Dl_info self;
     dladdr(&mutex, &self);
     *found = dlsym(dlopen(self.dli_fname, RTLD_NOW), name);
+    if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;
     return OK;
 }
 
