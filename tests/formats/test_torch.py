@@ -16,9 +16,12 @@ import pytest
 import dltensor
 from dltensor.files.places import Place
 from dltensor.files.source import LocalFile, Source
+from dltensor.files.windows import Held
 from dltensor.formats.base import Input
 from dltensor.formats.options import ReadOptions
 from dltensor.formats.table import FORMATS
+from dltensor.formats.torch.pickles import Ledger, Unpickler
+from dltensor.formats.torch.storages import Storage
 from helpers import assert_holds, flip_byte, kinds, random_bits, read_all, run_python
 
 VALUES = np.arange(24, dtype="f4")
@@ -413,3 +416,17 @@ def test_writing_keeps_ties_and_aligns_storages():
 def test_four_bit_values_must_pair_up():
     with pytest.raises(dltensor.UnsupportedError, match='"x".*pairs.*--reshape'):
         dltensor.save("x.pt", {"x": random_bits("float4_e2m1fn", (2, 3))})
+
+
+@pytest.mark.parametrize("first", [0, 1, 300])
+def test_memo_indexes_may_skip_and_repeat(first):
+    def put(index):
+        return b"r" + (first + index).to_bytes(4, "little")
+
+    def get(index):
+        return b"j" + (first + index).to_bytes(4, "little")
+
+    puts = b"(K\x01" + put(2) + b"K\x02" + put(0) + b"K\x03" + put(1) + b"K\x04" + put(2)
+    body = puts + b"K\x05" + put(0) + get(0) + get(1) + get(2) + b"l." + bytes(200)
+    reader = Unpickler(Storage(Held(memoryview(body), "m.pkl")), Ledger(0))
+    assert reader.load() == [1, 2, 3, 4, 5, 5, 3, 4]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
-import zipfile
 
 from dltensor.files.source import Source
+from dltensor.files.zip_directory import (
+    Member,
+)
 from dltensor.files.zlib_stream import Bookmarks, Inflated
 from dltensor.kernels.crc import crc32, crc32_join
 from dltensor.model.errors import DamagedError
@@ -31,7 +33,7 @@ class StoredMember(Source):
     _MOST_AHEAD = 256
     _lock = threading.Lock()  # shared: it is held only briefly, and members can number millions
 
-    def __init__(self, archive: Source, start: int, info: zipfile.ZipInfo) -> None:
+    def __init__(self, archive: Source, start: int, info: Member) -> None:
         self._archive, self._start, self._crc = archive, start, info.CRC
         self.name, self.size, self.was_compared = archive.name, info.file_size, False
         self.sequential, self._checked, self._running = archive.sequential, 0, 0
@@ -81,9 +83,7 @@ class StoredMember(Source):
 class DeflatedMember(Inflated):
     __slots__ = ("_crc", "_is_sound", "was_compared")
 
-    def __init__(
-        self, archive: Source, start: int, info: zipfile.ZipInfo, bookmarks: Bookmarks
-    ) -> None:
+    def __init__(self, archive: Source, start: int, info: Member, bookmarks: Bookmarks) -> None:
         super().__init__(
             archive, range(start, start + info.compress_size), info.file_size, bookmarks
         )

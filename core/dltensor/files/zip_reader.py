@@ -1,58 +1,36 @@
-"""Lists the members of a zip, and opens them. `zipfile` parses only the directory."""
+"""Lists the members of a zip, and opens them."""
 
 from __future__ import annotations
 
 import functools
 import struct
-import zipfile
 
-from dltensor.files.source import Source, SourceFile
+from dltensor.files.source import Source
+from dltensor.files.zip_directory import (
+    DEFLATED,
+    STORED,
+    Member,
+    name_in,
+    read_directory,
+)
 from dltensor.files.zip_members import DeflatedMember, StoredMember
 from dltensor.files.zlib_stream import BEST_RATIO, Bookmarks
-from dltensor.model import limits
-from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
+from dltensor.model.errors import DamagedError, UnsupportedError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 22 + 0xFFFF
-_ENCRYPTED, _UTF8_NAME = 1, 0x800
+_ENCRYPTED = 1
 _USUAL_EXTRA = 128
 
-_Member = StoredMember | DeflatedMember
-
-
-class _DirectoryFile(SourceFile):
-    """`zipfile` takes the directory in one read, and makes objects ten times its size."""
-
-    def read(self, size: int = -1, /) -> bytes:
-        limits.HEADER_BYTES.check(size)
-        return super().read(size)
+_Opened = StoredMember | DeflatedMember
 
 
 class ZipArchive:
     def __init__(self, source: Source) -> None:
         self.source = source
-        reach = min(source.size, _END_RECORD_REACH)
-        tail = source.read(source.size - reach, reach)
-        end_at = tail[:-18].rfind(_END_RECORD)
-        if end_at < 0:
-            raise TruncatedError(
-                f"truncated: the zip ends at byte {source.size:,} without its directory; "
-                "the download or copy may be incomplete",
-                source.name,
-            )
-        try:
-            with zipfile.ZipFile(_DirectoryFile(source)) as archive:
-                infos = archive.infolist()
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
-            raise DamagedError(f"damaged zip directory ({error})", source.name) from error
-        # zipfile does not count, so a wrong length in one entry would hide those after it.
-        promised = int.from_bytes(tail[end_at + 10 : end_at + 12], "little")
-        if promised not in (0xFFFF, len(infos) & 0xFFFF):
-            detail = f"damaged zip directory: it lists {len(infos):,} of {promised:,} members"
-            raise DamagedError(detail, source.name)
+        infos = read_directory(source)
         self.members = [info for info in infos if info.filename[-1:] != "/" or info.file_size]
 
-    def locate(self, info: zipfile.ZipInfo) -> int:
+    def locate(self, info: Member) -> int:
         """Where a member's data starts, once its own header has borne the directory out."""
         what, at = _described(info), info.header_offset
         if at < 0:
@@ -66,9 +44,7 @@ class ZipArchive:
         name_at, raw = at + _LOCAL_HEADER.size, header[_LOCAL_HEADER.size :]
         if len(raw) != name_length:
             raw = self.source.read(name_at, name_length, what)
-        is_utf8 = info.flag_bits & _UTF8_NAME or raw.isascii()
-        name = raw.decode("utf-8" if is_utf8 else "cp437", "replace")
-        if name != info.orig_filename:
+        if (name := name_in(raw, info.flag_bits)) != info.orig_filename:
             raise DamagedError(f'damaged: {what} is named "{name[:80]}" in its own header')
         # The lengths must be the local ones: the directory's extra field differs.
         start: int = name_at + name_length + extra_length
@@ -76,14 +52,14 @@ class ZipArchive:
         return start
 
     @functools.cached_property
-    def _opened(self) -> dict[int, _Member]:
+    def _opened(self) -> dict[int, _Opened]:
         return {}
 
     @functools.cached_property
     def _bookmarks(self) -> Bookmarks:
         return Bookmarks()
 
-    def unchecked(self) -> list[zipfile.ZipInfo]:
+    def unchecked(self) -> list[Member]:
         """The members that record a CRC which no reading has compared yet."""
         compared = {at for at, member in self._opened.items() if member.was_compared}
         return [info for info in self.members if info.CRC and info.header_offset not in compared]
@@ -92,25 +68,25 @@ class ZipArchive:
         """A stand-in for a member that is not listed, where it may only have been cut off."""
         return None
 
-    def announce(self, info: zipfile.ZipInfo, offset: int, nbytes: int) -> bool:
+    def announce(self, info: Member, offset: int, nbytes: int) -> bool:
         """Some bytes of a member, without first fetching its header to learn where they start."""
-        if info.compress_type != zipfile.ZIP_STORED:
+        if info.compress_type != STORED:
             offset, nbytes = 0, info.compress_size
         slack = _LOCAL_HEADER.size + len(info.filename) + _USUAL_EXTRA
         return self.source.announce(info.header_offset + offset, nbytes + slack)
 
-    def open(self, info: zipfile.ZipInfo) -> Source:
+    def open(self, info: Member) -> Source:
         member = self._opened[info.header_offset] = self._member(info)
         return member
 
-    def _member(self, info: zipfile.ZipInfo) -> _Member:
+    def _member(self, info: Member) -> _Opened:
         start = self.locate(info)
         if info.flag_bits & _ENCRYPTED:
             raise UnsupportedError(f"{_described(info)} is encrypted; unzip it first")
-        if info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size:
+        if info.compress_type == STORED and info.file_size == info.compress_size:
             return StoredMember(self.source, start, info)
         what = _described(info)
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if info.compress_type not in (STORED, DEFLATED):
             raise UnsupportedError(
                 f"{what} uses compression method {info.compress_type}, not deflate; unzip it first"
             )
@@ -121,5 +97,5 @@ class ZipArchive:
         return DeflatedMember(self.source, start, info, self._bookmarks)
 
 
-def _described(info: zipfile.ZipInfo) -> str:
+def _described(info: Member) -> str:
     return f'zip member "{info.filename}"'

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import struct
-import zipfile
 from collections.abc import Iterator
 
 from dltensor.files.source import Source
+from dltensor.files.zip_directory import (
+    SEE_ZIP64,
+    Member,
+    name_in,
+)
 from dltensor.files.zip_reader import ZipArchive
 from dltensor.model import limits
 from dltensor.model.errors import TruncatedError
 
 _HEADER = struct.Struct("<4s2x2H4x3I2H")
 _DESCRIPTOR = struct.Struct("<4s3I")
-_SIZES_COME_AFTER, _UTF8_NAME, _SEE_ZIP64 = 8, 0x800, 0xFFFFFFFF
+_SIZES_COME_AFTER = 8
 _FIRST_STEP, _STEP = 1 << 11, 1 << 20
 
 
@@ -47,7 +51,7 @@ class ZipRemains(ZipArchive):
         self._lost.append(_Lost(self.source.name))
         return self._lost[-1]
 
-    def _walk(self) -> Iterator[zipfile.ZipInfo]:
+    def _walk(self) -> Iterator[Member]:
         source, at = self.source, 0
         for _ in range(limits.TENSORS.most):
             if at + _HEADER.size > source.size:
@@ -59,23 +63,18 @@ class ZipRemains(ZipArchive):
             if magic != b"PK\x03\x04" or start > source.size:
                 return
             text = source.read(at + _HEADER.size, name_length + extra_length)
-            name, extra = text[:name_length], text[name_length:]
-            info = zipfile.ZipInfo(
-                name.decode("utf-8" if flags & _UTF8_NAME else "cp437", "replace")
-            )
-            info.header_offset, info.flag_bits, info.compress_type = at, flags, method
+            name, extra, header_at = name_in(text[:name_length], flags), text[name_length:], at
             self._known_to = start
             if flags & _SIZES_COME_AFTER:
                 if (found := self._descriptor(start)) is None:
                     return
                 crc, packed, plain, at = found
             else:
-                if packed == _SEE_ZIP64 and extra[:2] == b"\x01\0" and len(extra) >= 20:
+                if packed == SEE_ZIP64 and extra[:2] == b"\x01\0" and len(extra) >= 20:
                     plain, packed = struct.unpack_from("<2Q", extra, 4)
                 at = start + packed
-            info.CRC, info.compress_size, info.file_size = crc, packed, plain
             self._known_to = at
-            yield info
+            yield Member(name, name, header_at, flags, method, crc, packed, plain)
 
     def _stretches(self, base: int) -> Iterator[tuple[int, bytes]]:
         """They overlap by a record, and start short, so that a tiny member costs little."""
@@ -90,7 +89,7 @@ class ZipRemains(ZipArchive):
             at = -1
             while 0 <= (at := data.find(b"PK\x07\x08", at + 1)) <= len(data) - _DESCRIPTOR.size:
                 _, crc, low, plain = _DESCRIPTOR.unpack_from(data, at)
-                if low != (packed := base + at - start) & _SEE_ZIP64:
+                if low != (packed := base + at - start) & SEE_ZIP64:
                     continue
                 if (
                     plain == packed >> 32

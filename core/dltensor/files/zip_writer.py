@@ -11,6 +11,7 @@ import struct
 from typing import NamedTuple
 
 from dltensor.files.output import DiskFile
+from dltensor.files.zip_directory import DEFLATED, SEE_ZIP64, STORED
 from dltensor.files.zlib_stream import LAST_BLOCK, deflated_piece
 from dltensor.kernels.crc import crc32, crc32_join
 
@@ -18,7 +19,6 @@ MAX_NAME_BYTES = 0xFFFF
 
 _VERSION, _UTF8_NAMES, _FIRST_OF_1980 = 45, 0x800, 0x21
 _MADE_ON_UNIX, _FILE_MODE = 3 << 8, 0o100644 << 16
-_SEE_ZIP64 = 0xFFFFFFFF
 _ALIGNMENT, _PADDING_FIELD = 64, 0xD935  # Android's zipalign registered this field for the job
 _LOCAL_FIXED, _LOCAL_ZIP64, _DIRECTORY_FIXED, _DIRECTORY_ZIP64 = 30, 20, 46, 28
 _GATHERED_BYTES = 1 << 16
@@ -73,12 +73,12 @@ class ZipWriter:
     def end(self) -> None:
         if self._level is not None:
             self._put(LAST_BLOCK)
-        method = 0 if self._level is None else 8
+        method = STORED if self._level is None else DEFLATED
         common = struct.pack("<5HI", _VERSION, _UTF8_NAMES, method, 0, _FIRST_OF_1980, self._crc)
         name, packed = self._name, self._position - self._data_at
 
         extra = struct.pack("<2H2Q", 1, 16, self._nbytes, packed) + self._padding
-        lengths = struct.pack("<2I2H", _SEE_ZIP64, _SEE_ZIP64, len(name), len(extra))
+        lengths = struct.pack("<2I2H", SEE_ZIP64, SEE_ZIP64, len(name), len(extra))
         header = b"PK\x03\x04" + common + lengths + name + extra
         if (at := self._header_at - self._position + len(self._unwritten)) >= 0:
             self._unwritten[at : at + len(header)] = header
@@ -86,8 +86,8 @@ class ZipWriter:
             self._file.write_at(self._header_at, header)
 
         numbers, extra = (self._nbytes, packed, self._header_at), b""
-        if max(numbers) >= _SEE_ZIP64:
-            numbers, extra = (_SEE_ZIP64,) * 3, struct.pack("<2H3Q", 1, 24, *numbers)
+        if max(numbers) >= SEE_ZIP64:
+            numbers, extra = (SEE_ZIP64,) * 3, struct.pack("<2H3Q", 1, 24, *numbers)
         nbytes, packed, offset = numbers
         self._directory += b"PK\x01\x02" + struct.pack("<H", _MADE_ON_UNIX | _VERSION) + common
         self._directory += struct.pack(
@@ -99,11 +99,11 @@ class ZipWriter:
     def close(self) -> None:
         count, size, start = self._count, len(self._directory), self._position
         self._put(memoryview(self._directory))
-        if count >= 0xFFFF or self._position >= _SEE_ZIP64:
+        if count >= 0xFFFF or self._position >= SEE_ZIP64:
             fields = (44, _VERSION, _VERSION, count, count, size, start)
             locator = b"PK\x06\x07" + struct.pack("<4xQI", self._position, 1)
             self._put(b"PK\x06\x06" + struct.pack("<Q2H8x4Q", *fields) + locator)
-        count, size, start = min(count, 0xFFFF), min(size, _SEE_ZIP64), min(start, _SEE_ZIP64)
+        count, size, start = min(count, 0xFFFF), min(size, SEE_ZIP64), min(start, SEE_ZIP64)
         self._put(b"PK\x05\x06" + struct.pack("<4x2H2I2x", count, count, size, start))
         self._flush()
         self._file.truncate(self._position)
@@ -119,5 +119,5 @@ class ZipWriter:
 
     def _flush(self) -> None:
         if self._unwritten:
-            self._file.write_at(self._position - len(self._unwritten), bytes(self._unwritten))
-            self._unwritten.clear()
+            self._file.write_at(self._position - len(self._unwritten), self._unwritten)
+            self._unwritten = bytearray()

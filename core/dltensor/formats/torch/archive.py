@@ -10,10 +10,13 @@ from __future__ import annotations
 
 import functools
 import re
-import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from dltensor.files.zip_directory import (
+    STORED,
+    Member,
+)
 from dltensor.files.zip_reader import ZipArchive
 from dltensor.formats.torch.legacy import stored_for
 from dltensor.formats.torch.pickles import Ledger, Unpickler
@@ -113,7 +116,7 @@ class Checkpoint:
         self._storages[name] = storage
         return storage
 
-    def _deferred(self, info: zipfile.ZipInfo) -> Storage:
+    def _deferred(self, info: Member) -> Storage:
         member = Deferred(
             self._archive.source.name,
             info.file_size,
@@ -123,18 +126,18 @@ class Checkpoint:
         )
         return Storage(member)
 
-    def _lacks_checksum(self, info: zipfile.ZipInfo) -> bool:
+    def _lacks_checksum(self, info: Member) -> bool:
         if self._has_checksums or info.CRC:
             return False
-        return info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size
+        return info.compress_type == STORED and info.file_size == info.compress_size
 
-    def _open(self, info: zipfile.ZipInfo) -> Storage:
+    def _open(self, info: Member) -> Storage:
         if self._lacks_checksum(info):
             return Storage(self._archive.source, self._archive.locate(info), info.file_size)
         return Storage(self._archive.open(info))
 
 
-def _folder_of(members: dict[str, zipfile.ZipInfo]) -> str:
+def _folder_of(members: dict[str, Member]) -> str:
     folders = [
         name.removesuffix(_PICKLE)
         for name in members

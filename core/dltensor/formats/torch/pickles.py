@@ -118,8 +118,7 @@ class Unpickler(FieldReader):
                     stack = outer.pop()
                     at += 1
                 elif code == 0x52 and type(stack[-2]) is Global and type(stack[-1]) is tuple:
-                    args = stack.pop()  # REDUCE
-                    stack[-1] = Call(stack[-1].name, args)
+                    stack[-1] = Call(stack[-2].name, stack.pop())  # REDUCE
                     at += 1
                 elif code == 0x58 and (nbytes := _uint32_at(held, at + 1)[0]) < _USUAL_TEXT_BYTES:
                     stack.append(held[at + 5 : at + 5 + nbytes].decode())  # BINUNICODE
