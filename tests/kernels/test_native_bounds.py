@@ -1,5 +1,6 @@
 """Every C loop at odd lengths and addresses. `fuzz/sanitize` runs this under AddressSanitizer."""
 
+import csv
 import functools
 import itertools
 import random
@@ -80,6 +81,23 @@ def test_rows_of_text():
         if (rows := native.parse_rows(text, ",", width, target)) > 0:
             expected = [float(cell) for line in text.splitlines() for cell in line.split(",")]
             assert np.frombuffer(target, "f8", rows * width).tolist() == expected
+
+
+def test_cells_of_text():
+    chance = random.Random(0)
+    for _ in range(20_000):
+        text = "".join(chance.choices('0123.,,,\n\n-e ""xé\0', k=chance.randrange(12)))
+        width, nbytes = chance.randrange(4), len(text.encode()) + chance.choice([0, 1, 1, 1])
+        sizes = chance.randrange(60), chance.randrange(8), nbytes
+        values, sorts, others = (placed(bytes(size), chance.choice(SKEWS)) for size in sizes)
+        rows, copied = native.parse_cells(text, ",", ord("."), width, values, sorts, others)
+        if rows > 0:
+            expected = [cell for row in csv.reader(text.splitlines()) for cell in row or [""]]
+            rest = iter(bytes(others)[:copied].decode().split("\0"))
+            numbers = np.frombuffer(values, "f8", rows * width)
+            for cell, number, sort in zip(expected, numbers, sorts[: len(numbers)], strict=True):
+                assert cell == next(rest) if sort == 2 else float(cell) == number
+                assert sort == 2 or sort == ("." in cell or "e" in cell)
 
 
 def test_crc32_and_clear():

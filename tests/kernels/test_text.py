@@ -1,5 +1,7 @@
 """The C parser of plain rows, against Python's float."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -33,6 +35,14 @@ def test_any_spelling_is_rounded_as_by_python(cells):
 def test_many_values(layout):
     cells = [layout % value for value in np.random.default_rng(0).standard_normal(20000) * 1000]
     assert_same_bits(parse("\n".join(cells) + "\n", 1, 20000), np.array(list(map(float, cells))))
+
+
+def test_digits_next_to_halfway_between_two_doubles():
+    cells = []
+    for low in np.random.default_rng(0).uniform(1, 10, 5000).tolist():
+        halfway = (Fraction(low) + Fraction(np.nextafter(low, 99))) / 2
+        cells += [f"{int(halfway * 10**18) + step}e-18" for step in (0, 1)]
+    assert_same_bits(parse("\n".join(cells), 1, 10000), np.array(list(map(float, cells))))
 
 
 @pytest.mark.parametrize(

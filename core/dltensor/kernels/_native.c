@@ -197,6 +197,7 @@ static PyMethodDef METHODS[] = {
     {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},
     {"crc32", folded_crc32, METH_VARARGS, "As zlib.crc32, or None where zlib has to do it."},
     {"parse_rows", parse_rows, METH_VARARGS, "Plain rows of numbers to float64; -1 if not plain."},
+    {"parse_cells", parse_cells, METH_VARARGS, "Rows with other cells among the plain numbers."},
     {"clear", clear, METH_VARARGS, "Zero a buffer that is too large to stay in cache."},
     {NULL, NULL, 0, NULL},
 };

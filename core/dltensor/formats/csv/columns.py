@@ -40,11 +40,12 @@ class Finding:
 
 class Columns:
     def __init__(self, width: int, header: list[str]) -> None:
-        self._header, self.rows = header, 0
+        self.width, self._header, self.rows = width, header, 0
         self.texts, self.truths, self.empty, self.missing = (Finding(width) for _ in range(4))
         # Numbers that need the other decimal mark, and those that no float64 can hold.
         self.foreign, self.too_large, self.inexact = (Finding(width) for _ in range(3))
         self.words: dict[int, set[str]] = {}
+        self.has_many_words = np.zeros(width, bool)
         self.is_float, self.is_negative = np.zeros(width, bool), np.zeros(width, bool)
         self.past_int64, self.past_uint64 = np.zeros(width, bool), np.zeros(width, bool)
         # Where the first column counts the rows, the number that it gives to the first.
@@ -61,14 +62,15 @@ class Columns:
     def note_word(self, column: int, word: str) -> None:
         if len(words := self.words.setdefault(column, set())) < _MANY_WORDS:
             words.add(word)
+            self.has_many_words[column] = len(words) == _MANY_WORDS
 
     def choose(self, decimal: str | None) -> tuple[NDArray, list[Other]]:
         """Which columns are values, and a listing of the rest. Raises for a bad cell."""
         texts = self.texts.counts
         numbers = self.rows - texts - self.empty.counts - self.missing.counts
         left_out = {}
-        for at, words in self.words.items():
-            are_codes = len(words) == _MANY_WORDS and 9 * texts[at] >= numbers[at]
+        for at in self.words:
+            are_codes = self.has_many_words[at] and 9 * texts[at] >= numbers[at]
             # Such as [1 or 3; which are values in some other notation, and must not vanish.
             is_wrapped = respelled(self.texts.first[at].text.strip("[]{};")) not in (None, "nan")
             if (texts[at] > 2 * numbers[at] or are_codes) and not is_wrapped:

@@ -20,12 +20,23 @@ Record: TypeAlias = tuple[int, list[str]]
 # The error values of spreadsheets start with # too.
 _HASH = r"\#(?!(?i:N/A|NA\b|NV\b|NAME\?|[A-Z/0]+!|\#+(?:[,;|\t]\s*[-+.\d])))"
 _COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//|```)")
+_ANY_COMMENT = re.compile(r"\n\ *(?:\#|%|//|```)")
 _BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])(?: +{_HASH}|# )")
 _WORD = re.compile(r'"((?:[^"]|"")*)"(?![^ \t])|([^ \t\v\f]+)')
 
 
 def is_comment(line: str) -> bool:
     return bool(_COMMENT.match(line))
+
+
+def has_comments(block: str) -> bool:
+    """Whether `Splitter` might leave out a line of the block, or the end of one."""
+    if not any(mark in block for mark in ("#", "%", "/", "`")):
+        return False
+    return bool(_ANY_COMMENT.search("\n" + block)) or (
+        "#" in block
+        and any(_BEFORE_REMARK.match(line) for line in block.split("\n") if "#" in line)
+    )
 
 
 class Splitter(NamedTuple):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 
-from dltensor.formats.csv.cells import NUMBERS, TEXT, kinds_of
+from dltensor.formats.csv.cells import NUMBERS, TEXT, kind_of, kinds_of
 from dltensor.formats.csv.outline import Outline
 from dltensor.formats.csv.records import Record
 from dltensor.formats.text.lines import shown
 from dltensor.model.errors import DamagedError
 from dltensor.model.info import Other
+from dltensor.model.lazy import NDArray, np
 from dltensor.model.units import counted
 
-_MOST_NOTES, _GAPS_AT_ONCE = 20, 1 << 16
+_MOST_NOTES, _GAPS_AT_ONCE, _WORDS_TRIED = 20, 1 << 16, 4
 _TOTALS = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt):?\s*", re.IGNORECASE)
+_ANY_TOTALS = re.compile(rf"\0(?i:{_TOTALS.pattern})\0")
 
 
 class RowFilter:
@@ -23,6 +26,7 @@ class RowFilter:
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._repeat = outline.header if TEXT in kinds_of(outline.header) else None
+        self._words = [word for word in outline.header if kind_of(word) == TEXT][:_WORDS_TRIED]
         self._gaps = 0
         self._totals: Record | None = None
         self._notes: list[Record] = []
@@ -62,6 +66,27 @@ class RowFilter:
             self.count += 1
         if batch:
             yield batch
+
+    def are_ordinary(self, cells: list[str], places: NDArray) -> bool:
+        """Whether `rows` would surely pass some full rows as they are.
+
+        It is given only their cells that are not plain numbers, and the indexes of those.
+        """
+        width = self._outline.width
+        if width == 1:
+            return all(map(str.strip, cells)) and not self._may_repeat(cells)
+        labels = itertools.compress(cells, (places % width == 0).tobytes())
+        if self._may_repeat(cells) or _ANY_TOTALS.search("\0".join(["", *labels, ""])):
+            return False
+        runs = np.flatnonzero(places[width - 1 :] - places[: 1 - width] == width - 1)
+        for first in runs[places[runs] % width == 0].tolist():  # the rows with no plain number
+            filled = any(map(str.strip, cells[first + 1 : first + width]))
+            if not filled and not (self._outline.is_labelled and cells[first].strip()):
+                return False
+        return True
+
+    def _may_repeat(self, cells: list[str]) -> bool:
+        return bool(self._repeat) and all(word in cells for word in self._words)
 
     def comment(self, record: Record) -> None:
         """`# of users,30,40` may have been meant as a row, so it must not vanish."""
