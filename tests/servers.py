@@ -53,6 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
             with path.open("rb") as file:
                 self._send(file, fault)
 
+    do_HEAD = do_GET  # only ever with a fault
+
     def _send(self, file, fault):
         status = os.fstat(file.fileno())
         size, tag = status.st_size, f'"{status.st_mtime_ns}"'
@@ -67,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
                 min(int(asked[2]) + 1, size, start + (5000 if fault == "capped" else size)) - start
             )
             span = f"bytes {start}-{start + count - 1}/{size}"
-            self._head(206, count, ETag=tag, Content_Range=span)
+            date = self.date_time_string(status.st_mtime)
+            self._head(206, count, ETag=tag, Content_Range=span, Last_Modified=date)
         if fault == "short":
             count, self.close_connection = count // 2, True
         with self.server.lock:

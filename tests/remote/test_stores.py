@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.files.remote import locks, outlet
+from dltensor.files.remote import locks, s3
 from helpers import assert_holds
 
 # The libraries leave their sessions to be closed at exit.
@@ -111,14 +111,14 @@ def test_odd_keys_are_keys_and_queries_are_refused(bucket, model, refused):
 
 def test_the_old_store_is_put_back_if_the_new_one_fails(bucket, model, monkeypatch):
     dltensor.convert("model.safetensors", url := f"{bucket.url}/m.zarr")
-    before, copy_file = bucket.listing(), outlet._StoreOutlet._copy_file
+    before, copy_file = bucket.listing(), s3.S3.copy
 
     def failing(self, source, target):
         if target.endswith("m.zarr/new/zarr.json"):
             raise dltensor.IoError("refused")
         copy_file(self, source, target)
 
-    monkeypatch.setattr(outlet._StoreOutlet, "_copy_file", failing)
+    monkeypatch.setattr(s3.S3, "copy", failing)
     with pytest.raises(dltensor.IoError, match="refused"):
         dltensor.save(url, {"new": np.ones(3)}, force=True)
     assert bucket.listing() == before

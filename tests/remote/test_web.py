@@ -83,6 +83,24 @@ def test_a_transpose_fetches_each_byte_once(web, model):
     assert web.sent == model[name].nbytes + (32 << 10) + 1
 
 
+@pytest.mark.parametrize(
+    ("width", "most_requests", "most_sent"), [(20_000, 100, 1), (90_000, 302, 0.01)]
+)
+def test_a_column_is_foreseen(width, most_requests, most_sent, web):
+    values = np.lib.format.open_memmap("wide.npy", "w+", "u1", (300, width))
+    values[:, 5] = column = np.arange(300).astype("u1")
+    values.flush()
+    with dltensor.open(f"{web.url}/wide.npy") as file:
+        assert_same_bits(file["wide"][:, 5], column)
+    assert len(web.requests) < most_requests
+    assert web.sent < most_sent * values.nbytes
+
+
+def test_a_password_is_sent_as_its_bytes(web):
+    dltensor.open(web.url.replace("//", "//me:%E2%82%AC@") + "/model.safetensors").close()
+    assert base64.b64decode(web.requests[0][1]["Authorization"][6:]) == "me:€".encode()
+
+
 @pytest.mark.parametrize("fault", [500, 503, 429, "drop", "short", "capped"])
 def test_passing_faults_are_retried(fault, web, model):
     seen = set()

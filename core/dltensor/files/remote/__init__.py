@@ -15,6 +15,10 @@ def remote_place(url: str) -> RemotePlace:
         from dltensor.files.remote.hub import Hub
 
         return Hub()
+    if scheme in ("s3", "s3a"):
+        from dltensor.files.remote.s3 import S3
+
+        return S3(url)
     from dltensor.files.remote.stores import Store
 
     return Store(url)

@@ -47,7 +47,9 @@ class Hub(Web):
 
     def names(self, folder: str) -> list[str]:
         try:
-            found = self._library.HfFileSystem().ls(unquote(folder), detail=False)
+            # A shared instance would answer from the listings that it has kept.
+            fs = self._library.HfFileSystem(skip_instance_cache=True)
+            found = fs.ls(unquote(folder), detail=False)
         except Exception:  # a mirror may serve files only; any real fault shows when one is read
             raise UnsupportedError("the hub does not list this folder", folder) from None
         return sorted(name.rpartition("/")[2] for name in found)

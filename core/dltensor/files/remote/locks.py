@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 
 from dltensor.files.remote.stores import Store
-from dltensor.model.errors import DltError, NotFoundError
+from dltensor.model.errors import DltError, ExistsError, NotFoundError
 from dltensor.threads import in_background
 
 # Tests shorten this.
@@ -20,35 +20,45 @@ DEAD_AFTER_S = 20.0
 
 
 @contextlib.contextmanager
-def locked(store: Store, path: str) -> Iterator[None]:
-    """Where the store cannot make a file only if it is absent, or refuses to, there is no lock."""
-    fs, inner, released = store.fs, store.inner(path), threading.Event()
+def kept_alive(store: Store, path: str, every_s: float) -> Iterator[None]:
+    """Keep rewriting a file, to show that this process lives."""
+    released = threading.Event()
 
-    def create() -> bool:
-        try:
-            fs.pipe_file(inner, os.urandom(8), mode="create")
-        except FileExistsError:
-            return False
-        except Exception:
-            return True
-        return True
-
-    def keep_alive() -> None:
-        while not released.wait(DEAD_AFTER_S / 5):
+    def beat() -> None:
+        while not released.wait(every_s):
             with contextlib.suppress(Exception):
-                fs.pipe_file(inner, os.urandom(8))
+                store.put_small(path, os.urandom(8))
 
-    seen, since = None, time.monotonic()
-    while not create() and time.monotonic() < since + DEAD_AFTER_S:
-        with contextlib.suppress(NotFoundError):
-            if (beat := store.call("read", path, lambda: fs.cat_file(inner))) != seen:
-                seen, since = beat, time.monotonic()
-        time.sleep(DEAD_AFTER_S / 50)
-    beating = in_background(keep_alive)
+    beating = in_background(beat)
     try:
         yield
     finally:
         released.set()
         beating.result()
+
+
+@contextlib.contextmanager
+def locked(store: Store, path: str) -> Iterator[None]:
+    """Where the store cannot make a file only if it is absent, or refuses to, there is no lock."""
+    fs, inner, ours = store.fs, store.inner(path), os.urandom(8)
+
+    def create() -> bool:
+        try:
+            store.call("create", path, lambda: fs.pipe_file(inner, ours, mode="create"))
+        except DltError as refusal:
+            return not isinstance(refusal, ExistsError)
+        return True
+
+    seen, since = None, time.monotonic()
+    # It is ours already if only the reply to an earlier attempt was lost.
+    while seen != ours and not create() and time.monotonic() < since + DEAD_AFTER_S:
+        with contextlib.suppress(NotFoundError):
+            if (beat := store.call("read", path, lambda: fs.cat_file(inner))) != seen:
+                seen, since = beat, time.monotonic()
+        time.sleep(DEAD_AFTER_S / 50)
+    try:
+        with kept_alive(store, path, DEAD_AFTER_S / 5):
+            yield
+    finally:
         with contextlib.suppress(DltError):
-            store.call("remove", path, lambda: fs.rm_file(inner))
+            store.remove(path)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,29 +19,29 @@ from dltensor.files.drafts import Draft, Outlet, lock_name
 from dltensor.files.local_outlet import SpooledOutlet
 from dltensor.files.output import DiskFile, already_exists
 from dltensor.files.places import Folder
-from dltensor.files.remote.locks import locked
+from dltensor.files.remote.locks import kept_alive, locked
 from dltensor.files.remote.place import AT_ONCE
-from dltensor.files.remote.stores import Store
-from dltensor.model.errors import DltError, NotFoundError, UnsupportedError, from_os_error
+from dltensor.files.remote.stores import Store, modified
+from dltensor.model.errors import DltError, IoError, NotFoundError, UnsupportedError, from_os_error
 from dltensor.threads import run_together, uninterrupted
 
-# S3 takes 10,000 parts at most; its library keeps several in memory at once.
-_LEAST_PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 9000, 4
-
-
-_OLD = ".old"
+# `_OWNER` holds the output's name. It is written once and swept first, so it vouches for the rest.
+_OLD, _OWNER, _PULSE = ".old", ".owner", ".pulse"
+# A draft whose pulse is this old was left by a kill. Tests shorten it.
+ABANDONED_AFTER_S = 60.0
 
 
 def remote_outlet(folder: Folder, name: str, force: bool, is_one_file: bool) -> Outlet:
+    store, path = writable(folder), folder.path_of(name)
+    store.check_bucket(path)
     if not is_one_file:
         return _StoreOutlet(folder, name, force)
-    store, path = writable(folder), folder.path_of(name)
 
     def send(local: str) -> None:
         with locked(store, folder.path_of(lock_name(name))):
             if not force and store.exists(path):
                 raise already_exists(path)
-            _upload(store, local, path, path)
+            store.upload(local, path, path)
 
     return SpooledOutlet(name, send)
 
@@ -50,24 +51,8 @@ def writable(folder: Folder) -> Store:
         raise UnsupportedError(
             "cannot write: only object stores, such as s3://, can be written to", folder.path
         )
+    folder.place.watch = None
     return folder.place
-
-
-def _upload(store: Store, local: str, path: str, shown_as: str) -> None:
-    fs, inner = store.fs, store.inner(path)
-
-    def put() -> None:
-        if "s3" in fs.protocol:
-            part_nbytes = max(os.path.getsize(local) // _MOST_PARTS, _LEAST_PART_BYTES)
-            fs.put_file(local, inner, chunksize=part_nbytes, max_concurrency=_PARTS_AT_ONCE)
-        elif fs.async_impl:
-            fs.put_file(local, inner)
-        else:  # a file system, where a file can be seen while it grows
-            fs.makedirs(inner.rpartition("/")[0], exist_ok=True)
-            fs.put_file(local, hidden := f"{inner}.{os.urandom(4).hex()}.part")
-            fs.mv(hidden, inner)
-
-    store.call("write", shown_as, put)
 
 
 @dataclass(frozen=True)
@@ -84,7 +69,7 @@ class RemoteDraft(Draft):
                 finally:
                     os.close(fd)
                 final = self.final.path_of(self.prefix + name)
-                _upload(writable(self.folder), local, self.path_of(name), final)
+                writable(self.folder).upload(local, self.path_of(name), final)
         except OSError as error:
             raise from_os_error(error, "write", spool) from error
 
@@ -105,7 +90,9 @@ class _StoreOutlet(Outlet):
     @contextlib.contextmanager
     def drafting(self) -> Iterator[Draft]:
         try:
-            yield self.draft
+            self._store.put_small(self.draft.path_of(_OWNER), ascii(self.name).encode())
+            with kept_alive(self._store, self.draft.path_of(_PULSE), ABANDONED_AFTER_S / 4):
+                yield self.draft
         finally:
             if not self._is_pinned:
                 with contextlib.suppress(DltError):
@@ -137,34 +124,49 @@ class _StoreOutlet(Outlet):
 
     def _copy_tree(self, source: str, target: str) -> None:
         """The files at the top go last, since they are what makes a store."""
-        for batch in reversed(_top_first(self._files_under(source))):
-            jobs = [partial(self._copy_file, f"{source}/{n}", f"{target}/{n}") for n in batch]
+        names = [name for name in self._store.files_under(source) if name.rpartition("/")[2]]
+        for batch in reversed(_top_first(names)):
+            jobs = [partial(self._store.copy, f"{source}/{n}", f"{target}/{n}") for n in batch]
             run_together(jobs, AT_ONCE)
-
-    def _files_under(self, path: str) -> list[str]:
-        inner = self._store.inner(path)
-        found = self._store.call("read", path, lambda: self._store.fs.find(inner))
-        return [name[len(inner) + 1 :] for name in found]
 
     @contextlib.contextmanager
     def _committing(self) -> Iterator[None]:
-        with locked(self._store, self.folder.path_of(lock_name(self.name))), uninterrupted():
-            yield
+        with locked(self._store, self.folder.path_of(lock_name(self.name))):
+            if not self._store.exists(self.draft.path_of(_OWNER)):
+                raise IoError(
+                    "cannot write: the draft was removed, as another run does to one that has "
+                    "long been silent; try again",
+                    self.folder.path_of(self.name),
+                )
+            with uninterrupted():
+                yield
+            with contextlib.suppress(DltError):
+                self._sweep_abandoned()
+
+    def _sweep_abandoned(self) -> None:
+        """Only once the new output stands, since until then the old one may live in a draft."""
+        store, pattern = self._store, rf"{re.escape(self.draft_prefix)}[0-9a-f]{{8}}\.part"
+        names = store.names_starting(self.folder.path, self.draft_prefix)
+        if others := [n for n in names if re.fullmatch(pattern, n) and n != self.draft_name]:
+            store.put_small(pulse := self.draft.path_of(_PULSE), b"")
+            now = modified(store.info(pulse) or {})  # by the store's clock, like the other dates
+            for draft in (Folder(store, self.folder.path_of(name)) for name in others):
+                if now and self._is_abandoned(draft, now):
+                    self._delete(draft.path_of(_OWNER), recursive=False)
+                    self._delete(draft.path, recursive=True)
+
+    def _is_abandoned(self, draft: Folder, now: float) -> bool:
+        if (owner := draft.open(_OWNER)) is None:
+            return True  # the rest of an interrupted sweep, or a late worker's files
+        with owner:
+            if owner.read(0, owner.size) != ascii(self.name).encode():
+                return False  # long names that begin alike share a prefix
+        last = self._store.info(draft.path_of(_PULSE)) or self._store.info(draft.path_of(_OWNER))
+        return (modified(last or {}) or now) < now - ABANDONED_AFTER_S
 
     def _move(self, drafted: str, final: str) -> None:
         """A copy: the draft goes as a whole afterwards."""
-        self._copy_file(self.draft.path_of(drafted), self.folder.path_of(final))
-
-    def _copy_file(self, source: str, target: str) -> None:
-        store = self._store
-        paths = store.inner(source), store.inner(target)
-
-        def copy() -> None:
-            if not store.fs.async_impl:
-                store.fs.makedirs(paths[1].rpartition("/")[0], exist_ok=True)
-            store.fs.cp_file(*paths)
-
-        store.call("write", target, copy)
+        self._store.copy(self.draft.path_of(drafted), self.folder.path_of(final))
 
     def _copy(self, name: str) -> None:
         self._move(name, name)
@@ -173,16 +175,17 @@ class _StoreOutlet(Outlet):
         self._delete(self.folder.path_of(name), recursive=False)
 
     def _delete(self, path: str, recursive: bool) -> None:
-        """File by file, since fsspec's `rm` would take a `*` in a name for a pattern."""
         store = self._store
-        batches = _top_first(self._files_under(path)) if recursive else ([""], [])
+        batches = [[path]]
+        if recursive:
+            batches = [[f"{path}/{n}" for n in b] for b in _top_first(store.files_under(path))]
 
         def remove(each: str) -> None:
             with contextlib.suppress(NotFoundError):
-                store.call("remove", each, lambda: store.fs.rm_file(store.inner(each)))
+                store.remove(each)
 
         for batch in batches:
-            run_together([partial(remove, f"{path}/{n}".removesuffix("/")) for n in batch], AT_ONCE)
+            run_together([partial(remove, each) for each in batch], AT_ONCE)
         if recursive and not store.fs.async_impl and store.is_folder(path):
             for folder, _, _ in reversed(list(store.fs.walk(store.inner(path)))):
                 store.call("remove", path, partial(store.fs.rmdir, folder))

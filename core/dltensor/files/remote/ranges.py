@@ -1,7 +1,8 @@
 """Turns reads into few, large, overlapping requests, without fetching what nobody will read.
 
 A range that has been announced is cut into blocks, and near ones are merged. Reading a block
-starts the next few. Any other read is taken for a header's, and fetches a little more than asked.
+starts the next few. Reads at a steady stride announce their own sequels. Any other read is taken
+for a header's, and fetches a little more than asked.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -27,15 +29,21 @@ _NEAR_BYTES = 8 << 10
 # A block that this many later ones have overtaken is probably not wanted after all.
 _STALE_AFTER = 32
 _LEAST_AHEAD, _MOST_AHEAD, _RECENT_READS = 4 << 10, 1 << 20, 32
+# Reads at a steady stride are many, and each costs a round trip, so wider gaps are worth fetching.
+_STEADY_AFTER, _MOST_FORESEEN, _STRIDE_NEAR_BYTES = 3, 4096, 64 << 10
 _LARGEST_HEADER = 100 << 20
 
 
 class RemoteFile(ABC):
-    """One version of a file. `start` holds its first bytes, if finding it brought any."""
+    """One version of a file. `start` holds its first bytes, if finding it brought any.
+
+    `modified` is in seconds since 1970 by the server's clock, if it says.
+    """
 
     path: str
     size: int
-    version: object
+    version: Hashable
+    modified: float | None = None
     start: bytes = b""
 
     @abstractmethod
@@ -93,6 +101,12 @@ class Blocks:
         block.data = None
         self._held.pop(block, None)
 
+    def after_fork(self) -> None:
+        """The threads that were fetching, or that held the lock, are not in this process."""
+        self.lock = threading.Lock()
+        for block in list(self._held):
+            self.drop(block)
+
     def _has_room(self) -> bool:
         return sum(held.stop - held.start for held in self._held) < _BLOCKS_HELD * BLOCK_BYTES
 
@@ -131,11 +145,12 @@ class RemoteSource(Source):
     # Reading across the grain would fetch every block many times over.
     sequential = True
 
-    def __init__(self, file: RemoteFile, blocks: Blocks) -> None:
-        self._file, self._shared = file, blocks
+    def __init__(self, file: RemoteFile, blocks: Blocks, on_close: Callable[[], None]) -> None:
+        self._file, self._shared, self._on_close = file, blocks, on_close
         self.name, self.size = file.path, file.size
         self._blocks: list[_Block] = []  # by offset, and never overlapping
         self._fetched_to, self._ahead = len(file.start), max(len(file.start), _LEAST_AHEAD)
+        self._last_offset, self._stride, self._streak = 0, (0, 0), 0
         self._is_closed = False
 
     @property
@@ -146,26 +161,39 @@ class RemoteSource(Source):
         self._file.confirm()
 
     def announce(self, offset: int, nbytes: int) -> bool:
-        shared, stop = self._shared, min(offset + nbytes, self.size)
-        offset = max(offset, len(self._file.start))
-        with shared.lock:
-            while offset < stop:
-                at, block = self._block_at(offset)
-                if block is None:
-                    limit = min(stop, self._blocks[at].start if at < len(self._blocks) else stop)
-                    block = self._grown_or_new(at, offset, limit)
-                block.unread += min(block.stop, stop) - offset
-                offset = block.stop
+        with self._shared.lock:
+            self._expect(offset, nbytes, _NEAR_BYTES)
         return True
+
+    def _expect(self, offset: int, nbytes: int, near: int) -> None:
+        offset, stop = max(offset, len(self._file.start)), min(offset + nbytes, self.size)
+        while offset < stop:
+            at, block = self._block_at(offset)
+            if block is None:
+                limit = min(stop, self._blocks[at].start if at < len(self._blocks) else stop)
+                block = self._grown_or_new(at, offset, limit, near)
+            block.unread += min(block.stop, stop) - offset
+            offset = block.stop
+
+    def _foresee(self, offset: int, nbytes: int) -> None:
+        """Expect as many more reads at a stride as there have been, so at most half is wasted."""
+        with self._shared.lock:
+            step = offset - self._last_offset
+            self._streak = self._streak + 1 if (step, nbytes) == self._stride else 0
+            self._last_offset, self._stride = offset, (step, nbytes)
+            is_steady = self._streak >= _STEADY_AFTER and step - nbytes > _NEAR_BYTES
+            if is_steady and not self._block_at(offset)[1]:
+                for count in range(min(self._streak, _MOST_FORESEEN)):
+                    self._expect(offset + count * step, nbytes, _STRIDE_NEAR_BYTES)
 
     def _block_at(self, offset: int) -> tuple[int, _Block | None]:
         """Where a block that began there would go in the list, and the one that covers it."""
         at = bisect.bisect_right(self._blocks, offset, key=lambda block: block.start)
         return at, self._blocks[at - 1] if at and offset < self._blocks[at - 1].stop else None
 
-    def _grown_or_new(self, at: int, offset: int, limit: int) -> _Block:
+    def _grown_or_new(self, at: int, offset: int, limit: int, near: int) -> _Block:
         before = self._blocks[at - 1] if at else None
-        reach = before and min(before.stop + _NEAR_BYTES + 1, before.start + BLOCK_BYTES)
+        reach = before and min(before.stop + near + 1, before.start + BLOCK_BYTES)
         if before and reach and offset < reach and not before.data:
             before.stop = min(limit, before.start + BLOCK_BYTES)
             return before
@@ -180,6 +208,7 @@ class RemoteSource(Source):
         if self._is_closed:
             raise UsageError("the file has been closed", self.name)
         self.require(offset + len(out), "the data")
+        self._foresee(offset, len(out))
         done = 0
         while done < len(out):
             piece = self._piece(offset + done, len(out) - done)
@@ -232,6 +261,7 @@ class RemoteSource(Source):
 
     def close(self) -> None:
         self._is_closed = True
+        self._on_close()
         with self._shared.lock:
             for block in self._blocks:
                 block.unread = 0

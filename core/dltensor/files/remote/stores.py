@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
+import functools
+import os
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
+from datetime import datetime
 from typing import Any, TypeVar
 
+from dltensor.files.remote.faults import fault_of
 from dltensor.files.remote.place import PassingError, RemotePlace, retried
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
@@ -16,29 +21,50 @@ from dltensor.model.lazy import require
 
 Result = TypeVar("Result")
 
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
+_DATE_KEYS = ("mtime", "LastModified", "last_modified", "modify", "created")
+_TAG_KEYS = ("ETag", "etag", "generation")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
-_PASSING = r"(?i)timeout|connection|payload|incomplete|disconnect|slow ?down|throttl|unavailable"
+_WITH_BUCKETS = {*_PACKAGES, "abfs"}
 
 
 class Store(RemotePlace):
     def __init__(self, url: str) -> None:
         super().__init__()
-        fsspec, self._url, scheme = require("fsspec", "reading a URL"), url, url.partition(":")[0]
+        self._url, self._scheme = url, url.partition(":")[0]
         if not urls.is_web(url) and re.search(r"\?[^/]*=", url):
-            raise UsageError(f"a {scheme}:// URL cannot have a query, such as a version", url)
+            raise UsageError(f"a {self._scheme}:// URL cannot have a query, such as a version", url)
+        self._turn = threading.RLock()
+        # The others share one connection or one position in an archive, and take no lock.
+        self._takes_turns = not self.fs.async_impl and self._scheme not in ("file", "local")
+
+    @functools.cached_property
+    def fs(self) -> Any:
+        return self._connect()
+
+    def _connect(self) -> Any:
+        """A listing kept from earlier would hide a change, or a file that a worker has written."""
+        if self._scheme in _WITH_BUCKETS:
+            return self._file_system(use_listings_cache=False)
+        # SFTP hands that setting on to paramiko, and FTP cannot list without its cache.
+        return self._file_system(skip_instance_cache=True)
+
+    def _file_system(self, **settings: Any) -> Any:
+        fsspec = require("fsspec", "reading a URL")
         try:
-            # A listing kept from earlier would hide a change, or a file that a worker has written.
-            self.fs = fsspec.core.url_to_fs(url, use_listings_cache=False)[0]
+            return fsspec.core.url_to_fs(self._url, **settings)[0]
         except ImportError as error:
-            package = _PACKAGES.get(scheme)
-            detail = (
-                f"{scheme}:// needs {package}: pip install {package}" if package else str(error)
-            )
-            raise MissingPackageError(detail) from None
+            package = _PACKAGES.get(self._scheme)
+            detail = f"{self._scheme}:// needs {package}: pip install {package}"
+            raise MissingPackageError(detail if package else str(error)) from None
         except Exception as error:
             kind = UsageError if isinstance(error, ValueError) else IoError
-            raise kind(f"cannot open: {self._fit_to_show(error)}", url) from None
+            raise kind(f"cannot open: {self._fit_to_show(error)}", self._url) from None
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._turn = threading.RLock()
+        # Kept, since collecting it would say goodbye on the parent's connection.
+        self._inherited = vars(self).pop("fs", None), vars(self).get("_inherited")
 
     def _fit_to_show(self, error: Exception) -> str:
         text = urls.scrubbed(" ".join(str(error).split())) or type(error).__name__
@@ -53,38 +79,34 @@ class Store(RemotePlace):
         return str(self.fs._strip_protocol(link))
 
     def call(self, doing: str, path: str, work: Callable[[], Result]) -> Result:
-        """Each library has errors of its own, so they are told apart by what they say."""
-
         def attempt() -> Result:
             try:
-                return work()
+                with self._turn if self._takes_turns else contextlib.nullcontext():
+                    return work()
             except (PassingError, IoError):
                 raise
-            except FileNotFoundError as error:
-                said = self._fit_to_show(error)
-                what = said if "bucket" in said.lower().split() else "no such file (404)"
-                raise NotFoundError(what, path) from None
             except Exception as error:
-                said = self._fit_to_show(error)
-                if type(error).__name__ == "FileExpired":
-                    raise changed(path) from None
-                if isinstance(error, PermissionError):
-                    raise IoError(f"cannot {doing}: access denied (403): {said}", path) from None
-                is_busy = getattr(error, "errno", None) in (
-                    errno.EBUSY,
-                    getattr(errno, "EREMOTEIO", errno.EBUSY),
-                )
-                if is_busy or re.search(_PASSING, f"{type(error).__name__} {said}"):
-                    raise PassingError(said) from None
-                raise IoError(f"cannot {doing}: {said}", path) from None
+                raise fault_of(error, self._fit_to_show(error), doing, path) from None
 
         return retried(attempt, doing, path)
 
+    def _afresh(self, path: str, ask: Callable[[str], Result]) -> Result:
+        def work() -> Result:
+            if self._scheme not in _WITH_BUCKETS:
+                self.fs.invalidate_cache()
+            return ask(self.inner(path))
+
+        return self.call("read", path, work)
+
     def info(self, path: str) -> dict[str, Any] | None:
         try:
-            return self.call("read", path, lambda: dict(self.fs.info(self.inner(path))))
+            return dict(self._afresh(path, self.fs.info))
         except NotFoundError:
             return None
+
+    def version_of(self, path: str) -> Hashable:
+        info = self.info(path)
+        return None if not info or info["type"] == "directory" else (info["size"], _version(info))
 
     def reach(self, path: str) -> RemoteFile:
         return _StoredFile(self, path)
@@ -97,13 +119,75 @@ class Store(RemotePlace):
 
     def names(self, folder: str) -> list[str]:
         inner = self.inner(folder).rstrip("/")
-        found = self.call("read", folder, lambda: self.fs.ls(inner, detail=False))
+        found = self._afresh(folder, lambda _: self.fs.ls(inner, detail=False))
         paths = {path.rstrip("/") for path in found} - {inner}
         return sorted(path.rpartition("/")[2] for path in paths)
 
+    def names_starting(self, folder: str, prefix: str) -> list[str]:
+        return [name for name in self.names(folder) if name.startswith(prefix)]
 
-def _version(info: dict[str, Any]) -> list[Any]:
-    return [info.get(key) for key in _VERSION_KEYS]
+    def files_under(self, path: str) -> list[str]:
+        """A name that is empty or ends in a slash is an object that stands for a folder."""
+        return [name[len(self.inner(path)) + 1 :] for name in self._afresh(path, self.fs.find)]
+
+    def check_bucket(self, path: str) -> None:
+        """Whoever may write under one prefix need not be allowed to ask about the bucket."""
+        if self._scheme in _WITH_BUCKETS:
+            bucket = self.inner(path).partition("/")[0]
+            with contextlib.suppress(IoError):
+                if not self.exists(f"{self._scheme}://{bucket}"):
+                    raise NotFoundError(f'there is no bucket "{bucket}"', path)
+
+    def _make_folder_for(self, path: str) -> None:
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.inner(path).rpartition("/")[0], exist_ok=True)
+
+    def upload(self, local: str, path: str, shown_as: str) -> None:
+        fs, inner = self.fs, self.inner(path)
+
+        def put() -> None:
+            if fs.async_impl:
+                fs.put_file(local, inner)
+            else:  # a file system, where a file can be seen while it grows
+                self._make_folder_for(path)
+                fs.put_file(local, hidden := f"{inner}.{os.urandom(4).hex()}.part")
+                fs.mv(hidden, inner)
+
+        self.call("write", shown_as, put)
+
+    def put_small(self, path: str, data: bytes) -> None:
+        def put() -> None:
+            self._make_folder_for(path)
+            self.fs.pipe_file(self.inner(path), data)
+
+        self.call("write", path, put)
+
+    def copy(self, source: str, target: str) -> None:
+        def copy() -> None:
+            self._make_folder_for(target)
+            self.fs.cp_file(self.inner(source), self.inner(target))
+
+        self.call("write", target, copy)
+
+    def remove(self, path: str) -> None:
+        """One file. fsspec's `rm` would take a `*` in its name for a pattern."""
+        self.call("remove", path, lambda: self.fs.rm_file(self.inner(path)))
+
+
+def _date(info: dict[str, Any]) -> Any:
+    return next(filter(None, map(info.get, _DATE_KEYS)), None)
+
+
+def modified(info: dict[str, Any]) -> float | None:
+    """In seconds since 1970."""
+    date = _date(info)
+    if isinstance(date, datetime):
+        return date.timestamp()
+    return date if isinstance(date, int | float) else None
+
+
+def _version(info: dict[str, Any]) -> Hashable:
+    return info.get("size"), _date(info), *map(info.get, _TAG_KEYS)
 
 
 class _StoredFile(RemoteFile):
@@ -117,6 +201,7 @@ class _StoredFile(RemoteFile):
         if info.get("type") == "directory":
             raise NotFoundError("no such file: it is a folder", path)
         self.size, self.version = int(info["size"]), _version(info)
+        self.modified = modified(info)
 
     def _open_one(self) -> dict[str, Any]:
         fs, inner = self._store.fs, self._store.inner(self.path)
@@ -137,11 +222,13 @@ class _StoredFile(RemoteFile):
     def _fetch_once(self, start: int, stop: int) -> bytes:
         fs, inner = self._store.fs, self._store.inner(self.path)
         if not self._is_buffered:
-            data = fs.cat_file(inner, start, stop)
+            data = fs.cat_file(inner, start=start, end=stop)
         else:
             try:
                 file = self._idle.pop()
             except IndexError:
+                file = None
+            if file is None or file.fs is not fs:  # as after a fork
                 file = fs.open(inner, "rb", cache_type="none")
             if _version(file.details) != self.version:
                 raise changed(self.path)

@@ -6,13 +6,21 @@ ignored or a file replaced.
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
-from dltensor.files.remote.place import AT_ONCE, PassingError, RemotePlace, retried
+from dltensor.files.remote.place import (
+    AT_ONCE,
+    PASSING_STATUSES,
+    PassingError,
+    RemotePlace,
+    retried,
+)
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls
@@ -25,7 +33,6 @@ _FIRST_BYTES = 32 << 10
 # The library allocates what it reads; at this size that memory is reused, and stays in cache.
 _STEP_BYTES = 512 << 10
 _TIMEOUTS_S = (10, 60)
-_PASSING = (408, 425, 429, 500, 502, 503, 504)
 _DENIED = (401, 403)
 
 
@@ -36,6 +43,7 @@ class _Reply(NamedTuple):
     size: int
     version: str | None
     url: str
+    date: str | None
 
 
 class _DeniedError(IoError):
@@ -52,7 +60,12 @@ class Web(RemotePlace):
         self._requests = require("requests", "reading a URL")
         user, _, password = urls.login_of(url).partition(":")
         self._query = url.replace(f"{urls.login_of(url)}@", "", bool(user))[len(urls.shown(url)) :]
-        self._auth: Any = user and (unquote(user), unquote(password))
+        # As bytes, since requests would encode text as Latin-1.
+        self._auth: Any = user and (unquote_to_bytes(user), unquote_to_bytes(password))
+        self._found: dict[str, RemoteFile] = {}
+        self._connect()
+
+    def _connect(self) -> None:
         self._session = self._requests.Session()
         # An encoded reply would have other offsets than the file.
         self._session.headers.update(
@@ -62,7 +75,10 @@ class Web(RemotePlace):
             self._session.mount(
                 scheme, self._requests.adapters.HTTPAdapter(pool_maxsize=AT_ONCE * 4)
             )
-        self._found: dict[str, RemoteFile] = {}
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._connect()
 
     def url_of(self, path: str) -> str:
         return path + self._query
@@ -76,6 +92,13 @@ class Web(RemotePlace):
 
     def reach(self, path: str) -> RemoteFile:
         return self._found.pop(path, None) or _WebFile(self, path)
+
+    def version_of(self, path: str) -> Hashable:
+        try:
+            reply = self.get(path, 0, memoryview(bytearray(_FIRST_BYTES)))
+        except NotFoundError:
+            return None
+        return reply.size, reply.version
 
     def exists(self, path: str) -> bool:
         """Keeps what it learns, since opening comes next."""
@@ -93,7 +116,8 @@ class Web(RemotePlace):
         raise UnsupportedError("a web server does not list its folders", folder)
 
     def close(self) -> None:
-        self._session.close()
+        with self._session:
+            super().close()
 
     def get(self, path: str, start: int, out: memoryview, direct: str | None = None) -> _Reply:
         """Fill `out`, or its start.
@@ -120,11 +144,12 @@ class Web(RemotePlace):
 
     def _reply(self, response: Any, path: str, start: int, out: memoryview) -> _Reply:
         status, headers, stop = response.status_code, response.headers, start + len(out)
-        version = headers.get("ETag") or headers.get("Last-Modified")
+        date = headers.get("Last-Modified")
+        version = headers.get("ETag") or date
         if status == 416:
             if start:
                 raise changed(path)
-            return _Reply(0, 0, version, response.url)
+            return _Reply(0, 0, version, response.url, date)
         if status not in (200, 206):
             raise self._refusal(status, path)
         if headers.get("Content-Encoding", "identity") != "identity":
@@ -137,7 +162,9 @@ class Web(RemotePlace):
                     "download it first",
                     path,
                 )
-            return _Reply(nbytes, nbytes, version, response.url)
+            if response.raw.length_remaining:  # urllib3 1 does not raise
+                raise PassingError("a short reply: the connection dropped")
+            return _Reply(nbytes, nbytes, version, response.url, date)
         number = "([0-9]{1,19})"
         span = re.fullmatch(f"bytes {number}-{number}/{number}", headers.get("Content-Range", ""))
         first, last, size = map(int, span.groups()) if span else (-1, -1, -1)
@@ -148,12 +175,12 @@ class Web(RemotePlace):
         nbytes = _take_body(response, out[: last + 1 - first])
         if nbytes <= last - first:
             raise PassingError(f"a short reply ({nbytes:,} of {last + 1 - first:,} bytes)")
-        return _Reply(nbytes, size, version, response.url)
+        return _Reply(nbytes, size, version, response.url, date)
 
     def _refusal(self, status: int, path: str) -> Exception:
         phrase = next((known.phrase for known in HTTPStatus if known == status), "")
         answer = f"the server answered {status} {phrase}".strip()
-        if status in _PASSING:
+        if status in PASSING_STATUSES:
             return PassingError(answer)
         if status in (404, 410):
             return NotFoundError(f"no such file: {answer}", path)
@@ -173,7 +200,7 @@ def _take_body(response: Any, out: memoryview) -> int:
 _FAULTS: tuple[tuple[str, str, Callable[[str, str], Exception]], ...] = (
     ("SSLCertVerif", "the server's certificate could not be verified", IoError),
     ("TooManyRedirects", "the server redirects without end", IoError),
-    ("Invalid|LocationParse", "this is not a valid URL", UsageError),
+    ("InvalidURL|InvalidSchema|LocationParse", "this is not a valid URL", UsageError),
     ("NameResolution|gaierror", "the host name was not found", IoError),
     ("ConnectionRefused", "the connection was refused", lambda text, _: PassingError(text)),
     ("Timeout", "the server did not answer in time", lambda text, _: PassingError(text)),
@@ -196,7 +223,9 @@ class _WebFile(RemoteFile):
     def __init__(self, web: Web, path: str) -> None:
         self._web, self.path = web, path
         first = memoryview(bytearray(_FIRST_BYTES))
-        nbytes, self.size, self.version, url = web.get(path, 0, first)
+        nbytes, self.size, self.version, url, date = web.get(path, 0, first)
+        with contextlib.suppress(ValueError, OverflowError):
+            self.modified = parsedate_to_datetime(date or "").timestamp()
         self.start = bytes(first[:nbytes])
         self._direct = url if urlsplit(url).netloc != urlsplit(web.url_of(path)).netloc else None
 

@@ -1,0 +1,105 @@
+"""S3, through s3fs, with one layer of retries and with transfers in parts of our own.
+
+botocore and s3fs would each repeat a failed request five times, inside our own attempts. Without
+that, s3fs would start a whole upload again for one lost part. It also leaves the parts of an
+interrupted transfer behind, where they are billed, and cannot copy more than 488 GiB.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mimetypes
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from dltensor.files.remote.stores import Store
+from dltensor.model import limits
+from dltensor.model.lazy import require
+from dltensor.threads import awaited, in_background, run_together
+
+# Tests shrink these. One request can copy 5 GiB, but would outlast its timeout.
+UPLOAD_PART_BYTES, COPY_PART_BYTES = 16 << 20, 128 << 20
+MOST_PARTS = 10_000
+_PARTS_AT_ONCE = 4
+_OBJECT_BYTES = limits.Limit("the size in bytes of a file on S3", MOST_PARTS * (5 << 30))
+
+
+class S3(Store):
+    def _connect(self) -> Any:
+        theirs = require("fsspec.config", "reading a URL").conf.get("s3", {})
+        settings = {"retries": {"total_max_attempts": 1}} | theirs.get("config_kwargs", {})
+        # These settings also keep the instance apart from the caller's own, in fsspec's cache.
+        fs = self._file_system(use_listings_cache=False, config_kwargs=settings)
+        fs.retries = 1
+        return fs
+
+    def names_starting(self, folder: str, prefix: str) -> list[str]:
+        inner = self.inner(folder).rstrip("/")
+        found = self.call("read", folder, lambda: self.fs.find(inner, prefix=prefix))
+        return sorted({path[len(inner) + 1 :].partition("/")[0] for path in found})
+
+    def remove(self, path: str) -> None:
+        """With its last slash, which is part of the key that a console makes for a folder."""
+        self._request("remove", path, "delete_object", **self._address(path))
+
+    def upload(self, local: str, path: str, shown_as: str) -> None:
+        def body(start: int, stop: int) -> bytes:
+            with open(local, "rb") as file:
+                file.seek(start)
+                return file.read(stop - start)
+
+        def send(start: int, stop: int, **part: Any) -> Any:
+            return self._request("write", shown_as, "upload_part", Body=body(start, stop), **part)
+
+        size, kind = os.path.getsize(local), mimetypes.guess_type(path)[0]
+        target = self._address(path) | ({"ContentType": kind} if kind else {})
+        if size <= UPLOAD_PART_BYTES:
+            self._request("write", shown_as, "put_object", Body=body(0, size), **target)
+        else:
+            self._in_parts(target, shown_as, size, UPLOAD_PART_BYTES, send)
+
+    def copy(self, source: str, target: str) -> None:
+        origin, address = self._address(source), self._address(target)
+        request = partial(self._request, "write", target, CopySource=origin)
+
+        def send(start: int, stop: int, **part: Any) -> Any:
+            span = f"bytes={start}-{stop - 1}"
+            return request("upload_part_copy", CopySourceRange=span, **part)["CopyPartResult"]
+
+        size = self.call("write", target, lambda: self.fs.size(self.inner(source)))
+        if size <= COPY_PART_BYTES:
+            request("copy_object", **address)
+        else:
+            self._in_parts(address, target, size, COPY_PART_BYTES, send)
+
+    def _in_parts(
+        self, target: dict[str, str], path: str, size: int, least: int, send: Callable[..., Any]
+    ) -> None:
+        _OBJECT_BYTES.check(size)
+        step = max(least, -(-size // MOST_PARTS))
+        begun = self._request("write", path, "create_multipart_upload", **target)
+        upload = {"Bucket": target["Bucket"], "Key": target["Key"], "UploadId": begun["UploadId"]}
+
+        def part(number: int, start: int) -> dict[str, Any]:
+            work = partial(send, start, min(start + step, size), PartNumber=number, **upload)
+            return {"PartNumber": number, "ETag": awaited(in_background(work))["ETag"]}
+
+        try:
+            jobs = [partial(part, *each) for each in enumerate(range(0, size, step), 1)]
+            parts = {"Parts": run_together(jobs, _PARTS_AT_ONCE)}
+            self._request(
+                "write", path, "complete_multipart_upload", MultipartUpload=parts, **upload
+            )
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.fs.call_s3("abort_multipart_upload", **upload)
+            raise
+
+    def _address(self, path: str) -> dict[str, str]:
+        bucket, key, _ = self.fs.split_path(self.inner(path))
+        return {"Bucket": bucket, "Key": key + "/" * path.endswith("/")}
+
+    def _request(self, doing: str, path: str, method: str, **fields: Any) -> Any:
+        return self.call(doing, path, lambda: self.fs.call_s3(method, **fields))
