@@ -14,12 +14,13 @@ from dltensor.model.errors import located
 from dltensor.model.info import TensorInfo, shape_text
 from dltensor.model.storage import DENSE
 from dltensor.ops import showing
+from dltensor.ops.metadata import packing_note
 from dltensor.ops.showing import Excerpt
 from dltensor_cli import options, pictures
 from dltensor_cli.json_output import emit
 from dltensor_cli.progress import byte_progress
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Screen, stdout
+from dltensor_cli.screen import Screen, stderr, stdout
 
 _BINS, _PLOTTED_BINS, _PLOTTED_CELLS = 20, 100, (600, 600)
 
@@ -73,6 +74,8 @@ def command(
     if plot is not None:
         heading = f"{os.path.basename(urls.shown(path))}: {title}"
         plot_file.save(plotting.tensor_sheet(heading, histogram, picture))
+    if note := packing_note(contents.metadata, stored.name):
+        stderr().warn(note)
     if as_json:
         record: dict[str, Any] = {"path": urls.shown(path), **stored.info.to_json()}
         record["shown_shape"] = entry.shape
@@ -95,7 +98,11 @@ def command(
 def _title(stored: TensorInfo, index: str | None, part: TensorInfo) -> str:
     storage = "" if stored.stype == DENSE else f", {stored.stype}"
     title = f"{stored.name}: {stored.dtype} {shape_text(stored.shape)}{storage}"
-    return title if index is None else f"{title}; [{index.strip('[]')}] is {shape_text(part.shape)}"
+    return (
+        title
+        if index is None
+        else f"{title}; [{index.strip('[]')}] has shape {shape_text(part.shape)}"
+    )
 
 
 def _draw_values(screen: Screen, excerpt: Excerpt, shape: tuple[int, ...]) -> None:

@@ -87,6 +87,15 @@ class Geometry(NamedTuple):
             changes.append(Change("stype", message, entry.name))
         return entry
 
+    def sources_of_axes(self, shape: Shape) -> list[tuple[int, slice]] | None:
+        """For each axis of the result, which part of which axis it was; None if one is new."""
+        index = self.slices or ()
+        if self.shape is not None or any(item is None for item in index):
+            return None
+        items = enumerate(one_per_axis(index, shape))
+        kept = [(axis, item) for axis, item in items if isinstance(item, slice)]
+        return kept if self.axes is None else [kept[axis] for axis in self.axes]
+
     def _applied(self, entry: Entry, changes: list[Change]) -> Entry:
         def noted(kind: ChangeKind, result: Entry) -> Entry:
             message = f"{kind} from {shape_text(entry.shape)} to {shape_text(result.shape)}"

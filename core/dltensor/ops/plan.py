@@ -16,11 +16,12 @@ from dltensor.model.dtype import DType
 from dltensor.model.errors import LimitError, UnsupportedError, UsageError
 from dltensor.model.info import Change, Metadata
 from dltensor.model.storage import COO, CSC, CSR, DENSE, StorageType
-from dltensor.model.units import counted, few, size_text
+from dltensor.model.units import few, size_text
 from dltensor.ops.arrangement import Arrangement, arrange
 from dltensor.ops.destination import Destination
 from dltensor.ops.edits import Edited, Edits, Step
 from dltensor.ops.layouts import with_storage_type
+from dltensor.ops.metadata import carry_metadata
 
 # What DataParallel and torch.compile put before every name.
 _MODULE_WRAPPERS = ("module.", "_orig_mod.")
@@ -73,7 +74,7 @@ def make_plan(source: Contents, to: Destination, edits: Edits, meta: Metadata) -
             steps[at] = Step(before, entry)
         output.add(entry)
     _note_untied(steps, target, changes)
-    _carry_metadata(source, output, steps, target, meta, changes)
+    changes += carry_metadata(source, output, steps, edits.geometry, target, meta)
     changes += source.caveats(edits.wants)
     if not target.one_tensor:
         changes += _wrapper_hints(source, steps)
@@ -189,35 +190,3 @@ def _note_untied(steps: list[Step], target: Format, changes: list[Change]) -> No
         if before.name in ties and after.name not in kept:
             message = f'written as a copy, no longer tied to "{ties[before.name]}"'
             changes.append(Change("untied", message, after.name))
-
-
-def _carry_metadata(
-    source: Contents,
-    output: Contents,
-    steps: list[Step],
-    target: Format,
-    meta: Metadata,
-    changes: list[Change],
-) -> None:
-    """A tensor's own attributes follow it: they take its new name, or are left out with it."""
-    new_names = {step.source.name: step.result.name for step in steps} if source.origins else {}
-    for key, value in source.metadata.items():
-        origin = source.origins.get(key)
-        if origin and origin.owner is not None and origin.owner in source.entries:
-            if origin.owner not in new_names:
-                continue
-            owner = new_names[origin.owner]
-            key, origin = owner + key[len(origin.owner) :], origin._replace(owner=owner)
-        output.metadata[key] = value
-        if origin:
-            # Text given for a typed key may be parsed as that type.
-            output.origins[key] = (
-                origin if isinstance(meta.get(key, ""), str) else origin._replace(dtype=None)
-            )
-    if target.metadata == "none":
-        if meta:
-            raise UnsupportedError(f"{target.name} cannot hold metadata; drop --meta")
-        if keys := list(output.metadata):
-            dropped = f"dropped {counted(len(keys), 'key')}: {few(keys, 5)}"
-            changes.append(Change("dropped_metadata", f"{target.name} has no metadata; {dropped}"))
-    output.metadata |= meta

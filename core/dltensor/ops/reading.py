@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ class LazyTensor:
         self.dtype: DType = entry.dtype
         self.shape: Shape = entry.shape
         self.stype: StorageType = entry.stype
+        self.size: int = math.prod(entry.shape)
         self.nbytes: int = entry.nbytes
 
     def __getitem__(self, index: Any) -> NDArray:
@@ -64,9 +66,9 @@ class TensorFile(Mapping[str, LazyTensor]):
     def __init__(self, path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> None:
         self.path: str = urls.shown(os.fspath(path))
         with ExitStack() as resources:
-            contents = open_contents(os.fspath(path), ReadOptions(**reading), resources)
+            contents = open_contents(os.fspath(path), ReadOptions.of(reading), resources)
             self._resources = resources.pop_all()
-        self._entries = contents.entries
+        self._contents, self._entries = contents, contents.entries
         self.format: str = contents.format
         self.metadata: Metadata = contents.metadata
         self.others: list[Other] = contents.others

@@ -15,7 +15,7 @@ from dltensor.model.lazy import np
 from dltensor.ops.convert import ConvertReport, Job, plain_metadata
 from dltensor.ops.destination import Destination, PathLike
 from dltensor.ops.edits import Edits
-from dltensor.ops.reading import LazyTensor
+from dltensor.ops.reading import LazyTensor, TensorFile
 from dltensor.ops.resident import entry_of_tensor
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.tensor.pass_resource import PassResource
@@ -36,7 +36,8 @@ def save(
 ) -> ConvertReport:
     """Write named tensors to `path`, which appears whole or not at all.
 
-    A tensor is whatever `MXTensor` takes, on any device, or a tensor of an open file.
+    A tensor is whatever `MXTensor` takes, on any device, or a tensor of an open file. A whole
+    open file brings its metadata along.
     """
     destination = Destination.parse(
         path,
@@ -51,16 +52,23 @@ def save(
         tensors = tensors._named(for_mxnet=destination.format.name == "mxnet")
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise UsageError('tensors must map names to tensors, as in {"weight": array}')
+    contents = tensors._contents if isinstance(tensors, TensorFile) else _contents_of(tensors)
+    return Job(Edits(), destination, plain_metadata(meta), threads).run(contents, ExitStack())
+
+
+def _contents_of(tensors: Mapping[str, Any]) -> Contents:
     contents = Contents()
     for name, tensor in tensors.items():
         with located(name=name):
             contents.add(_entry_of(name, tensor))
-    return Job(Edits(), destination, plain_metadata(meta), threads).run(contents, ExitStack())
+    return contents
 
 
 def _entry_of(name: str, tensor: Any) -> Entry:
     if isinstance(tensor, LazyTensor):
         return replace(tensor._entry, name=name)
+    if isinstance(tensor, Mapping):
+        raise UsageError('it is a mapping; flatten it into names such as "model.weight"')
     if type(tensor) in (np.ndarray, np.memmap):  # directly, so that no byte order needs a copy
         return Entry.dense(name, MemoryArray(tensor))
     return entry_of_tensor(name, MXTensor(tensor))
