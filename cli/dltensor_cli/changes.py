@@ -7,7 +7,8 @@ from dltensor.model.units import counted
 from dltensor_cli.screen import Screen, stderr
 
 # Losses and surprises go to stderr; the other kinds are what was asked for.
-_WARNINGS = ("overflow", "underflow", "dropped_entry", "dropped_metadata", "compatibility")
+_WARNINGS = {"overflow", "underflow", "rounded"}
+_WARNINGS |= {"dropped_entry", "dropped_metadata", "compatibility"}
 _MOST_LINES_OF_A_KIND = 6
 
 
@@ -48,4 +49,6 @@ def _line(gist: str, group: list[Change]) -> str:
         gist += f": {sum(change.count or 0 for change in group):,}"
     if first.kind == "dropped_entry":
         return f'"{first.name}" and {len(group) - 1:,} more: {gist}'
+    if first.kind == "renamed":
+        gist = f'renamed, as "{first.name}" {first.message.removeprefix("renamed ")}'
     return f"{counted(len(group), 'tensor')}: {gist}"

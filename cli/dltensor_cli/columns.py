@@ -10,6 +10,8 @@ Row: TypeAlias = Sequence[Span]
 _GAP = 2
 # A last column wider than this holds remarks.
 _WIDEST_FIGURE = 16
+# In a pipe, a longer first cell pushes only its own row out of line.
+_WIDEST_PIPED = 120
 
 
 class Columns:
@@ -43,14 +45,15 @@ class Columns:
 
     def draw(self, screen: Screen) -> None:
         widths = dict(self._widths)
-        if screen.width is not None and self.width > screen.width:
-            room = max(screen.width - self.width_after_first, len(self._headings[0]))
+        is_piped = screen.width is None
+        room = _WIDEST_PIPED if screen.width is None else screen.width - self.width_after_first
+        if widths[0] > room:
             fitting = (width_of(row[0]) for row in self._rows)
             widths[0] = max([len(self._headings[0]), *(n for n in fitting if n <= room)])
         if any(self._headings):
             self._draw_row(screen, [(heading, "bold") for heading in self._headings], widths)
         for row in self._rows:
-            if len(row) > 1 and width_of(row[0]) > widths[0]:
+            if not is_piped and len(row) > 1 and width_of(row[0]) > widths[0]:
                 screen.line(row[0])
                 row = ["", *row[1:]]
             self._draw_row(screen, row, widths)

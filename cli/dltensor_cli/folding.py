@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"(?<![0-9])([0-9]{1,9})(?![0-9])")
+_LONG_LIST = re.compile(r"\[((?:[0-9-]+,){3})(?:[0-9-]+,){8,}[0-9-]+(,[0-9-]+)\]")
 
 _Pieces = tuple[str, ...]
 # Names with the same text between their numbers: for each set of numbers, the members.
@@ -39,6 +40,11 @@ def fold(items: Iterable[tuple[str, Hashable]]) -> list[Fold]:
             )
             folds.append(Fold(label, sorted(members)))
     return sorted(folds, key=lambda found: found.members[0])
+
+
+def shortened(label: str) -> str:
+    """With the middle of each long list of numbers left out, for a terminal."""
+    return _LONG_LIST.sub(r"[\1...\2]", label)
 
 
 def _fold_slot(family: _Family, slot: int) -> _Family:

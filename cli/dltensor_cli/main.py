@@ -93,6 +93,11 @@ def _as_ours(error: Exception, args: list[str]) -> DltError:
     if isinstance(error, DltError):
         return error
     if isinstance(error, _ParserError):
+        from dltensor_cli.guesses import meant
+
+        option = getattr(error, "option_name", None)
+        if guess := meant(args, option):
+            return UsageError(f"there is no {option or args[0]}; use {guess}")
         command = f"dlt {args[0]}" if args and args[0] in COMMANDS else "dlt"
         message = " ".join(error.format_message().split())  # type: ignore[attr-defined]
         return UsageError(

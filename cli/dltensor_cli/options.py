@@ -57,7 +57,7 @@ CastFloats = Annotated[
         "--dtype",
         metavar="TYPE",
         autocompletion=_dtypes,
-        help="Cast the float tensors; ids and masks are left alone.",
+        help="Cast the float tensors, or a lone tensor; ids and masks stay.",
     ),
 ]
 Overflow = Annotated[

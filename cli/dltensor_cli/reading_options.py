@@ -23,7 +23,7 @@ _OPTIONS = {
         str | None, "--from", "FORMAT", "Read as this format.", autocompletion=format_names
     ),
     "delimiter": _option(
-        str | None, "--delimiter", "CHAR", "Text: what parts the cells; also tab or space."
+        str | None, "--delimiter", "CHAR", "Text: the separator; also tab or space."
     ),
     "decimal": _option(str | None, "--decimal", "CHAR", "Text: the decimal mark, . or ,"),
     "header": _option(

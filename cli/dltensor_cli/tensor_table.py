@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dltensor.model.info import TensorInfo, shape_text
 from dltensor.model.units import counted, figure, size_text
 from dltensor_cli.columns import Columns, Row
-from dltensor_cli.folding import Fold, fold
+from dltensor_cli.folding import Fold, fold, shortened
 from dltensor_cli.screen import Screen, Span
 
 Extras = Mapping[str, Callable[[TensorInfo], str]]
@@ -41,6 +41,7 @@ def draw_tensors(
         group = [tensors[at] for at in members]
         size = size_text(sum(info.nbytes for info in group))
         described = (group[0].dtype.name, "cyan"), shape_text(group[0].shape), (size, "green")
+        label = shortened(label) if screen.width is not None and len(group) > 1 else label
         rows.append([label or '""', *described, *(column(group) for column in summaries.values())])
         rows[-1] += ((text, "yellow") for text in cells[members[0]])
     headings = ["name", "dtype", "shape", "size", *summaries, *extras]

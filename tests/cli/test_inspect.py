@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor_cli.folding import fold
+from dltensor_cli.folding import fold, shortened
 from helpers import SAMPLES
 
 
@@ -120,3 +120,10 @@ def test_listing_imports_no_numpy(name):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "dltensor.formats.table" in imports
     assert not re.search(r"\| +(numpy|h5py|ml_dtypes)\b", imports)
+
+
+def test_one_long_name_does_not_widen_every_row(dlt):
+    dltensor.save("m.npz", {"short": np.ones(1), **{f"c{n * 3}": np.ones(2) for n in range(99)}})
+    short, folded = dlt("inspect", "m.npz").out.splitlines()[-2:]
+    assert len(short) < 40
+    assert shortened(folded).split()[:2] == ["c[0,3,6,...,294]", "float64"]

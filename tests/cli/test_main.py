@@ -101,3 +101,17 @@ def test_a_closed_stdout_is_quiet():
     command = [sys.executable, "-m", "dltensor_cli", "formats"]
     done = subprocess.run(command, stderr=subprocess.PIPE, preexec_fn=lambda: os.close(1))
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["info", "m.npz"], "use dlt inspect"),
+        (["convert", "a.npz", "b.npz", "--overwrite"], "there is no --overwrite; use --force"),
+        (["inspect", "openai/whisper-tiny"], "hf://openai/whisper-tiny"),
+    ],
+)
+def test_wrong_guesses_are_answered(args, words, dlt):
+    code, _, message = dlt(*args)
+    assert code == 2
+    assert words in message

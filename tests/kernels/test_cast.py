@@ -76,7 +76,7 @@ def test_odd_lengths_and_unaligned_buffers(count, kernels):
     values[:] = 1e-30
     room = np.full(2 * count + 3, 0xAA, np.uint8)
     caster = Caster(DType.parse("f32"), DType.parse("f16"), kernels=kernels)
-    assert caster(values, room[1:-2].view(np.float16)) == (0, count)
+    assert caster(values, room[1:-2].view(np.float16)) == (0, count, 0)
     assert room.tobytes() == b"\xaa" + bytes(2 * count) + b"\xaa\xaa"
 
 
@@ -145,7 +145,7 @@ def test_values_that_do_not_fit(source, value, target, saturated):
     with pytest.raises(CastOverflowError, match=f"{target}.*--overflow"):
         cast(values, target)
     found, tally = cast(values, target, "saturate")
-    assert (found.tolist(), tally) == ([1, saturated], (1, 0))
+    assert (found.tolist(), tally) == ([1, saturated], (1, 0, 0))
     assert cast(values, target, "allow")[1].overflow == 1
 
 
@@ -165,7 +165,7 @@ def test_values_that_do_not_fit(source, value, target, saturated):
 )
 def test_values_that_fit(source, values, target, expected):
     found, tally = cast(np.array(values, numpy_dtype(source)), target)
-    assert (found.tolist(), tally) == (expected, (0, 0))
+    assert (found.tolist(), tally) == (expected, (0, 0, 0))
 
 
 def test_allow_wraps_integers_and_gives_infinities():

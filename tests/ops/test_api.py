@@ -76,3 +76,29 @@ def test_the_samples_are_what_their_script_makes(tmp_path):
     assert len(made) == 4
     for path in made:
         assert_holds(SAMPLES / path.name, read_all(path))
+
+
+def test_what_is_missing_raises_what_python_would():
+    dltensor.save("a.npz", {"x": np.ones(2)})
+    with pytest.raises(FileNotFoundError) as no_file:
+        dltensor.open("b.npz")
+    with dltensor.open("a.npz") as file, pytest.raises(KeyError) as no_name:
+        file["y"]
+    assert not isinstance(no_file.value, KeyError)
+    assert no_file.value.kind == no_name.value.kind == "not_found"
+    assert str(pickle.loads(pickle.dumps(no_file.value))) == "b.npz: no such file"
+
+
+def test_slips_that_would_pass_for_something_else():
+    dltensor.save("a.npz", {"x": np.ones(2, "f4")})
+    with pytest.raises(dltensor.UsageError, match="include is empty"):
+        dltensor.load("a.npz", include=[])
+    with pytest.raises(TypeError, match=".same"):
+        bool(dltensor.diff("a.npz", "a.npz"))
+    with pytest.raises(TypeError, match="^got an unexpected keyword argument 'to'"):
+        dltensor.convert("a.npz", "b", to="torch")
+    with pytest.raises(dltensor.UsageError, match="flatten"):
+        dltensor.save("b.npz", {"model": {"x": np.ones(2)}})
+    dtype = dltensor.load("a.npz")["x"].dtype
+    assert [dtype == other for other in (np.float32, "f32", np.dtype("f4"))] == [True] * 3
+    assert [dtype == other for other in (np.float64, "nonsense", None, 3, (1, 2))] == [False] * 5

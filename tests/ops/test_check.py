@@ -178,3 +178,26 @@ def test_a_vast_array_that_was_never_written_is_not_checked(check):
         file["fine"] = np.ones(3)
     record = check("m.h5", code=2)
     assert (record["whole"], record["not_checked"]) == (["fine"], ["vast"])
+
+
+def test_a_download_that_was_padded_to_its_size_is_warned_of(check):
+    dltensor.save("m.safetensors", {"x": np.ones(1 << 19, "f4")})
+    assert check("m.safetensors", code=0)["warnings"] == []
+    size = os.path.getsize("m.safetensors")
+    os.truncate("m.safetensors", size // 3)
+    os.truncate("m.safetensors", size)
+    assert "unfinished" in check("m.safetensors", code=0)["warnings"][0]
+
+
+def test_one_shard_is_not_taken_for_the_model(check, dlt):
+    dltensor.save("m/", TENSORS, shard_size=1)
+    shard = "m/model-00002-of-00003.safetensors"
+    assert "one shard of 3" in check(shard, code=0)["warnings"][0]
+    assert "one shard of 3" in dlt("convert", shard, "out.npz").err
+    assert check("m", code=0)["warnings"] == []
+
+
+def test_nothing_passes_where_tensors_may_have_been_lost(check):
+    dltensor.save("m.mat", TENSORS)
+    os.truncate("m.mat", position_of("c", "m.mat") - 20)
+    assert "passed" not in [found["status"] for found in check("m.mat", code=1)["checks"].values()]

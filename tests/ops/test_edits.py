@@ -183,3 +183,41 @@ def test_repeats_that_overflow_an_integer_are_an_error(dtype, refused):
     assert read_all("in.npz")["m"].tolist() == [most, 0]
     write_sparse_npz("in.npz", "coo", (2,), data=np.array([most, 1], dtype), indices=[[0, 0]])
     assert "repeated index" in refused("overflow", "convert", "in.npz", "out.npy")
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (r"s/^fc/head.&/", "head.fc.weight"),
+        (r"s/(fc)\./\1\&\$1/", "fc&$1weight"),
+        (r"s&fc&a\&b&", "a&b.weight"),
+        (r"s/\./\//", "fc/weight"),
+    ],
+)
+def test_replacements_mean_what_they_do_in_sed(rule, expected):
+    np.savez("in.npz", **{"fc.weight": np.ones(2)})
+    assert dltensor.convert("in.npz", "out.npz", rename=rule).tensors[0].name == expected
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"), [("s/(fc)/$1/", r"write \1"), (r"s/\(fc\)/\1/", "a group is (...)")]
+)
+def test_another_dialect_of_regex_is_refused(rule, words, refused):
+    np.savez("in.npz", fc=np.ones(2))
+    assert words in refused("usage", "convert", "in.npz", "out.npz", "--rename", rule)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "count"),
+    [
+        (np.array([101, 2049, 30521, -256]), "bfloat16", 2),
+        (np.array([2**53, 2**53 + 1, 2**63 - 1, -(2**63)]), "float64", 2),
+        (np.array([2**64 - 1, 2**63], "u8"), "complex128", 1),
+        (np.array([255, 16, 17], "u1"), "float8_e4m3fn", 2),
+        (np.array([2**24, -5], "i4"), "float32", 0),
+    ],
+)
+def test_integers_that_a_cast_rounds_are_counted(values, dtype, count):
+    np.save("ids.npy", values)
+    report = dltensor.convert("ids.npy", "out.h5", dtype=dtype)
+    assert sum(change.count for change in report.changes if change.kind == "rounded") == count

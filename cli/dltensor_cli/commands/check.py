@@ -17,7 +17,7 @@ from dltensor_cli.folding import fold
 from dltensor_cli.json_output import emit
 from dltensor_cli.progress import byte_progress
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Screen, stdout
+from dltensor_cli.screen import Screen, stderr, stdout
 
 _STYLES = {PASSED: "green", FAILED: "bold red", NOT_CHECKED: "yellow"}
 _MOST_LISTED = 20
@@ -59,6 +59,8 @@ def command(
             continue
         if not report.ok:
             code = max(code, failures.FAILED if report.is_inconclusive else failures.FINDING)
+        for warning in report.warnings:
+            stderr().warn(warning)
         if as_json:
             emit(report.to_json())
         else:

@@ -36,7 +36,11 @@ def command(
     exclude: options.Exclude = None,
     rename: Annotated[
         list[str] | None,
-        typer.Option("--rename", metavar="s/OLD/NEW/", help="Rename by regex. Repeatable."),
+        typer.Option(
+            "--rename",
+            metavar="s/OLD/NEW/",
+            help="Replace each match of a regex, as in sed -E. Repeatable.",
+        ),
     ] = None,
     index: options.Slice = None,
     transpose: Annotated[
@@ -99,7 +103,7 @@ def command(
         report = convert(
             paths,
             output,
-            include=include or (),
+            include=include or None,
             exclude=exclude or (),
             rename=rename or (),
             slice=index,

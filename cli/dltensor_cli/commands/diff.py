@@ -54,7 +54,7 @@ def command(
             atol=atol,
             rtol=rtol,
             ignore_dtype=ignore_dtype,
-            include=include or (),
+            include=include or None,
             exclude=exclude or (),
             rename=rename or (),
             threads=threads,
@@ -101,6 +101,8 @@ class _Findings:
             self._screen.line(
                 ("not tensors, so not compared: ", "yellow"), few(report.not_compared)
             )
+        if report.different_metadata:
+            self._screen.line(("metadata differs: ", "yellow"), few(report.different_metadata, 5))
 
     def _values(self, different: list[Difference]) -> None:
         rows: list[Row] = [

@@ -164,7 +164,7 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
         "format": [f"{report.format}{size}{shards}"],
         "tensors": [_census(report)],
         "dtypes": _bytes_by_dtype(screen, report),
-        "would run": _listed(screen, report.foreign_globals),
+        "pickled": _listed(screen, report.foreign_globals),
         "metadata": _metadata_lines(screen, report, show_all),
     }
     for label, lines in fields.items():

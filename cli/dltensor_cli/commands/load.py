@@ -51,7 +51,7 @@ def command(
     Example: dlt load model.safetensors --device cuda:0 --dtype float16 --verify
     """
     casts = options.pairs(cast, "--cast", "GLOB=TYPE", split_last=True)
-    edits = Edits.parse(include or (), exclude or (), (), dtype, casts, overflow, stype)
+    edits = Edits.parse(include or None, exclude or (), (), dtype, casts, overflow, stype)
     with byte_progress("loading") as progress:
         job = Loading(
             path, device, edits, ReadOptions(**reading), threads, progress, verify, keep, force

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import stat
 import struct
 import weakref
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from dltensor.files import syscalls
 from dltensor.model.errors import (
     IoError,
-    NotFoundError,
+    NoSuchFileError,
     TruncatedError,
     UnsupportedError,
     UsageError,
@@ -100,7 +101,11 @@ class LocalFile(Source):
             self.fd = syscalls.open_to_read(path)
         except (FileNotFoundError, NotADirectoryError):
             detail = "a link to a file that is gone" if os.path.islink(path) else "no such file"
-            raise NotFoundError(detail, path) from None
+            if re.fullmatch(r"\w[\w-]*/[\w.-]+", path) and not os.path.exists(
+                os.path.dirname(path)
+            ):
+                detail += f"; a model on the Hugging Face Hub is hf://{path}"
+            raise NoSuchFileError(detail, path) from None
         except OSError as error:
             raise from_os_error(error, "read", path) from error
         self._closer = weakref.finalize(self, os.close, self.fd)

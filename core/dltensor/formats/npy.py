@@ -35,6 +35,7 @@ class Writer(base.Writer):
     def lay_out(self) -> int:
         (self._entry,) = self.contents.entries.values()
         self._header = npy_layout.header_for(self._entry.dtype, self._entry.shape)
+        self.changes += npy_layout.caveats([self._entry.dtype])
         return len(self._header) + self._entry.data.memory_nbytes
 
     def write(self, file: DiskFile, move: Move) -> None:

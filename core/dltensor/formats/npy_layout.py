@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
@@ -18,7 +19,8 @@ from dltensor.files.source import Source
 from dltensor.model import limits
 from dltensor.model.dtype import BFLOAT16, DTYPES, NUMERIC, DType
 from dltensor.model.errors import DamagedError, UnknownFormatError, UnsupportedError
-from dltensor.model.info import Shape, checked_shape
+from dltensor.model.info import Change, Shape, checked_shape
+from dltensor.model.units import few
 
 MAGIC = b"\x93NUMPY"
 
@@ -99,6 +101,13 @@ def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
         case {"descr": str() | list() as descr, "fortran_order": bool(order), "shape": [*dims]}:
             return descr, order, checked_shape(dims)
     raise DamagedError(f"damaged npy header: {text[:80]!r}")
+
+
+def caveats(dtypes: Iterable[DType]) -> list[Change]:
+    """What whoever loads these types with numpy has to know."""
+    names = sorted({dtype.name for dtype in dtypes if not dtype.in_numpy})
+    message = f"np.load reads {few(names)} only after `import ml_dtypes`; --dtype f32 avoids that"
+    return [Change("compatibility", message)] if names else []
 
 
 def header_for(dtype: DType, shape: Shape) -> bytes:

@@ -14,7 +14,7 @@ from dltensor.arrays.sparse import sparse_entry
 from dltensor.files import zip_writer
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
-from dltensor.formats import base, npy_members
+from dltensor.formats import base, npy_layout, npy_members
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.npy_members import Member
 from dltensor.model.errors import CollisionError, UnsupportedError, located
@@ -75,6 +75,7 @@ class Writer(base.Writer):
         for name in sorted(self.contents.entries.keys() & owners.keys()):
             message = f'np.load gives "{owners[name]}" under this name; ask it for "{name}.npy"'
             self.changes.append(Change("compatibility", message, name))
+        self.changes += npy_layout.caveats(e.dtype for e in self.contents.entries.values())
         return nbytes
 
     def _members(self) -> Iterator[tuple[str, Member]]:

@@ -100,7 +100,15 @@ class _Opener:
                 raise
             file = self._input(path + index.SUFFIX)
         with located(file.path):
-            return self._indexed(file) if index.is_index(file) else self._read(file)
+            if index.is_index(file):
+                return self._indexed(file)
+            contents = self._read(file)
+        shard = re.fullmatch(index.NUMBERED_SHARD, file.name)
+        if shard and int(shard[3]) > 1 and len(contents.files) == 1:
+            contents.warnings.append(
+                f"{file.name} is one shard of {int(shard[3])}; name its folder for them all"
+            )
+        return contents
 
     def _input(self, path: str, options: ReadOptions | None = None) -> Input:
         return Input(path, self._resources, options or self._options, self._place)

@@ -30,6 +30,13 @@ class ReadOptions(NamedTuple):
     raw_offset: int = 0
     byte_order: Literal["little", "big"] = "little"
 
+    @staticmethod
+    def of(keywords: ReadKeywords) -> ReadOptions:
+        """From what a public function did not know as its own, where a misspelling also lands."""
+        for stray in keywords.keys() - ReadOptions._fields:
+            raise TypeError(f"got an unexpected keyword argument {stray!r}")
+        return ReadOptions(**keywords)
+
     @property
     def format_name(self) -> str | None:
         """The format that the options name or imply."""

@@ -24,13 +24,14 @@ _STEP = 1 << 15
 
 
 class Tally(NamedTuple):
-    """How many values did not fit, and how many non-zero ones became zero."""
+    """How many values did not fit, non-zero ones became zero, and integers became others."""
 
     overflow: int = 0
     underflow: int = 0
+    rounded: int = 0
 
     def plus(self, other: Tally) -> Tally:
-        return Tally(self.overflow + other.overflow, self.underflow + other.underflow)
+        return Tally(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 class _Outcome(NamedTuple):
@@ -102,7 +103,21 @@ class Caster:
         tally = Tally(int(np.count_nonzero(overflow)), int(np.count_nonzero(underflow)))
         if tally.overflow and self.overflow == "error":
             raise self._refusal(values[overflow][:1])
+        if self._may_round_integers():
+            return tally._replace(rounded=max(self._changed(values, out) - tally.overflow, 0))
         return tally
+
+    def _may_round_integers(self) -> bool:
+        real = _real_type(self.target)
+        is_roomy = real.bits >= max(2 * self.source.bits, 16)
+        return self.source.is_integer and real.kind == "float" and not is_roomy
+
+    def _changed(self, values: NDArray, out: NDArray) -> int:
+        """Compared as integers, since no float holds every one of them."""
+        whole = decode(values, self.source)
+        with np.errstate(all="ignore"):
+            result = decode(_halves(out, self.target)[0], _real_type(self.target))
+            return int(np.count_nonzero((result != whole) | (result.astype(whole.dtype) != whole)))
 
     def _refusal(self, culprit: NDArray) -> CastOverflowError:
         halves = _halves(culprit, self.source)

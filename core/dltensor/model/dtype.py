@@ -11,7 +11,7 @@ import difflib
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dltensor.model.errors import MissingPackageError, UnsupportedError, UsageError
+from dltensor.model.errors import DltError, MissingPackageError, UnsupportedError, UsageError
 from dltensor.model.lazy import NDArray, np, require
 
 Kind = Literal["bool", "int", "uint", "float", "complex", "block", "opaque"]
@@ -19,7 +19,7 @@ Kind = Literal["bool", "int", "uint", "float", "complex", "block", "opaque"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DType:
-    """An element type. It equals its name: `tensor.dtype == "float32"`.
+    """An element type. It equals whatever `parse` takes for it: `tensor.dtype == np.float32`.
 
     `bits` is the stored size of one item: a value or, for a quantized type, a block of
     `block_size` values. `code` is DLPack's type code, which quantized types lack.
@@ -34,9 +34,11 @@ class DType:
 
     @staticmethod
     def parse(spec: Any) -> DType:
-        """The type for a name, a short form such as `bf16`, or a numpy dtype."""
+        """The type for a name, a short form such as `bf16`, or a dtype of numpy or torch."""
         if isinstance(spec, DType):
             return spec
+        if type(spec).__module__ == "torch":
+            spec = str(spec).removeprefix("torch.")
         if not isinstance(spec, str):
             return _from_numpy(spec)
         key = spec.strip().lower()
@@ -85,7 +87,12 @@ class DType:
         return carried.view(self.to_numpy())
 
     def __eq__(self, other: object) -> bool:
-        return self.name == (other.name if isinstance(other, DType) else other)
+        if isinstance(other, DType):
+            return self.name == other.name
+        try:
+            return self.name == DType.parse(other).name
+        except DltError:
+            return False
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -100,7 +107,7 @@ class DType:
 def _from_numpy(spec: Any) -> DType:
     try:
         name = None if spec is None else np.dtype(spec).name
-    except TypeError:
+    except (TypeError, ValueError):
         name = None
     if name is None:
         raise UsageError(f"{spec!r} is not a dtype")

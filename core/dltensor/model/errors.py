@@ -37,10 +37,18 @@ class UsageError(DltError, ValueError):
     kind = "usage"
 
 
-class NotFoundError(DltError, KeyError):
+class NotFoundError(DltError):
     """A file, shard or tensor does not exist."""
 
     kind = "not_found"
+
+
+class NoSuchNameError(NotFoundError, KeyError):
+    """No tensor has that name."""
+
+
+class NoSuchFileError(NotFoundError, FileNotFoundError):
+    """No local file has that path."""
 
 
 class MissingPartError(NotFoundError):

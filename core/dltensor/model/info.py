@@ -21,6 +21,7 @@ ChangeKind = Literal[
     "not_cast",
     "underflow",
     "overflow",
+    "rounded",
     "dequantized",
     "stype",
     "untied",

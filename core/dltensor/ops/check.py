@@ -26,7 +26,7 @@ from dltensor.model.errors import (
     located,
 )
 from dltensor.model.storage import DENSE
-from dltensor.model.units import counted
+from dltensor.model.units import counted, size_text
 from dltensor.ops.mover import Mover, Progress
 from dltensor.ops.selection import Patterns, select
 from dltensor.ops.surveying import Survey, nbytes_of_values, stored_values
@@ -35,6 +35,7 @@ PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
 # These say nothing against the file, only that we could not look.
 _OUR_SHORTCOMINGS = ("unsupported", "missing_package")
 _NOT_ABOUT_THE_FILE = ("usage", "io", "internal")
+_BLANK_BYTES = 1 << 20
 
 
 class Problem(NamedTuple):
@@ -59,6 +60,7 @@ class CheckReport:
     whole: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     missing_nbytes: int | None = None
+    warnings: list[str] = field(default_factory=list)
 
     @staticmethod
     def of_crash(crash: DltError) -> CheckReport:
@@ -126,10 +128,22 @@ def check(
         for fault in salvage.faults_of_the_rest() if len(entries) == len(contents.entries) else ():
             if is_sound and not any(fault.detail in problem.message for problem in report.problems):
                 report.add(fault)
+        report.warnings = [*contents.warnings, *(_blank_ends(contents) if report.ok else ())]
         contents.confirm()
     report.not_checked += (other.name for other in contents.others)
     report.checks = _summary(entries, readings, report, is_sound, allow_nonfinite)
     return report
+
+
+def _blank_ends(contents: Contents) -> Iterator[str]:
+    """Some downloaders make a file at its full size first. Zeros are then the only sign."""
+    for source in contents.sources:
+        start = source.size - _BLANK_BYTES
+        if start > 0 and not source.read(start, _BLANK_BYTES).strip(b"\0"):
+            yield (
+                f"{source.name} ends in {size_text(_BLANK_BYTES)} or more of zeros; unless its "
+                "last tensors are meant to be zero, the download is unfinished"
+            )
 
 
 def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
@@ -191,7 +205,7 @@ def _summary(
     def outcome(among: list[Entry], detail: str) -> Outcome:
         names = {entry.name for entry in among}
         if failed := len(names - whole - unread):
-            return Outcome(FAILED, f"{failed:,} of {counted(len(names), 'tensor')}")
+            return Outcome(FAILED, f"in {failed:,} of {counted(len(names), 'tensor')}")
         if skipped := len(names - whole):
             return Outcome(NOT_CHECKED, f"{skipped:,} of {counted(len(names), 'tensor')} not read")
         return Outcome(PASSED, detail)
@@ -226,4 +240,7 @@ def _summary(
         )
     else:
         checks["finite"] = Outcome(PASSED, detail)
+    for name, (status, detail) in checks.items() if not is_sound else ():
+        if status == PASSED:  # tensors may have been lost together with their names
+            checks[name] = Outcome(NOT_CHECKED, f"{detail}, of those that were found")
     return checks

@@ -78,7 +78,7 @@ def convert(
     source: PathLike | Iterable[PathLike],
     target: PathLike,
     *,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
     rename: Patterns = (),
     slice: Any = None,
@@ -111,7 +111,7 @@ def convert(
     edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype)
     edits = edits.with_geometry(slice, transpose, reshape)
     sources = [source] if isinstance(source, str | os.PathLike) else source
-    inputs = Inputs([os.fspath(path) for path in sources], ReadOptions(**reading))
+    inputs = Inputs([os.fspath(path) for path in sources], ReadOptions.of(reading))
     with ExitStack() as opened:
         contents = inputs.open(opened)
         to = Destination.parse(

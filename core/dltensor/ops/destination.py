@@ -124,16 +124,16 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
         return target, "tensors", f"{bare}/{index.OF_A_FOLDER.removesuffix(index.SUFFIX)}"
     if is_folder or os.path.isdir(path):
         raise IoError(
-            "cannot write: this is a folder; name the output file, or end with / and add "
-            "--to npy for a file for each tensor, or --shard-size for shards"
+            "cannot write: this names a folder; name a file in it, or add --shard-size 5GB for a "
+            "model folder, or end with / and add --to npy for a file for each tensor"
         )
     if target is None:
         suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values() if row.suffixes)
         raise UsageError(f"the suffix names no format; use one of {suffixes}, or --to")
     if not to_format and bare.lower().endswith(target.read_suffixes):
         raise UsageError(
-            f"{os.path.splitext(bare)[1]} files are read but not written; "
-            f"{target.suffixes[0]} is the kind of {target.name} that is"
+            f"{os.path.splitext(bare)[1]} files can only be read; "
+            f"to write {target.name}, use {target.suffixes[0]}"
         )
     return target, "file", path
 

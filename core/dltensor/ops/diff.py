@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Unpack
 
 from dltensor.arrays.entry import Entry
-from dltensor.formats.base import Contents
+from dltensor.formats.base import Contents, as_text
 from dltensor.formats.opening import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.formats.table import format_by_suffix, format_named
@@ -18,11 +18,11 @@ from dltensor.kernels.compare import Gap, Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import UsageError, located
-from dltensor.model.info import Shape, TensorInfo
+from dltensor.model.info import Metadata, Shape, TensorInfo
 from dltensor.ops.comparing import Comparer, Pair
 from dltensor.ops.lookalikes import Lookalike, find_lookalikes, transposing_axes
 from dltensor.ops.mover import Progress
-from dltensor.ops.selection import Patterns, Rename, as_list, matching, renamed
+from dltensor.ops.selection import Patterns, Rename, as_list, included, matching, renamed
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class DiffReport:
     """`compared` counts the tensors found on both sides. `different` has the worst first.
 
     `lookalikes` pairs names of `only_in_a` and `only_in_b` whose content is equal. `not_compared`
-    names the entries of either file that are not numeric tensors.
+    names the entries of either file that are not numeric tensors, and `different_metadata` the keys
+    that both files have with unlike values. Neither affects `same`.
     """
 
     a: str
@@ -65,6 +66,10 @@ class DiffReport:
     different: list[Difference]
     lookalikes: list[Lookalike]
     not_compared: list[str]
+    different_metadata: list[str]
+
+    def __bool__(self) -> bool:
+        raise TypeError("a DiffReport is neither true nor false; ask it for .same")
 
     @property
     def same(self) -> bool:
@@ -86,7 +91,7 @@ def diff(
     atol: float = 0.0,
     rtol: float = 0.0,
     ignore_dtype: bool = False,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
     rename: Patterns = (),
     threads: int | None = None,
@@ -101,9 +106,9 @@ def diff(
         raise UsageError("--atol and --rtol must be finite, and not below 0")
     paths, rules = [os.fspath(a), os.fspath(b)], [Rename.parse(rule) for rule in as_list(rename)]
     with ExitStack() as resources:
-        options = ReadOptions(**reading)
+        options = ReadOptions.of(reading)
         files = [open_contents(path, _for(path, paths, options), resources) for path in paths]
-        ours, theirs = _chosen(files[0], files[1], rules, include, exclude)
+        ours, theirs = _chosen(files[0], files[1], rules, included(include), exclude)
         if not ours and not theirs:
             raise UsageError("there are no tensors to compare")
         for path, side in zip(paths, (ours, theirs), strict=True):
@@ -125,7 +130,13 @@ def diff(
         different=sorted(different, key=_badness, reverse=True),
         lookalikes=lookalikes,
         not_compared=list(dict.fromkeys(other.name for file in files for other in file.others)),
+        different_metadata=_unlike_keys(files[0].metadata, files[1].metadata),
     )
+
+
+def _unlike_keys(a: Metadata, b: Metadata) -> list[str]:
+    """As text too, since some formats hold nothing else."""
+    return [k for k in a if k in b and a[k] != b[k] and as_text(a[k]) != as_text(b[k])]
 
 
 def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:

@@ -23,7 +23,7 @@ from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import few
 from dltensor.ops.geometry import Geometry, parse_index
 from dltensor.ops.layouts import with_storage_type
-from dltensor.ops.selection import Patterns, Rename, as_list, matching, renamed, select
+from dltensor.ops.selection import Patterns, Rename, as_list, included, matching, renamed, select
 
 # The kinds of tensor that `--dtype` casts, by the kind that it names.
 _FLOATS, _INTEGERS = ("float", "block"), ("int", "uint")
@@ -64,7 +64,7 @@ class Edits:
 
     @staticmethod
     def parse(
-        include: Patterns,
+        include: Patterns | None,
         exclude: Patterns,
         rename: Patterns,
         dtype: Any,
@@ -73,7 +73,7 @@ class Edits:
         stype: StorageType | str | None,
     ) -> Edits:
         return Edits(
-            include=as_list(include),
+            include=included(include),
             exclude=as_list(exclude),
             renames=tuple(map(Rename.parse, as_list(rename))),
             dtype=None if dtype is None else DType.parse(dtype),
@@ -129,12 +129,15 @@ class Edited:
     def losses(self, tallies: Mapping[str, Tally]) -> Iterator[Change]:
         fate = "clamped to fit" if self._edits.overflow == "saturate" else "that did not fit"
         for name, cast in self._casts:
-            over, under = tallies.get(name, (0, 0))
+            over, under, rounded = tallies.get(name, Tally())
             if over:
                 yield Change("overflow", f"values {fate} {cast.dtype}: {over:,}", name, over)
             if under:
                 message = f"values flushed to zero in {cast.dtype}: {under:,}"
                 yield Change("underflow", message, name, under)
+            if rounded:
+                message = f"integers that {cast.dtype} had to round: {rounded:,}"
+                yield Change("rounded", message, name, rounded)
 
     def _shaped(self, entry: Entry, name: str) -> Entry:
         if name != entry.name:

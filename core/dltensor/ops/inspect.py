@@ -30,7 +30,7 @@ class Inspection(NamedTuple):
     path: str
     format: str
     file_count: int
-    file_nbytes: int
+    file_nbytes: int | None
     metadata: Metadata
     tensors: list[TensorInfo]
     unselected: int
@@ -99,7 +99,7 @@ def inspect(
     if order is not None and order not in ORDERS:
         raise UsageError(f'--sort is "{order}"; choose from {", ".join(ORDERS)}')
     with ExitStack() as resources, located(path):
-        contents = open_contents(path, ReadOptions(**reading), resources)
+        contents = open_contents(path, ReadOptions.of(reading), resources)
         entries = select(contents.entries, include, exclude)
         hashes = stats = None
         obstacles = ((entry.name, entry.obstacle) for entry in entries)
@@ -118,7 +118,7 @@ def inspect(
         path=urls.shown(path),
         format=contents.format,
         file_count=len(contents.files) or 1,
-        file_nbytes=contents.file_nbytes,
+        file_nbytes=contents.file_nbytes or None,
         metadata=contents.metadata,
         ties=find_ties(entries),
         tensors=[

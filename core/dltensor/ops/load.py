@@ -40,7 +40,7 @@ def load(
     path: str | os.PathLike[str],
     device: Device | str | None = None,
     *,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
     dtype: Any = None,
     cast: Mapping[str, Any] | None = None,
@@ -56,7 +56,7 @@ def load(
     where every process sees a write, or with `device="cpu"` privately.
     """
     edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype)
-    job = Loading(os.fspath(path), device, edits, ReadOptions(**reading), threads, progress)
+    job = Loading(os.fspath(path), device, edits, ReadOptions.of(reading), threads, progress)
     return job.run().tensors
 
 

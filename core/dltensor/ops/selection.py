@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.entry import Entry
-from dltensor.model.errors import CollisionError, NotFoundError, UsageError
+from dltensor.model.errors import CollisionError, NoSuchNameError, NotFoundError, UsageError
 from dltensor.model.units import few
 
 Patterns: TypeAlias = str | Iterable[str]
@@ -22,6 +22,14 @@ _FOLDED_NUMBERS = r"\[(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)\]"
 
 def as_list(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def included(patterns: Patterns | None) -> list[str]:
+    """A caller's `include`. A computed selection that came out empty must not mean everything."""
+    found = [] if patterns is None else as_list(patterns)
+    if patterns is not None and not found:
+        raise UsageError("include is empty, which selects nothing; None selects everything")
+    return found
 
 
 def matching(pattern: str, names: Collection[str]) -> set[str]:
@@ -64,7 +72,7 @@ def no_such_tensor(pattern: str, names: Collection[str]) -> NotFoundError:
     near = [name for name in names if core in name.lower()]
     near = near or difflib.get_close_matches(pattern, pool, n=3, cutoff=0.3) or pool[:3]
     hint = f"nearest: {few(near)}" if near else "there are none"
-    return NotFoundError(f'no tensor matches "{pattern}"; {hint}')
+    return NoSuchNameError(f'no tensor matches "{pattern}"; {hint}')
 
 
 def select(entries: Mapping[str, Entry], include: Patterns, exclude: Patterns) -> list[Entry]:
@@ -75,7 +83,10 @@ def select(entries: Mapping[str, Entry], include: Patterns, exclude: Patterns) -
 
 
 class Rename(NamedTuple):
-    """`s/OLD/NEW/`: replaces every match of a regular expression. Any delimiter will do."""
+    """`s/OLD/NEW/`: replaces every match of a Python regular expression. Any delimiter will do.
+
+    In NEW, `\\1` is a group and `&` the whole match, as in sed.
+    """
 
     rule: str
     pattern: re.Pattern[str]
@@ -86,19 +97,34 @@ class Rename(NamedTuple):
         delimiter = rule[1:2]
         pieces = re.split(rf"(?<!\\){re.escape(delimiter)}", rule[2:]) if delimiter else []
         if rule[:1] != "s" or len(pieces) != 3 or pieces[2] not in ("", "g"):
-            raise UsageError(f"--rename {rule!r} must look like 's/OLD/NEW/'")
-        replacement = pieces[1].replace("\\" + delimiter, delimiter)
+            raise UsageError(f"--rename '{rule}' must look like 's/OLD/NEW/'")
+        replacement = _replacement(pieces[1], delimiter, rule)
         try:
             pattern = re.compile(pieces[0])
             pattern.sub(replacement, "")  # which checks the references to groups
         except (re.error, IndexError, OverflowError) as error:
-            raise UsageError(f"--rename {rule!r} is not a valid regex: {error}") from None
+            hint = "; a group is (...), as in sed -E" if r"\(" in pieces[0] else ""
+            raise UsageError(f"--rename '{rule}' is not a valid regex: {error}{hint}") from None
         return Rename(rule, pattern, replacement)
 
     def apply(self, names: list[str]) -> list[str]:
         if not any(map(self.pattern.search, names)):
-            raise NotFoundError(f"--rename {self.rule!r} matches no name, such as {few(names)}")
+            raise NotFoundError(f"--rename '{self.rule}' matches no name, such as {few(names)}")
         return [self.pattern.sub(self.replacement, name) for name in names]
+
+
+def _replacement(text: str, delimiter: str, rule: str) -> str:
+    """In the form that `re.sub` takes."""
+
+    def translated(token: re.Match[str]) -> str:
+        escaped, group = token.groups()
+        if group:
+            raise UsageError(rf"--rename '{rule}': write \{group} for a group, or \$ for a dollar")
+        if escaped is None:
+            return r"\g<0>"
+        return escaped if escaped in (delimiter, "&", "$") else token[0]
+
+    return re.sub(r"\\(.)|\$\{?([0-9]+)|&", translated, text)
 
 
 def renamed(names: list[str], renames: Collection[Rename]) -> list[str]:
