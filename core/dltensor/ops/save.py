@@ -67,7 +67,7 @@ def _contents_of(tensors: Mapping[str, Any]) -> Contents:
 def _entry_of(name: str, tensor: Any) -> Entry:
     if isinstance(tensor, LazyTensor):
         return replace(tensor._entry, name=name)
-    if isinstance(tensor, Mapping):
+    if isinstance(tensor, Mapping) and not hasattr(tensor, "tocoo"):  # as SciPy's dok has
         raise UsageError('it is a mapping; flatten it into names such as "model.weight"')
     if type(tensor) in (np.ndarray, np.memmap):  # directly, so that no byte order needs a copy
         return Entry.dense(name, MemoryArray(tensor))
