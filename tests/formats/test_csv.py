@@ -353,3 +353,19 @@ def test_no_row_vanishes_unlisted(text, rows, listed):
 def test_a_shuffled_index_brings_a_warning(dlt):
     Path("t.csv").write_text(",a\n2,0.3\n0,0.1\n1,0.2\n")
     assert "may be an index" in dlt("convert", "t.csv", "t.npy").err
+
+
+@pytest.mark.parametrize(
+    ("text", "is_warned"),
+    [
+        ("400,450,500\n0.1,0.2,0.3\n", True),
+        ("0,1,2\n7,3,9\n", True),
+        ("0,1,2\n3,4,5\n", False),
+        ("4,5,6\n7,3,9\n", False),
+    ],
+)
+def test_a_first_row_that_may_be_headings_is_warned_of(text, is_warned, dlt):
+    Path("t.csv").write_text(text)
+    found = dlt("inspect", "t.csv", "--json").json
+    assert (found["tensors"][0]["shape"], bool(found["warnings"])) == ([2, 3], is_warned)
+    assert dlt("inspect", "t.csv", "--no-header", "--json").json["warnings"] == []

@@ -52,6 +52,7 @@ class Outline(NamedTuple):
     header: list[str]
     titles: list[Row]
     first_line: int
+    may_start_with_headings: bool = False
 
 
 def find_outline(
@@ -95,7 +96,7 @@ class _Sample:
         return voters
 
     def outline(self, has_header: bool | None) -> Outline:
-        rows = self._rows
+        rows, is_doubtful = self._rows, False
         above = list(itertools.takewhile(lambda row: not self._is_data(row), rows))
         named = [] if has_header is False else [row for row in above if self._is_names(row)]
         if named:
@@ -112,13 +113,13 @@ class _Sample:
             if has_header is None:
                 self._refuse_odd_headings(titles, rest[0])
                 has_header = self._is_numbered_header(rest[0], rest[1:])
+                is_doubtful = not has_header and _may_be_headings(rest[0], rest[1:])
             header = rest[0] if has_header else None
         headings = self._headings(header) if header else []
         least = max(self._least, len(header.kinds.rstrip()) if header else 0)
         first_line = max((row.next_line for row in (*titles, header) if row), default=1)
-        return Outline(
-            self._width, min(least, self._width), self._is_labelled, headings, titles, first_line
-        )
+        widths = self._width, min(least, self._width)
+        return Outline(*widths, self._is_labelled, headings, titles, first_line, is_doubtful)
 
     def _over_numbers(self, row: Row) -> str:
         """The kinds of its cells in the columns of numbers."""
@@ -210,6 +211,17 @@ class _Sample:
                 "being the only row of integers; pass --header or --no-header"
             )
         return False
+
+
+def _may_be_headings(row: Row, later: list[Row]) -> bool:
+    """Rising integers that are unlike the rows below: 0, 1, 2 from pandas, or wavelengths."""
+    cells = [cell.strip() for cell in row.cells]
+    if len(cells) < 3 or not later or not all(c.isdecimal() and len(c) < 9 for c in cells):
+        return False
+    values = list(map(int, cells))
+    if values == list(range(len(values))):
+        return later[0].cells[0].strip() != str(len(values))  # or it is only counting
+    return values == sorted(set(values)) and not any(INTEGER in other.kinds for other in later)
 
 
 def _are_years(cells: list[str]) -> bool:

@@ -75,6 +75,10 @@ def read(file: Input) -> Contents:
         contents.warnings.append(
             "column 1 has no heading, so it may be an index; --slice ':,1:' leaves it out"
         )
+    if outline.may_start_with_headings:
+        contents.warnings.append(
+            "the first row was read as values, but may be headings; see --header"
+        )
     contents.others = [
         Other(f"line {row.line}", f"text above the table: {lines.shown(sample[row.line - 1])}")
         for row in outline.titles
