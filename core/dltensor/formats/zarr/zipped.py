@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import zipfile
-
 from dltensor.files.places import Folder, Place
 from dltensor.files.source import Source
+from dltensor.files.zip_directory import Member
 from dltensor.files.zip_reader import ZipArchive
 from dltensor.formats.zarr.nodes import DOCUMENTS
 from dltensor.model import limits
@@ -19,7 +18,7 @@ class Members(Place):
 
     def __init__(self, archive: ZipArchive, path: str) -> None:
         self._archive, self._path = archive, path
-        self._files: dict[str, zipfile.ZipInfo] = {}
+        self._files: dict[str, Member] = {}
         self._folders: dict[str, set[str]] = {path: set()}
         for info in archive.members:
             steps = [step for step in info.filename.split("/") if step not in ("", ".")]
