@@ -1,6 +1,7 @@
 """Reading over HTTP."""
 
 import base64
+import gc
 import json
 import os
 import socket
@@ -94,6 +95,22 @@ def test_a_column_is_foreseen(width, most_requests, most_sent, web):
         assert_same_bits(file["wide"][:, 5], column)
     assert len(web.requests) < most_requests
     assert web.sent < most_sent * values.nbytes
+
+
+def test_an_hdf5_file_of_ours_is_listed_in_a_few_requests(web):
+    dltensor.save("many.h5", {f"g{n // 4}/t{n}": np.ones(5000, "f4") for n in range(200)})
+    with dltensor.open(f"{web.url}/many.h5") as file:
+        assert len(file) == 200
+    assert len(web.requests) < 12
+
+
+def test_nothing_is_collected_while_h5py_waits_for_a_fetch(web, refused):
+    """Freeing one of its objects on the fetching thread would need the lock that it holds."""
+    dltensor.save("many.h5", {f"t{n}": np.ones(1000, "f4") for n in range(40)})
+    collecting = []
+    web.fault = lambda number: collecting.append(gc.isenabled()) or (number == 2 and 403) or None
+    assert "403" in refused("io", "inspect", f"{web.url}/many.h5")
+    assert (collecting, gc.isenabled()) == ([True, False, False], True)
 
 
 def test_a_password_is_sent_as_its_bytes(web):

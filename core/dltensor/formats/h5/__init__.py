@@ -12,6 +12,15 @@ until `resources` closes.
 
 from dltensor.formats.h5.attributes import Attribute, read_attributes, text
 from dltensor.formats.h5.datasets import array_of
-from dltensor.formats.h5.library import File, address_of, open_file
+from dltensor.formats.h5.library import File, address_of, links_of, open_file
 
-__all__ = ["Attribute", "File", "address_of", "array_of", "open_file", "read_attributes", "text"]
+__all__ = [
+    "Attribute",
+    "File",
+    "address_of",
+    "array_of",
+    "links_of",
+    "open_file",
+    "read_attributes",
+    "text",
+]

@@ -14,6 +14,9 @@ from dltensor.formats.h5.library import LIBRARY_ERRORS
 # Dimension scales point at other objects by address, which means nothing in another file.
 _BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
 _BOOKKEEPING |= {"_NCProperties", "_nc3_strict"}
+# An object's attributes are numbered in 16 bits; this leaves room for our own. Tests shrink it.
+MOST_ON_AN_OBJECT = 65_000
+_MOST_AXES = 32
 
 
 class Attribute(NamedTuple):
@@ -89,6 +92,8 @@ def to_attribute(value: Any, dtype: str | None) -> Any:
     if dtype:
         return np.array(value, dtype)
     cells = np.array(value, object)
+    if cells.ndim > _MOST_AXES:
+        return as_text(value)
     kinds = {type(cell) for cell in cells.reshape(-1)}
     if kinds == {str} and cells.ndim == 1:
         return cells.astype(h5py.string_dtype())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from h5py import h5r, h5s, h5t
 
-from dltensor.arrays.base import Grid, Scratch
+from dltensor.arrays.base import STREAM, Grid, Scratch
 from dltensor.arrays.chunked import pieces
 from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.formats.h5 import filters
@@ -20,6 +21,9 @@ from dltensor.model.box import Box, box_shape, view_of, whole
 from dltensor.model.errors import DamagedError, DltError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
+
+# Tests shrink this.
+HUGE_CHUNK_BYTES = 16 << 20
 
 
 class LibraryArray(MaybeUnwritten):
@@ -48,6 +52,12 @@ class LibraryArray(MaybeUnwritten):
 
     @property
     def grid(self) -> Grid:
+        """The library keeps its latest chunk, so huge ones that lie in order need no box each."""
+        if self.chunk and math.prod(self.chunk) * self.dtype.itemsize > HUGE_CHUNK_BYTES:
+            sides = tuple(map(min, self.chunk, self.shape))
+            first = next((axis for axis, side in enumerate(sides) if side > 1), 0)
+            if sides[first + 1 :] == self.shape[first + 1 :]:
+                return STREAM
         return Grid(chunk=self.chunk)
 
     @property

@@ -18,6 +18,10 @@ from dltensor.formats.h5.types import element_of
 from dltensor.model.info import checked_shape
 
 
+def is_elsewhere(settings: Any) -> bool:
+    return bool(settings.get_layout() == h5d.VIRTUAL or settings.get_external_count())
+
+
 def array_of(dataset: Any, file: File, label: object = None) -> Array | str:
     """The values of an `h5py.Dataset` or its id, or words for why it is not a numeric tensor.
 
@@ -25,13 +29,13 @@ def array_of(dataset: Any, file: File, label: object = None) -> Array | str:
     """
     dataset = dataset.id if isinstance(dataset, Dataset) else dataset
     element, settings = element_of(dataset.get_type(), label), dataset.get_create_plist()
+    if is_elsewhere(settings):  # first, since even a virtual dataset's shape comes from them
+        return "dataset stored in other files, which are not followed"
     if dataset.shape is None:
         return "dataset with no dataspace"
     if isinstance(element, str):
         return element
     layout = settings.get_layout()
-    if layout == h5d.VIRTUAL or settings.get_external_count():
-        return "dataset stored in other files, which are not followed"
     shape = checked_shape(dataset.shape + element.axes)
     nbytes = math.prod(shape) * element.dtype.itemsize
     # After a user block, a dataset that was never written claims an offset all the same.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
 import threading
 import weakref
@@ -10,10 +11,16 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import h5py
-from h5py import h5g, h5l, h5o, h5r
+from h5py import h5, h5g, h5l, h5o, h5r
 
 from dltensor.files.source import Source, SourceFile
-from dltensor.model.errors import DamagedError, DltError, UnknownFormatError, UsageError
+from dltensor.model.errors import (
+    DamagedError,
+    DltError,
+    UnknownFormatError,
+    UnsupportedError,
+    UsageError,
+)
 
 # What h5py raises for an object that it cannot make sense of.
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -36,6 +43,47 @@ def address_of(object_id: Any) -> Hashable:
     return address
 
 
+def links_of(group: Any) -> list[bytes]:
+    """The names in a group: in order of creation where that is kept, or else sorted.
+
+    We sort them, since HDF5 1.14 crashes if a read fails while it is gathering them to sort.
+    """
+    found: list[tuple[int, bytes]] = []
+
+    def note(name: bytes, info: Any) -> None:
+        found.append((info.corder if info.corder_valid else 0, name))
+
+    group.links.iterate(note, info=True, order=h5.ITER_NATIVE)
+    return [name for _, name in sorted(found)]
+
+
+class _NoCollection:
+    """Holds off the garbage collector while any thread is inside.
+
+    h5py keeps its one lock while it waits for a read, and needs it to free any of its objects. A
+    collection on a thread that is fetching for that read would therefore wait for ever.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._was_on = gc.isenabled()
+                gc.disable()
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._was_on and not self._inside:
+                gc.enable()
+
+
+_NO_COLLECTION = _NoCollection()
+
+
 class File:
     """An open file. `handle` is h5py's, and `root` is the low-level id of its top group."""
 
@@ -54,9 +102,10 @@ class File:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Turn whatever the library raises into one of our errors."""
+        """Turn whatever the library raises into one of our errors. Every use goes inside this."""
         try:
-            yield
+            with _NO_COLLECTION if self.source.sequential else contextlib.nullcontext():
+                yield
         except DltError:
             raise
         except LIBRARY_ERRORS as error:
@@ -65,6 +114,9 @@ class File:
             if "signature not found" in str(error):
                 head = self.source.read(0, min(self.source.size, 12))
                 raise UnknownFormatError(f"not an HDF5 file: it starts with {head!r}") from None
+            if "driver should be used" in str(error):
+                detail = "one piece of a split HDF5 file; join the pieces with h5repack"
+                raise UnsupportedError(detail, self.source.name) from None
             raise DamagedError(f"damaged HDF5 file: {error}", self.source.name) from error
 
     @contextlib.contextmanager

@@ -61,8 +61,9 @@ def element_of(h5type: Any, label: object) -> Element | str:
             return "arrays of values that are not plain numbers"
         return inner._replace(axes=(*h5type.get_array_dims(), *inner.axes))
     if kind == h5t.ENUM:
-        members = {h5type.get_member_name(i) for i in range(h5type.get_nmembers())}
-        if members != {b"FALSE", b"TRUE"} or size != 1:
+        pair = range(2) if (size, h5type.get_nmembers()) == (1, 2) else ()
+        members = {h5type.get_member_name(i): h5type.get_member_value(i) for i in pair}
+        if members != {b"FALSE": 0, b"TRUE": 1}:
             return element_of(h5type.get_super(), label)
         found = Element(DTYPES["bool"])
     elif kind in (h5t.INTEGER, h5t.BITFIELD):

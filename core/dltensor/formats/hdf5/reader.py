@@ -11,7 +11,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.formats import groups
 from dltensor.formats.base import Contents, Input, Origin
-from dltensor.formats.h5 import Attribute, File, address_of, array_of, open_file, text
+from dltensor.formats.h5 import Attribute, File, address_of, array_of, links_of, open_file, text
 from dltensor.formats.h5.attributes import is_bare_dimension, read_attributes
 from dltensor.formats.h5.types import LABEL
 from dltensor.formats.hdf5 import keras
@@ -43,8 +43,8 @@ class _Walker:
     def _enter(
         self, group: Any, prefix: str, ancestors: tuple[Hashable, ...], skip: tuple[str, ...] = ()
     ) -> None:
-        self._visits.note(ancestors, len(group))
-        for link in group:
+        self._visits.note(ancestors, len(links := links_of(group)))
+        for link in links:
             if text(link) in skip:
                 continue
             name = prefix + text(link)

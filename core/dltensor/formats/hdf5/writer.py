@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
-from h5py import h5d, h5p, h5s
+import numpy as np
+from h5py import h5d, h5p, h5r, h5s
 
 from dltensor.arrays.base import Array, Grid, Move, Sink, Transfer
 from dltensor.arrays.chunked import choose_chunk, full_chunks
@@ -37,6 +39,8 @@ from dltensor.model.storage import DENSE
 _CHUNK_BYTES = 1 << 19
 _ALIGNMENT = {"alignment_threshold": 1 << 16, "alignment_interval": 4096}
 _BYTES_PER_OBJECT = 600
+# Larger data goes after all the headers, so that listing the file by URL takes few requests.
+_AMONG_HEADERS_BYTES = 4096
 # Even a chunk that grows under deflate must stay below 4 GiB.
 _CHUNK_LIMIT = limits.Limit("the size in bytes of a chunk, set by --chunks,", 4_000_000_000)
 _ORDERED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
@@ -126,17 +130,25 @@ class Writer(base.Writer):
                 self._check_name(name)
                 for part in entry.parts.values():
                     _CHUNK_LIMIT.check(math.prod(self._chunk_for(part)) * part.dtype.itemsize)
-        self._metadata = {}
-        for key, value in self.contents.metadata.items():
-            if attributes.can_hold(key, value):
-                self._metadata[key] = value
-            else:
-                message = f'dropped metadata "{key}": an HDF5 attribute cannot hold it'
-                self.changes.append(Change("dropped_metadata", message))
+        self._metadata = dict(self._metadata_that_fits())
         own = (entry for entry in entries.values() if entry.name not in self._ties)
         arrays = (part for entry in own for part in entry.parts.values())
         nbytes = sum(array.memory_nbytes + _BYTES_PER_OBJECT for array in arrays)
         return nbytes + len(as_text(self._metadata)) + 4096
+
+    def _metadata_that_fits(self) -> Iterator[tuple[str, Any]]:
+        counts = Counter[str | None]()
+        for key, value in self.contents.metadata.items():
+            owner = self._owner_of(key)
+            if not attributes.can_hold(key, value):
+                reason = "an HDF5 attribute cannot hold it"
+            elif counts[owner] >= attributes.MOST_ON_AN_OBJECT:
+                reason = f"an HDF5 object holds {attributes.MOST_ON_AN_OBJECT:,} attributes at most"
+            else:
+                counts[owner] += 1
+                yield key, value
+                continue
+            self.changes.append(Change("dropped_metadata", f'dropped metadata "{key}": {reason}'))
 
     def _check_name(self, name: str) -> None:
         if not _is_path(name):
@@ -154,8 +166,9 @@ class Writer(base.Writer):
             with h5py.File(self.shield, "w", track_order=True, **_ALIGNMENT) as self.root:
                 limit_cache(self.root)
                 entries = self.contents.entries.values()
-                offsets = [offset for entry in entries for offset in self._create(entry)]
+                places = [place for entry in entries for place in self._create(entry)]
                 self._write_metadata()
+                offsets = [at if isinstance(at, int) else self._allocate(at) for at in places]
                 self.root.flush()
                 self.shield.check()
                 move(self._transfers(file, iter(offsets)))
@@ -170,8 +183,8 @@ class Writer(base.Writer):
             return self._group(parent).create_group(name, track_order=True)
         return self.root[path] if path else self.root
 
-    def _create(self, entry: Entry) -> Iterator[int]:
-        """Make an entry's datasets, giving the offset of each one's data."""
+    def _create(self, entry: Entry) -> Iterator[Any]:
+        """Make an entry's datasets, giving for each its data's offset or a reference to it."""
         folder, _, name = entry.name.rpartition("/")
         if entry.name in self._ties:
             self._group(folder)[name] = self.root[self._ties[entry.name]]
@@ -183,17 +196,19 @@ class Writer(base.Writer):
             yield from (self._dataset(group, role, part) for role, part in entry.parts.items())
         self.shield.check()
 
-    def _dataset(self, group: Any, name: str, array: Array) -> int:
+    def _dataset(self, group: Any, name: str, array: Array) -> Any:
         settings = h5p.create(h5p.DATASET_CREATE)
         settings.set_obj_track_times(False)
         settings.set_attr_creation_order(_ORDERED)
-        if chunk := self._chunk_for(array):
+        chunk = self._chunk_for(array)
+        is_late = not chunk and array.memory_nbytes > _AMONG_HEADERS_BYTES
+        if chunk:
             settings.set_chunk(chunk)
             if self.compression:
                 settings.set_shuffle()
                 settings.set_deflate(self.compression.level)
         else:
-            settings.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+            settings.set_alloc_time(h5d.ALLOC_TIME_LATE if is_late else h5d.ALLOC_TIME_EARLY)
             settings.set_fill_time(h5d.FILL_TIME_NEVER)
         link = h5p.create(h5p.LINK_CREATE)
         link.set_char_encoding(h5py.h5t.CSET_UTF8)
@@ -203,22 +218,32 @@ class Writer(base.Writer):
         )
         if is_labelled(array.dtype):
             h5py.Dataset(dataset).attrs[LABEL] = array.dtype.name
-        return dataset.get_offset() or 0
+        return h5r.create(dataset, b".", h5r.OBJECT) if is_late else dataset.get_offset() or 0
+
+    def _allocate(self, reference: Any) -> int:
+        """Writing one value makes the library give a dataset its place."""
+        dataset = h5r.dereference(reference, self.root.id)
+        space, h5type = dataset.get_space(), dataset.get_type()
+        space.select_hyperslab((0,) * dataset.rank, (1,) * dataset.rank)
+        dataset.write(h5s.create_simple((1,)), space, np.zeros(h5type.get_size(), "u1"), h5type)
+        return int(dataset.get_offset())
 
     def _write_metadata(self) -> None:
         for key, value in self._metadata.items():
-            dtype, owner = self.contents.origins.get(key, Origin())
+            dtype, owner = self.contents.origins.get(key, Origin()).dtype, self._owner_of(key)
             target, name = self.root, key
-            if owner is not None and self._can_own(owner):
+            if owner is not None:
                 target = self.root[owner] if owner in self.root else self._group(owner)
                 name = key[len(owner) + 1 :]
                 if name in target.attrs:  # one of ours, or already written under a tied name
                     target, name = self.root, key
             target.attrs[name] = attributes.to_attribute(value, dtype)
 
-    def _can_own(self, path: str) -> bool:
-        """A group of a Zarr store may have a name that HDF5 cannot hold."""
-        return _is_path(path) and groups.tensor_above(path, self.contents.entries) is None
+    def _owner_of(self, key: str) -> str | None:
+        """None for the root. A group of a Zarr store may have a name that HDF5 cannot hold."""
+        path = self.contents.origins.get(key, Origin()).owner
+        fits = path and _is_path(path) and groups.tensor_above(path, self.contents.entries) is None
+        return path if fits else None
 
     def _transfers(self, file: DiskFile, offsets: Iterator[int]) -> Iterator[Transfer]:
         for entry in self.contents.entries.values():

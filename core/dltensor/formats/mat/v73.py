@@ -22,6 +22,7 @@ from dltensor.arrays.stored import Unreadable, Zeros
 from dltensor.arrays.views import Sliced, Transposed
 from dltensor.formats import h5
 from dltensor.formats.base import Contents, Input
+from dltensor.formats.h5.datasets import is_elsewhere
 from dltensor.formats.mat import codes, variables
 from dltensor.formats.mat.variables import Fields, of_class
 from dltensor.model import limits
@@ -50,7 +51,7 @@ def read(file: Input) -> Contents:
     file.source.require(_USER_BLOCK + 8, "the start of the HDF5 data")
     walker = _Walker(hdf5 := h5.open_file(file.source, file.resources))
     with hdf5.explaining():
-        for link in hdf5.root:
+        for link in h5.links_of(hdf5.root):
             if link not in _BOOKKEEPING:
                 walker.visit(h5.text(link), hdf5.follow(hdf5.root, link), 0)
     return walker.contents
@@ -129,7 +130,7 @@ class _Walker:
 
     def _struct(self, name: str, group: Any, depth: int) -> str | None:
         limits.NESTING.check(depth)
-        links = list(group)
+        links = h5.links_of(group)
         members = [self._file.follow(group, link) for link in links]
         is_array = bool(members) and all(map(_is_field_of_array, members))
         shapes = {member.shape for member in members} if is_array else {()}
@@ -164,10 +165,8 @@ def _is_field_of_array(member: Any) -> bool:
 
 def _is_in_this_file(dataset: Any) -> bool:
     """For the two kinds of dataset that are read through h5py, which would open other files."""
-    if not isinstance(dataset, h5d.DatasetID) or dataset.shape is None:
-        return False
-    settings = dataset.get_create_plist()
-    return settings.get_layout() != h5d.VIRTUAL and not settings.get_external_count()
+    is_here = isinstance(dataset, h5d.DatasetID) and not is_elsewhere(dataset.get_create_plist())
+    return is_here and dataset.shape is not None
 
 
 class _Half(Array):
