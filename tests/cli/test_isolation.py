@@ -44,3 +44,17 @@ def test_a_fault_in_the_library(fault, words):
     assert (code, sorted(os.listdir())) == (2, ["bad.h5", "good.h5"])
     assert words in failure["error"]["message"]
     assert run("convert", "good.h5", "out.npz")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
+        "os.fork = unittest.mock.Mock(side_effect=BlockingIOError(11, 'no processes'))",
+    ],
+)
+def test_a_system_that_keeps_no_children(setting):
+    np.save("x.npy", np.ones(3))
+    code = f"import os, signal, unittest.mock, dltensor_cli.main as m; {setting}; m.main()"
+    done = subprocess.run([sys.executable, "-c", code, "check", "x.npy"], capture_output=True)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, b"x.npy: ok")

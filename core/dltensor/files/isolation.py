@@ -32,11 +32,11 @@ def _can_fork() -> bool:
 
 def isolated(work: Callable[[], Result], path: str) -> Result:
     """The result must be something that pickles."""
-    if not _can_fork():
+    if not _can_fork() or (answer := _in_a_child(work, path, None)) is None:
         return work()
     import pickle
 
-    outcome: Result | BaseException = pickle.loads(_in_a_child(work, path, None))
+    outcome: Result | BaseException = pickle.loads(answer)
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
@@ -53,10 +53,19 @@ def rehearse(work: Callable[[], object], path: str) -> None:
         _in_a_child(quietly, path, _REHEARSAL_S)
 
 
-def _in_a_child(work: Callable[[], object], path: str, enough_s: float | None) -> bytes:
+def _in_a_child(work: Callable[[], object], path: str, enough_s: float | None) -> bytes | None:
+    """None if the system has no process to spare."""
     sys.stdout.flush()
+    # Whoever started us may have had it ignored, and the system then keeps no child's status.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     reading, writing = os.pipe()
-    if not (child := os.fork()):
+    try:
+        child = os.fork()
+    except OSError:
+        os.close(reading)
+        os.close(writing)
+        return None
+    if not child:
         _be_the_child(work, writing, enough_s)
     os.close(writing)
     try:
