@@ -1,7 +1,9 @@
 """Conversion on a Dask scheduler with two worker processes."""
 
+import asyncio
 import contextlib
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -9,6 +11,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -180,6 +183,38 @@ def test_a_worker_that_sees_other_files(shared, refused):
             "--scheduler",
             shared.address,
         )
+
+
+def test_finished_parts_are_let_go_so_that_none_is_run_again(shared):
+    held = []
+    with shared.client() as client:
+
+        def count(done, total):
+            tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+            while done == total and tasks:  # the release is on its way
+                tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+            held.append(tasks)
+
+        dltensor.convert("model.safetensors", "o.zarr", scheduler=shared.address, progress=count)
+    assert held[-1] == 0
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind"), [(OSError(24, "Too many open files"), "io"), (MemoryError(), "limit")]
+)
+def test_a_workers_own_trouble_is_named_and_an_ended_job_starts_nothing(failure, kind, monkeypatch):
+    monkeypatch.setattr(cluster_tasks, "_Job", start := Mock(side_effect=failure))
+    order = cluster_tasks.Order(os.urandom(4).hex(), *[None] * 5)
+    error = pickle.loads(pickle.dumps(cluster_tasks.write_part(order, 0)))
+    assert (error.kind, error.detail.startswith("on the worker at")) == (kind, True)
+    asyncio.run(cluster_tasks.settle(order.token, order.stage))
+    assert "has ended" in str(cluster_tasks.write_part(order, 1))
+    assert start.call_count == 1
+
+
+def test_tls_with_no_certificates(shared, refused):
+    address = shared.address.replace("tcp:", "tls:")
+    assert "TLS" in refused("io", "convert", "model.safetensors", "o.zarr", "--scheduler", address)
 
 
 def test_a_killed_worker_changes_nothing(tmp_path):

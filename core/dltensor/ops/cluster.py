@@ -103,8 +103,10 @@ class ClusterHands(Hands):
             where = self._resources.enter_context(_local_cluster(distributed))
         try:
             client = distributed.Client(where, timeout=PATIENCE_S, set_as_default=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
             why = "it is not an address" if isinstance(error, ValueError) else "there is no answer"
+            if isinstance(error, TypeError | RuntimeError):
+                why = "Dask's TLS settings and the address do not agree"
             raise IoError(f"cannot reach the Dask scheduler: {why}", self._shown) from None
         self._resources.callback(_ignoring_faults, lambda: client.close(timeout=2))
         return client
@@ -117,15 +119,23 @@ class ClusterHands(Hands):
         progress: Progress | None,
     ) -> Iterator[Result]:
         client = self._client = self._client or self._connect()
+        self._order = self._order._replace(stage=self._order.stage + 1)
         order, done, total = self._order, 0, sum(sizes)
         keys = [f"dlt-{task.__name__}-{order.token}-{at}" for at in range(len(parts))]
         size_of = dict(zip(keys, sizes, strict=True))
         futures: list[Any] = []
+        finished = queue.SimpleQueue[Any]()
         try:
             futures += client.map(partial(task, order), parts, key=keys)
-            for future in self._as_completed(client, futures):
-                if isinstance(outcome := future.result(), DltError):
+            for future in futures:
+                future.add_done_callback(finished.put)
+            for future in (self._next(client, finished) for _ in futures):
+                fetching = in_background(future.result)
+                fetching.add_done_callback((fetched := queue.SimpleQueue[Any]()).put)
+                # If its worker has died meanwhile, the task is run again first.
+                if isinstance(outcome := self._next(client, fetched).result(), DltError):
                     raise outcome
+                future.release()  # or Dask would run it again whenever its worker died
                 done += size_of[future.key]
                 if progress:
                     progress(done, total)
@@ -139,26 +149,23 @@ class ClusterHands(Hands):
             if client.status == "running":
                 _ignoring_faults(lambda: client.cancel(futures))
                 _ignoring_faults(
-                    lambda: client.run(cluster_tasks.settle, order.token, on_error="ignore")
+                    lambda: client.run(
+                        cluster_tasks.settle, order.token, order.stage, on_error="ignore"
+                    )
                 )
 
-    def _as_completed(self, client: Any, futures: list[Any]) -> Iterator[Any]:
+    def _next(self, client: Any, arrivals: queue.SimpleQueue[Any]) -> Any:
         """Dask would wait for ever on a cluster that has lost its scheduler or all its workers."""
-        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for future in futures:
-            future.add_done_callback(finished.put)
-        left, last_sign = len(futures), time.monotonic()
-        while left:
-            try:
-                yield finished.get(timeout=_POLL_S)
-                left, last_sign = left - 1, time.monotonic()
-            except queue.Empty:
-                if client.status != "running":
-                    raise ConnectionError from None
-                if time.monotonic() - last_sign > PATIENCE_S:
-                    if not in_background(client.nthreads).result(PATIENCE_S):
-                        raise IoError("the Dask cluster has no workers", self._shown) from None
-                    last_sign = time.monotonic()
+        last_sign = time.monotonic()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return arrivals.get(timeout=_POLL_S)
+            if client.status != "running":
+                raise ConnectionError
+            if time.monotonic() - last_sign > PATIENCE_S:
+                if not in_background(client.nthreads).result(PATIENCE_S):
+                    raise IoError("the Dask cluster has no workers", self._shown)
+                last_sign = time.monotonic()
 
     def _failure(self, error: Exception, client: Any) -> DltError:
         kind = type(error).__name__

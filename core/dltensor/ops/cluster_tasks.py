@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import itertools
 import math
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dltensor.arrays.base import Sink, Transfer
 from dltensor.arrays.views import Sliced
@@ -19,7 +21,7 @@ from dltensor.files.places import DISKS, Folder
 from dltensor.files.reaching import place_of
 from dltensor.formats.base import Contents
 from dltensor.model.box import Box, box_shape, slab, tiles, whole
-from dltensor.model.errors import DltError, IoError, NotFoundError
+from dltensor.model.errors import DltError, IoError, LimitError, NotFoundError
 from dltensor.model.info import Metadata
 from dltensor.model.lazy import NDArray, require
 from dltensor.model.version import VERSION
@@ -38,7 +40,10 @@ _MOST_PIECES = 1024
 
 
 class Order(NamedTuple):
-    """All that a worker is told. `token` names the job, and `draft` is the folder to write in."""
+    """All that a worker is told. `token` names the job, and `draft` is the folder to write in.
+
+    `stage` counts the job's batches of tasks: writing, then verifying.
+    """
 
     token: str
     inputs: Inputs
@@ -50,6 +55,7 @@ class Order(NamedTuple):
     draft: str = ""
     prefix: str = ""
     sync: bool = False
+    stage: int = 0
 
 
 class Part(NamedTuple):
@@ -148,22 +154,37 @@ class _Desk:
     resources = ExitStack()
     token = ""
     job: _Job | None = None
+    # Dask cannot take back a task that is already on a thread, waiting for the lock.
+    ended: ClassVar[deque[tuple[str, int]]] = deque(maxlen=64)
 
 
 def _on_a_worker(work: Callable[[_Job, Any], Result], order: Order, part: Any) -> Result | DltError:
     """Our errors are returned, so that Dask neither logs nor retries them."""
     with _Desk.lock:
+        if (order.token, order.stage) in _Desk.ended:
+            return IoError("the job has ended")
         try:
             if _Desk.job is None or _Desk.token != order.token:
                 _clear_desk()
                 _Desk.job, _Desk.token = _Job(order, _Desk.resources), order.token
             return work(_Desk.job, part)
-        except DltError as error:
+        except (DltError, MemoryError, OSError) as failure:
+            error = _as_ours(failure)
             is_unseen = isinstance(error, NotFoundError)
             advice = "; every worker must see the same paths as the client" if is_unseen else ""
             detail = f"on the worker at {socket.gethostname()}: {error.detail}{advice}"
             _clear_desk()
-            return type(error)(detail, error.path, error.name)
+            kind = NotFoundError if is_unseen else type(error)  # the client's own file is there
+            return kind(detail, error.path, error.name)
+
+
+def _as_ours(error: DltError | MemoryError | OSError) -> DltError:
+    """Raised as it is, an OSError would look to the client like a fault of the connection."""
+    if isinstance(error, DltError):
+        return error
+    if isinstance(error, MemoryError):
+        return LimitError("out of memory")
+    return IoError(error.strerror or str(error), error.filename and str(error.filename))
 
 
 def _clear_desk() -> None:
@@ -180,11 +201,19 @@ def verify_part(order: Order, span: tuple[str, int, int]) -> DltError | None:
     return _on_a_worker(_verify, order, span)
 
 
-def settle(token: str) -> None:
-    """Wait for the task at hand, and let go of the job's files."""
-    with _Desk.lock:
-        if _Desk.token == token:
-            _clear_desk()
+async def settle(token: str, stage: int) -> None:
+    """Stop the tasks that wait, see out the one at hand, and let go of the job's files.
+
+    Dask runs this on the worker's event loop, which must stay free for heartbeats and other jobs.
+    """
+
+    def clear() -> None:
+        with _Desk.lock:
+            if _Desk.token == token:
+                _clear_desk()
+
+    _Desk.ended.append((token, stage))
+    await asyncio.to_thread(clear)
 
 
 def _write(job: _Job, number: int) -> Written:
