@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import sys
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -100,6 +102,29 @@ def test_other_file_systems(model):
     with zipfile.ZipFile("all.zip", "w") as archive:
         archive.write("model.safetensors")
     assert_holds(f"zip://model.safetensors::file://{os.getcwd()}/all.zip", model)
+
+
+def test_a_file_system_that_cannot_copy_and_takes_no_settings(model, monkeypatch):
+    """Such is SFTP."""
+    fsspec = pytest.importorskip("fsspec")
+
+    class Plain(fsspec.get_filesystem_class("file")):
+        def __init__(self):
+            super().__init__()
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("plain://"))
+
+        get_file = put_file = staticmethod(shutil.copyfile)
+
+        def cp_file(self, *_):
+            raise NotImplementedError
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "plain", Plain)
+    dltensor.convert("model.safetensors", f"plain://{os.getcwd()}/m.zarr")
+    assert_holds("m.zarr", model)
+    assert sorted(os.listdir()) == ["m.zarr", "model.safetensors"]
 
 
 def test_odd_keys_are_keys_and_queries_are_refused(bucket, model, refused):

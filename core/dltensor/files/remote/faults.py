@@ -9,7 +9,11 @@ from dltensor.files.remote.place import PASSING_STATUSES, PassingError
 from dltensor.files.source import changed
 from dltensor.model.errors import ExistsError, IoError, NotFoundError
 
-_PASSING = r"(?i)timeout|connect|payload|incomplete|slow ?down|throttl|unavailable|ResponseParser"
+# gcsfs raises ProxyError for a 502, and S3 can cut its reply short when it is busy.
+_PASSING = (
+    r"(?i)timeout|connect|payload|incomplete|slow ?down|throttl|unavailable"
+    r"|ProxyError|ResponseParser"
+)
 _BUSY = (errno.EBUSY, getattr(errno, "EREMOTEIO", errno.EBUSY))
 
 

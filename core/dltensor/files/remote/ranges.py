@@ -28,7 +28,9 @@ _BLOCKS_AHEAD, _BLOCKS_HELD = 6, 12
 _NEAR_BYTES = 8 << 10
 # A block that this many later ones have overtaken is probably not wanted after all.
 _STALE_AFTER = 32
-_LEAST_AHEAD, _MOST_AHEAD, _RECENT_READS = 4 << 10, 1 << 20, 32
+_LEAST_AHEAD, _MOST_AHEAD = 4 << 10, 1 << 20
+# HDF5 comes back to the same few hundred scattered pages.
+_RECENT_READS, _RECENT_BYTES = 512, 16 << 20
 # Reads at a steady stride are many, and each costs a round trip, so wider gaps are worth fetching.
 _STEADY_AFTER, _MOST_FORESEEN, _STRIDE_NEAR_BYTES = 3, 4096, 64 << 10
 _LARGEST_HEADER = 100 << 20
@@ -79,7 +81,8 @@ class Blocks:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.recent: deque[tuple[RemoteFile, int, memoryview]] = deque(maxlen=_RECENT_READS)
+        self.recent: deque[tuple[RemoteFile, int, memoryview]] = deque()
+        self._recent_nbytes = 0
         self.last: _Block | None = None
         self._held: dict[_Block, None] = {}
         self._spare: list[bytearray] = []
@@ -96,6 +99,13 @@ class Blocks:
                 self._fetch(upcoming)
             upcoming = upcoming.following
         return data
+
+    def remember(self, file: RemoteFile, start: int, data: memoryview) -> None:
+        if len(data) <= _MOST_AHEAD:
+            self.recent.appendleft((file, start, data))
+            self._recent_nbytes += len(data)
+        while len(self.recent) > _RECENT_READS or self._recent_nbytes > _RECENT_BYTES:
+            self._recent_nbytes -= len(self.recent.pop()[2])
 
     def drop(self, block: _Block) -> None:
         block.data = None
@@ -234,9 +244,8 @@ class RemoteSource(Source):
         self._ahead = min(self._ahead * 2, _MOST_AHEAD) if is_onward else _LEAST_AHEAD
         self._fetched_to = stop = min(offset + max(min(most, _LARGEST_HEADER), self._ahead), limit)
         held = awaited(shared.fetch(self._file, offset, stop))
-        if len(held) <= _MOST_AHEAD:
-            with shared.lock:
-                shared.recent.appendleft((self._file, offset, held))
+        with shared.lock:
+            shared.remember(self._file, offset, held)
         return held[:most]
 
     def _from_block(
@@ -255,8 +264,7 @@ class RemoteSource(Source):
             if block.unread <= 0 and live is block:
                 del self._blocks[at - 1]
                 self._shared.drop(block)
-                if len(held) <= _MOST_AHEAD:
-                    self._shared.recent.appendleft((self._file, block.start, held))
+                self._shared.remember(self._file, block.start, held)
         return piece
 
     def close(self) -> None:

@@ -35,6 +35,10 @@ class S3(Store):
         fs.retries = 1
         return fs
 
+    def _ask_about(self, bucket: str) -> object:
+        """Older versions of `info` take an empty bucket for an absent one."""
+        return self.fs.call_s3("head_bucket", Bucket=bucket)
+
     def names_starting(self, folder: str, prefix: str) -> list[str]:
         inner = self.inner(folder).rstrip("/")
         found = self.call("read", folder, lambda: self.fs.find(inner, prefix=prefix))

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import os
 import re
+import sys
+import tempfile
 import threading
 from collections.abc import Callable, Hashable
 from datetime import datetime
@@ -63,6 +65,8 @@ class Store(RemotePlace):
     def after_fork(self) -> None:
         super().after_fork()
         self._turn = threading.RLock()
+        if loops := sys.modules.get("fsspec.asyn"):
+            loops.reset_lock()  # older ones would go on waiting for the parent's event loop
         # Kept, since collecting it would say goodbye on the parent's connection.
         self._inherited = vars(self).pop("fs", None), vars(self).get("_inherited")
 
@@ -135,8 +139,13 @@ class Store(RemotePlace):
         if self._scheme in _WITH_BUCKETS:
             bucket = self.inner(path).partition("/")[0]
             with contextlib.suppress(IoError):
-                if not self.exists(f"{self._scheme}://{bucket}"):
-                    raise NotFoundError(f'there is no bucket "{bucket}"', path)
+                try:
+                    self.call("read", path, lambda: self._ask_about(bucket))
+                except NotFoundError:
+                    raise NotFoundError(f'there is no bucket "{bucket}"', path) from None
+
+    def _ask_about(self, bucket: str) -> object:
+        return self.fs.info(bucket)
 
     def _make_folder_for(self, path: str) -> None:
         if not self.fs.async_impl:
@@ -165,7 +174,12 @@ class Store(RemotePlace):
     def copy(self, source: str, target: str) -> None:
         def copy() -> None:
             self._make_folder_for(target)
-            self.fs.cp_file(self.inner(source), self.inner(target))
+            try:
+                self.fs.cp_file(self.inner(source), self.inner(target))
+            except NotImplementedError:  # as over FTP and SFTP
+                with tempfile.TemporaryDirectory() as folder:
+                    self.fs.get_file(self.inner(source), local := os.path.join(folder, "copy"))
+                    self.upload(local, target, target)
 
         self.call("write", target, copy)
 
