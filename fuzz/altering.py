@@ -15,9 +15,9 @@ EDGES = [0, 1, -1, 65, *(2**bits + by for bits in (16, 28, 31, 32, 40, 63, 64) f
 ODD_JSON = [None, True, "", "x", "../x", "\0", "\ud800", 0.5, 1e999, 10**400, [], {}, [[]], *EDGES]
 
 
-def altered(data, chance):
+def altered(data, chance, is_json):
     """libFuzzer's own changes, and some that leave the syntax or a number in one piece."""
-    way = chance.random()
+    way = 0 if is_json else chance.random()
     for alter in (_in_json, _in_a_pickle, _in_an_npy_header) if way < 0.8 else ():
         with contextlib.suppress(Exception):  # the data is not of that kind, or no longer
             return alter(data, chance)
@@ -43,8 +43,14 @@ def _in_json(data, chance):
             slots += [(node, key) for key in keys]
             nodes += [node[key] for key in keys]
     node, key = chance.choice(slots)
-    if chance.random() < 0.15:
+    if (way := chance.random()) < 0.15:
         del node[key]
+    elif way < 0.55:  # what another record has under this key is likely to be accepted
+        fellows = [other[key] for other, its in slots if its == key]
+        fellows += [its for _, its in slots if isinstance(its, str) and isinstance(node[key], str)]
+        node[key] = json.loads(json.dumps(chance.choice(fellows)))
+    elif way < 0.75 and type(node[key]) is int:
+        node[key] = chance.choice([*EDGES, node[key] + 1, node[key] - 1, 2, 3])
     else:
         node[key] = json.loads(json.dumps(chance.choice(chance.choice([ODD_JSON, nodes]))))
     return json.dumps(tree).encode()

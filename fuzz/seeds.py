@@ -1,15 +1,18 @@
 """Sound files to start from, and the places in them where altered bytes can go.
 
 A checksum would stop nearly every altered zip at the door, so each member is a place of its own,
-around which the zip is built anew. So is each file of a folder.
+around which the zip is built anew. So is each file of a folder. An HDF5 file is built from its
+blueprint, and raw bytes are read by altered flags.
 """
 
 import contextlib
+import json
 import shutil
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+import blueprints
 import numpy as np
 
 import dltensor
@@ -19,21 +22,35 @@ LARGEST = 1 << 15
 
 
 class Place(NamedTuple):
-    """`root` is what gets opened. `members` are those of `file`, if it is rebuilt as a zip."""
+    """`root` is what gets opened. `members` are those of `file`, if it is rebuilt as a zip.
+
+    If it is rebuilt from a blueprint, `header` is what comes before the HDF5 data.
+    """
 
     root: Path
     file: Path
     sound: bytes
     members: dict[str, bytes] | None = None
     member: str = ""
+    header: bytes | None = None
+    is_raw: bool = False
 
-    def put(self, data: bytes) -> None:
-        if self.members is None:
+    def put(self, data: bytes) -> list[str]:
+        """Returns the flags to read it by. Raises if no file can be made of the data."""
+        if self.is_raw:
+            flags = json.loads(data)
+            self.file.write_bytes((bytes(range(256)) * 16)[: flags.pop("nbytes")])
+            flags["raw"] = f"{flags.pop('dtype')}:{'x'.join(map(str, flags['raw']))}"
+            return [f"--{flag}={value}" for flag, value in flags.items()]
+        if self.header is not None:
+            blueprints.build(self.file, data, self.header)
+        elif self.members is None:
             self.file.write_bytes(data)
-            return
-        with zipfile.ZipFile(self.file, "w") as archive:
-            for name, content in (self.members | {self.member: data}).items():
-                archive.writestr(name, content)
+        else:
+            with zipfile.ZipFile(self.file, "w") as archive:
+                for name, content in (self.members | {self.member: data}).items():
+                    archive.writestr(name, content)
+        return []
 
 
 def write_own(name: str, folder: Path) -> None:
@@ -65,6 +82,9 @@ def write_own(name: str, folder: Path) -> None:
 
 def places(name: str, work: Path, more: list[Path]) -> list[Place]:
     """Copies the seeds of one format into `work`. `more` are folders with further ones."""
+    if name == "raw":
+        return _raw_places(work / "values.raw")
+    name, wants_blueprints = name.removesuffix("-blueprints"), name.endswith("-blueprints")
     (own := work / "own").mkdir()
     write_own(name, own)
     paths = [path for folder in (own, SAMPLES, *more) for path in sorted(folder.iterdir())]
@@ -72,16 +92,38 @@ def places(name: str, work: Path, more: list[Path]) -> list[Place]:
     for number, path in enumerate(path for path in paths if _format_of(path) == name):
         root = work / f"{number}-{path.name}"
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, root)
-        for place in _places_in(root):
+        for place in (_blueprint_in if wants_blueprints else _places_in)(root):
             if len(place.sound) <= LARGEST:
                 found.setdefault((place.member, place.sound), place)
     return list(found.values())
+
+
+def _raw_places(file: Path) -> list[Place]:
+    from dltensor.model.dtype import NUMERIC
+
+    file.touch()
+    flags = [
+        {"nbytes": 3 * dtype.bits + 2, "dtype": dtype.name, "raw": shape}
+        | {"raw-offset": 2, "byte-order": order}
+        for dtype in NUMERIC
+        for shape, order in (([-1, 4], "little"), ([2, 3, 4], "big"))
+    ]
+    return [Place(file, file, json.dumps(each).encode(), is_raw=True) for each in flags]
 
 
 def _format_of(path: Path) -> str | None:
     with contextlib.suppress(dltensor.DltError), dltensor.open(path) as file:
         return file.format
     return None
+
+
+def _blueprint_in(file: Path) -> list[Place]:
+    with contextlib.suppress(OSError, TypeError):  # not HDF5, or has what h5py cannot read
+        blueprint, data = blueprints.blueprint_of(file), file.read_bytes()
+        header = data[: blueprints.MATLAB_HEADER_BYTES * data.startswith(b"MATLAB")]
+        file.chmod(0o600)
+        return [Place(file, file, blueprint, header=header)]
+    return []
 
 
 def _places_in(root: Path) -> list[Place]:
