@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import struct
 import zipfile
 import zlib
@@ -16,7 +17,7 @@ from dltensor.arrays.condensed import Condensed, condensed, stretches_of
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.strided import Strided
 from dltensor.arrays.views import Transposed
-from dltensor.formats.mat.variables import Fields
+from dltensor.formats.torch import naming
 from dltensor.model import limits
 from dltensor.model.box import whole
 from dltensor.ops.mover import Mover
@@ -212,7 +213,7 @@ def test_a_struct_with_more_fields_than_the_file_has_bytes(dlt, refused):
 
 
 def test_fields_that_are_not_compressed_are_never_too_many(monkeypatch):
-    monkeypatch.setattr(Fields, "FREE", 0)
+    monkeypatch.setattr(limits, "FREE_TENSORS", 0)
     v5 = mat.V5()
     v5.save(v5.struct("s", (1, 300), ["a"], v5.element(14, b"") * 300))
     assert len(read_all("x.mat")) == 300
@@ -235,3 +236,30 @@ def test_comments_among_matrix_market_entries():
     lines = b"%inf\n%\n1 1 5 % 2 2 2\n%\n\n % 1\n2 2 1e3\n" + b"%\n" * 1_000_000
     put("x.mtx", b"%%MatrixMarket matrix coordinate real general\n2 2 2\n", lines)
     assert read_all("x.mtx")["x"].tolist() == [[5, 0], [0, 1000]]
+
+
+def deflated_list(items):
+    """A tensor, and then these opcodes."""
+    pickled = b"\x80\2](" + torch.dumps(torch.tensor())[2:-1] + items + b"e."
+    return zipped("m.pt", {"m/data.pkl": pickled, "m/data/0": torch.VALUES.tobytes()})
+
+
+def test_a_pickle_that_deflate_makes_long(monkeypatch, refused):
+    monkeypatch.setattr(limits, "FREE_TENSORS", 0)
+    monkeypatch.setattr(naming, "_ALLOWANCE", 0)
+    assert len(read_all(deflated_list(pickle.DUP * 100))) == 101
+    assert "of this size" in refused("limit", "inspect", deflated_list(pickle.DUP * 1000))
+    assert "its size allows" in refused("limit", "inspect", deflated_list(pickle.NONE * 20_000))
+
+
+@pytest.mark.parametrize("count", [4, 1 << 26])
+def test_sparse_indices_that_are_an_expanded_view(count, dlt, refused):
+    storage = torch.Id(("storage", torch.Named("torch.LongStorage"), "1", "cpu", 1))
+    indices = torch.Made("torch._utils._rebuild_tensor", storage, 0, (2, count), (0, 0))
+    parts = indices, torch.tensor((count,), (0,), 1), (1, 1)
+    root = torch.Made("torch._utils._rebuild_sparse_tensor", torch.Named("torch.sparse_coo"), parts)
+    path = torch.write_zip(root, {"0": torch.VALUES.tobytes(), "1": bytes(8)})
+    if count == 4:
+        assert stats_of(dlt, path)["max"] == 4
+    else:
+        assert "indices repeat" in refused("limit", "inspect", path, "--stats")

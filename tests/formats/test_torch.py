@@ -232,7 +232,7 @@ def doubled(leaf, times):
 
 def test_shared_containers_cannot_multiply_without_end(refused):
     assert len(read_all(write_zip({"w": tensor(), doubled(0, 1): doubled(1, 90)}))) == 1
-    assert "repeats its containers" in refused("limit", "inspect", write_zip(doubled(tensor(), 90)))
+    assert "of this size" in refused("limit", "inspect", write_zip(doubled(tensor(), 90)))
 
 
 @pytest.mark.parametrize(

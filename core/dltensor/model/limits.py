@@ -23,6 +23,8 @@ NESTING = Limit("the nesting depth", 200)
 # Offsets are signed 64-bit numbers, and the widest value takes 16 bytes.
 VALUES = Limit("the number of values that the shape spans", (1 << 59) - 1)
 
+# Where compression or references make tensors nearly free, a file may list these and one a byte.
+FREE_TENSORS = 20_000
 DENSIFY_UNASKED_BYTES = 1 << 30
 HASH_DENSE_BYTES = 64 << 30
 

@@ -53,10 +53,9 @@ class Fields:
     Fields that differ take a few bytes each even when compressed. Only equal ones take less.
     """
 
-    FREE = 30_000
-
     def __init__(self, file_nbytes: int = limits.TENSORS.most) -> None:
-        self._most, self._count, self._names = self.FREE + file_nbytes, 0, limits.NameLedger()
+        self._most = limits.FREE_TENSORS + file_nbytes
+        self._count, self._names = 0, limits.NameLedger()
 
     def check_room(self, count: int) -> None:
         if self._count + count > self._most:

@@ -38,6 +38,8 @@ class Walk:
         self._builder, self._stem, self._plain = builder, stem, Plain()
         self._charge = functools.partial(_charge, self._plain, ledger)
         self._children = Children(self._plain, state_names, self._charge)
+        most = limits.FREE_TENSORS + ledger.file_nbytes
+        self._room = limits.Limit("for a file of this size, the tensor count", most)
         self._entries: list[tuple[str, Entry]] = []
         self._values: list[tuple[str, Any]] = []
         self._others: list[Other] = []
@@ -131,6 +133,7 @@ class Walk:
         if type(node) is not Call or node.name in MAPPINGS or self._children.is_module(node):
             return True
         # Objects tend to refer to one another, and every path through them would be a name.
+        self._charge(len(first))
         self._others.append(Other(name, f'the same object as "{first}"'))
         return False
 
@@ -157,6 +160,7 @@ class Walk:
             return
         self._entries.append((name, made))
         limits.TENSORS.check(len(self._entries))
+        self._room.check(len(self._entries))
         if isinstance(tensor.core, Call) and tensor.core.name == QUANTIZED:
             self._quantized.add(id(made))
         if tensor.attributes is not None and not _is_wrapper_subclass(tensor):
@@ -165,7 +169,8 @@ class Walk:
 
 def _charge(plain: Plain, ledger: Ledger, cost: int) -> None:
     plain.cost += cost
-    if plain.cost > (most := _ALLOWANCE + _ALLOWANCE_PER_STEP * ledger.steps):
+    steps = min(ledger.steps, 4 * ledger.file_nbytes)  # deflate makes any more nearly free
+    if plain.cost > (most := _ALLOWANCE + _ALLOWANCE_PER_STEP * steps):
         raise LimitError(
             f"the pickle repeats its containers until their names pass the limit of {most:,} "
             "characters that its size allows"

@@ -43,7 +43,7 @@ class Ledger:
 
     def __init__(self, file_nbytes: int) -> None:
         self.globals: dict[str, Global] = {}
-        self.steps = 0
+        self.file_nbytes, self.steps = file_nbytes, 0
         self.limit = limits.Limit("the pickle's step count", min(2**20 + 4 * file_nbytes, 10**8))
 
 

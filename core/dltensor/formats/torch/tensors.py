@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dltensor.arrays import unwritten
-from dltensor.arrays.base import Array
+from dltensor.arrays.base import Array, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.negated import Negated, can_negate
 from dltensor.arrays.sparse import sparse_entry
@@ -219,6 +219,10 @@ class Builder:
             raise DamagedError(f"damaged: it needs {', '.join(roles)} and a shape")
         parts = {role: self._part(node, role) for role, node in zip(roles, data, strict=False)}
         shape, values = _shape(data[len(roles)]), parts["data"]
+        for role, most in unwritten.MOST_INDEX_BYTES.items():
+            if role in parts and _repeated_nbytes(parts[role]) > most:
+                detail = f"its {role} repeat stored values to over the limit of {size_text(most)}"
+                return Unreadable(values.dtype, shape, LimitError(detail))
         if stype == COO and len(shape) > 1 and parts["indices"].shape[:-1] == (1,):
             stype, parts["indices"] = ROW_SPARSE, Sliced(parts["indices"], 0)
         elif not stype or not shape or len(values.shape) > 1:
@@ -251,6 +255,13 @@ class Builder:
 
     def _numpy(self, call: Call) -> Array | str:
         return numpy_objects.array_of(call, self._buffers)
+
+
+def _repeated_nbytes(view: Array) -> int:
+    stored = view
+    while isinstance(stored, Wrapper):
+        stored = stored.inner
+    return view.nbytes - stored.nbytes
 
 
 def _shape(node: Any) -> Shape:
