@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 from dltensor.files.isolation import rehearse
+from dltensor.files.output import DiskFile
 from dltensor.files.places import Folder
 from dltensor.files.source import LocalFile
 from dltensor.formats import signs
@@ -59,7 +60,7 @@ class Format(NamedTuple):
 
     def read(self, file: Input) -> Contents:
         read = self.module.read
-        if self.may_crash(file) and isinstance(file.source, LocalFile):
+        if self.may_crash(file) and isinstance(file.source, LocalFile | DiskFile):
             rehearse(lambda: read(file), file.path)
         contents: Contents = read(file)
         inputs = [file, *file.neighbours]

@@ -152,5 +152,7 @@ class located:
 
 def from_os_error(error: OSError, doing: str, path: str) -> DltError:
     """Our error for a failed system call; `doing` is a verb such as "read"."""
+    if isinstance(error, DltError):
+        return error
     reason = error.strerror or str(error)
     return IoError(f"cannot {doing}: {reason[:1].lower()}{reason[1:]}", path)

@@ -174,7 +174,8 @@ class Shards(Chunks):
     def _spans(self, position: Shape, source: Source, box: Box) -> dict[Shape, tuple[int, int]]:
         """The offset and length of each chunk that is in `box` and was written."""
         nbytes = self._shard.spans.nbytes
-        index = self._indexes.get(position, nbytes, lambda: _read_index(self._shard, source))
+        key = position, source.version  # a shard that was replaced has another index
+        index = self._indexes.get(key, nbytes, lambda: _read_index(self._shard, source))
         spans = {}
         for piece in pieces(box, self.chunk):
             span = index[tuple(map(operator.mod, piece.position, index.shape))].tolist()
