@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -23,8 +24,8 @@ from dltensor.model.box import whole
 from dltensor.ops.mover import Mover
 from formats import test_mat as mat
 from formats import test_torch as torch
-from helpers import read_all
-from test_limits import VALUE, put, zarr_array
+from helpers import f32_record, read_all, write_safetensors
+from test_limits import VALUE, flax_array, put, zarr_array
 
 GROUP = b'{"zarr_format": 2}'
 
@@ -263,3 +264,76 @@ def test_sparse_indices_that_are_an_expanded_view(count, dlt, refused):
         assert stats_of(dlt, path)["max"] == 4
     else:
         assert "indices repeat" in refused("limit", "inspect", path, "--stats")
+
+
+def patchy_hdf5(values, fill):
+    """Writes only the chunks that differ from the fill value."""
+    with h5py.File("x.h5", "w") as file:
+        dataset = file.create_dataset("x", values.shape, "f4", chunks=(8, 9), fillvalue=fill)
+        for box in dataset.iter_chunks():
+            if (values[box] != fill).any():
+                dataset[box] = values[box]
+    return "x.h5"
+
+
+@pytest.mark.usefixtures("tiny_boxes")
+@pytest.mark.parametrize("fill", [2.5, 4])
+def test_jobs_that_skip_the_fill_value_agree_with_those_that_do_not(fill, dlt):
+    a = patchy_zarr(2.5)
+    b = np.where(a == 2.5, np.float32(fill), a)
+    b[100, 50], b[140, 129] = np.nan, 77
+    dltensor.save("a.npy", {"x": a})
+    dltensor.save("b.npy", {"x": b})
+    assert_stats(stats_of(dlt, patchy_hdf5(b, fill)), b)
+    assert dlt("check", "x.h5", "--json").json["problems"][0]["message"] == "1 NaN in 18,330 values"
+    quick, plain = (dlt("show", path, "--hist", "--json").json for path in ("x.h5", "b.npy"))
+    assert quick["histogram"] == plain["histogram"]
+    (quick,), (plain,) = (
+        dltensor.diff(*p).different for p in (("x.zarr", "x.h5"), ("a.npy", "b.npy"))
+    )
+    assert (quick.count, quick.first_index) == (plain.count, plain.first_index)
+    assert (quick.relative_l2, quick.cosine) == pytest.approx((plain.relative_l2, plain.cosine))
+
+
+def test_expanded_views_are_checked_and_compared(dlt):
+    Path(torch.write_zip(torch.tensor((1 << 29, 2), (0, 1)))).rename("a.pt")
+    assert dlt("check", "a.pt").code == 0
+    (found,) = dltensor.diff("a.pt", torch.write_zip(torch.tensor((1 << 29, 2), (0, 3)))).different
+    assert (found.count, found.first_index, found.max_abs) == (1 << 29, (0, 1), 2)
+
+
+def test_names_that_share_a_long_prefix(refused):
+    key, items = b"\xda" + struct.pack(">H", 60_000) + b"n" * 60_000, [flax_array([1])] * 400
+    put("x.msgpack", b"\x81", key, b"\xdc", struct.pack(">H", 400), *items)
+    with h5py.File("x.h5", "w") as file:
+        file.create_group("n" * 60_000).update(dict.fromkeys(map(str, range(400)), 0))
+    for path in ("x.msgpack", "x.h5"):
+        assert "names together" in refused("limit", "inspect", path)
+
+
+def test_a_long_name_widens_no_other_row(dlt):
+    names = ["1." * 20_000 + "1", "1." * 20_000 + "2", *"abcdefgh"]
+    write_safetensors("x.safetensors", {name: f32_record(0, 0) for name in names})
+    assert 80_000 < len(dlt("inspect", "x.safetensors").out) < 90_000
+
+
+def test_zip_members_that_overlap(refused):
+    np.save(data := io.BytesIO(), np.ones(1000))
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.writestr("x.npy", data.getvalue())
+        archive.filelist *= 3
+    assert "overlap" in refused("damaged", "inspect", "x.npz")
+
+
+def test_keras_metadata_that_a_zip_inflates(refused):
+    members = {"metadata.json": b"{%s}" % (b" " * (1 << 20)), "model.weights.h5": b""}
+    assert "metadata.json" in refused("limit", "inspect", zipped("x.keras", members))
+
+
+def test_complex_integers_that_were_never_written(refused):
+    with h5py.File("x.mat", "w", userblock_size=512) as file:
+        dataset = file.create_dataset("x", (1, 1 << 40), [("real", "i2"), ("imag", "i2")])
+        dataset.attrs["MATLAB_class"] = np.bytes_("int16")
+    with open("x.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3".ljust(124) + b"\0\2IM")
+    assert "only 0 of its" in refused("limit", "inspect", "x.mat", "--stats")

@@ -127,7 +127,8 @@ def test_rank(make, dlt, refused):
     assert dlt("inspect", path, "--stats", "--hash").code == dlt("check", path).code == 0
     (values,) = read_all(path).values()
     assert (values.shape, values.item()) == ((1,) * MOST_AXES, 1)
-    assert "rank is 65, over the limit of 64" in refused("limit", "inspect", make((1,) * 65))
+    message = refused("limit", "inspect", make((1,) * (MOST_AXES + 1)))
+    assert f"rank is {MOST_AXES + 1}, over the limit of {MOST_AXES}" in message
 
 
 def test_rank_of_raw_bytes(dlt, refused):
@@ -374,7 +375,8 @@ def test_a_vast_array_of_fill_value_is_not_filled_in(make, side, chunk, dlt, ref
         assert file["x"][0, chunk - 1 : chunk + 1].tolist() == [1, 0]
     assert "only 1 of its" in refused("limit", "inspect", path, "--hash")
     assert "--slice" in refused("limit", "convert", path, "out.npz", "--compress", "gzip")
-    assert "only 1 of its" in dlt("check", path, "--json").out
+    is_skipped = make is not unwritten_lzf  # whose chunks only the library can find
+    assert dlt("check", path).code == dlt("diff", path, path).code == (0 if is_skipped else 2)
 
 
 @pytest.mark.parametrize("make", UNWRITTEN)

@@ -10,6 +10,8 @@ Row: TypeAlias = Sequence[Span]
 _GAP = 2
 # A last column wider than this holds remarks.
 _WIDEST_FIGURE = 16
+# A longer cell sticks out, or every row would be padded to it.
+_WIDEST_COLUMN = 500
 # In a pipe, a longer first cell pushes only its own row out of line.
 _WIDEST_PIPED = 120
 
@@ -27,7 +29,7 @@ class Columns:
         for at, heading in enumerate(headings):
             widest = max((width_of(row[at]) for row in rows if at < len(row)), default=0)
             if widest or not at:
-                self._widths[at] = max(widest, len(heading))
+                self._widths[at] = max(min(widest, _WIDEST_COLUMN), len(heading))
 
     @property
     def width(self) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"(?<![0-9])([0-9]{1,9})(?![0-9])")
+# Folding takes their square.
+_MOST_NUMBERS = 16
 _LONG_LIST = re.compile(r"\[((?:[0-9-]+,){3})(?:[0-9-]+,){8,}[0-9-]+(,[0-9-]+)\]")
 
 _Pieces = tuple[str, ...]
@@ -27,7 +29,7 @@ def fold(items: Iterable[tuple[str, Hashable]]) -> list[Fold]:
     """
     families: dict[tuple[_Pieces, Hashable], _Family] = {}
     for at, (name, likeness) in enumerate(items):
-        pieces = _NUMBER.split(name)
+        pieces = _NUMBER.split(name, _MOST_NUMBERS)
         family = families.setdefault((tuple(pieces[0::2]), likeness), {})
         family[tuple(pieces[1::2])] = [at]
     folds = []

@@ -172,9 +172,9 @@ def test_several_paths_give_the_worst_code(dlt):
     assert (outcome.code, len(outcome.out.splitlines())) == (2, 3)
 
 
-def test_a_vast_array_that_was_never_written_is_not_checked(check):
+def test_a_vast_array_that_would_have_to_be_filled_in_is_not_checked(check):
     with h5py.File("m.h5", "w") as file:
-        file.create_dataset("vast", (1 << 40,), "f4", chunks=(1 << 16,))
+        file.create_dataset("vast", (1 << 40,), "f4", chunks=(1 << 16,), compression="lzf")[0] = 1
         file["fine"] = np.ones(3)
     record = check("m.h5", code=2)
     assert (record["whole"], record["not_checked"]) == (["fine"], ["vast"])

@@ -22,6 +22,8 @@ from dltensor_cli.tensor_table import draw_tensors
 
 _MOST_LISTED, _LONGEST_LIST = 6, 64
 _LABEL_WIDTH = 12
+# One name can be repeated in any number of notes.
+_LONGEST_NOTED_NAME = 200
 _ROLES = {"arg:": "arg", "aux:": "aux"}
 
 
@@ -145,7 +147,7 @@ def _draw(screen: Screen, report: Inspection, view: _View) -> None:
 def _note(report: Inspection, info: TensorInfo) -> str:
     notes = [_ROLES.get(info.name[:4])]
     if info.name in report.ties:
-        notes.append(f"tied to {report.ties[info.name]}")
+        notes.append(f"tied to {report.ties[info.name][:_LONGEST_NOTED_NAME]}")
     if info.name in report.unreadable:
         notes.append(f"unreadable: {report.unreadable[info.name]}")
     if report.hashes is not None and report.hashes[info.name] is None:

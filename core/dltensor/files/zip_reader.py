@@ -28,6 +28,9 @@ class ZipArchive:
     def __init__(self, source: Source) -> None:
         self.source = source
         infos = read_directory(source)
+        # Twice, so that one wrong size stays the fault of one member.
+        if sum(min(info.compress_size, source.size) for info in infos) > 2 * source.size:
+            raise DamagedError("damaged zip directory: its members overlap", source.name)
         self.members = [info for info in infos if info.filename[-1:] != "/" or info.file_size]
 
     def locate(self, info: Member) -> int:

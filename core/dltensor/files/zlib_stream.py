@@ -158,12 +158,12 @@ class Inflated(Source):
 class ZlibStream(Inflated):
     """zlib records no length, so `size` is the most that is possible until the owner lowers it."""
 
-    __slots__ = ("_checksum", "_whole")
+    __slots__ = ("_checksum", "_fault", "_whole")
     _WBITS = zlib.MAX_WBITS
 
     def __init__(self, file: Source, start: int, nbytes: int, bookmarks: Bookmarks) -> None:
         super().__init__(file, range(start, start + nbytes), nbytes * BEST_RATIO, bookmarks)
-        self._whole = False
+        self._whole, self._fault = False, ""
         self._checksum: str | None = "adler32"
 
     @property
@@ -175,9 +175,17 @@ class ZlibStream(Inflated):
             raise self._damage(f"{what} ends at byte {end:,} of at most {self.size:,}")
 
     def verify(self) -> None:
+        """Done once, though each field of a struct asks."""
+        if not self._whole and not self._fault:
+            try:
+                self._read_to_the_end()
+            except DamagedError as error:
+                self._fault = error.detail
+        if self._fault:
+            raise DamagedError(self._fault, self.name)
+
+    def _read_to_the_end(self) -> None:
         """zlib compares the checksum on reaching it."""
-        if self._whole:
-            return
         state, _ = self._resume(self.size)
         while self._inflate(state, _STEP):
             if state.produced > self.size:

@@ -16,14 +16,12 @@ class DistinctNames:
     def __init__(self, reserved: Container[str] = ()) -> None:
         self._reserved = reserved
         self._uses: dict[str, int] = {}
-        self._nbytes = 0
+        self._ledger = limits.NameLedger()
 
     def claim(self, wanted: str) -> str:
         name = wanted
         while True:
-            # One long prefix can be repeated in far more names than the file has room for.
-            self._nbytes += len(name)
-            limits.HEADER_BYTES.check(self._nbytes)
+            self._ledger.charge(len(name))
             if name not in self._uses and (name == wanted or name not in self._reserved):
                 self._uses[name] = 1
                 return name

@@ -35,6 +35,11 @@ class Gap(NamedTuple):
     norm_gap: float = 0.0
     cosine: float = 0.0
 
+    def repeated(self, times: int) -> Gap:
+        norm_a, norm_b, norm_gap = (math.sqrt(times) * norm for norm in self[3:6])
+        unequal = self.unequal * times
+        return self._replace(unequal=unequal, norm_a=norm_a, norm_b=norm_b, norm_gap=norm_gap)
+
     def plus(self, other: Gap) -> Gap:
         norm_a = math.hypot(self.norm_a, other.norm_a)
         norm_b = math.hypot(self.norm_b, other.norm_b)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dltensor.model.errors import LimitError
+from dltensor.model.lazy import np
 
 
 class Limit(NamedTuple):
@@ -16,9 +17,18 @@ class Limit(NamedTuple):
             raise LimitError(f"{self.what} is {value:,}, over the limit of {self.most:,}")
 
 
+class _Rank(Limit):
+    def check(self, value: int) -> None:
+        super().check(value)
+        if value > 32 and np.lib.NumpyVersion(np.__version__) < "2.0.0":
+            raise LimitError(
+                f"{self.what} is {value}, over the limit of 32 in numpy 1; use numpy 2"
+            )
+
+
 HEADER_BYTES = Limit("the header size in bytes", 256 << 20)
 TENSORS = Limit("the tensor count", 2_000_000)
-RANK = Limit("the rank", 64)
+RANK = _Rank("the rank", 64)
 NESTING = Limit("the nesting depth", 200)
 # Offsets are signed 64-bit numbers, and the widest value takes 16 bytes.
 VALUES = Limit("the number of values that the shape spans", (1 << 59) - 1)

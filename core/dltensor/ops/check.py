@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Transfer
+from dltensor.arrays.condensed import condensed
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.unwritten import check_written
@@ -155,7 +156,7 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
                 continue
             try:
                 dense_array(entry).check_readable()
-                values = stored_values(entry)[0]
+                (values,) = condensed(stored_values(entry)[0])
                 check_written(values)
             except LimitError as refusal:  # the headers were sound, so this is only our limit
                 readings[entry.name] = _Reading(entry.data, 0, sampled=False)

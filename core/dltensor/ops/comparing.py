@@ -6,16 +6,18 @@ Bits are compared first, which is cheap. Only a pair whose bits differ is read a
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltensor.arrays.base import Array, Scratch, Sink, Transfer
+from dltensor.arrays.condensed import condensed, stretches_of
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.kernels.compare import Gap, Tolerance, gap_between, same_bits
 from dltensor.kernels.points import aligned
-from dltensor.model.box import Box, box_shape, c_strides, unravelled
+from dltensor.model.box import Box, c_strides
 from dltensor.model.errors import located
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
@@ -64,18 +66,20 @@ class _Measure(_Facing):
     gap: Gap
 
     def __init__(self, a: Array, b: Array, scratches: threading.local, within: Tolerance) -> None:
-        super().__init__(b, scratches)
-        self._dtype, self._within = a.dtype, within
+        self._strides = c_strides(a.shape)
+        self.ours, theirs = condensed(a, b)
+        super().__init__(theirs, scratches)
+        self._within = within
         self._gaps: list[tuple[list[int], Gap]] = []
 
     def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
-        gap = gap_between(ours, self._dtype, theirs, self._other.dtype, self._within)
-        corner = [axis.start for axis in box]
-        if gap.first is not None:
-            inside = unravelled(gap.first, box_shape(box))
-            places = zip(corner, inside, c_strides(self._other.shape), strict=True)
-            gap = gap._replace(first=sum((start + at) * stride for start, at, stride in places))
-        self._gaps.append((corner, gap))
+        sides = stretches_of(self.ours, box, ours), stretches_of(self._other, box, theirs)
+        for a, b in zip(*sides, strict=True):
+            gap = gap_between(a.values, self.ours.dtype, b.values, self._other.dtype, self._within)
+            if gap.first is not None:
+                first = sum(map(operator.mul, a.index_of(gap.first), self._strides))
+                gap = gap._replace(first=first)
+            self._gaps.append(([axis.start for axis in box], gap.repeated(a.sample.times)))
 
     def finish(self) -> None:
         super().finish()
@@ -92,7 +96,7 @@ class Comparer:
 
     def not_identical(self, pairs: list[Pair]) -> list[Pair]:
         """The pairs not shown to be equal bit for bit. Some may still be equal in value."""
-        facing = [_alike_arrays(pair) for pair in pairs]
+        facing = [[condensed(*both) for both in _alike_arrays(pair)] for pair in pairs]
         sinks: list[list[_Bits]] = []
 
         def transfers() -> Iterator[Transfer]:
@@ -115,7 +119,7 @@ class Comparer:
             for at, a, pair in dense:
                 with located(name=pair.b.name):
                     sinks[at] = _Measure(a, dense_array(pair.b), self._scratches, within)
-                yield Transfer(pair.a.name, a, sinks[at])
+                yield Transfer(pair.a.name, sinks[at].ours, sinks[at])
 
         self._mover(sum(a.nbytes for _, a, _ in dense))(transfers())
         return [

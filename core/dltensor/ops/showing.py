@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array, Scratch, Sink, Transfer
+from dltensor.arrays.condensed import condensed, stretches_of
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.formats.base import Contents
@@ -139,12 +140,14 @@ def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogra
         low, high = low - 0.5, low - 0.5 + bins * width
     bins = bins if low < high else 1
     values, zeros = stored_values(entry)
+    (values,) = condensed(values)
     counts, lock = histogram(np.zeros(1), low, high, bins) * zeros, threading.Lock()
 
     def add(box: Box, carried: NDArray) -> None:
-        found = histogram(real_values(carried.reshape(-1), values.dtype), low, high, bins)
-        with lock:
-            counts[:] += found
+        for part, (_, times), _ in stretches_of(values, box, carried):
+            found = histogram(real_values(part, values.dtype), low, high, bins)
+            with lock:
+                counts[:] += found * times
 
     Mover(None, progress, values.nbytes)([Transfer(entry.name, values, _Adding(add))])
     edges = [low * (1 - at / bins) + high * (at / bins) for at in range(bins + 1)]

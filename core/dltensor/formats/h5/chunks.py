@@ -21,7 +21,7 @@ from dltensor.formats import streams
 from dltensor.formats.h5 import filters
 from dltensor.formats.h5.converted import LibraryArray
 from dltensor.kernels.bits import as_bytes, swap_bytes
-from dltensor.model.box import Box, box_shape, c_strides, view_of, whole
+from dltensor.model.box import Box, box_shape, c_strides, unravelled, view_of, whole
 from dltensor.model.errors import DamagedError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
@@ -50,7 +50,8 @@ class _Index:
     """Where the chunks are, in 32 bytes for each."""
 
     def __init__(self, dataset: Any, shape: Shape, chunk: Shape) -> None:
-        self._strides = c_strides(tuple(-(-d // n) for d, n in zip(shape, chunk, strict=True)))
+        self._counts = tuple(-(-d // n) for d, n in zip(shape, chunk, strict=True))
+        self._strides = c_strides(self._counts)
         rows = array.array("Q")
 
         def note(info: Any) -> None:
@@ -68,6 +69,9 @@ class _Index:
 
     def _number(self, position: Shape) -> int:
         return sum(map(int.__mul__, position, self._strides))
+
+    def positions(self) -> list[Shape]:
+        return [unravelled(number, self._counts) for number in self._numbers.tolist()]
 
     def find(self, position: Shape) -> _Stored | None:
         at = self._numbers.searchsorted(number := self._number(position))
@@ -99,6 +103,14 @@ class ChunkedDataset(ChunkedArray):
 
     def written_chunks(self, enough: int) -> int:
         return self._library.written_chunks(enough)
+
+    def written_positions(self, most: int) -> list[Shape] | None:
+        try:
+            if self._library.element.axes or self.written_chunks(most + 1) > most:
+                return None
+            return self._known.get("index", 0, self._index).positions()
+        except DamagedError:  # which reading will meet in its turn
+            return None
 
     def _index(self) -> _Index:
         with self._library.opened() as dataset:

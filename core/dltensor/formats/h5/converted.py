@@ -50,6 +50,14 @@ class LibraryArray(MaybeUnwritten):
         with self.opened() as dataset:
             return int(dataset.get_num_chunks() if self.chunk else dataset.get_storage_size() > 0)
 
+    def written_positions(self, most: int) -> list[Shape] | None:
+        if self.element.axes:
+            return None  # the fill value is then an array
+        try:
+            return None if self.written_chunks(most + 1) else []
+        except DamagedError:  # which reading will meet in its turn
+            return None
+
     @property
     def grid(self) -> Grid:
         """The library keeps its latest chunk, so huge ones that lie in order need no box each."""

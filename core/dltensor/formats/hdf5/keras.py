@@ -15,6 +15,7 @@ from dltensor.model.errors import UnknownFormatError
 from dltensor.model.info import Other
 
 _WEIGHTS = re.compile(r"(?!__MACOSX/)(.*/)?model\.weights(?:_\d+)?\.h5", re.DOTALL)
+_METADATA_BYTES = limits.Limit("the size in bytes of metadata.json", 1 << 20)
 
 
 def open_weights(
@@ -52,7 +53,8 @@ def _seekable(member: Source, resources: ExitStack) -> Source:
 
 
 def _keep_document(contents: Contents, name: str, member: Source) -> None:
-    limits.HEADER_BYTES.check(member.size)
+    # Parsed JSON takes tens of times its size. Keras's own metadata is one line.
+    (limits.HEADER_BYTES if name == "config.json" else _METADATA_BYTES).check(member.size)
     text = member.read(0, member.size)
     member.verify()
     if name == "config.json":  # as text, like the `model_config` of the older layout

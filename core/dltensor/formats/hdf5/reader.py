@@ -15,6 +15,7 @@ from dltensor.formats.h5 import Attribute, File, address_of, array_of, links_of,
 from dltensor.formats.h5.attributes import is_bare_dimension, read_attributes
 from dltensor.formats.h5.types import LABEL
 from dltensor.formats.hdf5 import keras
+from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, located
 from dltensor.model.info import Other
 
@@ -33,6 +34,7 @@ def read(file: Input) -> Contents:
 class _Walker:
     def __init__(self, file: File, contents: Contents) -> None:
         self._file, self._contents, self._visits = file, contents, groups.Visits()
+        self._names = limits.NameLedger()
 
     def walk(self, prefix: str) -> None:
         root = self._file.root
@@ -48,6 +50,7 @@ class _Walker:
             if text(link) in skip:
                 continue
             name = prefix + text(link)
+            self._names.charge(len(name))
             try:
                 with self._file.explaining():
                     self._visit(self._file.follow(group, link), name, ancestors)
@@ -106,6 +109,7 @@ class _Walker:
 
     def _keep(self, owner: str | None, attributes: Attributes) -> None:
         for name, found in attributes.items():
+            self._names.charge(len(owner or ""))
             if found:
                 groups.keep_attribute(self._contents, name, found.value, Origin(found.dtype, owner))
             else:

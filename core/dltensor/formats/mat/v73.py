@@ -19,6 +19,7 @@ from dltensor.arrays.base import Array, Grid, Scratch
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import read_span, sparse_entry
 from dltensor.arrays.stored import Unreadable, Zeros
+from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Sliced, Transposed
 from dltensor.formats import h5
 from dltensor.formats.base import Contents, Input
@@ -29,7 +30,7 @@ from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, UnsupportedError, located
-from dltensor.model.info import Other, checked_shape
+from dltensor.model.info import Other, Shape, checked_shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import CSC
 
@@ -63,7 +64,7 @@ def _attributes(target: Any) -> dict[str, Any]:
 
 class _Walker:
     def __init__(self, file: h5.File) -> None:
-        self._file, self._fields, self.contents = file, Fields(), Contents()
+        self._file, self._fields, self.contents = file, Fields(file.source.size), Contents()
         self._structs: set[Hashable] = set()
         self._revisits = 0
 
@@ -169,13 +170,21 @@ def _is_in_this_file(dataset: Any) -> bool:
     return is_here and dataset.shape is not None
 
 
-class _Half(Array):
+class _Half(MaybeUnwritten):
     """The real or imaginary part of complex integers, which are records to HDF5."""
 
     def __init__(self, file: h5.File, dataset: Any, half: str) -> None:
         super().__init__(DType.parse(dataset.dtype[half]), checked_shape(dataset.shape))
         self._file, self._half, self._chunk = file, half, h5py.Dataset(dataset).chunks
         self._reference = h5r.create(dataset, b".", h5r.OBJECT)
+
+    @property
+    def unit(self) -> Shape:
+        return self._chunk or self.shape
+
+    def written_chunks(self, enough: int) -> int:
+        with self._file.dataset(self._reference) as dataset:
+            return int(dataset.get_num_chunks() if self._chunk else dataset.get_storage_size() > 0)
 
     @property
     def grid(self) -> Grid:

@@ -53,7 +53,7 @@ class Fields:
     Fields that differ take a few bytes each even when compressed. Only equal ones take less.
     """
 
-    def __init__(self, file_nbytes: int = limits.TENSORS.most) -> None:
+    def __init__(self, file_nbytes: int) -> None:
         self._most = limits.FREE_TENSORS + file_nbytes
         self._count, self._names = 0, limits.NameLedger()
 
