@@ -13,6 +13,11 @@ save_file({name: t.to(dtype) for name, t in load_file(sys.argv[1]).items()}, sys
 TIMES_CP = {"safetensors": 1.5, "params": 1.5, "h5": 1.75, "npz": 2.5}
 
 
+def cp_and_start_up(model, tiny, out):
+    copying, starting = writing(["cp", model], out), writing([*DLT, "convert", tiny], out)
+    return copying._replace(seconds=copying.seconds + starting.seconds)
+
+
 with benchmark(__doc__) as (args, folder, report):
     model, out = folder / "model.safetensors", folder / "out.safetensors"
     write_model(model, layers(32, args.mib))
@@ -22,12 +27,17 @@ with benchmark(__doc__) as (args, folder, report):
         ours = partial(writing, [*convert, "--dtype", dtype, model], out)
         runs = paired(ours, partial(writing, python(TORCH_ROUTE, model, dtype), out), args.rounds)
         report.times(f"cast to {dtype}", "safetensors + torch", runs, faster=5)
+        report.times("the same", "safetensors + torch", runs, faster=8, is_goal=True)
         every_run += runs[0]
     for suffix, most in TIMES_CP.items():
         ours = partial(writing, [*convert, model], folder / f"out.{suffix}")
         runs = paired(ours, partial(writing, ["cp", model], out), args.rounds)
         report.times(f"to .{suffix}", "`cp`", runs, at_most=most)
         every_run += runs[0]
+    write_model(tiny := folder / "tiny.safetensors", {"x": (1,)})
+    ours = partial(writing, [*convert, model], out)
+    runs = paired(ours, partial(cp_and_start_up, model, tiny, out), args.rounds)
+    report.times("to .safetensors", "`cp` + start-up", runs, at_most=1, is_goal=True)
     report.peak("peak memory of those", every_run, 128)
 
     run([*convert, model, folder / "one.npy", "-i", "layers.0.weight"])

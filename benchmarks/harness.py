@@ -81,9 +81,19 @@ class Report:
         self.missed = False
         print("| Job | dlt | Peer | Result | Target | Met |\n|---|---|---|---|---|---|")
 
-    def row(self, job: str, ours: str, peer: str, result: str, target: str, met: bool) -> None:
-        self.missed |= not met
-        print(f"| {job} | {ours} | {peer} | {result} | {target} | {'yes' if met else 'NO'} |")
+    def row(
+        self,
+        job: str,
+        ours: str,
+        peer: str,
+        result: str,
+        target: str,
+        met: bool,
+        is_goal: bool = False,
+    ) -> None:
+        self.missed |= not (met or is_goal)
+        verdict = "yes" if met else "no" if is_goal else "NO"
+        print(f"| {job} | {ours} | {peer} | {result} | {'goal ' * is_goal}{target} | {verdict} |")
 
     def times(
         self,
@@ -94,8 +104,12 @@ class Report:
         faster: float = 0,
         at_least: float = 0,
         at_most: float = 0,
+        is_goal: bool = False,
     ) -> None:
-        """The median of the rounds' ratios, with their range. Give `faster` or `at_most`."""
+        """The median of the rounds' ratios, with their range. Give `faster` or `at_most`.
+
+        A goal lies beyond the target, and missing it does not fail the run.
+        """
         pairs = [(a.seconds, b.seconds) for a, b in zip(*runs, strict=True)]
         ratios = sorted(b / a if faster else a / b for a, b in pairs)
         ratio, words = statistics.median(ratios), "as fast" if faster else "the time"
@@ -106,7 +120,7 @@ class Report:
             f"≥ {faster}×" if faster else f"{at_least}–{at_most}×" if at_least else f"≤ {at_most}×"
         )
         met = ratio >= faster if faster else at_least <= ratio <= at_most
-        self.row(job, ours, f"{peer_name} {peer}", result, target, met)
+        self.row(job, ours, f"{peer_name} {peer}", result, target, met, is_goal)
 
     def peak(self, job: str, runs: list[Run], most_mib: float) -> None:
         peak = max(run.peak_mib for run in runs)

@@ -24,6 +24,20 @@ TITLES = {
     "bench": "The figures of `dlt bench`",
 }
 
+MACHINE = """
+import importlib.metadata
+from dltensor.bench.machine import describe_machine
+m = describe_machine([])
+print(
+    f"{m['cores']} cores ({m['cpu']}, {m['kernels']}), {m['memory_nbytes'] / 2**30:.0f} GiB,",
+    f"{m['system']}; Python {m['python']}, numpy {m['numpy']},",
+    f"torch {importlib.metadata.version('torch')}.",
+)
+"""
+METHOD = "A result is the median of the ratios of paired rounds, with their range."
+
+subprocess.run([sys.executable, "-c", MACHINE], check=True)
+print(METHOD)
 names = [word for word in sys.argv[1:] if word in TITLES] or list(TITLES)
 options = [word for word in sys.argv[1:] if word not in TITLES]
 missed = False

@@ -16,8 +16,8 @@ write_model(pathlib.Path(sys.argv[1]), shapes)
 with benchmark(__doc__) as (args, folder, report):
     model, out, convert = folder / "model.safetensors", folder / "out.params", [*DLT, "convert"]
 
-    # A file this large outgrows the cache, so the fair measure of linear time is cp on it.
-    for count, mib in ((320, 10 * args.mib), (1, 2 * args.mib)):
+    # The largest file outgrows the cache, so the fair measure of linear time is cp at each size.
+    for count, mib in ((32, args.mib), (320, 10 * args.mib), (1, 2 * args.mib)):
         write_model(model, layers(count, mib))
         job = f"{mib / 1024:.3g} GiB in {'one tensor' if count == 1 else 'a file'}"
         runs = [writing([*convert, model], out)], [writing(["cp", model], out)]
