@@ -21,7 +21,7 @@ def make(folder: Path) -> None:
         model[f"layers.{layer}.attention.weight"] = weights(48, 16, dtype=ml_dtypes.bfloat16)
         model[f"layers.{layer}.mlp.weight"] = weights(64, 16, dtype=ml_dtypes.bfloat16)
         model[f"layers.{layer}.norm.weight"] = 1 + weights(16)
-    dltensor.save(folder / "tiny_model.safetensors", model, meta={"step": "1200"}, force=True)
+    dltensor.save(folder / "tiny_model.safetensors", model, metadata={"step": "1200"}, force=True)
 
     network = {
         "arg:conv_weight": weights(8, 3, 3, 3),
@@ -40,7 +40,9 @@ def make(folder: Path) -> None:
     temperature = 15 + 50 * weights(12, 8, 16)
     temperature[3, 2, 5] = np.nan  # a sensor that dropped out
     survey = {"grid/temperature": temperature, "grid/month": np.arange(1, 13, dtype=np.int16)}
-    dltensor.save(folder / "survey.h5", survey, meta={"units": "degC"}, compress="gzip", force=True)
+    dltensor.save(
+        folder / "survey.h5", survey, metadata={"units": "degC"}, compress="gzip", force=True
+    )
 
 
 if __name__ == "__main__":

@@ -274,7 +274,7 @@ def long_header(suffix):
     elif suffix == "gguf":
         gguf.build(path, keys=[("k", gguf.ARRAY, (gguf.U8, [0] * 10_000))])
     elif suffix == "zarr":
-        dltensor.save(path, {"x": ONE}, meta={"note": text})
+        dltensor.save(path, {"x": ONE}, metadata={"note": text})
     elif suffix == "pt":
         torch.write_zip(torch.tensor(), more={text: b""})
         return "m.pt"

@@ -97,7 +97,7 @@ def test_a_large_model_fits_one_screen():
 
 def test_text_from_a_file_stays_text(dlt):
     name = "\x1b[2J[red]a\nb\u202e"
-    dltensor.save("m.safetensors", {name: np.ones(1)}, meta={"\x07": "\x1b]0;title"})
+    dltensor.save("m.safetensors", {name: np.ones(1)}, metadata={"\x07": "\x1b]0;title"})
     coloured = on_a_terminal("inspect", "m.safetensors")
     assert "\x1b[1m" in coloured
     for shown in (dlt("inspect", "m.safetensors").out, re.sub(r"\x1b\[[\d;]*m", "", coloured)):
@@ -106,7 +106,7 @@ def test_text_from_a_file_stays_text(dlt):
 
 
 def test_piped_output_is_never_cut(dlt):
-    dltensor.save("m.safetensors", {"n" * 300: np.ones(1)}, meta={"key": "v" * 300})
+    dltensor.save("m.safetensors", {"n" * 300: np.ones(1)}, metadata={"key": "v" * 300})
     shown = dlt("inspect", "m.safetensors").out
     assert ("n" * 300 + "  float64" in shown, "v" * 300 in shown) == (True, True)
 

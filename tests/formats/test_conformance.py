@@ -100,7 +100,7 @@ def test_odd_names(row):
 
 
 def test_metadata_is_kept_or_its_loss_is_listed(row):
-    dltensor.save("in.h5", {"x": np.ones((2, 1))}, meta={"note": "größe", "epoch": 3})
+    dltensor.save("in.h5", {"x": np.ones((2, 1))}, metadata={"note": "größe", "epoch": 3})
     report = dltensor.convert("in.h5", path_for(row), to_format=row.name)
     expected = {"text": {"note": "größe", "epoch": "3"}, "typed": {"epoch": 3}}
     if row.metadata != "none":

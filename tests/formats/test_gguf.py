@@ -235,7 +235,7 @@ def test_a_file_that_llama_cpp_merged_stands_alone():
     ],
 )
 def test_untyped_metadata_gets_a_type_that_holds_it(value, kind, stored):
-    report = dltensor.save("a.gguf", {"x": np.ones(2, "f4")}, meta={"k": value})
+    report = dltensor.save("a.gguf", {"x": np.ones(2, "f4")}, metadata={"k": value})
     assert Path("a.gguf").read_bytes() == build("b.gguf", keys=[("k", kind or TEXT, stored)])
     assert kinds(report) == ([] if kind else [("compatibility", None)])
 

@@ -128,7 +128,7 @@ def test_attributes_keep_their_type_and_their_owner(dlt):
 
 def test_metadata_that_has_no_hdf5_type():
     meta = {"nested": {"a": [1]}, "ragged": [[1], [2, 3]], "big": 1 << 70, "nul": "a\0b"}
-    report = dltensor.save("out.h5", {"x": np.ones(1)}, meta=meta)
+    report = dltensor.save("out.h5", {"x": np.ones(1)}, metadata=meta)
     assert kinds(report) == [("dropped_metadata", None)]
     with h5py.File("out.h5") as file:
         assert list(file.attrs.values()) == ['{"a": [1]}', "[[1], [2, 3]]", str(1 << 70)]

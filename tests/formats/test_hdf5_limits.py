@@ -16,7 +16,7 @@ def test_metadata_of_too_high_a_rank_is_text(depth, kind):
     value = 1
     for _ in range(depth):
         value = [value]
-    dltensor.save("out.h5", {"x": np.ones(1)}, meta={"deep": value})
+    dltensor.save("out.h5", {"x": np.ones(1)}, metadata={"deep": value})
     with h5py.File("out.h5") as file:
         assert isinstance(file.attrs["deep"], kind)
 

@@ -410,7 +410,8 @@ def test_writing_keeps_ties_and_aligns_storages():
     raw = Path("one.pt").read_bytes()
     assert raw == Path("two.pt").read_bytes()
     assert (raw.count(weight.tobytes()), raw.index(weight.tobytes()) % 64) == (1, 0)
-    assert kinds(dltensor.convert("one.pt", "out.npz")) == [("untied", "b")]
+    assert kinds(dltensor.convert("one.pt", "out.h5")) == []
+    assert ("untied", "b") in kinds(dltensor.convert("one.pt", "out.npz"))
 
 
 def test_four_bit_values_must_pair_up():

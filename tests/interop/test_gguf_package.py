@@ -80,7 +80,7 @@ def test_quantizing_gives_the_same_bytes(name, source):
 def test_it_reads_our_tensors_and_metadata():
     tensors = {name: random_bits(name, (2, 3, 5)) for name in (*PLAIN, "bfloat16")}
     meta = {"name": "größe", "layers": 3, "scale": 0.5, "tags": ["a", "b"], "ids": [1, -2]}
-    dltensor.save("a.gguf", tensors, meta=meta | {"general.alignment": 128})
+    dltensor.save("a.gguf", tensors, metadata=meta | {"general.alignment": 128})
     reader = gguf.GGUFReader("a.gguf")
     assert {key: reader.fields[key].contents() for key in meta} == meta
     assert reader.fields["layers"].types == [Value.UINT32]

@@ -47,7 +47,7 @@ def shards(chunk, *codecs, **more):
 def test_zarr_python_reads_what_we_write(compress):
     tensors = {f"g/arg:{name}": random_bits(name, (130, 171)) for name in PLAIN}
     tensors |= {"scalar": np.array(2.5), "empty": np.ones((0, 3))}
-    dltensor.save("a.zarr", tensors, compress=compress, chunks="100x-1", meta={"epoch": 3})
+    dltensor.save("a.zarr", tensors, compress=compress, chunks="100x-1", metadata={"epoch": 3})
     group = zarr.open_group("a.zarr", mode="r")
     assert {name for name, _ in group.members(max_depth=None)} == {"g", *tensors}
     assert group.attrs["epoch"] == 3

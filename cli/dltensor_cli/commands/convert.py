@@ -117,7 +117,7 @@ def command(
             overflow=overflow,
             stype=stype,
             compress=compress,
-            meta=options.pairs(meta, "--meta", "KEY=VALUE", split_last=False),
+            metadata=options.pairs(meta, "--meta", "KEY=VALUE", split_last=False),
             chunks=chunks,
             to_format=to_format,
             force=force,

@@ -92,7 +92,7 @@ def convert(
     compress: str | None = None,
     chunks: str | Iterable[int] | None = None,
     shard_size: str | int | None = None,
-    meta: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, Any] | None = None,
     force: bool = False,
     sync: bool = False,
     verify: bool = False,
@@ -123,7 +123,9 @@ def convert(
             force=force,
             sync=sync,
         )
-        job = Job(edits, to, plain_metadata(meta), threads, progress, dry_run, verify, started_ns)
+        job = Job(
+            edits, to, plain_metadata(metadata), threads, progress, dry_run, verify, started_ns
+        )
         with located(inputs.paths[0] if len(inputs.paths) == 1 else None):
             if scheduler is None:
                 return job.run(contents, opened)

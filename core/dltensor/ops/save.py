@@ -25,7 +25,7 @@ def save(
     path: PathLike,
     tensors: Mapping[str, Any] | PassResource,
     *,
-    meta: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, Any] | None = None,
     compress: str | None = None,
     chunks: str | Iterable[int] | None = None,
     shard_size: str | int | None = None,
@@ -53,7 +53,7 @@ def save(
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise UsageError('tensors must map names to tensors, as in {"weight": array}')
     contents = tensors._contents if isinstance(tensors, TensorFile) else _contents_of(tensors)
-    return Job(Edits(), destination, plain_metadata(meta), threads).run(contents, ExitStack())
+    return Job(Edits(), destination, plain_metadata(metadata), threads).run(contents, ExitStack())
 
 
 def _contents_of(tensors: Mapping[str, Any]) -> Contents:
