@@ -154,6 +154,13 @@ class Layout(ABC):
     def lay_out(self) -> int:
         """Return the output's size before compression; a close estimate will do."""
 
+    def warn(self, message: str, name: str | None = None) -> None:
+        """Note what has to be known before relying on the output."""
+        self.changes.append(Change("compatibility", message, name))
+
+    def drop_metadata(self, key: str, why: str) -> None:
+        self.changes.append(Change("dropped_metadata", f'dropped metadata "{key}": {why}'))
+
     def read_back(self) -> Iterable[Entry]:
         """The tensors as reading the output will show them, for `--verify`.
 

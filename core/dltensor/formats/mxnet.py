@@ -169,9 +169,9 @@ class Writer(base.Writer):
         # MXNet loads either V3 records or older ones, by its mode, so a file must not mix them.
         self._version = _V3 if scalars else _V2
         if scalars:
-            self._warn(f"0-d tensors ({few(scalars)}) need V3 records: call mx.npx.set_np() first")
+            self.warn(f"0-d tensors ({few(scalars)}) need V3 records: call mx.npx.set_np() first")
         if wide := [entry.name for entry in self._entries if entry.dtype in _ONLY_IN_MXNET_2]:
-            self._warn(f"only MXNet 2 loads the dtype of {few(wide)}; for MXNet 1, use --cast")
+            self.warn(f"only MXNet 2 loads the dtype of {few(wide)}; for MXNet 1, use --cast")
 
         names = [entry.name.encode() for entry in self._entries]
         if self.contents.nameless and all(b"%d" % at == name for at, name in enumerate(names)):
@@ -180,9 +180,6 @@ class Writer(base.Writer):
         self._footer += b"".join(struct.pack("<Q", len(name)) + name for name in names)
         records = sum(len(self._preamble(entry)) + entry.nbytes for entry in self._entries)
         return 24 + records + len(self._footer)
-
-    def _warn(self, message: str) -> None:
-        self.changes.append(Change("compatibility", message))
 
     def _as_mxnet_wants(self, entry: Entry) -> Entry:
         """MXNet refuses indices that are not int64, and keeps only one value of a repeated one."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dltensor.arrays.base import Move, Transfer
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sinks import FileSink
-from dltensor.files.output import DiskFile
-from dltensor.formats import base, npy_layout
+from dltensor.formats import npy_layout
 from dltensor.formats.base import Contents, Input
+from dltensor.formats.end_to_end import EndToEnd
 from dltensor.model import limits
 from dltensor.model.info import Other
 from dltensor.model.units import counted
@@ -31,15 +29,11 @@ def read(file: Input) -> Contents:
     return contents
 
 
-class Writer(base.Writer):
-    def lay_out(self) -> int:
-        (self._entry,) = self.contents.entries.values()
-        self._header = npy_layout.header_for(self._entry.dtype, self._entry.shape)
-        self.changes += npy_layout.caveats([self._entry.dtype])
-        return len(self._header) + self._entry.data.memory_nbytes
+class Writer(EndToEnd):
+    packs_sub_bytes = False
 
-    def write(self, file: DiskFile, move: Move) -> None:
-        file.truncate(self.nbytes)
-        file.write_at(0, self._header)
-        data = self._entry.data
-        move([Transfer(self._entry.name, data, FileSink(file, len(self._header), data))])
+    def lay_out(self) -> int:
+        (entry,) = self.contents.entries.values()
+        self.header = npy_layout.header_for(entry.dtype, entry.shape)
+        self.changes += npy_layout.caveats([entry.dtype])
+        return len(self.header) + entry.data.memory_nbytes

@@ -18,7 +18,6 @@ from dltensor.formats import base, npy_layout, npy_members
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.npy_members import Member
 from dltensor.model.errors import CollisionError, UnsupportedError, located
-from dltensor.model.info import Change
 from dltensor.model.storage import DENSE, StorageType
 
 _SPARSE_WORDS = {stype.value: stype for stype in StorageType if stype != DENSE}
@@ -74,7 +73,7 @@ class Writer(base.Writer):
             nbytes += member.nbytes
         for name in sorted(self.contents.entries.keys() & owners.keys()):
             message = f'np.load gives "{owners[name]}" under this name; ask it for "{name}.npy"'
-            self.changes.append(Change("compatibility", message, name))
+            self.warn(message, name)
         self.changes += npy_layout.caveats(e.dtype for e in self.contents.entries.values())
         return nbytes
 

@@ -7,16 +7,13 @@ from __future__ import annotations
 
 import math
 
-from dltensor.arrays.base import Move, Transfer
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sinks import FileSink, PackedFileSink
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.output import DiskFile
-from dltensor.formats import base
 from dltensor.formats.base import Contents, Input
+from dltensor.formats.end_to_end import EndToEnd
 from dltensor.model.dtype import NUMERIC, DType
 from dltensor.model.errors import TruncatedError, UnsupportedError, UsageError
-from dltensor.model.info import Change, Shape, checked_shape, parse_dims, shape_text
+from dltensor.model.info import Shape, checked_shape, parse_dims, shape_text
 from dltensor.model.units import counted
 
 _EXAMPLE = "float32:-1x768"
@@ -72,21 +69,15 @@ def _fitted(dtype: DType, dims: Shape, nbytes: int, offset: int) -> Shape:
     raise UsageError(f"{detail}; check --raw, or skip a header with --raw-offset")
 
 
-class Writer(base.Writer):
+class Writer(EndToEnd):
     def lay_out(self) -> int:
-        (self._entry,) = self.contents.entries.values()
-        name, spec = self._entry.name, f"{self._entry.dtype}:{shape_text(self._entry.shape)}"
-        if not self._entry.data.size:
+        (entry,) = self.contents.entries.values()
+        name, spec = entry.name, f"{entry.dtype}:{shape_text(entry.shape)}"
+        if not entry.data.size:
             raise UnsupportedError(
                 "it would be an empty file; write .npy, or leave it out with -x",
                 name=name,
             )
         message = f"raw keeps no dtype or shape; read it back with --raw {spec}"
-        self.changes.append(Change("compatibility", message, name))
-        return self._entry.data.nbytes
-
-    def write(self, file: DiskFile, move: Move) -> None:
-        data = self._entry.data
-        file.truncate(self.nbytes)
-        sink = PackedFileSink if data.dtype.bits < 8 else FileSink
-        move([Transfer(self._entry.name, data, sink(file, 0, data))])
+        self.warn(message, name)
+        return entry.data.nbytes

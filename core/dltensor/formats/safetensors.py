@@ -8,17 +8,13 @@ Specification: https://github.com/huggingface/safetensors#format
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dltensor.arrays.base import Move, Transfer
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sinks import FileSink, PackedFileSink
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
-from dltensor.formats import base
 from dltensor.formats.base import Contents, Input, as_text, check_nesting, is_unicode, parse_json
+from dltensor.formats.end_to_end import EndToEnd
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import (
@@ -27,7 +23,7 @@ from dltensor.model.errors import (
     UnknownFormatError,
     UnsupportedError,
 )
-from dltensor.model.info import Change, Other, checked_shape, shape_text
+from dltensor.model.info import Other, checked_shape, shape_text
 
 _METADATA = "__metadata__"
 _OFFICIAL_HEADER = limits.Limit("the safetensors header's size in bytes", 100_000_000)
@@ -136,7 +132,7 @@ def _array(record: _Record, source: Source, start: int) -> StoredArray:
     return StoredArray(source, start + record.begin, dtype, shape, packed=True)
 
 
-class Writer(base.Writer):
+class Writer(EndToEnd):
     def lay_out(self) -> int:
         # Widest first, as the official writer has it: every tensor then starts aligned.
         self._entries = sorted(self.contents.entries.values(), key=lambda e: -e.dtype.bits)
@@ -153,8 +149,9 @@ class Writer(base.Writer):
             ).encode()
         header += b"}" + b" " * (-(len(header) + 1) % 8)
         _OFFICIAL_HEADER.check(len(header))
-        self._header = header
-        return 8 + len(header) + end
+        header[:0] = len(header).to_bytes(8, "little")
+        self.header = header
+        return len(header) + end
 
     def _metadata(self) -> dict[str, str]:
         metadata = {"format": "pt"}  # transformers 4 refuses a file that does not say
@@ -162,22 +159,11 @@ class Writer(base.Writer):
             if is_unicode(key + (text := as_text(value))):
                 metadata[key] = text
             else:
-                message = f'dropped metadata "{key}": it is not valid Unicode'
-                self.changes.append(Change("dropped_metadata", message))
+                self.drop_metadata(key, "it is not valid Unicode")
         return metadata
 
-    def write(self, file: DiskFile, move: Move) -> None:
-        file.truncate(self.nbytes)
-        file.write_at(0, len(self._header).to_bytes(8, "little"))
-        file.write_at(8, self._header)
-        move(self._transfers(file))
-
-    def _transfers(self, file: DiskFile) -> Iterator[Transfer]:
-        offset = 8 + len(self._header)
-        for entry in self._entries:
-            sink = PackedFileSink if entry.dtype.bits < 8 else FileSink
-            yield Transfer(entry.name, entry.data, sink(file, offset, entry.data))
-            offset += entry.data.nbytes
+    def in_order(self) -> list[Entry]:
+        return self._entries
 
 
 def _check_writable(entry: Entry) -> None:

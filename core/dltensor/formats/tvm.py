@@ -15,14 +15,14 @@ import math
 import struct
 from collections.abc import Iterator
 
-from dltensor.arrays.base import Array, Move, Scratch, Transfer, Wrapper
+from dltensor.arrays.base import Array, Scratch, Transfer, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Cursor
-from dltensor.formats import base
 from dltensor.formats.base import Contents, Input
+from dltensor.formats.end_to_end import EndToEnd
 from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.model import limits
 from dltensor.model.box import Box
@@ -33,7 +33,7 @@ from dltensor.model.errors import (
     UnknownFormatError,
     UnsupportedError,
 )
-from dltensor.model.info import Change, Other, checked_shape, shape_text
+from dltensor.model.info import Other, checked_shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.units import few
 
@@ -159,29 +159,21 @@ class _ZeroOrOne(Wrapper):
         out[...] = without_spare_bits(out, BOOL)
 
 
-class Writer(base.Writer):
+class Writer(EndToEnd):
     def lay_out(self) -> int:
         entries = self.contents.entries.values()
         if doubtful := _doubtful(self.contents):
-            self._warn(f"TVM 0.20 and older would take {few(doubtful)} for float8_e5m2")
+            self.warn(f"TVM 0.20 and older would take {few(doubtful)} for float8_e5m2")
         if hollow := [entry.name for entry in entries if not entry.nbytes and entry.shape[0]]:
-            self._warn(f"TVM cannot load {few(hollow)}: an empty tensor needs a first axis of 0")
+            self.warn(f"TVM cannot load {few(hollow)}: an empty tensor needs a first axis of 0")
         names = (entry.name.encode() for entry in entries)
-        self._header = struct.pack("<3Q", _LIST_MAGIC, 0, len(entries))
-        self._header += b"".join(struct.pack("<Q", len(name)) + name for name in names)
-        self._header += struct.pack("<Q", len(entries))
-        return len(self._header) + sum(len(_preamble(entry)) + entry.nbytes for entry in entries)
+        self.header = struct.pack("<3Q", _LIST_MAGIC, 0, len(entries))
+        self.header += b"".join(struct.pack("<Q", len(name)) + name for name in names)
+        self.header += struct.pack("<Q", len(entries))
+        return len(self.header) + sum(len(_preamble(entry)) + entry.nbytes for entry in entries)
 
-    def _warn(self, message: str) -> None:
-        self.changes.append(Change("compatibility", message))
-
-    def write(self, file: DiskFile, move: Move) -> None:
-        file.truncate(self.nbytes)
-        file.write_at(0, self._header)
-        move(self._transfers(file))
-
-    def _transfers(self, file: DiskFile) -> Iterator[Transfer]:
-        offset = len(self._header)
+    def transfers(self, file: DiskFile) -> Iterator[Transfer]:
+        offset = len(self.header)
         for entry in self.contents.entries.values():
             file.write_at(offset, preamble := _preamble(entry))
             offset += len(preamble)

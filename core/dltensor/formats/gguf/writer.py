@@ -7,17 +7,17 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from dltensor.arrays.base import Move, Transfer
+from dltensor.arrays.base import Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.quantized import Quantized
 from dltensor.arrays.sinks import FileSink
 from dltensor.files.output import DiskFile
-from dltensor.formats import base
 from dltensor.formats.base import as_text
+from dltensor.formats.end_to_end import EndToEnd
 from dltensor.formats.gguf import file_type, spec, values
 from dltensor.model import limits
 from dltensor.model.errors import UnsupportedError
-from dltensor.model.info import Change, Metadata, shape_text
+from dltensor.model.info import Metadata, shape_text
 
 _VERSION = 3
 _LONGEST_NAME, _LONGEST_KEY = 63, 65_535
@@ -26,7 +26,7 @@ _LARGEST_ALIGNMENT = 1 << 21
 _LAYOUT_KEY, _LAYOUT_VERSION = "general.quantization_version", 2
 
 
-class Writer(base.Writer):
+class Writer(EndToEnd):
     def lay_out(self) -> int:
         entries = self.contents.entries.values()
         metadata = {k: v for k, v in self.contents.metadata.items() if k not in spec.SPLIT_KEYS}
@@ -49,7 +49,7 @@ class Writer(base.Writer):
             header += struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], type_id, end)
             end += spec.padded(entry.data.nbytes, self._alignment)
         limits.HEADER_BYTES.check(len(header))
-        self._header = header
+        self.header = header
         return spec.padded(len(header), self._alignment) + end
 
     def _settle_alignment(self, metadata: Metadata) -> int:
@@ -63,7 +63,7 @@ class Writer(base.Writer):
             return alignment
         del metadata[spec.ALIGNMENT_KEY]
         why = f"{as_text(given)[:40]} is not a power of two up to {_LARGEST_ALIGNMENT:,}"
-        self._drop(spec.ALIGNMENT_KEY, why)
+        self.drop_metadata(spec.ALIGNMENT_KEY, why)
         return spec.USUAL_ALIGNMENT
 
     def _settle_file_type(self, metadata: Metadata) -> None:
@@ -73,39 +73,33 @@ class Writer(base.Writer):
         number = file_type.current(declared, self.contents.entries.values())
         if number is None:
             del metadata[key]
-            self._drop(key, "it has no number for the dtype of these tensors")
+            self.drop_metadata(key, "it has no number for the dtype of these tensors")
             return
         if number != declared:
             message = f'changed metadata "{key}" from {as_text(metadata[key])[:40]} to {number}'
-            self.changes.append(Change("compatibility", f"{message}, to match the tensors"))
+            self.warn(f"{message}, to match the tensors")
         metadata[key] = number
 
     def _pair(self, key: str, value: Any) -> bytes | None:
         try:
             name = values.string(key)
             if not 0 < len(name) - 8 <= _LONGEST_KEY or "\0" in key:
-                self._drop(key[:100], f"a key needs 1 to {_LONGEST_KEY:,} bytes, none of them NUL")
+                self.drop_metadata(
+                    key[:100], f"a key needs 1 to {_LONGEST_KEY:,} bytes, none of them NUL"
+                )
                 return None
             if typed := values.typed(value, self._types.get(key)):
                 return name + typed
             pair = name + struct.pack("<I", spec.STRING) + values.string(as_text(value))
         except UnicodeEncodeError:
-            self._drop(key, "it is not valid Unicode")
+            self.drop_metadata(key, "it is not valid Unicode")
             return None
         message = f'metadata "{key}" is written as JSON text: ggml has no type for it'
-        self.changes.append(Change("compatibility", message))
+        self.warn(message)
         return pair
 
-    def _drop(self, key: str, why: str) -> None:
-        self.changes.append(Change("dropped_metadata", f'dropped metadata "{key}": {why}'))
-
-    def write(self, file: DiskFile, move: Move) -> None:
-        file.truncate(self.nbytes)
-        file.write_at(0, self._header)
-        move(self._transfers(file))
-
-    def _transfers(self, file: DiskFile) -> Iterator[Transfer]:
-        offset = len(self._header)
+    def transfers(self, file: DiskFile) -> Iterator[Transfer]:
+        offset = len(self.header)
         for entry in self.contents.entries.values():
             offset = spec.padded(offset, self._alignment)
             yield Transfer(entry.name, entry.data, FileSink(file, offset, entry.data))

@@ -31,7 +31,7 @@ from dltensor.kernels.deflate import zlib_stream
 from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.errors import DltError, UnsupportedError, located
-from dltensor.model.info import Change, Shape
+from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
 
@@ -148,7 +148,7 @@ class Writer(base.Writer):
                 counts[owner] += 1
                 yield key, value
                 continue
-            self.changes.append(Change("dropped_metadata", f'dropped metadata "{key}": {reason}'))
+            self.drop_metadata(key, reason)
 
     def _check_name(self, name: str) -> None:
         if not _is_path(name):

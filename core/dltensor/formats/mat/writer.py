@@ -152,7 +152,7 @@ class Writer(base.Writer):
         """MATLAB takes a sparse matrix on trust: in order, with no repeats and no zeros."""
         if len(entry.shape) < 2:
             message = f"written as {shape_text(_as_matrix(entry.shape))}: MATLAB has no lower rank"
-            self.changes.append(Change("compatibility", message, entry.name))
+            self.warn(message, entry.name)
         with located(name=entry.name):
             if entry.stype == DENSE or (is_canonical(entry) and not stores_zeros(entry)):
                 return entry

@@ -15,7 +15,6 @@ from dltensor.formats.mtx.header import FIELDS
 from dltensor.formats.text.printing import UINT64, TextWriter, cast, matrix_shape, steps
 from dltensor.model.box import Box
 from dltensor.model.errors import located
-from dltensor.model.info import Change
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
 
@@ -25,7 +24,7 @@ class Writer(TextWriter):
         entry, shape = self.entry, matrix_shape(self.entry.shape)
         if self.dtype == UINT64:
             message = "written as unsigned-integer, which SciPy reads but the standard lacks"
-            self.changes.append(Change("compatibility", message, entry.name))
+            self.warn(message, entry.name)
         with located(name=entry.name):
             # A reader would add repeats in the wider type, and so get other sums.
             if entry.stype != DENSE and entry.dtype != self.dtype and not is_canonical(entry):

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from dltensor.arrays.base import Move, Transfer
-from dltensor.arrays.sinks import FileSink, PackedFileSink
-from dltensor.files.output import DiskFile
-from dltensor.formats import base
 from dltensor.formats.base import is_unicode
+from dltensor.formats.end_to_end import EndToEnd
 from dltensor.formats.onnx import schema
 from dltensor.formats.onnx.wire import encoded
 from dltensor.model.errors import UnsupportedError
@@ -15,10 +12,9 @@ from dltensor.model.info import Change
 _PROTOBUF_BYTES = (1 << 31) - 1
 
 
-class Writer(base.Writer):
+class Writer(EndToEnd):
     def lay_out(self) -> int:
-        (self._entry,) = self.contents.entries.values()
-        entry = self._entry
+        (entry,) = self.contents.entries.values()
         if self.options.file_name.lower().endswith(".onnx"):
             raise UnsupportedError(
                 "a .onnx file is a model, which needs a graph; only a lone tensor can be written, "
@@ -32,9 +28,9 @@ class Writer(base.Writer):
         numbers = [number for dim in entry.shape for number in (schema.DIMS, dim)]
         numbers += [schema.DATA_TYPE, schema.CODE_OF[entry.dtype]]
         numbers += [schema.NAME, len(name)] if name else []
-        self._header = b"".join(map(encoded, numbers)) + name
-        self._header += encoded(schema.RAW_DATA) + encoded(entry.data.nbytes)
-        nbytes = len(self._header) + entry.data.nbytes
+        self.header = b"".join(map(encoded, numbers)) + name
+        self.header += encoded(schema.RAW_DATA) + encoded(entry.data.nbytes)
+        nbytes = len(self.header) + entry.data.nbytes
         if nbytes > _PROTOBUF_BYTES:
             raise UnsupportedError(
                 f"protobuf holds {_PROTOBUF_BYTES:,} bytes (2 GiB) at most, and this needs "
@@ -42,10 +38,3 @@ class Writer(base.Writer):
                 name=entry.name,
             )
         return nbytes
-
-    def write(self, file: DiskFile, move: Move) -> None:
-        file.truncate(self.nbytes)
-        file.write_at(0, self._header)
-        data = self._entry.data
-        sink = PackedFileSink if data.dtype.bits < 8 else FileSink
-        move([Transfer(self._entry.name, data, sink(file, len(self._header), data))])

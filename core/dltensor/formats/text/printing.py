@@ -20,7 +20,7 @@ from dltensor.kernels.cast import Caster
 from dltensor.kernels.crc import crc32_join
 from dltensor.model.box import Box
 from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
-from dltensor.model.info import Change, Shape, shape_text
+from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
 
 UINT64, COMPLEX128 = DTYPES["uint64"], DTYPES["complex128"]
@@ -97,7 +97,7 @@ class TextWriter(base.Writer):
             self.compression = self.compression or Compression("gzip", 6)
         if (self.dtype, shape) != (given, self.entry.shape):
             message = f"the same values will be read back as {self.dtype} {shape_text(shape)}"
-            self.changes.append(Change("compatibility", message, self.entry.name))
+            self.warn(message, self.entry.name)
         return self.plan_text()
 
     @abstractmethod

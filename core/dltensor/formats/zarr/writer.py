@@ -26,7 +26,7 @@ from dltensor.model import limits
 from dltensor.model.box import Box, tile_count
 from dltensor.model.dtype import COMPLEX_HALVES, DType
 from dltensor.model.errors import located
-from dltensor.model.info import Change, Shape
+from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
 from dltensor.model.units import few
@@ -142,8 +142,7 @@ class Writer(base.StoreWriter):
         non_finite = []
         for key, value in self.contents.metadata.items():
             if key == OURS or not is_unicode(key + as_text(value)):
-                message = f'dropped metadata "{key}": a Zarr attribute cannot hold it'
-                self.changes.append(Change("dropped_metadata", message))
+                self.drop_metadata(key, "a Zarr attribute cannot hold it")
                 continue
             if (plain := _finite(value)) != value:
                 non_finite.append(key)
@@ -156,7 +155,7 @@ class Writer(base.StoreWriter):
             attributes[name] = plain
         if non_finite:
             message = f"JSON has no NaN or infinity, so they are text in {few(non_finite)}"
-            self.changes.append(Change("compatibility", message))
+            self.warn(message)
 
     def _attributes_of(self, owner: str) -> dict[str, Any] | None:
         """None for a group that cannot be made. Its attributes then go on the root."""
@@ -169,7 +168,7 @@ class Writer(base.StoreWriter):
         dtypes = {placed.array.dtype for placed in self._arrays.values()}
         for name in sorted(zarr_name(dtype) for dtype in dtypes if not dtype.in_numpy):
             message = f"{name} is an extension of Zarr, whose arrays zarr-python 3.1 cannot open"
-            self.changes.append(Change("compatibility", message))
+            self.warn(message)
 
     def transfers(self, draft: Draft) -> Iterator[Transfer]:
         for path, (name, array, chunk) in self._arrays.items():
