@@ -76,7 +76,8 @@ def test_a_store_on_s3_replaced_mid_read(bucket):
 
 
 FORKING = """
-import os, signal, numpy as np, dltensor
+import os, signal, warnings, numpy as np, dltensor
+warnings.filterwarnings("ignore", ".*multi-threaded")  # a fetch may still be running, on purpose
 ours, file = dltensor.open("model.safetensors"), dltensor.open({url!r})
 file["layers.0.weight"][...]
 child = os.fork()
