@@ -263,6 +263,15 @@ def test_more_external_files_than_may_be_open():
     assert_holds("out.safetensors", {str(number): f32(number) for number in range(300)})
 
 
+def test_checking_many_large_external_files(dlt):
+    values = np.ones(300_000, "f4")
+    for number in range(34):
+        values.tofile(f"w{number}")
+    write(graph(*(external(str(number), values.size, f"w{number}") for number in range(34))))
+    outcome = dlt("check", "m.onnx", "--json")
+    assert (outcome.code, len(outcome.json["whole"]), outcome.json["warnings"]) == (0, 34, [])
+
+
 def test_absent_external_data_is_listed_but_never_read(dlt, refused):
     write(graph(external("far", 2, "m.data"), floats("near", 1)))
     assert len(dlt("inspect", "m.onnx", "--json").json["tensors"]) == 2

@@ -24,6 +24,7 @@ from dltensor.model.errors import (
     MissingPartError,
     NotFoundError,
     UnsupportedError,
+    UsageError,
     located,
 )
 from dltensor.model.storage import DENSE
@@ -140,7 +141,11 @@ def _blank_ends(contents: Contents) -> Iterator[str]:
     """Some downloaders make a file at its full size first. Zeros are then the only sign."""
     for source in contents.sources:
         start = source.size - _BLANK_BYTES
-        if start > 0 and not source.read(start, _BLANK_BYTES).strip(b"\0"):
+        try:
+            is_blank = start > 0 and not source.read(start, _BLANK_BYTES).strip(b"\0")
+        except UsageError:  # its reader has closed it, as ONNX's does past the first few
+            continue
+        if is_blank:
             yield (
                 f"{source.name} ends in {size_text(_BLANK_BYTES)} or more of zeros; unless its "
                 "last tensors are meant to be zero, the download is unfinished"
