@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -50,6 +51,16 @@ def assert_holds(path, expected):
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         assert_same_bits(found[name], values)
+
+
+def peak_nbytes_of(job, *args, **options):
+    """The most that Python and numpy held at once. A C library's own memory is not seen."""
+    tracemalloc.start()
+    try:
+        job(*args, **options)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def kinds(report):

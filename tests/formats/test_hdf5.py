@@ -1,6 +1,5 @@
 import os
 import sys
-import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -12,7 +11,15 @@ import scipy.sparse
 
 import dltensor
 from dltensor.formats.h5 import filters
-from helpers import assert_holds, assert_same_bits, flip_byte, kinds, random_bits, run_python
+from helpers import (
+    assert_holds,
+    assert_same_bits,
+    flip_byte,
+    kinds,
+    peak_nbytes_of,
+    random_bits,
+    run_python,
+)
 
 PLAIN = ["bool", "int8", "uint16", "int64", "float16", "float64", "complex64", "complex128"]
 
@@ -190,12 +197,7 @@ def test_one_huge_chunk_is_held_once():
     with h5py.File("in.h5", "w") as file:
         options = {"compression": 1, "shuffle": True, "fletcher32": True}
         file.create_dataset("x", data=values, chunks=values.shape, **options)
-    tracemalloc.start()
-    try:
-        dltensor.convert("in.h5", "out.npy", threads=2)
-        assert tracemalloc.get_traced_memory()[1] < 1.4 * values.nbytes
-    finally:
-        tracemalloc.stop()
+    assert peak_nbytes_of(dltensor.convert, "in.h5", "out.npy", threads=2) < 1.4 * values.nbytes
     assert_same_bits(np.load("out.npy"), values)
 
 

@@ -1,14 +1,12 @@
 """Where the HDF5 library has a limit or a habit of its own."""
 
-import tracemalloc
-
 import h5py
 import numpy as np
 import pytest
 
 import dltensor
 from dltensor.formats.h5 import attributes, converted
-from helpers import assert_holds, assert_same_bits, kinds
+from helpers import assert_holds, assert_same_bits, kinds, peak_nbytes_of
 
 
 @pytest.mark.parametrize(("depth", "kind"), [(32, np.ndarray), (33, str)])
@@ -62,12 +60,7 @@ def test_a_huge_chunk_in_the_library_is_not_held_again(rows, monkeypatch):
     monkeypatch.setattr(converted, "HUGE_CHUNK_BYTES", 1 << 20)
     dltensor.convert("in.h5", "turned.npy", transpose="1,0")
     assert_same_bits(np.load("turned.npy"), values.T.copy())
-    tracemalloc.start()  # which does not see the library's own copy
-    try:
-        dltensor.convert("in.h5", "out.npy", threads=2)
-        assert tracemalloc.get_traced_memory()[1] < 0.4 * values.nbytes
-    finally:
-        tracemalloc.stop()
+    assert peak_nbytes_of(dltensor.convert, "in.h5", "out.npy", threads=2) < 0.4 * values.nbytes
     assert_same_bits(np.load("out.npy"), values)
 
 

@@ -18,7 +18,7 @@ from dltensor.arrays.negated import Negated
 from dltensor.arrays.strided import Strided
 from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Cast, Transposed
-from dltensor.model.box import Box, box_shape, boxes_of_run, tile_count, unravelled
+from dltensor.model.box import Box, box_shape, boxes_of_run, tile_count, tile_counts, unravelled
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
 
@@ -137,7 +137,7 @@ def _of_chunks(arrays: Sequence[Array]) -> list[Sample]:
         axes = zip(position, unit, sides, shape, strict=True)
         return tuple(slice(at * step, min(at * step + n, dim)) for at, step, n, dim in axes)
 
-    counts = tuple(-(-dim // side) for dim, side in zip(shape, unit, strict=True))
+    counts = tile_counts(shape, unit)
     every = (unravelled(number, counts) for number in range(math.prod(counts)))
     absent = next(position for position in every if position not in written)
     samples = [Sample(box_at(position, unit), 1) for position in sorted(written)]

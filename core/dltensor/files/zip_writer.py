@@ -45,9 +45,8 @@ class ZipWriter:
         self._file, self._level = file, deflate_level
         self._position = self._count = 0
         self._directory = bytearray()
-        self._unwritten = (
-            bytearray()
-        )  # it ends at `_position`, and spares small members their calls
+        # It ends at `_position`, and spares small members their calls.
+        self._unwritten = bytearray()
 
     def prepare(self, data: bytes | memoryview) -> Piece:
         """The costly step, which any thread may do at any time."""

@@ -66,8 +66,13 @@ def tiles(box: Box, tile: Shape, order: Sequence[int] | None = None) -> Iterator
             return
 
 
+def tile_counts(shape: Shape, tile: Shape) -> Shape:
+    """How many tiles it takes to cover each axis."""
+    return tuple(-(-dim // n) for dim, n in zip(shape, tile, strict=True))
+
+
 def tile_count(shape: Shape, tile: Shape) -> int:
-    return math.prod(-(-dim // n) for dim, n in zip(shape, tile, strict=True))
+    return math.prod(tile_counts(shape, tile))
 
 
 def slab(shape: Shape, items: int, order: Sequence[int] | None = None) -> Shape:

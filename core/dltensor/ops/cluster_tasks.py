@@ -20,7 +20,7 @@ from dltensor.files.local_outlet import LocalDraft
 from dltensor.files.places import DISKS, Folder
 from dltensor.files.reaching import place_of
 from dltensor.formats.base import Contents
-from dltensor.model.box import Box, box_shape, slab, tiles, whole
+from dltensor.model.box import Box, box_shape, slab, tile_counts, tiles, whole
 from dltensor.model.errors import DltError, IoError, LimitError, NotFoundError
 from dltensor.model.info import Metadata
 from dltensor.model.lazy import NDArray, require
@@ -96,7 +96,7 @@ def _pieces(plan: Plan) -> Iterator[tuple[Any, int]]:
             yield (number, None), array.nbytes
             continue
         chunk = sink.grid.chunk or array.shape
-        counts = tuple(-(-dim // side) for dim, side in zip(array.shape, chunk, strict=True))
+        counts = tile_counts(array.shape, chunk)
         per_part = slab(counts, PART_BYTES // (math.prod(chunk) * array.dtype.itemsize) or 1)
         tile = tuple(count * side for count, side in zip(per_part, chunk, strict=True))
         for box in tiles(whole(array.shape), tile):

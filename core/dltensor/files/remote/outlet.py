@@ -70,8 +70,6 @@ class RemoteDraft(Draft):
                     os.close(fd)
                 final = self.final.path_of(self.prefix + name)
                 writable(self.folder).upload(local, self.path_of(name), final)
-        except DltError:
-            raise
         except OSError as error:
             raise from_os_error(error, "write", spool) from error
 

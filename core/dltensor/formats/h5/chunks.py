@@ -21,7 +21,7 @@ from dltensor.formats import streams
 from dltensor.formats.h5 import filters
 from dltensor.formats.h5.converted import LibraryArray
 from dltensor.kernels.bits import as_bytes, swap_bytes
-from dltensor.model.box import Box, box_shape, c_strides, unravelled, view_of, whole
+from dltensor.model.box import Box, box_shape, c_strides, tile_counts, unravelled, view_of, whole
 from dltensor.model.errors import DamagedError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
@@ -50,7 +50,7 @@ class _Index:
     """Where the chunks are, in 32 bytes for each."""
 
     def __init__(self, dataset: Any, shape: Shape, chunk: Shape) -> None:
-        self._counts = tuple(-(-d // n) for d, n in zip(shape, chunk, strict=True))
+        self._counts = tile_counts(shape, chunk)
         self._strides = c_strides(self._counts)
         rows = array.array("Q")
 

@@ -26,7 +26,7 @@ from dltensor.kernels.bits import pack
 from dltensor.kernels.cast import Caster
 from dltensor.model.box import Box, box_shape, c_strides
 from dltensor.model.dtype import INT64, UINT8
-from dltensor.model.errors import DltError, UnsupportedError
+from dltensor.model.errors import UnsupportedError, located
 from dltensor.model.info import Change, Shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import COO, DENSE
@@ -48,14 +48,12 @@ class Writer(base.Writer):
         ties, keys = find_ties(self.contents.entries.values()), dict[str, int]()
         pickle = bytearray(_PROTOCOL_2 + _EMPTY_DICT)
         for name, entry in self.contents.entries.items():
-            try:
+            with located(name=name):
                 if entry.stype == DENSE:
                     keys[name] = keys[ties[name]] if name in ties else self._keep(name, entry.data)
                     value = self._tensor(keys[name])
                 else:
                     value = self._sparse(self._as_torch_wants(entry))
-            except DltError as error:
-                raise error.locate(name=name) from None
             pickle += _text(name) + value + _SET_ITEM
         self._documents = {"data.pkl": bytes(pickle + _STOP), **_SMALL_MEMBERS}
 

@@ -23,7 +23,7 @@ from dltensor.formats.zarr.files import Files
 from dltensor.kernels.bits import as_bytes, swap_bytes, without_spare_bits
 from dltensor.kernels.copy import copy_array
 from dltensor.model import limits
-from dltensor.model.box import Box, unravelled, view_of, whole
+from dltensor.model.box import Box, tile_counts, unravelled, view_of, whole
 from dltensor.model.errors import (
     DltError,
     MissingPackageError,
@@ -34,10 +34,6 @@ from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
 _ABSENT = [(1 << 64) - 1] * 2
-
-
-def _counts(shape: Shape, chunk: Shape) -> Shape:
-    return tuple(-(-dim // side) for dim, side in zip(shape, chunk, strict=True))
 
 
 class _OneShard(NamedTuple):
@@ -102,7 +98,7 @@ class Chunks(ChunkedArray):
 
     def _positions(self) -> Iterator[Shape]:
         assert isinstance(self._files, Files)
-        return self._files.positions(_counts(self.shape, self.chunk))
+        return self._files.positions(tile_counts(self.shape, self.chunk))
 
     def read_absent(self, piece: Piece, out: NDArray) -> None:
         out[...] = self._known.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
@@ -142,8 +138,8 @@ class Shards(Chunks):
 
     def _positions(self) -> Iterator[Shape]:
         assert isinstance(self._files, Files)
-        counts = _counts(self.shape, self.chunk)
-        for shard in self._files.positions(_counts(self.shape, self._shard_shape)):
+        counts = tile_counts(self.shape, self.chunk)
+        for shard in self._files.positions(tile_counts(self.shape, self._shard_shape)):
             with self._files.open(shard) as source:
                 if source is None:
                     continue
