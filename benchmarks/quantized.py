@@ -27,9 +27,9 @@ OUR_VALUES = """
 import sys, time, numpy
 from contextlib import ExitStack
 from dltensor.arrays.quantized import Dequantized
-from dltensor.formats.opening import open_contents
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadOptions
-from dltensor.ops.mover import Mover
+from dltensor.engine.mover import Mover
 entries = open_contents(sys.argv[1], ReadOptions(), ExitStack()).entries
 started = time.perf_counter()
 for name, entry in entries.items():

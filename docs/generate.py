@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from dltensor.formats.table import FORMATS
+from dltensor.formats.registry import FORMATS
 from dltensor.model.dtype import BLOCKS, NUMERIC
 from dltensor_cli.main import build_app
 

@@ -148,19 +148,27 @@ def fuzz(name, places, deadline, work, tally):
     atheris.Fuzz()
 
 
+_IMPORTED_ON_USE = (
+    "formats.builtin.raw",
+    "formats.salvage",
+    "arrays.condensed",
+    "files.zip.salvage",
+)
+
+
 def import_all(places):
     """Instruments what opening the seeds imports, which is slow, before any clock runs."""
     package = Path(dltensor.__file__).parent
     others = [
-        f"dltensor.{layer}.{module.stem}"
-        for layer in ("ops", "memory", "model", "kernels")
-        for module in (package / layer).glob("*.py")
+        ".".join(module.relative_to(package.parent).with_suffix("").parts)
+        for layer in ("ops", "analysis", "transforms", "engine", "memory", "model", "kernels")
+        for module in (package / layer).rglob("*.py")
     ]
     with atheris.instrument_imports(["dltensor"], others):
         for place in places:
             with contextlib.suppress(dltensor.DltError), dltensor.open(place.root):
                 pass
-        for name in ("formats.raw", "formats.salvage", "arrays.condensed", "files.zip_remains"):
+        for name in _IMPORTED_ON_USE:
             importlib.import_module(f"dltensor.{name}")
 
 

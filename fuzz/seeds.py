@@ -55,7 +55,7 @@ class Place(NamedTuple):
 
 def write_own(name: str, folder: Path) -> None:
     """Every combination of these that the format's writer takes."""
-    from dltensor.formats.table import FORMATS
+    from dltensor.formats.registry import FORMATS
 
     row, table = FORMATS[name], np.arange(64, dtype="f4").reshape(2, 32) % 5
     several = {"a/b": table, "a/c": np.array([1, -2], "i1"), "d": np.array(0.5), "e": table[:0]}

@@ -1,14 +1,19 @@
 import json
 import os
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dltensor.arrays.tiling import Budget
-from dltensor.ops import mover
+import dltensor
+from dltensor.engine import mover
+from dltensor.engine.tiling import Budget
+from dltensor.files.remote import base, ranges
 from dltensor_cli import main
 from helpers import needs_device
+from servers import serving
 
 settings.register_profile(
     "dlt", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck), database=None
@@ -72,3 +77,27 @@ def device(request):
 @pytest.fixture(params=["opencl:0", "cuda:0"])
 def accelerator(request):
     return needs_device(request.param)
+
+
+@pytest.fixture
+def quick_network(monkeypatch):
+    monkeypatch.setattr(base, "BACKOFF_S", (0.001, 0.001, 0.001))
+    monkeypatch.setattr(ranges, "BLOCK_BYTES", 64 << 10)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+@pytest.fixture
+def model():
+    """Also written as `model.safetensors`."""
+    chance = np.random.default_rng(0)
+    tensors = {f"layers.{n}.weight": chance.standard_normal((200, 300), "f4") for n in range(5)}
+    tensors |= {f"layers.{n}.bias": chance.standard_normal(300, "f4") for n in range(5)}
+    dltensor.save("model.safetensors", tensors)
+    return tensors
+
+
+@pytest.fixture
+def web():
+    pytest.importorskip("requests")
+    with serving(Path.cwd()) as server:
+        yield server

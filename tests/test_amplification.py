@@ -18,12 +18,12 @@ from dltensor.arrays.condensed import Condensed, condensed, stretches_of
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.strided import Strided
 from dltensor.arrays.views import Transposed
-from dltensor.formats.torch import naming
+from dltensor.engine.mover import Mover
+from dltensor.formats.builtin.torch import naming
 from dltensor.model import limits
 from dltensor.model.box import whole
-from dltensor.ops.mover import Mover
-from formats import test_mat as mat
-from formats import test_torch as torch
+from formats.builtin import test_mat as mat
+from formats.builtin import test_torch as torch
 from helpers import f32_record, read_all, write_safetensors
 from test_limits import VALUE, flax_array, put, zarr_array
 
@@ -130,7 +130,7 @@ def test_indices_that_were_never_written(refused):
 
 
 def test_links_that_make_any_number_of_empty_folders(refused, monkeypatch):
-    from dltensor.formats.zarr import files
+    from dltensor.formats.builtin.zarr import files
 
     monkeypatch.setattr(files, "_STRAYS", files._STRAYS._replace(most=100))
     zarr_array("x.zarr", [4] * 20 + [1], [1] * 21, dimension_separator="/")

@@ -14,10 +14,10 @@ import pytest
 import dltensor
 from dltensor.arrays import unwritten
 from dltensor.model import limits
-from formats import test_gguf as gguf
-from formats import test_mat as mat
-from formats import test_onnx as onnx
-from formats import test_torch as torch
+from formats.builtin import test_gguf as gguf
+from formats.builtin import test_mat as mat
+from formats.builtin import test_onnx as onnx
+from formats.builtin import test_torch as torch
 from helpers import f32_record, read_all, write_safetensors
 
 ONE = np.ones(1, "f4")

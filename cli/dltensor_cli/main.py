@@ -13,8 +13,8 @@ import typer
 import dltensor
 from dltensor.files import isolation
 from dltensor.model.errors import DltError, IoError, LimitError, UsageError
-from dltensor_cli import failures
-from dltensor_cli.screen import stdout
+from dltensor_cli.terminal import failures
+from dltensor_cli.terminal.screen import stdout
 
 COMMANDS = (
     "inspect",

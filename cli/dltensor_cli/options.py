@@ -8,7 +8,7 @@ from dltensor.model.errors import UsageError
 
 
 def format_names() -> list[str]:
-    from dltensor.formats.table import FORMATS
+    from dltensor.formats.registry import FORMATS
 
     return list(FORMATS)
 

@@ -58,6 +58,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from dltensor.analysis.lookalikes import Lookalike
     from dltensor.memory.group import MemoryGroup
     from dltensor.memory.pools import MemoryPool
     from dltensor.memory.resources import ResourceManager, ResourceRequest
@@ -83,11 +84,10 @@ if TYPE_CHECKING:
     )
     from dltensor.model.info import Change, Other, TensorInfo
     from dltensor.model.storage import StorageType
-    from dltensor.ops.convert import ConvertReport, convert
+    from dltensor.ops.convert.api import ConvertReport, convert
     from dltensor.ops.diff import Difference, DiffReport, diff
     from dltensor.ops.load import load
-    from dltensor.ops.lookalikes import Lookalike
-    from dltensor.ops.reading import LazyTensor, TensorFile, open
+    from dltensor.ops.open import LazyTensor, TensorFile, open
     from dltensor.ops.save import save
     from dltensor.tensor.handle import TensorHandle
     from dltensor.tensor.mxtensor import MXTensor, from_dlpack
@@ -103,11 +103,11 @@ else:
         "model.dtype": ("DType",),
         "model.info": ("Change", "Other", "TensorInfo"),
         "model.storage": ("StorageType",),
-        "ops.convert": ("ConvertReport", "convert"),
+        "ops.convert.api": ("ConvertReport", "convert"),
         "ops.diff": ("DiffReport", "Difference", "diff"),
         "ops.load": ("load",),
-        "ops.lookalikes": ("Lookalike",),
-        "ops.reading": ("LazyTensor", "TensorFile", "open"),
+        "analysis.lookalikes": ("Lookalike",),
+        "ops.open": ("LazyTensor", "TensorFile", "open"),
         "ops.save": ("save",),
         "tensor.handle": ("TensorHandle",),
         "tensor.mxtensor": ("MXTensor", "from_dlpack"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor_cli.folding import fold, shortened
+from dltensor_cli.render.folding import fold, shortened
 from helpers import SAMPLES
 
 
@@ -118,7 +118,7 @@ def test_listing_imports_no_numpy(name):
     path = name if Path(name).exists() else SAMPLES / name
     command = [sys.executable, "-X", "importtime", "-m", "dltensor_cli", "inspect", path]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "dltensor.formats.table" in imports
+    assert "dltensor.formats.registry" in imports
     assert not re.search(r"\| +(numpy|h5py|ml_dtypes)\b", imports)
 
 

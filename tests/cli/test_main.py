@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.table import FORMATS
+from dltensor.formats.registry import FORMATS
 from dltensor_cli.main import COMMANDS
 from helpers import SAMPLES
 

@@ -9,7 +9,7 @@ import pytest
 
 import dltensor
 from dltensor.formats.options import ReadOptions
-from dltensor.formats.table import FORMATS
+from dltensor.formats.registry import FORMATS
 from dltensor.ops.check import check
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, kinds, random_bits, read_all
 

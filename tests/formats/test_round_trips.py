@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import dltensor
-from dltensor.formats.table import FORMATS
+from dltensor.formats.registry import FORMATS
 from helpers import DTYPE_NAMES, assert_same_bits, random_bits
 
 # Raw bytes say nothing of themselves.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.flax import writer
+from dltensor.formats.builtin.flax import writer
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, random_bits
 
 msgpack = pytest.importorskip("msgpack")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.gguf import file_type, spec
+from dltensor.formats.builtin.gguf import file_type, spec
 from dltensor.model.dtype import BLOCKS
 from helpers import assert_holds, assert_same_bits, random_bits, read_all
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.table import FORMATS
+from dltensor.formats.registry import FORMATS
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, numpy_dtype, random_bits
 
 onnx = pytest.importorskip("onnx")

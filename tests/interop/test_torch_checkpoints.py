@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.table import FORMATS
+from dltensor.formats.registry import FORMATS
 from helpers import kinds, random_bits, read_all, write_sparse_npz
 
 torch = pytest.importorskip("torch")

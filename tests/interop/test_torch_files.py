@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.table import FORMATS
+from dltensor.formats.registry import FORMATS
 from helpers import random_bits, read_all
 
 torch = pytest.importorskip("torch")

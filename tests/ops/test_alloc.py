@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.arrays.tiling import Budget
+from dltensor.engine.tiling import Budget
 from helpers import DTYPE_NAMES, SAMPLES, read_all
 
 
@@ -38,7 +38,7 @@ def test_a_seed_gives_the_same_bytes_whatever_the_device_or_threads(device, dlt,
     options = ["a=300x500:f16", "b=300x500:f16", "--fill", "normal", "--seed", 7]
     tensors, first = made(dlt, *options, "--threads", 1), Path("out.npz").read_bytes()
     assert not np.array_equal(tensors["a"], tensors["b"])
-    monkeypatch.setattr("dltensor.ops.mover.BUDGET", Budget(box=9000))
+    monkeypatch.setattr("dltensor.engine.mover.BUDGET", Budget(box=9000))
     made(dlt, *options, "--threads", 4, "--device", device)
     assert Path("out.npz").read_bytes() == first
     assert not np.array_equal(made(dlt, *options[:-1], 8)["a"], tensors["a"])

@@ -8,14 +8,14 @@ from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model.errors import UsageError
 from dltensor.model.units import size_text
 from dltensor.ops.alloc import Allocating
-from dltensor.ops.destination import Destination
+from dltensor.ops.convert.destination import Destination
 from dltensor.ops.fills import WORDS
 from dltensor_cli import options
-from dltensor_cli.changes import warn_of_losses
-from dltensor_cli.json_output import emit
-from dltensor_cli.placed import draw_placed
-from dltensor_cli.progress import byte_progress
-from dltensor_cli.screen import stdout
+from dltensor_cli.render.changes import warn_of_losses
+from dltensor_cli.render.placement import draw_placed
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import byte_progress
+from dltensor_cli.terminal.screen import stdout
 
 
 def command(

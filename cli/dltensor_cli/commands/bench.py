@@ -6,10 +6,10 @@ import typer
 
 from dltensor.bench.run import KINDS, Benchmark
 from dltensor_cli import options
-from dltensor_cli.bench_tables import draw_bottleneck, draw_report
-from dltensor_cli.json_output import emit
-from dltensor_cli.progress import step_progress
-from dltensor_cli.screen import stderr, stdout
+from dltensor_cli.render.bench_tables import draw_bottleneck, draw_report
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import step_progress
+from dltensor_cli.terminal.screen import stderr, stdout
 
 
 def command(

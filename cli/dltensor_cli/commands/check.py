@@ -11,13 +11,14 @@ from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model.errors import DamagedError, DltError
 from dltensor.model.units import counted, few
 from dltensor.ops.check import FAILED, NOT_CHECKED, PASSED, CheckReport, check
-from dltensor_cli import failures, options
-from dltensor_cli.columns import Columns, Row
-from dltensor_cli.folding import fold
-from dltensor_cli.json_output import emit
-from dltensor_cli.progress import byte_progress
+from dltensor_cli import options
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Screen, stderr, stdout
+from dltensor_cli.render.folding import fold
+from dltensor_cli.terminal import failures
+from dltensor_cli.terminal.columns import Columns, Row
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import byte_progress
+from dltensor_cli.terminal.screen import Screen, stderr, stdout
 
 _STYLES = {PASSED: "green", FAILED: "bold red", NOT_CHECKED: "yellow"}
 _MOST_LISTED = 20

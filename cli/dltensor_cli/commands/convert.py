@@ -6,20 +6,20 @@ from typing import Annotated, Unpack
 import typer
 
 from dltensor.formats.options import ReadKeywords
-from dltensor.formats.table import format_named
+from dltensor.formats.registry import format_named
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo, shape_text
 from dltensor.model.units import counted, few, size_text
 from dltensor.model.urls import STREAM
-from dltensor.ops.convert import ConvertReport, convert
+from dltensor.ops.convert.api import ConvertReport, convert
 from dltensor_cli import options
-from dltensor_cli.changes import draw_changes, warn_of_losses
-from dltensor_cli.figures import pace
-from dltensor_cli.json_output import emit
-from dltensor_cli.progress import byte_progress
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Span, stderr, stdout
-from dltensor_cli.tensor_table import draw_tensors
+from dltensor_cli.render.changes import draw_changes, warn_of_losses
+from dltensor_cli.render.figures import pace
+from dltensor_cli.render.tensor_table import draw_tensors
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import byte_progress
+from dltensor_cli.terminal.screen import Span, stderr, stdout
 
 
 @reads_files

@@ -3,14 +3,14 @@
 import textwrap
 from typing import Any
 
-from dltensor.files.shared import kept_sizes
+from dltensor.files.shm import kept_sizes
 from dltensor.memory.devices import DeviceReport, list_devices
 from dltensor.model.shared_names import SCHEME
 from dltensor.model.units import size_text
 from dltensor_cli import options
-from dltensor_cli.columns import Columns, Row
-from dltensor_cli.json_output import emit
-from dltensor_cli.screen import stdout
+from dltensor_cli.terminal.columns import Columns, Row
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.screen import stdout
 
 _TAKEN_BY_OTHER_COLUMNS = 34
 

@@ -8,14 +8,15 @@ from dltensor.formats.options import ReadKeywords
 from dltensor.model.info import shape_text
 from dltensor.model.units import counted, few
 from dltensor.ops.diff import Difference, DiffReport, diff
-from dltensor_cli import failures, options
-from dltensor_cli.columns import Columns, Row
-from dltensor_cli.figures import number
-from dltensor_cli.folding import fold
-from dltensor_cli.json_output import emit
-from dltensor_cli.progress import byte_progress
+from dltensor_cli import options
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Screen, stdout
+from dltensor_cli.render.figures import number
+from dltensor_cli.render.folding import fold
+from dltensor_cli.terminal import failures
+from dltensor_cli.terminal.columns import Columns, Row
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import byte_progress
+from dltensor_cli.terminal.screen import Screen, stdout
 
 _MOST_LISTED = 20
 

@@ -3,11 +3,11 @@
 import textwrap
 from typing import Any
 
-from dltensor.formats.table import FORMATS, Format
+from dltensor.formats.registry import FORMATS, Format
 from dltensor.model.dtype import DTYPES, NUMERIC
 from dltensor_cli import options
-from dltensor_cli.json_output import emit
-from dltensor_cli.screen import stdout
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.screen import stdout
 
 _INDENT = 12
 

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from dltensor.files.shared import free
+from dltensor.files.shm import free
 from dltensor.model import shared_names
 from dltensor.model.units import size_text
 from dltensor_cli import options
-from dltensor_cli.json_output import emit
-from dltensor_cli.screen import stdout
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.screen import stdout
 
 
 def command(

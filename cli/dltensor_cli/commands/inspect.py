@@ -12,13 +12,14 @@ from dltensor.model.errors import DltError, UsageError
 from dltensor.model.info import TensorInfo
 from dltensor.model.units import counted, figure, size_text
 from dltensor.ops.inspect import NOT_HASHED, ORDERS, Inspection, inspect
-from dltensor_cli import failures, options
-from dltensor_cli.columns import Columns
-from dltensor_cli.json_output import emit
-from dltensor_cli.progress import byte_progress
+from dltensor_cli import options
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Screen, stderr, stdout
-from dltensor_cli.tensor_table import draw_tensors
+from dltensor_cli.render.tensor_table import draw_tensors
+from dltensor_cli.terminal import failures
+from dltensor_cli.terminal.columns import Columns
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import byte_progress
+from dltensor_cli.terminal.screen import Screen, stderr, stdout
 
 _MOST_LISTED, _LONGEST_LIST = 6, 64
 _LABEL_WIDTH = 12
@@ -114,11 +115,11 @@ def _draw_tensors(screen: Screen, report: Inspection, view: _View) -> None:
         extras["sha256"] = lambda info: (hashes[info.name] or "")[:digits]
     unfolded = view.show_all or hashes is not None
     if view.as_tree:
-        from dltensor_cli.tree import draw_tree
+        from dltensor_cli.render.tree import draw_tree
 
         draw_tree(screen, report.tensors, report.ties, view.depth, unfolded, view.by_size)
     elif report.stats is not None:
-        from dltensor_cli.stats_table import draw_stats
+        from dltensor_cli.render.stats_table import draw_stats
 
         draw_stats(screen, report.tensors, report.stats, extras, unfolded, view.by_size)
     else:
@@ -132,7 +133,7 @@ def _draw(screen: Screen, report: Inspection, view: _View) -> None:
         screen.line()
         _draw_tensors(screen, report, view)
     if report.descriptors:
-        from dltensor_cli.descriptors import draw_descriptors
+        from dltensor_cli.render.descriptors import draw_descriptors
 
         screen.line()
         draw_descriptors(screen, report.descriptors)

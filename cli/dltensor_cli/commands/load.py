@@ -8,15 +8,15 @@ from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model import urls
 from dltensor.model.shared_names import SCHEME
-from dltensor.ops.edits import Edits
 from dltensor.ops.load import Loading
+from dltensor.transforms.edits import Edits
 from dltensor_cli import options
-from dltensor_cli.changes import warn_of_losses
-from dltensor_cli.json_output import emit
-from dltensor_cli.placed import draw_placed
-from dltensor_cli.progress import byte_progress
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import stdout
+from dltensor_cli.render.changes import warn_of_losses
+from dltensor_cli.render.placement import draw_placed
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import byte_progress
+from dltensor_cli.terminal.screen import stdout
 
 
 @reads_files

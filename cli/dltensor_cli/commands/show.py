@@ -7,20 +7,21 @@ from typing import Annotated, Any, Unpack
 import numpy as np
 import typer
 
-from dltensor.formats.opening import open_contents
+from dltensor.analysis import preview
+from dltensor.analysis.preview import Excerpt
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model import urls
 from dltensor.model.errors import located
 from dltensor.model.info import TensorInfo, shape_text
 from dltensor.model.storage import DENSE
-from dltensor.ops import showing
-from dltensor.ops.metadata import packing_note
-from dltensor.ops.showing import Excerpt
-from dltensor_cli import options, pictures
-from dltensor_cli.json_output import emit
-from dltensor_cli.progress import byte_progress
+from dltensor.transforms.metadata import packing_note
+from dltensor_cli import options
 from dltensor_cli.reading_options import reads_files
-from dltensor_cli.screen import Screen, stderr, stdout
+from dltensor_cli.render import pictures
+from dltensor_cli.terminal.output import emit
+from dltensor_cli.terminal.progress import byte_progress
+from dltensor_cli.terminal.screen import Screen, stderr, stdout
 
 _BINS, _PLOTTED_BINS, _PLOTTED_CELLS = 20, 100, (600, 600)
 
@@ -54,26 +55,26 @@ def command(
     """
     screen, excerpt, histogram, picture = stdout(), None, None, None
     if plot is not None:
-        from dltensor.ops import plotting
+        from dltensor.analysis.plot import PlotFile, tensor_sheet
 
-        plot_file = plotting.PlotFile(plot, force)
+        plot_file = PlotFile(plot, force)
         if not (with_histogram or with_heatmap):
             with_histogram = with_heatmap = True
     with ExitStack() as resources, located(path), byte_progress("reading") as progress:
         contents = open_contents(path, ReadOptions(**reading), resources)
-        stored = showing.pick(contents, name, include or (), exclude or ())
-        entry = showing.part_of(stored, index)
+        stored = preview.pick(contents, name, include or (), exclude or ())
+        entry = preview.part_of(stored, index)
         if with_histogram:
-            histogram = showing.histogram_of(entry, _PLOTTED_BINS if plot else _BINS, progress)
+            histogram = preview.histogram_of(entry, _PLOTTED_BINS if plot else _BINS, progress)
         if with_heatmap:
             room = _PLOTTED_CELLS if plot else pictures.heatmap_room(screen)
-            picture = showing.picture_of(entry, room, progress)
+            picture = preview.picture_of(entry, room, progress)
         if not (histogram or picture):
-            excerpt = showing.excerpt(entry, in_full)
+            excerpt = preview.excerpt(entry, in_full)
     title = _title(stored.info, index, entry.info)
     if plot is not None:
         heading = f"{os.path.basename(urls.shown(path))}: {title}"
-        plot_file.save(plotting.tensor_sheet(heading, histogram, picture))
+        plot_file.save(tensor_sheet(heading, histogram, picture))
     if note := packing_note(contents.metadata, stored.name):
         stderr().warn(note)
     if as_json:

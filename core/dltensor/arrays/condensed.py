@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dltensor.arrays.assembled import Assembled
 from dltensor.arrays.base import Array, Scratch
+from dltensor.arrays.derived import Assembled
 from dltensor.arrays.negated import Negated
 from dltensor.arrays.strided import Strided
 from dltensor.arrays.unwritten import MaybeUnwritten

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dltensor.arrays.base import STREAM, Sink
-from dltensor.files.zip_writer import Piece, ZipWriter
+from dltensor.files.zip.writer import Piece, ZipWriter
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box
 from dltensor.model.lazy import NDArray

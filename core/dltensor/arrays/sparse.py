@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dltensor.arrays.assembled import Assembled
 from dltensor.arrays.base import STREAM, Array, Grid, Scratch, Wrapper
+from dltensor.arrays.derived import Assembled
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.unwritten import check_written

@@ -15,16 +15,16 @@ from dltensor.bench.page_cache import evict
 from dltensor.bench.records import Result, Settings, Skipped, Step
 from dltensor.bench.timing import Operation
 from dltensor.files.source import LocalFile
-from dltensor.formats.opening import open_contents
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadOptions
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for
 from dltensor.model.errors import UsageError
 from dltensor.model.units import rate_text, size_text
-from dltensor.ops.edits import Edits
 from dltensor.ops.load import Loading
-from dltensor.ops.placing import Placed, memory_nbytes
+from dltensor.ops.placement import Placed, memory_nbytes
 from dltensor.threads import share_out
+from dltensor.transforms.edits import Edits
 
 # Each case reads its bytes at least six times, so only the start of a larger file is measured.
 _MOST_BYTES = 2 << 30

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from dltensor.analysis.plot import new_sheet
 from dltensor.bench.labels import grouped
 from dltensor.bench.records import Report, Result
 from dltensor.model.units import figure, size_text
-from dltensor.ops.plotting import new_sheet
 
 _PANEL_INCHES = (5.6, 3.8)
 _MARKERS = "osD^v"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from dltensor.analysis.plot import PlotFile
 from dltensor.bench import alloc, cast, copy
 from dltensor.bench.compare import compare, read_baseline
 from dltensor.bench.load import LoadSuite, bottleneck
@@ -17,7 +18,6 @@ from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for, list_devices
 from dltensor.model.errors import DeviceError, UsageError
 from dltensor.model.units import parse_size, size_text
-from dltensor.ops.plotting import PlotFile
 from dltensor.threads import core_count, thread_count
 
 KINDS = ("alloc", "copy", "cast", "load")

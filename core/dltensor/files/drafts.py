@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from dltensor.files.filesystem import Folder
 from dltensor.files.output import DiskFile
-from dltensor.files.places import Folder
 from dltensor.model.errors import DltError
 
 _BRIDGE = ".bridge"

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dltensor.arrays.base import Move, Transfer
 from dltensor.arrays.entry import Entry
+from dltensor.files.filesystem import DISKS, Folder, Place
 from dltensor.files.output import DiskFile
-from dltensor.files.places import DISKS, Folder, Place
 from dltensor.files.source import Source
 from dltensor.formats.options import ReadOptions, WriteOptions
 from dltensor.model import limits
@@ -28,7 +28,7 @@ from dltensor.model.info import Change, Metadata, Other
 
 if TYPE_CHECKING:
     from dltensor.files.drafts import Draft
-    from dltensor.files.zip_reader import ZipArchive
+    from dltensor.files.zip.reader import ZipArchive
 
 HEAD_BYTES = 1024
 
@@ -57,7 +57,7 @@ class Input:
         """The file's zip directory, if it is a zip."""
         if not self.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             return None
-        from dltensor.files.zip_reader import ZipArchive
+        from dltensor.files.zip.reader import ZipArchive
 
         return ZipArchive(self.source)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from dltensor.formats.base import Input
-from dltensor.formats.signs import zip_holding
-from dltensor.formats.table import FORMATS, Format, format_by_suffix
+from dltensor.formats.registry import FORMATS, Format, format_by_suffix
+from dltensor.formats.signatures import zip_holding
 from dltensor.model.errors import TruncatedError, UnknownFormatError
 
 # What people hold when they think that they hold a tensor file.

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from dltensor.files.source import Source
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.opening import format_of, read_file
+from dltensor.formats.open import format_of, read_file
 from dltensor.model.errors import DltError, TruncatedError
 
 if TYPE_CHECKING:
-    from dltensor.files.zip_reader import ZipArchive
+    from dltensor.files.zip.reader import ZipArchive
 
 
 class _Forgiving(Source):
@@ -59,7 +59,7 @@ class Salvage:
         real, remains = file.source, None
         file.source = source = _Forgiving(real)
         if file.head.startswith(b"PK\x03\x04"):
-            from dltensor.files.zip_remains import ZipRemains
+            from dltensor.files.zip.salvage import ZipRemains
 
             file.archive = remains = ZipRemains(source)
         file.contents = Contents()

@@ -16,7 +16,7 @@ from typing import Any
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.shared import Segment
+from dltensor.files.shm import Segment
 from dltensor.formats.base import Contents, parse_json
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES

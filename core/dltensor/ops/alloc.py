@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray, Zeros
+from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents
-from dltensor.formats.opening import open_contents
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadOptions
 from dltensor.kernels import sparse, sparse_checks
 from dltensor.memory.devices import backend_for
@@ -23,15 +24,14 @@ from dltensor.model.errors import CollisionError, UnsupportedError, UsageError, 
 from dltensor.model.info import Change, TensorInfo, checked_shape
 from dltensor.model.lazy import np
 from dltensor.model.storage import COO, CSR, DENSE, ROW_SPARSE, StorageType
-from dltensor.ops.convert import ConvertReport, Job
-from dltensor.ops.destination import Destination
-from dltensor.ops.edits import Edits
+from dltensor.ops.convert.api import ConvertReport, Job
+from dltensor.ops.convert.destination import Destination
 from dltensor.ops.fills import filled, parse_fill
-from dltensor.ops.mover import Progress
-from dltensor.ops.placing import Placed, Placement, memory_nbytes
+from dltensor.ops.placement import Placed, Placement, memory_nbytes
 from dltensor.ops.resident import entry_of_tensor
-from dltensor.ops.selection import Patterns, select
 from dltensor.tensor.pass_resource import ARG, AUX
+from dltensor.transforms.edits import Edits
+from dltensor.transforms.select import Patterns, select
 
 _USUAL_DENSITY = 0.01
 # Choosing and sorting positions takes a few int64 arrays of their length on the host.

@@ -7,13 +7,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dltensor.analysis.stats import Survey, nbytes_of_values, stored_values
 from dltensor.arrays.base import Transfer
 from dltensor.arrays.condensed import condensed
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.unwritten import check_written
+from dltensor.engine.mover import Mover, Progress
 from dltensor.formats.base import Contents
-from dltensor.formats.opening import open_contents
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadOptions
 from dltensor.formats.salvage import Salvage
 from dltensor.kernels.stats import Moments
@@ -29,9 +31,7 @@ from dltensor.model.errors import (
 )
 from dltensor.model.storage import DENSE
 from dltensor.model.units import counted, size_text
-from dltensor.ops.mover import Mover, Progress
-from dltensor.ops.selection import Patterns, select
-from dltensor.ops.surveying import Survey, nbytes_of_values, stored_values
+from dltensor.transforms.select import Patterns, select
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
 # These say nothing against the file, only that we could not look.

@@ -9,20 +9,20 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Unpack
 
+from dltensor.analysis.compare import Comparer, Pair
+from dltensor.analysis.lookalikes import Lookalike, find_lookalikes, transposing_axes
 from dltensor.arrays.entry import Entry
+from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents, as_text
-from dltensor.formats.opening import open_contents
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
-from dltensor.formats.table import format_by_suffix, format_named
+from dltensor.formats.registry import format_by_suffix, format_named
 from dltensor.kernels.compare import Gap, Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Shape, TensorInfo
-from dltensor.ops.comparing import Comparer, Pair
-from dltensor.ops.lookalikes import Lookalike, find_lookalikes, transposing_axes
-from dltensor.ops.mover import Progress
-from dltensor.ops.selection import Patterns, Rename, as_list, included, matching, renamed
+from dltensor.transforms.select import Patterns, Rename, as_list, included, matching, renamed
 
 
 @dataclass(frozen=True)

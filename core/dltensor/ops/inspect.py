@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.formats.opening import open_contents
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model import limits, urls
 from dltensor.model.box import c_strides
@@ -16,12 +16,12 @@ from dltensor.model.device import CPU
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Other, TensorInfo
 from dltensor.model.units import size_text
-from dltensor.ops.selection import Patterns, select
+from dltensor.transforms.select import Patterns, select
 
 if TYPE_CHECKING:
+    from dltensor.analysis.stats import Stats
+    from dltensor.engine.mover import Progress
     from dltensor.model.dlpack import DLTensor
-    from dltensor.ops.mover import Progress
-    from dltensor.ops.surveying import Stats
 
 
 class Inspection(NamedTuple):
@@ -107,11 +107,11 @@ def inspect(
         for entry in entries if unreadable and (with_hashes or with_stats) else ():
             entry.check_readable()
         if with_hashes:
-            from dltensor.ops.hashing import sha256_of
+            from dltensor.analysis.hashing import sha256_of
 
             hashes = sha256_of(entries, progress)
         if with_stats:
-            from dltensor.ops.surveying import stats_of
+            from dltensor.analysis.stats import stats_of
 
             stats = stats_of(entries, progress)
     return Inspection(

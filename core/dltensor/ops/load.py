@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Unpack
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import CheckedPart
+from dltensor.engine.mover import Progress
 from dltensor.files.output import DiskFile
-from dltensor.files.shared import Segment, new_segment
+from dltensor.files.shm import Segment, new_segment
 from dltensor.formats import shm
-from dltensor.formats.opening import open_contents
+from dltensor.formats.open import open_contents
 from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
@@ -26,12 +27,11 @@ from dltensor.model.dtype import NUMERIC
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
-from dltensor.ops.edits import Edited, Edits
-from dltensor.ops.mover import Progress
-from dltensor.ops.placing import Placed, Placement, memory_nbytes
-from dltensor.ops.selection import Patterns
+from dltensor.ops.placement import Placed, Placement, memory_nbytes
 from dltensor.tensor.handle import TensorHandle
 from dltensor.tensor.mxtensor import MXTensor
+from dltensor.transforms.edits import Edited, Edits
+from dltensor.transforms.select import Patterns
 
 _SHARED = Device("cpu_shared")
 

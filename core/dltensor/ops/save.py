@@ -12,13 +12,13 @@ from dltensor.arrays.stored import MemoryArray
 from dltensor.formats.base import Contents
 from dltensor.model.errors import UsageError, located
 from dltensor.model.lazy import np
-from dltensor.ops.convert import ConvertReport, Job, plain_metadata
-from dltensor.ops.destination import Destination, PathLike
-from dltensor.ops.edits import Edits
-from dltensor.ops.reading import LazyTensor, TensorFile
+from dltensor.ops.convert.api import ConvertReport, Job, plain_metadata
+from dltensor.ops.convert.destination import Destination, PathLike
+from dltensor.ops.open import LazyTensor, TensorFile
 from dltensor.ops.resident import entry_of_tensor
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.tensor.pass_resource import PassResource
+from dltensor.transforms.edits import Edits
 
 
 def save(

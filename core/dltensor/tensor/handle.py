@@ -19,7 +19,7 @@ from dltensor.model.dtype import DType
 from dltensor.model.errors import UnsupportedError, UsageError
 from dltensor.model.info import Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray
-from dltensor.tensor.lending import descriptor
+from dltensor.tensor.dlpack_export import descriptor
 
 if TYPE_CHECKING:
     from dltensor.tensor.mxtensor import MXTensor

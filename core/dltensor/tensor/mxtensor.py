@@ -22,10 +22,10 @@ from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import counted, size_text
 from dltensor.tensor import conversions
-from dltensor.tensor.borrowing import borrow, can_borrow
 from dltensor.tensor.conversions import Parts
+from dltensor.tensor.dlpack_export import lend
+from dltensor.tensor.dlpack_import import borrow, can_borrow
 from dltensor.tensor.handle import TensorHandle, as_shape
-from dltensor.tensor.lending import lend
 
 
 class MXTensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltensor.files.remote.place import RemotePlace
+from dltensor.files.remote.base import RemotePlace
 
 
 def remote_place(url: str) -> RemotePlace:

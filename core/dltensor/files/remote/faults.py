@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import re
 
-from dltensor.files.remote.place import PASSING_STATUSES, PassingError
+from dltensor.files.remote.base import PASSING_STATUSES, PassingError
 from dltensor.files.source import changed
 from dltensor.model.errors import ExistsError, IoError, NotFoundError
 

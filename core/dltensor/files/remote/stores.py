@@ -13,8 +13,8 @@ from collections.abc import Callable, Hashable
 from datetime import datetime
 from typing import Any, TypeVar
 
+from dltensor.files.remote.base import PassingError, RemotePlace, retried
 from dltensor.files.remote.faults import fault_of
-from dltensor.files.remote.place import PassingError, RemotePlace, retried
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls

@@ -14,13 +14,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
-from dltensor.files.remote.place import (
-    AT_ONCE,
-    PASSING_STATUSES,
-    PassingError,
-    RemotePlace,
-    retried,
-)
+from dltensor.files.remote.base import AT_ONCE, PASSING_STATUSES, PassingError, RemotePlace, retried
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls

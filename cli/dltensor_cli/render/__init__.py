@@ -1,0 +1,1 @@
+"""Turns the library's records into lines: tables, trees and pictures."""

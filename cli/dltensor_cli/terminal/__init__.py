@@ -1,0 +1,1 @@
+"""Output to a terminal or a pipe: lines, columns, progress, JSON and errors."""

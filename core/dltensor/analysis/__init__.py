@@ -1,0 +1,1 @@
+"""Values in, a record out: statistics, hashes, comparisons and previews."""

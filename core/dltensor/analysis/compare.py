@@ -1,0 +1,146 @@
+"""Compares tensors of equal shape, value by value, whatever their formats and storage types.
+
+Bits are compared first, which is cheap. Only a pair whose bits differ is read again and measured.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dltensor.arrays.base import Array, Scratch, Sink, Transfer
+from dltensor.arrays.condensed import condensed, stretches_of
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sparse import dense_array, load_points
+from dltensor.engine.mover import Mover, Progress
+from dltensor.kernels.compare import Gap, Tolerance, gap_between, same_bits
+from dltensor.kernels.points import aligned
+from dltensor.model.box import Box, c_strides
+from dltensor.model.errors import located
+from dltensor.model.lazy import NDArray
+from dltensor.model.storage import DENSE
+
+
+class Pair(NamedTuple):
+    a: Entry
+    b: Entry
+
+    @property
+    def is_sparse(self) -> bool:
+        return DENSE not in (self.a.stype, self.b.stype)
+
+
+class _Facing(Sink):
+    """Reads, for each box that it is given, the same box of another array."""
+
+    def __init__(self, other: Array, scratches: threading.local) -> None:
+        other.check_readable()
+        self.grid, self._other, self._scratches = other.grid, other, scratches
+        other.announce()
+
+    def write(self, box: Box, encoded: NDArray) -> None:
+        scratch = vars(self._scratches).setdefault("scratch", Scratch())
+        with scratch.array(encoded.shape, self._other.dtype) as values:
+            self._other.read(box, values, scratch)
+            self.face(box, encoded, values)
+
+    def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        self._other.verify()
+
+
+class _Bits(_Facing):
+    """Is sated at the first difference."""
+
+    def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
+        if not same_bits(ours, theirs):
+            self.is_sated = True
+
+
+class _Measure(_Facing):
+    gap: Gap
+
+    def __init__(self, a: Array, b: Array, scratches: threading.local, within: Tolerance) -> None:
+        self._strides = c_strides(a.shape)
+        self.ours, theirs = condensed(a, b)
+        super().__init__(theirs, scratches)
+        self._within = within
+        self._gaps: list[tuple[list[int], Gap]] = []
+
+    def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
+        sides = stretches_of(self.ours, box, ours), stretches_of(self._other, box, theirs)
+        for a, b in zip(*sides, strict=True):
+            gap = gap_between(a.values, self.ours.dtype, b.values, self._other.dtype, self._within)
+            if gap.first is not None:
+                first = sum(map(operator.mul, a.index_of(gap.first), self._strides))
+                gap = gap._replace(first=first)
+            self._gaps.append(([axis.start for axis in box], gap.repeated(a.sample.times)))
+
+    def finish(self) -> None:
+        super().finish()
+        in_order = sorted(self._gaps, key=lambda found: found[0])
+        self.gap, self._gaps = functools.reduce(Gap.plus, (gap for _, gap in in_order), Gap()), []
+
+
+class Comparer:
+    def __init__(
+        self, threads: int | None, progress: Progress | None, spill_folder: str | None = None
+    ) -> None:
+        self._mover = functools.partial(Mover, threads, progress, spill_folder=spill_folder)
+        self._scratches = threading.local()
+
+    def not_identical(self, pairs: list[Pair]) -> list[Pair]:
+        """The pairs not shown to be equal bit for bit. Some may still be equal in value."""
+        facing = [[condensed(*both) for both in _alike_arrays(pair)] for pair in pairs]
+        sinks: list[list[_Bits]] = []
+
+        def transfers() -> Iterator[Transfer]:
+            for pair, arrays in zip(pairs, facing, strict=True):
+                with located(name=pair.b.name):
+                    sinks.append([_Bits(b, self._scratches) for _, b in arrays])
+                for (a, _), sink in zip(arrays, sinks[-1], strict=True):
+                    yield Transfer(pair.a.name, a, sink)
+
+        self._mover(sum(a.nbytes for arrays in facing for a, _ in arrays))(transfers())
+        outcomes = zip(pairs, sinks, strict=True)
+        return [pair for pair, used in outcomes if not used or any(sink.is_sated for sink in used)]
+
+    def gaps(self, pairs: list[Pair], within: Tolerance) -> list[Gap]:
+        """`first` is a flat position in C order."""
+        dense = [(at, dense_array(p.a), p) for at, p in enumerate(pairs) if not p.is_sparse]
+        sinks: dict[int, _Measure] = {}
+
+        def transfers() -> Iterator[Transfer]:
+            for at, a, pair in dense:
+                with located(name=pair.b.name):
+                    sinks[at] = _Measure(a, dense_array(pair.b), self._scratches, within)
+                yield Transfer(pair.a.name, sinks[at].ours, sinks[at])
+
+        self._mover(sum(a.nbytes for _, a, _ in dense))(transfers())
+        return [
+            sinks[at].gap if at in sinks else _sparse_gap(pair, within)
+            for at, pair in enumerate(pairs)
+        ]
+
+
+def _alike_arrays(pair: Pair) -> list[tuple[Array, Array]]:
+    """Arrays whose equal bits would show the tensors equal; none where there are no such."""
+    a, b = pair
+    if a.stype == b.stype:
+        parts = list(zip(a.parts.values(), b.parts.values(), strict=True))
+        if all((x.dtype, x.shape) == (y.dtype, y.shape) for x, y in parts):
+            return parts
+    values = dense_array(a), dense_array(b)
+    return [values] if not pair.is_sparse and values[0].dtype == values[1].dtype else []
+
+
+def _sparse_gap(pair: Pair, within: Tolerance) -> Gap:
+    with located(name=pair.a.name):
+        positions, a, b = aligned(load_points(pair.a), load_points(pair.b))
+    gap = gap_between(a, pair.a.dtype, b, pair.b.dtype, within)
+    return gap if gap.first is None else gap._replace(first=int(positions[gap.first]))

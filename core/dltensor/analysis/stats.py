@@ -1,0 +1,151 @@
+"""Statistics of whole tensors, each read once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dltensor.arrays.base import Array, Sink, Transfer
+from dltensor.arrays.condensed import condensed, stretches_of
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
+from dltensor.arrays.views import Transposed
+from dltensor.engine.mover import Mover, Progress
+from dltensor.kernels.stats import Moments, histogram, moments_of, real_values
+from dltensor.model.box import Box
+from dltensor.model.dtype import FLOAT16, DType
+from dltensor.model.errors import located
+from dltensor.model.info import TensorInfo
+from dltensor.model.lazy import NDArray, np
+from dltensor.model.storage import COO, CSR, DENSE, StorageType
+
+OUTLINE_BINS = 9
+_SAMPLE_SIZE = 4096
+# The least magnitude that rounds to float16's infinity.
+_PAST_FLOAT16 = 65520
+# Smaller savings, or those on small tensors, are not worth a change of storage type.
+_SPARSE_GAIN, _SPARSE_FROM_BYTES = 3, 1 << 12
+
+
+class Stats(NamedTuple):
+    """`outline` is a rough histogram, from a sample: each bin's share of the finite values."""
+
+    moments: Moments
+    outline: tuple[float, ...] = ()
+
+    def overflows_float16(self, dtype: DType) -> bool:
+        is_float = dtype.kind in ("float", "block") and dtype != FLOAT16
+        return is_float and max(-self.moments.low, self.moments.high) >= _PAST_FLOAT16
+
+    def sparse_form(self, info: TensorInfo) -> tuple[StorageType, int] | None:
+        """A storage type in which a dense tensor would be much smaller, and its size there."""
+        if info.stype != DENSE or info.dtype.kind == "block" or info.nbytes < _SPARSE_FROM_BYTES:
+            return None
+        stored, rank = info.size - self.moments.zeros, len(info.shape)
+        indices = stored + info.shape[0] + 1 if rank == 2 else stored * rank
+        nbytes = info.dtype.nbytes(stored) + 8 * indices
+        return (CSR if rank == 2 else COO, nbytes) if nbytes * _SPARSE_GAIN <= info.nbytes else None
+
+    def to_json(self, info: TensorInfo) -> dict[str, Any]:
+        found, sparse = self.moments, self.sparse_form(info)
+        figures = {"min": found.low, "max": found.high, "mean": found.mean, "std": found.std}
+        return {
+            **(figures if found.finite else dict.fromkeys(figures)),
+            "nan": found.nan,
+            "inf": found.inf,
+            "zeros": found.zeros,
+            "overflows_float16": self.overflows_float16(info.dtype),
+            "smaller_as": sparse and {"stype": sparse[0], "nbytes": sparse[1]},
+        }
+
+
+def stored_values(entry: Entry) -> tuple[Array, int]:
+    """An entry's values in whatever order is cheapest, less its implicit zeros; and their count."""
+    if entry.stype != DENSE:
+        with located(name=entry.name):
+            is_plain = is_canonical(entry)
+            for part in filter(None, (entry.indices, entry.indptr) if is_plain else ()):
+                part.verify()
+            values = (entry if is_plain else canonical_in_memory(entry)).data
+        return values, math.prod(entry.shape) - values.size
+    values = dense_array(entry)
+    while isinstance(values, Transposed):
+        values = values.inner
+    return values, 0
+
+
+class Survey(Sink):
+    """`stats` is there once the sink has finished. `values` may be condensed."""
+
+    stats: Stats
+
+    def __init__(self, values: Array, implicit_zeros: int, sampled: bool) -> None:
+        self._values, self._zeros, self._sampled = values, implicit_zeros, sampled
+        self._boxes: list[_Seen] = []
+        self._stride = max(values.size // _SAMPLE_SIZE, 1)
+        # Or it would keep to a few columns.
+        while values.size and math.gcd(self._stride, values.size) > 1:
+            self._stride += 1
+
+    def write(self, box: Box, encoded: NDArray) -> None:
+        corner = [axis.start for axis in box]
+        for values, (_, times), _ in stretches_of(self._values, box, encoded):
+            moments = _repeated(moments_of(values, self._values.dtype), times)
+            sample = values[:: self._stride].copy() if self._sampled else None
+            self._boxes.append(_Seen(corner, times, moments, sample))
+
+    def finish(self) -> None:
+        # In a fixed order, so that the last digits do not depend on which thread was first.
+        boxes, self._boxes = sorted(self._boxes, key=lambda seen: seen.corner), []
+        stored = functools.reduce(Moments.plus, (seen.moments for seen in boxes), Moments())
+        moments = stored.plus(Moments.of_zeros(self._zeros))
+        has_outline = self._sampled and moments.finite
+        self.stats = Stats(moments, self._outline(moments, boxes) if has_outline else ())
+
+    def _outline(self, moments: Moments, boxes: list[_Seen]) -> tuple[float, ...]:
+        span = moments.low, moments.high, OUTLINE_BINS
+        counts = histogram(np.zeros(1), *span) * float(self._zeros)
+        for times in {seen.times for seen in boxes}:
+            alike = [seen for seen in boxes if seen.times == times]
+            samples = np.concatenate([seen.sample for seen in alike if seen.sample is not None])
+            sampled = histogram(real_values(samples, self._values.dtype), *span)
+            finite = sum(seen.moments.finite for seen in alike)
+            counts += sampled * (finite / max(int(sampled.sum()), 1))
+        counts = np.maximum(counts, histogram(np.array(span[:2], np.float64), *span) > 0)
+        return tuple((counts / counts.sum()).tolist())
+
+
+class _Seen(NamedTuple):
+    corner: list[int]
+    times: int
+    moments: Moments
+    sample: NDArray | None
+
+
+def _repeated(moments: Moments, times: int) -> Moments:
+    if times == 1:
+        return moments
+    finite, nan, inf, zeros = (count * times for count in moments[:4])
+    return moments._replace(finite=finite, nan=nan, inf=inf, zeros=zeros)
+
+
+def stats_of(entries: list[Entry], progress: Progress | None = None) -> dict[str, Stats]:
+    ties = find_ties(entries)
+    own = [entry for entry in entries if entry.name not in ties]
+    surveys: dict[str, Survey] = {}
+
+    def transfers() -> Iterator[Transfer]:
+        for entry in own:
+            values, zeros = stored_values(entry)
+            (values,) = condensed(values)
+            surveys[entry.name] = Survey(values, zeros, sampled=True)
+            yield Transfer(entry.name, values, surveys[entry.name])
+
+    Mover(None, progress, nbytes_of_values(own))(transfers())
+    return {entry.name: surveys[ties.get(entry.name, entry.name)].stats for entry in entries}
+
+
+def nbytes_of_values(entries: list[Entry]) -> int:
+    return sum((dense_array(e) if e.stype == DENSE else e.data).nbytes for e in entries)

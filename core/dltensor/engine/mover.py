@@ -1,0 +1,251 @@
+"""Moves boxes from arrays to sinks.
+
+Each thread takes the next task, reads its box into its own scratch memory, encodes it and writes
+it, so the bytes in flight are bounded by the number of threads, which is bounded by the budget.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+
+from dltensor.arrays.base import Array, Flat, Scratch, Sink, Transfer
+from dltensor.arrays.reshaped import Reshaped
+from dltensor.arrays.sinks import FileSink, MemorySink
+from dltensor.arrays.stored import StoredArray
+from dltensor.arrays.views import Transposed
+from dltensor.engine.flat import Stretch, stretches
+from dltensor.engine.tiling import Budget, Detour, Tiling, choose_tiling
+from dltensor.files.output import temporary_file
+from dltensor.memory.resources import ResourceManager, ResourceRequest
+from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
+from dltensor.model.device import CPU, Device
+from dltensor.model.errors import DltError, LimitError, located
+from dltensor.model.lazy import NDArray, np
+from dltensor.model.units import size_text
+from dltensor.threads import Crew, StoppedError, Turns, thread_count
+
+# Called with the bytes done and the bytes in all, from any thread but one at a time.
+Progress: TypeAlias = Callable[[int, int], None]
+Task: TypeAlias = Callable[[Scratch], None]
+
+# Tests shrink this, so that tiny tensors take the paths of huge ones.
+BUDGET = Budget()
+# On a long streak of tiny tensors, threads only fight over the interpreter's lock.
+_TINY_RUNS, _TINY_STREAK = 8, 32
+_ANNOUNCED_AHEAD = 1024
+
+
+@dataclass(slots=True)
+class _Leg:
+    """A transfer with its way chosen. Legs of one `stage` may overlap in time."""
+
+    transfer: Transfer
+    way: Flat | Tiling
+    stage: int
+    threads: int
+    counts_as_progress: bool
+    cleanup: ExitStack | None
+    tasks_left: int = field(default=0, init=False)
+
+
+def _announced(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
+    """Let a remote source hear of arrays early, so that it can merge and overlap its requests."""
+    waiting: deque[Transfer] = deque()
+    for transfer in transfers:
+        waiting.append(transfer)
+        try:
+            ahead = _ANNOUNCED_AHEAD if transfer.array.announce() else 0
+        except DltError as refusal:
+            raise refusal.locate(name=transfer.name) from None
+        while len(waiting) > ahead:
+            yield waiting.popleft()
+    yield from waiting
+
+
+class Mover:
+    """`spill_folder` is where a transfer whose ends disagree on order puts its temporary file."""
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        progress: Progress | None = None,
+        total_nbytes: int = 0,
+        spill_folder: str | None = None,
+        scratch_device: Device = CPU,
+        budget: Budget | None = None,
+    ) -> None:
+        self._budget, self._scratch_device = budget or BUDGET, scratch_device
+        self.threads = thread_count(threads)
+        self._progress, self._total, self._done_bits = progress, total_nbytes, 0
+        self._spill_folder = spill_folder
+        self._lock = threading.Lock()
+        self._stage = self._tiny_streak = 0
+
+    def __call__(self, transfers: Iterable[Transfer]) -> None:
+        """Carry out the transfers, drawing them from the iterable as threads fall free."""
+        self._reads, self._writes = Turns(), Turns()
+        self._stopped = False
+        with ExitStack() as self._spills:
+            legs = (leg for transfer in _announced(transfers) for leg in self._legs(transfer))
+            for (_, threads), group in itertools.groupby(legs, lambda x: (x.stage, x.threads)):
+                crew = Crew(threads, self._scratch_supply(threads), self._stop)
+                crew.run(task for leg in group for task in self._tasks(leg))
+
+    def read(self, name: str, array: Array) -> NDArray:
+        """A whole array in new memory, as carriers."""
+        array.check_readable(name)
+        try:
+            out = np.empty(array.shape, array.dtype.carrier)
+        except MemoryError:
+            detail = f"{size_text(array.memory_nbytes)} do not fit in memory; read a slice"
+            raise LimitError(detail, name=name) from None
+        self([Transfer(name, array, MemorySink(out))])
+        return out
+
+    def _scratch_supply(self, threads: int) -> Callable[[], Scratch]:
+        """Each thread gets a temp space of its own, as requests rotate through the copies."""
+        manager = ResourceManager(self._scratch_device, temp_copies=threads)
+
+        def new_scratch() -> Scratch:
+            space = manager.request(ResourceRequest.TEMP_SPACE)
+            return Scratch(lambda nbytes: np.asarray(space.get_space(nbytes)))
+
+        return new_scratch
+
+    def _legs(
+        self, transfer: Transfer, counts: bool = True, cleanup: ExitStack | None = None
+    ) -> Iterator[_Leg]:
+        name, array, sink = transfer
+        array.check_readable(name)
+        if isinstance(array, Reshaped) and isinstance(sink, FileSink):
+            flat = FileSink(sink.file, sink.offset, array.inner)  # a range of a file has no shape
+            yield from self._legs(Transfer(name, array.inner, flat), counts, cleanup)
+            return
+        # An encoder needs room for its output, and often for a rearranged copy of its input.
+        footprint = array.footprint + (2 * array.dtype.itemsize if sink.takes_turns else 0)
+        way = self._way(array, sink, footprint)
+        if not isinstance(way, Detour):
+            threads = self._threads_for(way, footprint, array.size)
+            yield _Leg(transfer, way, self._stage, threads, counts, cleanup)
+            return
+        self._stage += 1
+        spill = self._spills.enter_context(ExitStack())
+        nbytes = array.memory_nbytes
+        file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
+        in_order = list(way.order) == sorted(way.order)
+        laid_out = array if in_order else Transposed(array, way.order)
+        yield from self._legs(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)
+        self._stage += 1
+        back = tuple(way.order.index(axis) for axis in range(len(array.shape)))
+        spilled = Transposed(StoredArray(file, 0, array.dtype, laid_out.shape), back)
+        yield from self._legs(Transfer(name, spilled, sink), counts, spill)
+
+    def _way(self, array: Array, sink: Sink, footprint: int) -> Flat | Tiling | Detour:
+        if isinstance(sink, FileSink) and (flat := array.flat) and flat.extent.nbytes:
+            return flat
+        is_awkward = isinstance(array, Reshaped) and array.is_awkward
+        if is_awkward and array.size * footprint > self._budget.largest_box:
+            return Detour(tuple(range(len(array.shape))))
+        return choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)
+
+    def _threads_for(self, way: Flat | Tiling, footprint: int, size: int) -> int:
+        is_tiny = size * footprint < self._budget.run * _TINY_RUNS
+        self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
+        if self._tiny_streak > _TINY_STREAK:
+            return 1
+        box_nbytes = 0 if isinstance(way, Flat) else math.prod(way.box) * footprint
+        return max(1, min(self.threads, self._budget.total // max(box_nbytes, self._budget.box)))
+
+    def _tasks(self, leg: _Leg) -> Iterator[Task]:
+        _, array, sink = leg.transfer
+        if isinstance(way := leg.way, Flat):
+            assert isinstance(sink, FileSink)
+            dealt = stretches(way, sink, self._budget.box)
+            leg.tasks_left = len(dealt)
+            yield from (partial(self._copy_flat, leg, stretch) for stretch in dealt)
+            return
+        boxes = tiles(whole(array.shape), *way)
+        if sink.takes_turns:
+            leg.tasks_left = tile_count(array.shape, way.box) or 1
+            for box in boxes if array.size else [None]:
+                reading = self._reads.ticket() if array.grid.sequential else None
+                yield partial(self._copy_in_turn, leg, box, reading, self._writes.ticket())
+        elif array.grid.sequential or sink.grid.sequential or not array.size:
+            # One thread takes the whole stream, while the others go on to the next ones.
+            leg.tasks_left = 1
+            yield partial(self._copy_boxes, leg, boxes)
+        else:
+            leg.tasks_left = tile_count(array.shape, way.box)
+            for box in itertools.takewhile(lambda _: not sink.is_sated, boxes):
+                yield partial(self._copy_boxes, leg, (box,))
+
+    def _copy_flat(self, leg: _Leg, stretch: Stretch, _: Scratch) -> None:
+        name, array, _sink = leg.transfer
+        with located(name=name):
+            stretch.copy()
+            self._advance(leg, (stretch.stop - stretch.start) * array.dtype.bits)
+            self._end_task(leg)
+
+    def _copy_boxes(self, leg: _Leg, boxes: Iterable[Box], scratch: Scratch) -> None:
+        name, array, sink = leg.transfer
+        try:
+            for box in boxes:
+                if self._stopped:
+                    raise StoppedError
+                if sink.is_sated:
+                    return
+                if (values := sink.window(box)) is not None:
+                    array.read(box, values, scratch)
+                else:
+                    with scratch.array(box_shape(box), array.dtype) as values:
+                        array.read(box, values, scratch)
+                        sink.write(box, sink.encode(box, values))
+                self._advance(leg, values.size * array.dtype.bits)
+            self._end_task(leg)
+        except DltError as fault:
+            sink.give_up(fault.locate(name=name))
+
+    def _copy_in_turn(
+        self, leg: _Leg, box: Box | None, reading: int | None, writing: int, scratch: Scratch
+    ) -> None:
+        name, array, sink = leg.transfer
+        shape = array.shape if box is None else box_shape(box)
+        with located(name=name), scratch.array(shape, array.dtype) as values:
+            with nullcontext() if reading is None else self._reads.take(reading):
+                if box is not None:
+                    array.read(box, values, scratch)
+            encoded = None if box is None else sink.encode(box, values)
+            with self._writes.take(writing):
+                if box is not None:
+                    sink.write(box, encoded)
+                self._end_task(leg)
+        self._advance(leg, values.size * array.dtype.bits)
+
+    def _advance(self, leg: _Leg, bits: int) -> None:
+        if self._progress and leg.counts_as_progress:
+            with self._lock:
+                self._done_bits += bits
+                self._progress(min(self._done_bits // 8, self._total), self._total)
+
+    def _end_task(self, leg: _Leg) -> None:
+        with self._lock:
+            leg.tasks_left -= 1
+            if leg.tasks_left:
+                return
+        leg.transfer.array.verify()
+        leg.transfer.sink.finish()
+        if leg.cleanup:
+            leg.cleanup.close()
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self._reads.stop()
+        self._writes.stop()

@@ -1,0 +1,215 @@
+"""Output to this machine's disks, and to standard output.
+
+A draft is the folder `.NAME.XXXXXXXX.part` beside the output, locked while its process lives. One
+that is not locked was left by a kill, and the next run to the same name removes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dltensor.files import syscalls
+from dltensor.files.drafts import Draft, Outlet
+from dltensor.files.filesystem import DISKS, Folder
+from dltensor.files.output import DiskFile, already_exists, writing
+from dltensor.model.errors import IoError
+from dltensor.model.units import size_text
+from dltensor.threads import uninterrupted
+
+_PIN, _OLD = ".in-use", ".old"
+
+
+@dataclass(frozen=True)
+class LocalDraft(Draft):
+    """`contested` is for a draft in which two processes may write one name at once."""
+
+    sync: bool = False
+    contested: bool = False
+
+    @contextlib.contextmanager
+    def file(self, name: str) -> Iterator[DiskFile]:
+        path, final = self.path_of(name), self.final.path_of(self.prefix + name)
+        written = os.path.join(self.folder.path, os.urandom(8).hex()) if self.contested else path
+        with writing(final):
+            self._make_folders(os.path.dirname(path))
+            flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | syscalls.OPEN_FLAGS
+            fd = os.open(written, flags, 0o666)
+            try:
+                yield DiskFile(fd, final)
+                if self.sync:
+                    os.fsync(fd)
+            finally:
+                os.close(fd)
+            if self.contested:
+                os.replace(written, path)
+
+    def _make_folders(self, path: str) -> None:
+        """Never the draft itself, which a late writer must not bring back."""
+        if len(path) > len(self.folder.path) and not os.path.isdir(path):
+            self._make_folders(os.path.dirname(path))
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path)
+
+
+class LocalOutlet(Outlet):
+    """A symlink is replaced, not followed: its target may be a blob in a download cache."""
+
+    def __init__(self, folder: str, name: str, force: bool, sync: bool) -> None:
+        super().__init__(Folder(DISKS, folder), name, force, sync)
+        self._where, self._path = folder or ".", os.path.join(folder, name)
+        self._hidden = os.path.join(folder, self.draft_name)
+        self.draft = LocalDraft(Folder(DISKS, self._hidden), self.folder, sync=sync)
+
+    def check_room(self, nbytes: int) -> None:
+        if not os.path.isdir(self._where):
+            raise IoError(f"cannot write: there is no folder {self._where}", self._path)
+        if not os.access(self._where, os.W_OK | os.X_OK):
+            detail = f"cannot write: no permission in {self._where}, or it is read-only"
+            raise IoError(detail, self._path)
+        usage = shutil.disk_usage(self._where)
+        if usage.total and nbytes > usage.free:  # some network disks report no size at all
+            raise IoError(
+                f"no space: the output needs {size_text(nbytes)} "
+                f"and the disk has {size_text(usage.free)} free",
+                self._path,
+            )
+
+    def sweep(self, pinned_too: bool = False) -> None:
+        """Remove the drafts of this output whose processes have died."""
+        pattern = re.compile(rf"{re.escape(self.draft_prefix)}[0-9a-f]{{8}}\.part")
+        with contextlib.suppress(OSError):
+            for name in filter(pattern.fullmatch, os.listdir(self._where)):
+                path = os.path.join(self._where, name)
+                with syscalls.locked(path) as is_dead:
+                    if is_dead and (pinned_too or not os.path.exists(os.path.join(path, _PIN))):
+                        shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[Draft]:
+        with contextlib.ExitStack() as stack, writing(self._path):
+            stack.callback(self._discard)
+            while not os.path.isdir(self._hidden):  # another run may sweep it before it is locked
+                os.mkdir(self._hidden)
+                stack.enter_context(syscalls.locked(self._hidden, patience_s=1))
+            yield self.draft
+
+    def _discard(self) -> None:
+        if not os.path.exists(os.path.join(self._hidden, _PIN)):
+            with uninterrupted():
+                shutil.rmtree(self._hidden, ignore_errors=True)
+
+    def publish_file(self) -> None:
+        with self._committing():
+            if self.force:
+                self._move(self.name, self.name)
+                return
+            try:
+                syscalls.rename_unless_taken(self.draft.path_of(self.name), self._path)
+            except FileExistsError:
+                raise already_exists(self._path) from None
+
+    def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
+        drafted = self.draft.path_of(self.name)
+        for folder, _, _ in os.walk(drafted) if self.sync else ():
+            syscalls.sync_folder(folder)
+        with self._committing():
+            check_old()
+            if not os.path.lexists(self._path):
+                os.rename(drafted, self._path)
+            elif not syscalls.exchange(drafted, self._path):
+                self._pin(True)
+                os.rename(self._path, aside := self.draft.path_of(_OLD))
+                try:
+                    os.rename(drafted, self._path)
+                except OSError:
+                    os.rename(aside, self._path)
+                    self._pin(False)
+                    raise
+                self._pin(False)
+
+    @contextlib.contextmanager
+    def _committing(self) -> Iterator[None]:
+        # Not for ever: whoever started us may hold this lock, as `flock FOLDER dlt ...` does.
+        with syscalls.locked(self._where, patience_s=10), uninterrupted():
+            yield
+            if self.sync:
+                syscalls.sync_folder(self._where)
+            self.sweep(pinned_too=True)
+
+    def _move(self, drafted: str, final: str) -> None:
+        source, target = self.draft.path_of(drafted), self.folder.path_of(final)
+        if os.path.isfile(target):
+            with contextlib.suppress(OSError):  # not every file system has permissions
+                os.chmod(source, stat.S_IMODE(os.stat(target).st_mode))
+        os.replace(source, target)
+
+    def _copy(self, name: str) -> None:
+        source, spare = self.draft.path_of(name), self.draft.path_of(_OLD)
+        try:
+            os.link(source, spare)
+        except OSError:
+            shutil.copyfile(source, spare)
+        self._move(_OLD, name)
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.folder.path_of(name))
+
+    def _pin(self, pinned: bool) -> None:
+        if pinned:
+            self.draft.put(_PIN, b"")
+        else:
+            os.unlink(self.draft.path_of(_PIN))
+
+
+class SpooledOutlet(LocalOutlet):
+    """One file, made whole in the temporary folder and then handed to `send` by its path."""
+
+    def __init__(self, name: str, send: Callable[[str], None]) -> None:
+        super().__init__(tempfile.gettempdir(), name, force=True, sync=False)
+        self._send = send
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[Draft]:
+        with super().drafting() as draft:
+            os.chmod(draft.folder.path, 0o700)  # the temporary folder is everyone's
+            yield draft
+
+    def publish_file(self) -> None:
+        self._send(self.draft.path_of(self.name))
+
+
+def send_to_stdout(path: str) -> None:
+    with open(path, "rb") as file, writing("stdout"), contextlib.suppress(BrokenPipeError):
+        sys.stdout.flush()
+        shutil.copyfileobj(file, sys.stdout.buffer, 1 << 20)
+        sys.stdout.buffer.flush()
+
+
+@contextlib.contextmanager
+def whole_file(path: str, force: bool) -> Iterator[DiskFile]:
+    """Write or replace one local file."""
+    outlet = LocalOutlet(*os.path.split(path), force, sync=os.path.lexists(path))
+    with outlet.drafting() as draft:
+        with draft.file(outlet.name) as file:
+            yield file
+        outlet.publish_file()
+
+
+def check_file_path(path: str, force: bool) -> None:
+    """Refuse a path that one file cannot, or may not, take."""
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise IoError("cannot write: this is a folder; name the output file", path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise IoError("cannot write: this is a device or pipe, not a regular file", path)
+    if os.path.lexists(path) and not force:
+        raise already_exists(path)
+    LocalOutlet(*os.path.split(path), force, False).check_room(0)

@@ -1,0 +1,194 @@
+"""Output to an object store. Each file is made whole in the temporary folder and then uploaded.
+
+One file goes straight to its name, since a store shows an upload only once it is complete.
+Several go under a hidden prefix, and the store then moves them, the index or root metadata last.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from dltensor.files import syscalls
+from dltensor.files.atomic import SpooledOutlet
+from dltensor.files.drafts import Draft, Outlet, lock_name
+from dltensor.files.filesystem import Folder
+from dltensor.files.output import DiskFile, already_exists
+from dltensor.files.remote.base import AT_ONCE
+from dltensor.files.remote.locks import kept_alive, locked
+from dltensor.files.remote.stores import Store, modified
+from dltensor.model.errors import DltError, IoError, NotFoundError, UnsupportedError, from_os_error
+from dltensor.threads import run_together, uninterrupted
+
+# `_OWNER` holds the output's name. It is written once and swept first, so it vouches for the rest.
+_OLD, _OWNER, _PULSE = ".old", ".owner", ".pulse"
+# A draft whose pulse is this old was left by a kill. Tests shorten it.
+ABANDONED_AFTER_S = 60.0
+
+
+def remote_outlet(folder: Folder, name: str, force: bool, is_one_file: bool) -> Outlet:
+    store, path = writable(folder), folder.path_of(name)
+    store.check_bucket(path)
+    if not is_one_file:
+        return _StoreOutlet(folder, name, force)
+
+    def send(local: str) -> None:
+        with locked(store, folder.path_of(lock_name(name))):
+            if not force and store.exists(path):
+                raise already_exists(path)
+            store.upload(local, path, path)
+
+    return SpooledOutlet(name, send)
+
+
+def writable(folder: Folder) -> Store:
+    if not isinstance(folder.place, Store):
+        raise UnsupportedError(
+            "cannot write: only object stores, such as s3://, can be written to", folder.path
+        )
+    folder.place.watch = None
+    return folder.place
+
+
+@dataclass(frozen=True)
+class RemoteDraft(Draft):
+    @contextlib.contextmanager
+    def file(self, name: str) -> Iterator[DiskFile]:
+        spool = f"a temporary file in {tempfile.gettempdir()}"
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                local = os.path.join(folder, "upload")
+                fd = os.open(local, os.O_RDWR | os.O_CREAT | syscalls.OPEN_FLAGS)
+                try:
+                    yield DiskFile(fd, spool)
+                finally:
+                    os.close(fd)
+                final = self.final.path_of(self.prefix + name)
+                writable(self.folder).upload(local, self.path_of(name), final)
+        except OSError as error:
+            raise from_os_error(error, "write", spool) from error
+
+
+def _top_first(names: list[str]) -> tuple[list[str], list[str]]:
+    return [name for name in names if "/" not in name], [name for name in names if "/" in name]
+
+
+class _StoreOutlet(Outlet):
+    def __init__(self, folder: Folder, name: str, force: bool) -> None:
+        super().__init__(folder, name, force, sync=False)
+        self._store, self._is_pinned = writable(folder), False
+        self.draft = RemoteDraft(Folder(folder.place, folder.path_of(self.draft_name)), folder)
+
+    def check_room(self, nbytes: int) -> None:
+        """A store does not say how much it will take."""
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[Draft]:
+        try:
+            self._store.put_small(self.draft.path_of(_OWNER), ascii(self.name).encode())
+            with kept_alive(self._store, self.draft.path_of(_PULSE), ABANDONED_AFTER_S / 4):
+                yield self.draft
+        finally:
+            if not self._is_pinned:
+                with contextlib.suppress(DltError):
+                    self._delete(self.draft.folder.path, recursive=True)
+
+    def publish_file(self) -> None:
+        self._move(self.name, self.name)
+
+    def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
+        """An old store is copied into the draft first, and put back if the new one fails."""
+        path, aside = self.folder.path_of(self.name), self.draft.path_of(_OLD)
+        with self._committing():
+            if replaces := bool(check_old()):
+                self._copy_tree(path, aside)
+            self._pin(replaces)
+            try:
+                self._delete(path, recursive=True)
+                self._copy_tree(self.draft.path_of(self.name), path)
+            except DltError as failure:
+                try:
+                    self._delete(path, recursive=True)
+                    if replaces:
+                        self._copy_tree(aside, path)
+                    self._pin(False)
+                except DltError:
+                    failure.detail += f"; the old store is whole in {aside}" * replaces
+                raise
+            self._pin(False)
+
+    def _copy_tree(self, source: str, target: str) -> None:
+        """The files at the top go last, since they are what makes a store."""
+        names = [name for name in self._store.files_under(source) if name.rpartition("/")[2]]
+        for batch in reversed(_top_first(names)):
+            jobs = [partial(self._store.copy, f"{source}/{n}", f"{target}/{n}") for n in batch]
+            run_together(jobs, AT_ONCE)
+
+    @contextlib.contextmanager
+    def _committing(self) -> Iterator[None]:
+        with locked(self._store, self.folder.path_of(lock_name(self.name))):
+            if not self._store.exists(self.draft.path_of(_OWNER)):
+                raise IoError(
+                    "cannot write: the draft was removed, as another run does to one that has "
+                    "long been silent; try again",
+                    self.folder.path_of(self.name),
+                )
+            with uninterrupted():
+                yield
+            with contextlib.suppress(DltError):
+                self._sweep_abandoned()
+
+    def _sweep_abandoned(self) -> None:
+        """Only once the new output stands, since until then the old one may live in a draft."""
+        store, pattern = self._store, rf"{re.escape(self.draft_prefix)}[0-9a-f]{{8}}\.part"
+        names = store.names_starting(self.folder.path, self.draft_prefix)
+        if others := [n for n in names if re.fullmatch(pattern, n) and n != self.draft_name]:
+            store.put_small(pulse := self.draft.path_of(_PULSE), b"")
+            now = modified(store.info(pulse) or {})  # by the store's clock, like the other dates
+            for draft in (Folder(store, self.folder.path_of(name)) for name in others):
+                if now and self._is_abandoned(draft, now):
+                    self._delete(draft.path_of(_OWNER), recursive=False)
+                    self._delete(draft.path, recursive=True)
+
+    def _is_abandoned(self, draft: Folder, now: float) -> bool:
+        if (owner := draft.open(_OWNER)) is None:
+            return True  # the rest of an interrupted sweep, or a late worker's files
+        with owner:
+            if owner.read(0, owner.size) != ascii(self.name).encode():
+                return False  # long names that begin alike share a prefix
+        last = self._store.info(draft.path_of(_PULSE)) or self._store.info(draft.path_of(_OWNER))
+        return (modified(last or {}) or now) < now - ABANDONED_AFTER_S
+
+    def _move(self, drafted: str, final: str) -> None:
+        """A copy: the draft goes as a whole afterwards."""
+        self._store.copy(self.draft.path_of(drafted), self.folder.path_of(final))
+
+    def _copy(self, name: str) -> None:
+        self._move(name, name)
+
+    def _remove(self, name: str) -> None:
+        self._delete(self.folder.path_of(name), recursive=False)
+
+    def _delete(self, path: str, recursive: bool) -> None:
+        store = self._store
+        batches = [[path]]
+        if recursive:
+            batches = [[f"{path}/{n}" for n in b] for b in _top_first(store.files_under(path))]
+
+        def remove(each: str) -> None:
+            with contextlib.suppress(NotFoundError):
+                store.remove(each)
+
+        for batch in batches:
+            run_together([partial(remove, each) for each in batch], AT_ONCE)
+        if recursive and not store.fs.async_impl and store.is_folder(path):
+            for folder, _, _ in reversed(list(store.fs.walk(store.inner(path)))):
+                store.call("remove", path, partial(store.fs.rmdir, folder))
+
+    def _pin(self, pinned: bool) -> None:
+        self._is_pinned = pinned

@@ -1,0 +1,101 @@
+"""What every remote service shares: retries, and one budget of memory for all its open files."""
+
+from __future__ import annotations
+
+import math
+import os
+import random
+import sys
+import time
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import TypeVar
+
+from dltensor.files.filesystem import Place
+from dltensor.files.remote.ranges import Blocks, RemoteFile, RemoteSource
+from dltensor.files.remote.watch import Watch
+from dltensor.files.source import Source
+from dltensor.model.errors import IoError, NotFoundError
+from dltensor.threads import run_together
+
+Result = TypeVar("Result")
+
+# The waits between attempts. Tests shorten them.
+BACKOFF_S = (0.2, 0.5, 1.0, 2.0, 4.0)
+# An attempt that fails this long after the first did is the last, so that timeouts do not add up.
+GIVE_UP_S = 12.0
+AT_ONCE = 8
+PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+
+
+class PassingError(Exception):
+    """A fault that another attempt may not meet. Its text is fit to show."""
+
+
+def retried(attempt: Callable[[], Result], doing: str, path: str) -> Result:
+    deadline = math.inf
+    for count, wait in enumerate((*BACKOFF_S, None), 1):
+        try:
+            return attempt()
+        except PassingError as fault:
+            if wait is None or time.monotonic() > deadline:
+                detail = f"cannot {doing}: {fault}, in each of {count} attempts"
+                raise IoError(detail, path) from None
+            deadline = min(deadline, time.monotonic() + GIVE_UP_S)
+            time.sleep(wait * random.uniform(0.5, 1))
+    raise AssertionError
+
+
+class RemotePlace(Place):
+    """`watch` is None where the changes are our own."""
+
+    def __init__(self) -> None:
+        self._blocks = Blocks()
+        self.watch: Watch | None = Watch()
+        self._callers_failure = sys.exception()
+        _places.add(self)
+
+    @abstractmethod
+    def reach(self, path: str) -> RemoteFile:
+        """Raises NotFoundError if there is no such file."""
+
+    @abstractmethod
+    def version_of(self, path: str) -> Hashable:
+        """The `size` and `version` that the file would have now, or None if it is absent."""
+
+    def open(self, path: str) -> Source:
+        watch = self.watch or Watch()
+        try:
+            file = self.reach(path)
+        except NotFoundError:
+            watch.opened(path, None)
+            raise
+        watch.opened(path, file)
+        return RemoteSource(file, self._blocks, watch.closed)
+
+    def absent(self, paths: list[str]) -> list[str]:
+        found = run_together([partial(self.exists, path) for path in paths], AT_ONCE)
+        return [path for path, is_there in zip(paths, found, strict=True) if not is_there]
+
+    def after_fork(self) -> None:
+        """Let go of the parent's connections, on which two processes would mix their replies."""
+        self._blocks.after_fork()
+
+    def close(self) -> None:
+        """Raises if the files that were read do not belong together, unless the job has failed."""
+        if self.watch and sys.exception() is self._callers_failure:
+            self.watch.confirm(self.version_of, AT_ONCE)
+
+
+_places: weakref.WeakSet[RemotePlace] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for place in _places:
+        place.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

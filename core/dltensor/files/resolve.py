@@ -1,0 +1,61 @@
+"""From what a user typed to the place that serves it: a path, a URL, or `-` for standard input."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+
+from dltensor.files.filesystem import DISKS, Place
+from dltensor.files.output import temporary_file
+from dltensor.files.source import Source
+from dltensor.model import urls
+from dltensor.model.errors import NotFoundError, TruncatedError, UsageError, from_os_error
+
+_STDIN = "stdin"
+_STEP = 1 << 20
+
+
+def place_of(path: str, resources: ExitStack) -> tuple[Place, str]:
+    """The path that comes back is fit to show: the place keeps a URL's credentials to itself."""
+    if path == urls.STREAM:
+        return _StandardInput(resources), _STDIN
+    if not urls.is_url(path):
+        return DISKS, path
+    from dltensor.files.remote import remote_place
+
+    place = remote_place(path)
+    resources.callback(place.close)
+    return place, urls.shown(path)
+
+
+class _StandardInput(Place):
+    """A pipe cannot be read by range, so it is kept in a nameless temporary file."""
+
+    def __init__(self, resources: ExitStack) -> None:
+        self._resources = resources
+
+    def open(self, path: str) -> Source:
+        if path != _STDIN:
+            raise NotFoundError("standard input has no files beside it", path)
+        if sys.stdin is None or sys.stdin.isatty():
+            raise UsageError("- means standard input, and nothing is piped to it")
+        file = self._resources.enter_context(temporary_file(None, 0))
+        try:
+            while data := sys.stdin.buffer.read(_STEP):
+                file.write_at(file.size, data)
+                file.size += len(data)
+        except OSError as error:
+            raise from_os_error(error, "read", _STDIN) from error
+        if not file.size:
+            raise TruncatedError("standard input is empty, or has been read already", _STDIN)
+        file.name = _STDIN
+        return file
+
+    def exists(self, path: str) -> bool:
+        return False
+
+    def is_folder(self, path: str) -> bool:
+        return False
+
+    def names(self, folder: str) -> list[str]:
+        return []

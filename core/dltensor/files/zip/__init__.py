@@ -1,0 +1,1 @@
+"""Zip archives, read in place and written by many threads."""

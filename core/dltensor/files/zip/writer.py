@@ -1,0 +1,122 @@
+"""Writes zip archives whose members are checksummed and deflated by many threads.
+
+`zipfile` does both on the one thread that writes, which would set the pace of a conversion.
+The layout is that of PKWARE's APPNOTE. Sizes are always in zip64 form in local headers, since
+they are filled in afterwards. Dates are fixed, so equal content gives equal bytes.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from dltensor.codecs.crc import crc32, crc32_join
+from dltensor.files.inflate import LAST_BLOCK, deflated_piece
+from dltensor.files.output import DiskFile
+from dltensor.files.zip.directory import DEFLATED, SEE_ZIP64, STORED
+
+MAX_NAME_BYTES = 0xFFFF
+
+_VERSION, _UTF8_NAMES, _FIRST_OF_1980 = 45, 0x800, 0x21
+_MADE_ON_UNIX, _FILE_MODE = 3 << 8, 0o100644 << 16
+_ALIGNMENT, _PADDING_FIELD = 64, 0xD935  # Android's zipalign registered this field for the job
+_LOCAL_FIXED, _LOCAL_ZIP64, _DIRECTORY_FIXED, _DIRECTORY_ZIP64 = 30, 20, 46, 28
+_GATHERED_BYTES = 1 << 16
+
+
+class Piece(NamedTuple):
+    """A stretch of a member, ready to be appended. `nbytes` and `crc` are of the plain bytes."""
+
+    data: bytes | memoryview
+    nbytes: int
+    crc: int
+
+
+def most_overhead(name: str) -> int:
+    """An upper bound on what a stored member adds to an archive besides its data."""
+    local = _LOCAL_FIXED + _LOCAL_ZIP64 + 6 + _ALIGNMENT
+    return local + _DIRECTORY_FIXED + _DIRECTORY_ZIP64 + 2 * len(name.encode())
+
+
+class ZipWriter:
+    """Call `begin`, `append` and `end` for each member in turn, then `close`."""
+
+    def __init__(self, file: DiskFile, deflate_level: int | None) -> None:
+        self._file, self._level = file, deflate_level
+        self._position = self._count = 0
+        self._directory = bytearray()
+        # It ends at `_position`, and spares small members their calls.
+        self._unwritten = bytearray()
+
+    def prepare(self, data: bytes | memoryview) -> Piece:
+        """The costly step, which any thread may do at any time."""
+        packed = data if self._level is None else deflated_piece(data, self._level)
+        return Piece(packed, len(data), crc32(data))
+
+    def begin(self, name: str) -> None:
+        self._name, self._header_at = name.encode(), self._position
+        nbytes = _LOCAL_FIXED + len(self._name) + _LOCAL_ZIP64
+        self._padding = b""
+        if self._level is None:  # aligned data can be mapped in place
+            spare = -(self._position + nbytes + 6) % _ALIGNMENT
+            self._padding = struct.pack("<3H", _PADDING_FIELD, spare + 2, _ALIGNMENT) + bytes(spare)
+        self._put(bytes(nbytes + len(self._padding)))
+        self._data_at = self._position
+        self._nbytes = self._crc = 0
+
+    def append(self, piece: Piece) -> None:
+        self._put(piece.data)
+        self._crc = crc32_join(self._crc, piece.crc, piece.nbytes) if self._nbytes else piece.crc
+        self._nbytes += piece.nbytes
+
+    def end(self) -> None:
+        if self._level is not None:
+            self._put(LAST_BLOCK)
+        method = STORED if self._level is None else DEFLATED
+        common = struct.pack("<5HI", _VERSION, _UTF8_NAMES, method, 0, _FIRST_OF_1980, self._crc)
+        name, packed = self._name, self._position - self._data_at
+
+        extra = struct.pack("<2H2Q", 1, 16, self._nbytes, packed) + self._padding
+        lengths = struct.pack("<2I2H", SEE_ZIP64, SEE_ZIP64, len(name), len(extra))
+        header = b"PK\x03\x04" + common + lengths + name + extra
+        if (at := self._header_at - self._position + len(self._unwritten)) >= 0:
+            self._unwritten[at : at + len(header)] = header
+        else:
+            self._file.write_at(self._header_at, header)
+
+        numbers, extra = (self._nbytes, packed, self._header_at), b""
+        if max(numbers) >= SEE_ZIP64:
+            numbers, extra = (SEE_ZIP64,) * 3, struct.pack("<2H3Q", 1, 24, *numbers)
+        nbytes, packed, offset = numbers
+        self._directory += b"PK\x01\x02" + struct.pack("<H", _MADE_ON_UNIX | _VERSION) + common
+        self._directory += struct.pack(
+            "<2I2H6x2I", packed, nbytes, len(name), len(extra), _FILE_MODE, offset
+        )
+        self._directory += name + extra
+        self._count += 1
+
+    def close(self) -> None:
+        count, size, start = self._count, len(self._directory), self._position
+        self._put(memoryview(self._directory))
+        if count >= 0xFFFF or self._position >= SEE_ZIP64:
+            fields = (44, _VERSION, _VERSION, count, count, size, start)
+            locator = b"PK\x06\x07" + struct.pack("<4xQI", self._position, 1)
+            self._put(b"PK\x06\x06" + struct.pack("<Q2H8x4Q", *fields) + locator)
+        count, size, start = min(count, 0xFFFF), min(size, SEE_ZIP64), min(start, SEE_ZIP64)
+        self._put(b"PK\x05\x06" + struct.pack("<4x2H2I2x", count, count, size, start))
+        self._flush()
+        self._file.truncate(self._position)
+
+    def _put(self, data: bytes | memoryview) -> None:
+        if len(self._unwritten) + len(data) > _GATHERED_BYTES:
+            self._flush()
+        if len(data) > _GATHERED_BYTES:
+            self._file.write_at(self._position, data)
+        else:
+            self._unwritten += data
+        self._position += len(data)
+
+    def _flush(self) -> None:
+        if self._unwritten:
+            self._file.write_at(self._position - len(self._unwritten), self._unwritten)
+            self._unwritten = bytearray()

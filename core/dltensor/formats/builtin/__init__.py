@@ -1,0 +1,1 @@
+"""One module or package for each row of `formats/registry.py`. None imports another."""

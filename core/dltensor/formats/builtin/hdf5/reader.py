@@ -1,0 +1,125 @@
+"""Walks an HDF5 file's links, listing its datasets and attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from h5py import h5d, h5g, h5t
+
+from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Entry
+from dltensor.formats.base import Contents, Input, Origin
+from dltensor.formats.builtin.hdf5 import keras
+from dltensor.formats.shared import groups
+from dltensor.formats.shared.hdf5 import (
+    Attribute,
+    File,
+    address_of,
+    array_of,
+    links_of,
+    open_file,
+    text,
+)
+from dltensor.formats.shared.hdf5.attributes import is_bare_dimension, read_attributes
+from dltensor.formats.shared.hdf5.types import LABEL
+from dltensor.model import limits
+from dltensor.model.errors import DamagedError, TruncatedError, located
+from dltensor.model.info import Other
+
+Attributes = dict[str, Attribute | None]
+
+
+def read(file: Input) -> Contents:
+    contents, sources = file.contents, [("", file.source)]
+    if file.archive:
+        sources = keras.open_weights(file.archive, contents, file.resources)
+    for prefix, source in sources:
+        _Walker(open_file(source, file.resources), contents).walk(prefix)
+    return contents
+
+
+class _Walker:
+    def __init__(self, file: File, contents: Contents) -> None:
+        self._file, self._contents, self._visits = file, contents, groups.Visits()
+        self._names = limits.NameLedger()
+
+    def walk(self, prefix: str) -> None:
+        root = self._file.root
+        with self._file.explaining():
+            self._keep(prefix.removesuffix("/") or None, dict(read_attributes(root)))
+            self._enter(root, prefix, (address_of(root),))
+
+    def _enter(
+        self, group: Any, prefix: str, ancestors: tuple[Hashable, ...], skip: tuple[str, ...] = ()
+    ) -> None:
+        self._visits.note(ancestors, len(links := links_of(group)))
+        for link in links:
+            if text(link) in skip:
+                continue
+            name = prefix + text(link)
+            self._names.charge(len(name))
+            try:
+                with self._file.explaining():
+                    self._visit(self._file.follow(group, link), name, ancestors)
+            except (DamagedError, TruncatedError) as error:
+                self._contents.add(Entry.dense(name, groups.undescribed(error)))
+
+    def _visit(self, target: Any, name: str, ancestors: tuple[Hashable, ...]) -> None:
+        if isinstance(target, str):
+            self._contents.others.append(Other(name, target))
+        elif isinstance(target, h5d.DatasetID):
+            with located(name=name):
+                self._add_dataset(target, name)
+        elif isinstance(target, h5g.GroupID) and address_of(target) not in ancestors:
+            attributes = dict(read_attributes(target))
+            with located(name=name):
+                parts = self._add_if_sparse(target, name, attributes)
+            self._keep(name, attributes)
+            self._enter(target, f"{name}/", (*ancestors, address_of(target)), parts)
+
+    def _add_dataset(self, dataset: Any, name: str) -> None:
+        attributes, others = dict(read_attributes(dataset)), self._contents.others
+        found = self._array(dataset, attributes)
+        if isinstance(found, str):
+            others.append(Other(name, found))
+        elif is_bare_dimension(dataset):
+            others.append(Other(name, f"NetCDF dimension of {found.size:,}, with no values"))
+        else:
+            self._contents.add(Entry.dense(name, found))
+            self._keep(name, attributes)
+            if found.dtype != "bool" and dataset.get_type().get_class() == h5t.ENUM:
+                others.append(Other(f"{name}@labels", "names of an enum's values"))
+
+    def _array(self, dataset: Any, attributes: Attributes) -> Array | str:
+        label = attributes.get(LABEL)
+        found = array_of(dataset, self._file, label and label.value)
+        if label and not isinstance(found, str) and not found.dtype.in_numpy:
+            del attributes[LABEL]  # it has become the dtype, and a cast would make it false
+        return found
+
+    def _add_if_sparse(self, group: Any, name: str, attributes: Attributes) -> tuple[str, ...]:
+        """Add the sparse tensor that a group stands for, and return the links that this used."""
+
+        def part_named(role: str) -> Array | str | None:
+            dataset = self._file.follow(group, role.encode())
+            if not isinstance(dataset, h5d.DatasetID):
+                return None
+            return self._array(dataset, dict(read_attributes(dataset)))
+
+        values = {key: attribute.value for key, attribute in attributes.items() if attribute}
+        if (entry := groups.sparse_group(name, values, part_named)) is None:
+            return ()
+        self._contents.add(entry)
+        for key in groups.SPARSE_KEYS:
+            attributes.pop(key, None)
+        return entry.stype.parts
+
+    def _keep(self, owner: str | None, attributes: Attributes) -> None:
+        for name, found in attributes.items():
+            self._names.charge(len(owner or ""))
+            if found:
+                groups.keep_attribute(self._contents, name, found.value, Origin(found.dtype, owner))
+            else:
+                key = name if owner is None else f"{owner}@{name}"
+                self._contents.others.append(Other(key, "attribute that is not numbers or text"))

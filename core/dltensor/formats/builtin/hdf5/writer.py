@@ -1,0 +1,263 @@
+"""Writes HDF5: the library makes the structure, and our threads write or compress the data.
+
+The file format is left at its oldest version that can do the job, so that old readers open it.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5p, h5r, h5s
+
+from dltensor.arrays.base import Array, Grid, Move, Sink, Transfer
+from dltensor.arrays.chunked import choose_chunk, full_chunks
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.sinks import FileSink
+from dltensor.codecs.deflate import zlib_stream
+from dltensor.files.output import DiskFile
+from dltensor.files.source import SeekableFile
+from dltensor.formats import base
+from dltensor.formats.base import Origin, as_text
+from dltensor.formats.shared import groups
+from dltensor.formats.shared.hdf5 import attributes
+from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, limit_cache
+from dltensor.formats.shared.hdf5.types import LABEL, h5type_for, is_labelled
+from dltensor.kernels.bits import as_bytes
+from dltensor.model import limits
+from dltensor.model.box import Box
+from dltensor.model.errors import DltError, UnsupportedError, located
+from dltensor.model.info import Shape
+from dltensor.model.lazy import NDArray
+from dltensor.model.storage import DENSE
+
+# Fits the 1 MiB chunk cache that most readers have.
+_CHUNK_BYTES = 1 << 19
+_ALIGNMENT = {"alignment_threshold": 1 << 16, "alignment_interval": 4096}
+_BYTES_PER_OBJECT = 600
+# Larger data goes after all the headers, so that listing the file by URL takes few requests.
+_AMONG_HEADERS_BYTES = 4096
+# Even a chunk that grows under deflate must stay below 4 GiB.
+_CHUNK_LIMIT = limits.Limit("the size in bytes of a chunk, set by --chunks,", 4_000_000_000)
+_ORDERED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+
+
+class _ShieldedFile(SeekableFile):
+    """Keeps failures from the library, which cannot close a file after a failed write."""
+
+    def __init__(self, file: DiskFile) -> None:
+        self._file, self._length = file, 0
+        self._failure: DltError | None = None
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def length(self) -> int:
+        return self._length
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        self._file.read_into(self.position, view)
+        self.position += len(view)
+        return len(view)
+
+    def write(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        try:
+            self._file.write_at(self.position, view)
+        except DltError as failure:
+            self._failure = self._failure or failure
+        self.position += len(view)
+        self._length = max(self._length, self.position)
+        return len(view)
+
+    def truncate(self, size: int | None = None) -> int:
+        self._length = self.position if size is None else size
+        try:
+            self._file.truncate(self._length)
+        except DltError as failure:
+            self._failure = self._failure or failure
+        return self._length
+
+
+class _ChunkSink(Sink):
+    """Shuffles and deflates outside the library, whose one lock would allow only one thread."""
+
+    takes_turns = True
+
+    def __init__(self, writer: Writer, path: str, chunk: Shape) -> None:
+        self.grid = Grid(chunk=chunk)
+        self._writer, self._path, self._chunk = writer, path, chunk
+        self._dataset: Any = None
+
+    def encode(self, box: Box, values: NDArray) -> list[tuple[Shape, bytes | memoryview]]:
+        return [
+            (tuple(map(operator.mul, position, self._chunk)), self._payload(part))
+            for position, part in full_chunks(box, values, self._chunk)
+        ]
+
+    def _payload(self, chunk: NDArray) -> bytes | memoryview:
+        if (compression := self._writer.compression) is None:
+            return as_bytes(chunk).data
+        return zlib_stream(as_bytes(chunk).reshape(-1, chunk.itemsize).T.copy(), compression.level)
+
+    def write(self, box: Box, encoded: list[tuple[Shape, bytes | memoryview]]) -> None:
+        if self._dataset is None:
+            self._dataset = h5d.open(self._writer.root.id, self._path.encode())
+        for corner, payload in encoded:
+            self._dataset.write_direct_chunk(corner, payload)
+        self._writer.shield.check()
+
+    def finish(self) -> None:
+        self._dataset.close()  # now, since the moment of closing decides where the index lands
+
+
+def _is_path(name: str) -> bool:
+    return "\0" not in name and not {"", "."} & set(name.split("/"))
+
+
+class Writer(base.Writer):
+    def lay_out(self) -> int:
+        entries = self.contents.entries
+        self._ties = find_ties(entries.values())
+        for name, entry in entries.items():
+            with located(name=name):
+                self._check_name(name)
+                for part in entry.parts.values():
+                    _CHUNK_LIMIT.check(math.prod(self._chunk_for(part)) * part.dtype.itemsize)
+        self._metadata = dict(self._metadata_that_fits())
+        own = (entry for entry in entries.values() if entry.name not in self._ties)
+        arrays = (part for entry in own for part in entry.parts.values())
+        nbytes = sum(array.memory_nbytes + _BYTES_PER_OBJECT for array in arrays)
+        return nbytes + len(as_text(self._metadata)) + 4096
+
+    def _metadata_that_fits(self) -> Iterator[tuple[str, Any]]:
+        counts = Counter[str | None]()
+        for key, value in self.contents.metadata.items():
+            owner = self._owner_of(key)
+            if not attributes.can_hold(key, value):
+                reason = "an HDF5 attribute cannot hold it"
+            elif counts[owner] >= attributes.MOST_ON_AN_OBJECT:
+                reason = f"an HDF5 object holds {attributes.MOST_ON_AN_OBJECT:,} attributes at most"
+            else:
+                counts[owner] += 1
+                yield key, value
+                continue
+            self.drop_metadata(key, reason)
+
+    def _check_name(self, name: str) -> None:
+        if not _is_path(name):
+            hint = " 's|^/||'" if name.startswith("/") else ""
+            raise UnsupportedError(
+                f'a step of an HDF5 path cannot be empty, be "." or hold NUL; use --rename{hint}'
+            )
+        limits.NESTING.check(name.count("/") + 1)
+        groups.check_not_inside(name, self.contents.entries, "HDF5")
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        self.shield = _ShieldedFile(file)
+        try:
+            # Tracked order keeps the tensors' order, and lifts the 64 KiB limit on attributes.
+            with h5py.File(self.shield, "w", track_order=True, **_ALIGNMENT) as self.root:
+                limit_cache(self.root)
+                entries = self.contents.entries.values()
+                places = [place for entry in entries for place in self._create(entry)]
+                self._write_metadata()
+                offsets = [at if isinstance(at, int) else self._allocate(at) for at in places]
+                self.root.flush()
+                self.shield.check()
+                move(self._transfers(file, iter(offsets)))
+        except LIBRARY_ERRORS:
+            self.shield.check()  # the library may have tripped over what could not be written
+            raise
+        self.shield.check()
+
+    def _group(self, path: str) -> Any:
+        if path and path not in self.root:
+            parent, _, name = path.rpartition("/")
+            return self._group(parent).create_group(name, track_order=True)
+        return self.root[path] if path else self.root
+
+    def _create(self, entry: Entry) -> Iterator[Any]:
+        """Make an entry's datasets, giving for each its data's offset or a reference to it."""
+        folder, _, name = entry.name.rpartition("/")
+        if entry.name in self._ties:
+            self._group(folder)[name] = self.root[self._ties[entry.name]]
+        elif entry.stype == DENSE:
+            yield self._dataset(self._group(folder), name, entry.data)
+        else:
+            group = self._group(entry.name)
+            group.attrs.update(groups.sparse_attributes(entry))
+            yield from (self._dataset(group, role, part) for role, part in entry.parts.items())
+        self.shield.check()
+
+    def _dataset(self, group: Any, name: str, array: Array) -> Any:
+        settings = h5p.create(h5p.DATASET_CREATE)
+        settings.set_obj_track_times(False)
+        settings.set_attr_creation_order(_ORDERED)
+        chunk = self._chunk_for(array)
+        is_late = not chunk and array.memory_nbytes > _AMONG_HEADERS_BYTES
+        if chunk:
+            settings.set_chunk(chunk)
+            if self.compression:
+                settings.set_shuffle()
+                settings.set_deflate(self.compression.level)
+        else:
+            settings.set_alloc_time(h5d.ALLOC_TIME_LATE if is_late else h5d.ALLOC_TIME_EARLY)
+            settings.set_fill_time(h5d.FILL_TIME_NEVER)
+        link = h5p.create(h5p.LINK_CREATE)
+        link.set_char_encoding(h5py.h5t.CSET_UTF8)
+        space = h5s.create_simple(array.shape) if array.shape else h5s.create(h5s.SCALAR)
+        dataset = h5d.create(
+            group.id, name.encode(), h5type_for(array.dtype), space, dcpl=settings, lcpl=link
+        )
+        if is_labelled(array.dtype):
+            h5py.Dataset(dataset).attrs[LABEL] = array.dtype.name
+        return h5r.create(dataset, b".", h5r.OBJECT) if is_late else dataset.get_offset() or 0
+
+    def _allocate(self, reference: Any) -> int:
+        """Writing one value makes the library give a dataset its place."""
+        dataset = h5r.dereference(reference, self.root.id)
+        space, h5type = dataset.get_space(), dataset.get_type()
+        space.select_hyperslab((0,) * dataset.rank, (1,) * dataset.rank)
+        dataset.write(h5s.create_simple((1,)), space, np.zeros(h5type.get_size(), "u1"), h5type)
+        return int(dataset.get_offset())
+
+    def _write_metadata(self) -> None:
+        for key, value in self._metadata.items():
+            dtype, owner = self.contents.origins.get(key, Origin()).dtype, self._owner_of(key)
+            target, name = self.root, key
+            if owner is not None:
+                target = self.root[owner] if owner in self.root else self._group(owner)
+                name = key[len(owner) + 1 :]
+                if name in target.attrs:  # one of ours, or already written under a tied name
+                    target, name = self.root, key
+            target.attrs[name] = attributes.to_attribute(value, dtype)
+
+    def _owner_of(self, key: str) -> str | None:
+        """None for the root. A group of a Zarr store may have a name that HDF5 cannot hold."""
+        path = self.contents.origins.get(key, Origin()).owner
+        fits = path and _is_path(path) and groups.tensor_above(path, self.contents.entries) is None
+        return path if fits else None
+
+    def _transfers(self, file: DiskFile, offsets: Iterator[int]) -> Iterator[Transfer]:
+        for entry in self.contents.entries.values():
+            for path, part in (
+                () if entry.name in self._ties else groups.arrays_of(entry, entry.name)
+            ):
+                sink: Sink = FileSink(file, next(offsets), part)
+                if chunk := self._chunk_for(part):
+                    sink = _ChunkSink(self, path, chunk)
+                yield Transfer(entry.name, part, sink)
+
+    def _chunk_for(self, array: Array) -> Shape:
+        """Empty where chunks are not wanted, or not allowed."""
+        if not array.size or not (self.compression or self.options.chunks):
+            return ()
+        return choose_chunk(array, self.options.chunks, _CHUNK_BYTES)

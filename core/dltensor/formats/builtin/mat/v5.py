@@ -1,0 +1,299 @@
+"""Version 5: after the header, one element for each variable, plain or in a zlib stream.
+
+    element  u32 type, u32 length, data padded to 8; or u16 type, u16 length, 4 bytes of data
+    matrix   an element of these elements: flags and class, dimensions, name, and then
+      numbers  real part, [imaginary part]
+      sparse   row indices, column pointers, real part, [imaginary part]
+      struct   length of a field's name, the names, a matrix for each field of each element
+
+Listing inflates only the start of a dense variable, but the indices of a sparse one and nearly all
+of a struct, since their later headers lie behind data.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dltensor.arrays.base import Array
+from dltensor.arrays.derived import Deferred, exactly
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sparse import sparse_entry
+from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
+from dltensor.files.inflate import Bookmarks, ZlibStream
+from dltensor.files.source import Cursor
+from dltensor.formats.base import Contents, Input
+from dltensor.formats.builtin.mat import codes, variables
+from dltensor.formats.builtin.mat.variables import Fields, column_major, complex_type, of_class
+from dltensor.model import limits
+from dltensor.model.dtype import BOOL, FLOAT64, UINT8, DType
+from dltensor.model.errors import DamagedError, TruncatedError, located
+from dltensor.model.info import Other, Shape, checked_shape
+from dltensor.model.storage import CSC
+
+_NOT_NUMBERS = {
+    codes.CELL: variables.CELLS,
+    codes.CHAR: variables.TEXT,
+    codes.FUNCTION: variables.FUNCTION,
+}
+_LONGEST_NAME, _MOST_NAME_BYTES = 1 << 12, 1 << 24
+_QUICK_TO_VERIFY = 1 << 20
+
+
+def read(file: Input, order: str) -> Contents:
+    source, contents = file.source, file.contents
+    if source.size == codes.HEADER_NBYTES:
+        raise TruncatedError("truncated or empty: the file ends after its header, with no variable")
+    (objects_at,) = struct.unpack_from(f"{order}Q", file.head, 116)
+    cursor, bookmarks = Cursor(source, codes.HEADER_NBYTES), Bookmarks()
+    fields = Fields(source.size)
+    while (start := cursor.position) < source.size:
+        what = f"the variable at byte {start:,}"
+        code, nbytes = cursor.unpack(f"{order}2I", what)
+        if code not in (codes.MATRIX, codes.COMPRESSED) or not nbytes:
+            raise DamagedError(f"damaged: {what} is {nbytes:,} bytes of element type {code}")
+        source.require(end := cursor.position + nbytes, what)
+        stream = ZlibStream(source, start + 8, nbytes, bookmarks)
+        elements = _Elements(cursor, end, order)
+        variable = _Variable(fields, f"(variable at byte {start})", nbytes)
+        if start != objects_at:  # the insides of objects, each of which is listed where it stands
+            for found in variable.read(elements, stream if code == codes.COMPRESSED else None):
+                if isinstance(found, Entry):
+                    contents.add(found)
+                else:
+                    contents.others.append(found)
+            limits.TENSORS.check(len(contents.others))
+        cursor.position = end
+    return contents
+
+
+class _InflatingCursor(Cursor):
+    """Damage in what was only read ahead must not hide the headers before it."""
+
+    def take(self, nbytes: int, what: str) -> bytes:
+        try:
+            return super().take(nbytes, what)
+        except DamagedError:
+            self._AHEAD = 0
+            return super().take(nbytes, what)
+
+
+class _Element(NamedTuple):
+    code: int
+    offset: int
+    nbytes: int
+
+
+class _Elements:
+    """Steps through the elements of one matrix, which ends at `end`."""
+
+    __slots__ = ("cursor", "end", "order", "position")
+
+    def __init__(self, cursor: Cursor, end: int, order: str) -> None:
+        self.cursor, self.position, self.end, self.order = cursor, cursor.position, end, order
+
+    def next(self, what: str) -> _Element:
+        self.cursor.position = at = self.position
+        self._require(at + 8, what)
+        code, nbytes = self.cursor.unpack(f"{self.order}2I", what)
+        if 0 < code >> 16 <= 4:
+            self.position += 8
+            return _Element(code & 0xFFFF, at + 4, code >> 16)
+        self._require(at + 8 + nbytes, what)
+        self.position += 8 + nbytes + -nbytes % 8
+        return _Element(code, at + 8, nbytes)
+
+    def _require(self, end: int, what: str) -> None:
+        if end > self.end:
+            raise DamagedError(f"damaged: {what} would end {end - self.end:,} bytes too late")
+
+    def inside(self, what: str) -> _Elements:
+        element = self.next(what)
+        if element.code != codes.MATRIX:
+            raise DamagedError(f"damaged: {what} has element type {element.code}, not a matrix")
+        return _Elements(self.cursor, element.offset + element.nbytes, self.order)
+
+    def raw(self, what: str, most: int = _LONGEST_NAME) -> bytes:
+        _, self.cursor.position, nbytes = self.next(what)
+        if nbytes > most:
+            raise DamagedError(f"damaged: {what} would take {nbytes:,} bytes")
+        return self.cursor.take(nbytes, what)
+
+    def integers(self, what: str, least: int) -> tuple[int, ...]:
+        raw = self.raw(what)
+        if len(raw) % 4 or len(raw) < 4 * least:
+            raise DamagedError(f"damaged: {what} cannot be {len(raw)} bytes long")
+        return struct.unpack(f"{self.order}{len(raw) // 4}i", raw)
+
+    def array(self, element: _Element, shape: Shape | None = None) -> StoredArray:
+        """The element's first values, or all of them."""
+        if (dtype := codes.DTYPE_OF_ELEMENT.get(element.code)) is None:
+            raise DamagedError(f"damaged: its numbers have the unknown type {element.code}")
+        shape = shape or (element.nbytes // dtype.itemsize,)
+        if dtype.nbytes(count := math.prod(shape)) > element.nbytes:
+            raise _miscount(element, dtype, count)
+        source, big_endian = self.cursor.source, self.order == ">"
+        return StoredArray(source, element.offset, dtype, shape, big_endian=big_endian)
+
+    def exact(self, what: str, shape: Shape) -> Array:
+        array = self.array(element := self.next(what), shape)
+        if array.nbytes != element.nbytes:
+            raise _miscount(element, array.dtype, array.size)
+        return array
+
+
+def _miscount(element: _Element, dtype: DType, count: int) -> DamagedError:
+    return DamagedError(f"damaged: it has {element.nbytes:,} bytes for {count:,} {dtype} values")
+
+
+def _name(raw: bytes) -> str:
+    return raw.partition(b"\0")[0].decode(errors="surrogateescape")
+
+
+class _Head(NamedTuple):
+    """`dtype` is that of the class, or of each half; None for what is not numbers."""
+
+    name: str
+    shape: Shape
+    kind: int
+    dtype: DType | None
+    is_complex: bool
+
+    @staticmethod
+    def read(elements: _Elements) -> _Head:
+        flags = elements.integers("its flags", 2)[0]
+        kind = flags & 0xFF
+        dims = () if kind == codes.OPAQUE else elements.integers("its shape", 1)
+        dtype = FLOAT64 if kind == codes.SPARSE else codes.DTYPE_OF_CLASS.get(kind)
+        is_complex = bool(flags & codes.IS_COMPLEX)
+        if dtype and flags & codes.IS_LOGICAL and not is_complex:
+            dtype = BOOL
+        return _Head(_name(elements.raw("its name")), checked_shape(dims), kind, dtype, is_complex)
+
+
+class _Variable:
+    """Damage stays within a variable, which is then listed as unreadable.
+
+    It shows as plain bytes if its own header does not say better.
+    """
+
+    def __init__(self, fields: Fields, name: str, nbytes: int) -> None:
+        self._fields, self._name = fields, name
+        self._described: tuple[DType, Shape] = UINT8, (nbytes,)
+
+    def read(self, elements: _Elements, stream: ZlibStream | None) -> list[Entry | Other]:
+        try:
+            if stream:
+                stream.size = 8 + self._inflated_nbytes(stream, elements.order)
+                whole = _Elements(_InflatingCursor(stream), stream.size, elements.order)
+                elements = whole.inside("the variable")
+            head = _Head.read(elements)
+            self._name = head.name or self._name
+            if head.dtype:
+                dtype = complex_type(head.dtype) if head.is_complex else head.dtype
+                self._described = dtype, head.shape
+            found = list(self._matrix(self._name, head, elements, 0))
+            # Nobody will read what is not a tensor, yet it may be a tensor with a damaged class.
+            is_unread = all(isinstance(each, Other) for each in found)
+            if stream and is_unread and stream.size <= _QUICK_TO_VERIFY:
+                stream.verify()
+        except (DamagedError, variables.TooManyFieldsError) as error:
+            place = "" if error.name in (None, self._name) else f' (in "{error.name}")'
+            error = type(error)(error.detail + place, error.path)  # with no traceback to hold
+            return [Entry.dense(self._name, Unreadable(*self._described, error))]
+        return found
+
+    @staticmethod
+    def _inflated_nbytes(stream: ZlibStream, order: str) -> int:
+        nbytes: int = struct.unpack(f"{order}2I", stream.read(0, 8))[1]
+        stream.require(8 + nbytes, "the variable")
+        return nbytes
+
+    def _matrix(
+        self, name: str, head: _Head, elements: _Elements, depth: int
+    ) -> Iterator[Entry | Other]:
+        if head.dtype:
+            yield (_sparse if head.kind == codes.SPARSE else _dense)(name, head, elements)
+        elif head.kind == codes.STRUCT:
+            yield from self._struct(name, head.shape, elements, depth + 1)
+        elif head.kind in _NOT_NUMBERS:
+            yield Other(name, _NOT_NUMBERS[head.kind])
+        elif head.kind in (codes.OBJECT, codes.OPAQUE):
+            if head.kind == codes.OPAQUE:
+                elements.raw("its kind of object")
+            yield Other(name, f"{_name(elements.raw('its class'))} object")
+        else:
+            raise DamagedError(f"damaged: it has the unknown class {head.kind}")
+
+    def _struct(
+        self, name: str, shape: Shape, elements: _Elements, depth: int
+    ) -> Iterator[Entry | Other]:
+        limits.NESTING.check(depth)
+        fields = _field_names(elements, self._fields)
+        if not fields or 0 in shape:
+            yield Other(name, variables.EMPTY_STRUCT)
+        if 8 * len(fields) * math.prod(shape) > max(elements.end - elements.position, 0):
+            raise DamagedError(f"damaged: it is too short for {math.prod(shape):,} elements")
+        for field in self._fields.names(name, shape, fields):
+            with located(name=field):
+                inner = elements.inside("a field")
+                if inner.position == inner.end:  # how MATLAB stores [] in a field never set
+                    yield Entry.dense(field, Zeros(FLOAT64, (0, 0)))
+                else:
+                    yield from self._matrix(field, _Head.read(inner), inner, depth)
+
+
+def _field_names(elements: _Elements, fields: Fields) -> list[str]:
+    """Old versions cut long names short, which made repeats. They are numbered as by SciPy."""
+    width = elements.integers("the length of its field names", 1)[0]
+    raw = elements.raw("its field names", _MOST_NAME_BYTES)
+    if raw and (width <= 0 or len(raw) % width):
+        raise DamagedError(f"damaged: {len(raw):,} bytes do not divide into names of {width:,}")
+    fields.check_room(len(raw) // max(width, 1))
+    names, seen = [], Counter[str]()
+    for name in (_name(raw[at : at + width]) for at in range(0, len(raw), max(width, 1))):
+        names.append(f"_{seen[name]}_{name}" if name in seen else name)
+        seen[name] += 1
+    return names
+
+
+def _dense(name: str, head: _Head, elements: _Elements) -> Entry:
+    def stored(shape: Shape) -> Array:
+        assert head.dtype
+        real = elements.exact("its data", shape)
+        if not head.is_complex:
+            return of_class(head.dtype, real)
+        real, position = exactly(real, dtype := head.dtype), elements.position
+
+        def imaginary() -> Array:  # its own header lies behind all of the real part
+            rest = _Elements(Cursor(elements.cursor.source, position), elements.end, elements.order)
+            return exactly(rest.exact("its imaginary part", shape), dtype)
+
+        if not real.size:
+            return of_class(dtype, real, real)
+        return of_class(dtype, real, Deferred(real, shape, imaginary))
+
+    return Entry.dense(name, column_major(head.shape, stored))
+
+
+def _sparse(name: str, head: _Head, elements: _Elements) -> Entry:
+    """The indices and values may have room to spare, so the last pointer gives their count."""
+    assert head.dtype
+    rows = elements.next("its row indices")
+    indptr = elements.array(elements.next("its column pointers"), (head.shape[-1] + 1,))
+    width = indptr.dtype.itemsize
+    elements.cursor.position = indptr.offset + indptr.nbytes - width
+    last = elements.cursor.take(width, "its column pointers")
+    count = int.from_bytes(last, "big" if indptr.big_endian else "little")
+    indices, halves = elements.array(rows, (count,)), []
+    for _ in range(1 + head.is_complex):
+        values = elements.next("its data")
+        # MATLAB labels the bytes of a logical matrix as doubles.
+        if head.dtype == BOOL and values.nbytes in (count, elements.array(rows).size):
+            values = values._replace(code=codes.ELEMENT_OF[UINT8])
+        halves.append(elements.array(values, (count,)))
+    parts = {"data": of_class(head.dtype, *halves), "indices": indices, "indptr": indptr}
+    return sparse_entry(name, CSC, head.shape, parts)

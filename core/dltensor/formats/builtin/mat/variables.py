@@ -1,0 +1,75 @@
+"""What the three versions share: how MATLAB's values become tensors, and what they are called."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from dltensor.arrays.base import Array
+from dltensor.arrays.derived import Complex, exactly
+from dltensor.arrays.stored import Unreadable
+from dltensor.arrays.views import Transposed
+from dltensor.model import limits
+from dltensor.model.dtype import COMPLEX_HALVES, DTYPES, FLOAT32, FLOAT64, DType
+from dltensor.model.errors import LimitError, UnsupportedError
+from dltensor.model.info import Shape
+
+TEXT, CELLS, FUNCTION, EMPTY_STRUCT = "text", "cell array", "function handle", "empty struct"
+
+
+def orders_differ(shape: Shape) -> bool:
+    """Whether column-major order is not also row-major, as it is for a vector."""
+    return sum(dim > 1 for dim in shape) > 1
+
+
+def column_major(shape: Shape, stored: Callable[[Shape], Array]) -> Array:
+    """`stored` gives the values in the file's order, as a row-major array of the shape asked."""
+    return Transposed(stored(shape[::-1])) if orders_differ(shape) else stored(shape)
+
+
+def complex_type(dtype: DType) -> DType:
+    """There are no complex integers outside MATLAB, so they widen to a type that is exact."""
+    return DTYPES["complex64" if dtype == FLOAT32 or dtype.bits <= 16 else "complex128"]
+
+
+def of_class(dtype: DType, real: Array, imaginary: Array | None = None) -> Array:
+    """MATLAB stores values in the narrowest type that holds them; `dtype` is what they are."""
+    if imaginary is None:
+        return exactly(real, dtype)
+    if dtype.is_integer and dtype.bits == 64:
+        error = UnsupportedError(f"no dtype holds every value of MATLAB's complex {dtype}")
+        return Unreadable(complex_type(FLOAT64), real.shape, error)
+    half = COMPLEX_HALVES[complex_type(dtype)]
+    return Complex(exactly(real, half), exactly(imaginary, half))
+
+
+class TooManyFieldsError(LimitError):
+    """Says nothing against the file's other variables."""
+
+
+class Fields:
+    """Names the fields of a file's structs, which can multiply far beyond the file's size.
+
+    Fields that differ take a few bytes each even when compressed. Only equal ones take less.
+    """
+
+    def __init__(self, file_nbytes: int) -> None:
+        self._most = limits.FREE_TENSORS + file_nbytes
+        self._count, self._names = 0, limits.NameLedger()
+
+    def check_room(self, count: int) -> None:
+        if self._count + count > self._most:
+            raise TooManyFieldsError(
+                f"its {count:,} fields pass the limit of {self._most:,} that the file's size "
+                "allows; save it again with -v6, which does not compress"
+            )
+        limits.TENSORS.check(self._count + count)
+
+    def names(self, struct: str, shape: Shape, fields: Sequence[str]) -> Iterator[str]:
+        """Element by element. Those of an array are numbered from 0, in MATLAB's order."""
+        elements = math.prod(shape) if fields else 0
+        self.check_room(count := max(elements, 1) * len(fields))
+        self._count += count
+        self._names.charge(elements * sum(len(struct) + len(field) for field in fields), count)
+        stems = (struct,) if elements == 1 else (f"{struct}.{at}" for at in range(elements))
+        return (f"{stem}.{field}" for stem in stems for field in fields)

@@ -1,0 +1,16 @@
+"""Matrix Market, as NIST's "The Matrix Market Exchange Formats: Initial Design" lays it out.
+
+    %%MatrixMarket matrix LAYOUT FIELD SYMMETRY
+    % comments
+    ROWS COLUMNS [ENTRIES]
+    ROW COLUMN VALUE           `coordinate`: counted from 1, in any order
+    VALUE                      `array`: column by column
+
+A complex value is two numbers, and a pattern has none. The symmetries store the lower half.
+"""
+
+from dltensor.formats.builtin.mtx.header import recognizes
+from dltensor.formats.builtin.mtx.reader import read
+from dltensor.formats.builtin.mtx.writer import Writer
+
+__all__ = ["Writer", "read", "recognizes"]

@@ -1,0 +1,92 @@
+"""A `.npz` archive: a zip of `NAME.npy` members, stored or deflated.
+
+A sparse tensor is a folder, as MXNet 2 writes it: `NAME/format.npy` (the storage type, as bytes),
+`NAME/shape.npy`, and one member for each part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dltensor.arrays.base import Move
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sparse import sparse_entry
+from dltensor.files.output import DiskFile
+from dltensor.files.source import Source
+from dltensor.files.zip import writer
+from dltensor.formats import base
+from dltensor.formats.base import Contents, Input
+from dltensor.formats.shared import npy, npz
+from dltensor.formats.shared.npz import Member
+from dltensor.model.errors import CollisionError, UnsupportedError, located
+from dltensor.model.storage import DENSE, StorageType
+
+_SPARSE_WORDS = {stype.value: stype for stype in StorageType if stype != DENSE}
+
+
+def read(file: Input) -> Contents:
+    contents = file.contents
+    members = npz.open_members(file, contents)
+    sparse = _sparse_tensors(dict(members))
+    for name, member in members:
+        folder, _, role = name.rpartition("/")
+        with located(name=name):
+            if "/" not in name or (entry := sparse.get(folder)) is None:
+                npz.add_dense(contents, name, member)
+            elif role == "data":
+                contents.add(entry)
+            elif role not in ("format", "shape", *entry.parts):
+                npz.add_dense(contents, name, member)
+    return contents
+
+
+def _sparse_tensors(members: dict[str, Source]) -> dict[str, Entry]:
+    found = {}
+    for folder in (name.removesuffix("/format") for name in members if name.endswith("/format")):
+        with located(name=folder):
+            stype = _SPARSE_WORDS.get(npz.word_in(members[f"{folder}/format"]))
+            roles = ("shape", *stype.parts) if stype else ()
+            if not stype or not all(f"{folder}/{role}" in members for role in roles):
+                continue
+            arrays = {role: npz.parse(members[f"{folder}/{role}"]).array for role in roles}
+            parts = {role: array for role, array in arrays.items() if array}
+            if len(parts) == len(arrays):
+                shape = npz.shape_in(parts.pop("shape"))
+                found[folder] = sparse_entry(folder, stype, shape, parts)
+    return found
+
+
+class Writer(base.Writer):
+    def lay_out(self) -> int:
+        nbytes, owners = npz.END_NBYTES, dict[str, str]()
+        for tensor, member in self._members():
+            name = member.file_name
+            if "\0" in name or len(name.encode()) > writer.MAX_NAME_BYTES:
+                raise UnsupportedError(
+                    "a zip member's name cannot hold NUL or pass 65,535 bytes; use --rename",
+                    name=tensor,
+                )
+            if owners.setdefault(name, tensor) != tensor:
+                raise CollisionError(
+                    f'it and "{owners[name]}" both need the member {name}; use --rename',
+                    name=tensor,
+                )
+            nbytes += member.nbytes
+        for name in sorted(self.contents.entries.keys() & owners.keys()):
+            message = f'np.load gives "{owners[name]}" under this name; ask it for "{name}.npy"'
+            self.warn(message, name)
+        self.changes += npy.caveats(e.dtype for e in self.contents.entries.values())
+        return nbytes
+
+    def _members(self) -> Iterator[tuple[str, Member]]:
+        for name, entry in self.contents.entries.items():
+            if entry.stype == DENSE:
+                yield name, Member.of_array(name, entry.data)
+                continue
+            for role, part in entry.parts.items():
+                yield name, Member.of_array(f"{name}/{role}", part)
+            yield name, Member.of_shape(f"{name}/shape", entry.shape)
+            yield name, Member.of_word(f"{name}/format", entry.stype.value)
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        npz.write(file, move, self.compression, self._members())

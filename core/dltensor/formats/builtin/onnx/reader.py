@@ -1,0 +1,269 @@
+"""Walks a model for its tensors, wherever they are, and gives each a name of its own.
+
+model      graph, training graphs, functions
+graph      nodes, initializers, sparse initializers
+function   nodes, attributes with default values
+node       attributes, which hold tensors or further graphs
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.stored import Zeros
+from dltensor.formats.base import Contents, Input
+from dltensor.formats.builtin.onnx.numbers import Numbers
+from dltensor.formats.builtin.onnx.schema import TYPED
+from dltensor.formats.builtin.onnx.sniffing import kind_of
+from dltensor.formats.builtin.onnx.tensors import Tensors
+from dltensor.formats.distinct_names import DistinctNames
+from dltensor.formats.shared.protobuf import FIXED32, VARINT, Span, Wire, tag
+from dltensor.model import limits
+from dltensor.model.dtype import FLOAT32, INT64
+from dltensor.model.errors import DamagedError, TruncatedError, UnknownFormatError, located
+from dltensor.model.info import Metadata, Other
+
+# Fields of a model.
+_GRAPH, _OPSET, _TRAINING, _FUNCTION = tag(7), tag(8), tag(20), tag(25)
+_MODEL_FACTS = {
+    tag(1, VARINT): "ir_version",
+    tag(2): "producer_name",
+    tag(3): "producer_version",
+    tag(4): "domain",
+    tag(5, VARINT): "model_version",
+    tag(6): "doc_string",
+    tag(14): "metadata_props",
+}
+_TENSOR_FACTS = {tag(12): "doc_string", tag(16): "metadata_props"}
+_TRAINING_GRAPHS = {tag(1): "initialization", tag(2): "algorithm"}
+# Fields of a graph, a function and a node. The name of an attribute or a function is field 1.
+_NODE, _INITIALIZER, _SPARSE_INITIALIZER = tag(1), tag(5), tag(15)
+_NAME, _FUNCTION_NODE, _FUNCTION_DEFAULT = tag(1), tag(7), tag(11)
+_OUTPUT, _NODE_NAME, _OP_TYPE, _ATTRIBUTE = tag(2), tag(3), tag(4), tag(5)
+# Fields of an attribute: each holds one, or is repeated.
+_DENSE, _GRAPHS, _SPARSE = (tag(5), tag(10)), (tag(6), tag(11)), (tag(22), tag(23))
+_HOLDERS, _REPEATED = {*_DENSE, *_GRAPHS, *_SPARSE}, (_DENSE[1], _GRAPHS[1], _SPARSE[1])
+_FLOATS, _INTS, _REFERENCE = tag(7, FIXED32), tag(8, VARINT), tag(21)
+_ABOUT_AN_ATTRIBUTE = (_NAME, tag(13), tag(20, VARINT))
+_STREAKS = {_FLOATS, _INTS, tag(2, FIXED32), tag(3, VARINT)}
+# The attributes of a Constant that hold bare numbers: their dtype, field and rank.
+_LITERALS = {
+    "value_float": (FLOAT32, tag(2, FIXED32), 0),
+    "value_floats": (FLOAT32, _FLOATS, 1),
+    "value_int": (INT64, tag(3, VARINT), 0),
+    "value_ints": (INT64, _INTS, 1),
+}
+_SHORT_BYTES, _REMEMBERED = 256, 4096
+_GRAPH_COUNT = limits.Limit("the number of graphs", limits.TENSORS.most)
+
+
+class _Scope(NamedTuple):
+    """`steps` say what holds a graph. They are joined only for names that need them."""
+
+    steps: tuple[str, ...] = ()
+    depth: int = 0
+
+
+class _Found(NamedTuple):
+    scope: _Scope
+    steps: tuple[str, ...]
+    item: Entry | Other
+
+
+def read(file: Input) -> Contents:
+    kind = kind_of(file)
+    if kind is None:
+        raise UnknownFormatError(
+            f"not an ONNX model or tensor: it starts with {file.head[:12]!r}"
+            + "; TensorFlow's .pb files are another format" * file.name.lower().endswith(".pb")
+        )
+    tensors, contents = Tensors(file), file.contents
+    if kind == "tensor":
+        item = tensors.dense(tensors.wire.whole)
+        contents.nameless = not item.name
+        _add(contents, item.name or file.stem, item)
+    else:
+        walk = _Walk(tensors)
+        try:
+            walk.model()
+        finally:  # for `check`, which wants to know what came before a cut
+            _name_all(walk.found, contents)
+    contents.metadata = _metadata(tensors.wire, is_model=kind != "tensor")
+    return contents
+
+
+def _add(contents: Contents, name: str, item: Entry | Other) -> None:
+    if isinstance(item, Other):
+        contents.others.append(Other(name, item.kind))
+    else:
+        contents.add(item if item.name == name else replace(item, name=name))
+
+
+def _name_all(found: list[_Found], contents: Contents) -> None:
+    """The main graph comes first, and so keeps its names."""
+    uses, names = Counter(each.steps for each in found), DistinctNames()
+    for scope, steps, item in found:
+        name = ".".join(steps if uses[steps] == 1 else scope.steps + steps)
+        _add(contents, names.claim(name), item)
+
+
+def _metadata(wire: Wire, is_model: bool) -> Metadata:
+    facts = _MODEL_FACTS if is_model else _TENSOR_FACTS
+    metadata: dict[str, Any] = {}
+    properties = []
+    for key, start, end in wire.fields(*wire.whole, () if is_model else TYPED):
+        if key == _OPSET and is_model:
+            last = wire.last(Span(start, end), _NAME, version := tag(2, VARINT))
+            domain = wire.text(*last[_NAME]) if _NAME in last else ""
+            number = wire.integer(*last[version]) if version in last else 0
+            metadata.setdefault("opset_import", {})[domain or "ai.onnx"] = number
+        elif facts.get(key) == "metadata_props":
+            properties.append(wire.pair(start, end))
+        elif key in facts and end > start:
+            metadata[facts[key]] = (wire.integer if key & 7 == VARINT else wire.text)(start, end)
+    return metadata | {f"metadata_props.{k}" if k in metadata else k: v for k, v in properties}
+
+
+class _Walk:
+    """Graphs wait in a queue, so that nesting costs no stack."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors, self._wire = tensors, tensors.wire
+        self.found: list[_Found] = []
+        self._graphs: deque[tuple[Span, _Scope]] = deque()
+        # Attributes that are known to hold no tensor. A big graph repeats the same few.
+        self._barren: set[bytes] = set()
+
+    def model(self) -> None:
+        wire, has_graph = self._wire, False
+        for key, start, end in wire.fields(*wire.whole, cut=True):
+            wire.source.require(end, "the graph" if key == _GRAPH else "the model")
+            if key == _GRAPH:
+                has_graph = True
+                self._graph(Span(start, end), _Scope())
+        if not has_graph:
+            raise TruncatedError(
+                f"truncated: the file ends at byte {wire.source.size:,}, before any graph or "
+                "tensor; the download or copy may be incomplete"
+            )
+        for key, start, end in wire.fields(*wire.whole):
+            if key == _FUNCTION:
+                self._function(Span(start, end))
+            elif key == _TRAINING:
+                for inner, span in wire.last(Span(start, end), *_TRAINING_GRAPHS).items():
+                    self._queue(span, _Scope(("training_info", _TRAINING_GRAPHS[inner])))
+        while self._graphs:
+            self._graph(*self._graphs.popleft())
+
+    def _queue(self, span: Span, scope: _Scope) -> None:
+        limits.NESTING.check(scope.depth)
+        self._graphs.append((span, scope))
+        _GRAPH_COUNT.check(len(self._graphs))
+
+    def _keep(self, scope: _Scope, steps: tuple[str, ...], item: Entry | Other) -> None:
+        self.found.append(_Found(scope, steps, item))
+        limits.TENSORS.check(len(self.found))
+
+    def _graph(self, span: Span, scope: _Scope) -> None:
+        """The file has the nodes first, but the initializers are what people look for."""
+        before = len(self.found)
+        initializers: list[_Found] = []
+        try:
+            self._nodes_and_initializers(span, scope, initializers)
+        finally:
+            self.found[before:before] = initializers
+
+    def _nodes_and_initializers(
+        self, span: Span, scope: _Scope, initializers: list[_Found]
+    ) -> None:
+        for key, start, end in self._wire.fields(*span):
+            if key == _NODE:
+                self._node(start, end, scope)
+            elif key in (_INITIALIZER, _SPARSE_INITIALIZER):
+                read = self._tensors.dense if key == _INITIALIZER else self._tensors.sparse
+                item = read(Span(start, end))
+                initializers.append(_Found(scope, (item.name or "initializer",), item))
+                limits.TENSORS.check(len(self.found) + len(initializers))
+
+    def _function(self, span: Span) -> None:
+        scope = _Scope((name := self._name_in(span),))
+        for key, start, end in self._wire.fields(*span):
+            if key == _FUNCTION_NODE:
+                self._node(start, end, scope)
+            elif key == _FUNCTION_DEFAULT:
+                self._attribute(Span(start, end), _Scope(), name, is_constant=False)
+
+    def _name_in(self, span: Span) -> str:
+        found = self._wire.last(span, _NAME, streaks=_STREAKS)
+        return self._wire.text(*found[_NAME]) if found else ""
+
+    def _node(self, start: int, end: int, scope: _Scope) -> None:
+        wire = self._wire
+        labels: dict[int, tuple[int, int]] = {}
+        attributes = []
+        for key, first, after in wire.fields(start, end):
+            if key == _ATTRIBUTE:
+                if not self._is_barren(first, after):
+                    attributes.append(Span(first, after))
+                    limits.TENSORS.check(len(attributes))
+            elif _OUTPUT <= key <= _OP_TYPE and after > first and key not in labels:
+                labels[key] = first, after
+        if attributes:
+            texts = {key: wire.text(*span) for key, span in labels.items()}
+            label = texts.get(_OUTPUT) or texts.get(_NODE_NAME) or texts.get(_OP_TYPE, "node")
+            for span in attributes:
+                self._attribute(span, scope, label, texts.get(_OP_TYPE) == "Constant")
+
+    def _is_barren(self, start: int, end: int) -> bool:
+        """Whether a short attribute can be passed over, whatever its node is."""
+        if end - start > _SHORT_BYTES:
+            return False
+        if (data := self._wire.take(start, end)) in self._barren:
+            return True
+        fields = self._wire.fields(start, end, _STREAKS)
+        if b"value_" in data or any(key in _HOLDERS for key, _, _ in fields):
+            return False
+        if len(self._barren) < _REMEMBERED:
+            self._barren.add(data)
+        return True
+
+    def _attribute(self, span: Span, scope: _Scope, label: str, is_constant: bool) -> None:
+        name = self._name_in(span)
+        if is_constant and name.startswith("value_"):
+            with located(name=label):
+                for item in self._literal(span, name):
+                    self._keep(scope, (label,), item)
+            return
+        count = 0
+        for key, start, end in self._wire.fields(*span, _STREAKS):
+            if key not in _HOLDERS:
+                continue
+            steps = (label, name, str(count)) if key in _REPEATED else (label, name)
+            count += 1
+            if key in _GRAPHS:
+                self._queue(Span(start, end), _Scope(steps, scope.depth + 1))
+            else:
+                read = self._tensors.dense if key in _DENSE else self._tensors.sparse
+                self._keep(scope, (label,) if is_constant else steps, read(Span(start, end)))
+
+    def _literal(self, span: Span, name: str) -> Iterator[Entry | Other]:
+        if self._wire.last(span, _REFERENCE, streaks=_STREAKS):
+            return  # in a function, whose callers give the value
+        if name not in _LITERALS:
+            yield Other("", "string tensor" if "string" in name else f"constant with {name}")
+            return
+        dtype, key, rank = _LITERALS[name]
+        numbers = Numbers(self._wire.source, key)
+        for field in self._wire.fields(*span, _STREAKS):
+            if field[0] in (key, tag(key >> 3)):
+                numbers.add(field)
+            elif field[0] not in _ABOUT_AN_ATTRIBUTE:
+                raise DamagedError(f"damaged: its {name} holds another kind of value")
+        if (count := numbers.count()) or rank:
+            yield Entry.dense("", numbers.array(dtype, (count,) * rank))
+        else:  # writers that follow proto3 leave out a lone number that is zero
+            yield Entry.dense("", Zeros(dtype, ()))

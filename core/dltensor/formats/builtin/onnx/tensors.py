@@ -1,0 +1,132 @@
+"""`TensorProto` and `SparseTensorProto`, read as far as where their values lie."""
+
+from __future__ import annotations
+
+import math
+
+from dltensor.arrays.base import Array, Scratch, Wrapper
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sparse import sparse_entry
+from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
+from dltensor.arrays.views import Transposed
+from dltensor.formats.base import Input
+from dltensor.formats.builtin.onnx import schema
+from dltensor.formats.builtin.onnx.external import ExternalFiles, check_length
+from dltensor.formats.builtin.onnx.numbers import Numbers
+from dltensor.formats.shared.protobuf import VARINT, Span, Wire, tag
+from dltensor.kernels import sparse_checks
+from dltensor.model import limits
+from dltensor.model.box import Box, c_strides
+from dltensor.model.dtype import INT64
+from dltensor.model.errors import DamagedError, DltError, UnsupportedError
+from dltensor.model.info import Other, Shape, checked_shape, shape_text
+from dltensor.model.lazy import NDArray, np
+from dltensor.model.storage import COO
+
+_SEGMENT, _EXTERNAL_DATA, _DATA_LOCATION = tag(3), tag(13), tag(14, VARINT)
+_TYPED_FIELD_OF = {form: key for key in schema.TYPED for form in (key, tag(key >> 3))}
+_DIMS = (schema.DIMS, tag(1))
+_SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = tag(1), tag(2), (tag(3, VARINT), tag(3))
+
+
+class Tensors:
+    """Reads the tensors of one file. What they are called is for the graph to settle."""
+
+    def __init__(self, file: Input) -> None:
+        self.wire = Wire(file.source)
+        self._external = ExternalFiles(file)
+
+    def dense(self, span: Span) -> Entry | Other:
+        wire = self.wire
+        dims: list[int] = []
+        last: dict[int, Span] = {}
+        typed: dict[int, Numbers] = {}
+        external: dict[str, str] = {}
+        name = ""
+        try:
+            for key, start, end in wire.fields(*span, schema.TYPED):
+                if key in _DIMS:
+                    dims += wire.integers(start, end)
+                    limits.RANK.check(len(dims))
+                elif key == schema.NAME:
+                    name = wire.text(start, end)
+                elif field := _TYPED_FIELD_OF.get(key):
+                    typed.setdefault(field, Numbers(wire.source, field)).add((key, start, end))
+                elif key == _EXTERNAL_DATA:
+                    external.update([wire.pair(start, end)])
+                elif key in (schema.DATA_TYPE, schema.RAW_DATA, _SEGMENT, _DATA_LOCATION):
+                    last[key] = Span(start, end)
+
+            code = wire.integer(*last[schema.DATA_TYPE]) if schema.DATA_TYPE in last else 0
+            if code <= 0:
+                raise DamagedError(f"damaged: the tensor at byte {span.start:,} has no data type")
+            if code == schema.STRING:
+                return Other(name, "string tensor")
+            if code not in schema.DTYPE_OF:
+                return Other(name, f"tensor of unknown data type {code}")
+            dtype, shape = schema.DTYPE_OF[code], checked_shape(dims)
+            raw, numbers = last.get(schema.RAW_DATA), typed.get(schema.FIELD_OF[dtype])
+            array: Array
+            if _SEGMENT in last:
+                error = UnsupportedError("this is only one segment of a tensor")
+                array = Unreadable(dtype, shape, error)
+            elif _DATA_LOCATION in last and wire.integer(*last[_DATA_LOCATION]):
+                array = self._external.array(external, dtype, shape)
+            elif raw and (raw.end > raw.start or not numbers):
+                check_length(dtype, shape, raw.end - raw.start)
+                array = StoredArray(wire.source, raw.start, dtype, shape, packed=True)
+            elif numbers:
+                array = numbers.array(dtype, shape)
+            elif math.prod(shape):
+                if span == wire.whole and not typed:
+                    wire.source.require(span.end + dtype.nbytes(math.prod(shape)), "the data")
+                detail = f"damaged: it is {shape_text(shape)} of {dtype}, but has no such values"
+                array = Unreadable(dtype, shape, DamagedError(detail, wire.source.name))
+            else:
+                array = Zeros(dtype, shape)
+        except DltError as error:
+            raise error.locate(name=name or None) from None
+        return Entry.dense(name, array)
+
+    def sparse(self, span: Span) -> Entry | Other:
+        dims: list[int] = []
+        parts: dict[int, Entry | Other] = {}
+        for key, start, end in self.wire.fields(*span):
+            if key in _SPARSE_DIMS:
+                dims += self.wire.integers(start, end)
+                limits.RANK.check(len(dims))
+            elif key in (_SPARSE_VALUES, _SPARSE_INDICES):
+                parts[key] = self.dense(Span(start, end))
+        values = parts.get(_SPARSE_VALUES)
+        if isinstance(values, Other):
+            return values
+        indices = parts.get(_SPARSE_INDICES, Entry.dense("", Zeros(INT64, (0,))))
+        if values is None or isinstance(indices, Other):
+            raise DamagedError(f"damaged: the sparse tensor at byte {span.start:,} lacks a part")
+        try:
+            shape = checked_shape(dims)
+            sparse_checks.check_index_type("indices", indices.dtype)
+            is_flat = len(indices.shape) == 1
+            coordinates = _Unraveled(indices.data, shape) if is_flat else Transposed(indices.data)
+            found = {"data": values.data, "indices": coordinates}
+            return sparse_entry(values.name, COO, shape, found)
+        except DltError as error:
+            raise error.locate(name=values.name) from None
+
+
+class _Unraveled(Wrapper):
+    """Positions in C order as coordinates: a row for each axis."""
+
+    __slots__ = ("_dense_shape",)
+
+    def __init__(self, inner: Array, dense_shape: Shape) -> None:
+        super().__init__(inner, INT64, (len(dense_shape), inner.size))
+        self._dense_shape = dense_shape
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        shape, (axes, points) = self._dense_shape, box
+        with scratch.array(out.shape[1:], self.inner.dtype) as positions:
+            self.inner.read((points,), positions, scratch)
+            sparse_checks.check_indices(positions, (math.prod(shape),))
+            for row, stride, dim in zip(out, c_strides(shape)[axes], shape[axes], strict=True):
+                row[:] = positions.astype(np.int64) // stride % dim

@@ -1,0 +1,259 @@
+"""What `scipy.sparse.save_npz` writes: an npz of one nameless matrix.
+
+Every layout has the members `format`, `shape` and `data`, and these:
+
+    csr, csc  indices, indptr; a csr vector is a matrix of one row
+    coo       row and col, or coords of shape (rank, values)
+    bsr       indices and indptr, which count blocks; data has shape (blocks, height, width)
+    dia       offsets; data[k, j] lies in column j of row j - offsets[k], if the matrix has one
+
+`_is_array` chooses SciPy's array classes over its matrix classes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+from dltensor.arrays.base import Array, Move, Scratch
+from dltensor.arrays.derived import Assembled, Deferred, Stacked, exactly
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import Reshaped
+from dltensor.arrays.sparse import read_slots, sparse_entry
+from dltensor.arrays.stored import MemoryArray, Zeros
+from dltensor.arrays.views import Sliced
+from dltensor.files.output import DiskFile
+from dltensor.files.source import Source
+from dltensor.formats import base
+from dltensor.formats.base import Contents, Input
+from dltensor.formats.shared import npy, npz
+from dltensor.formats.shared.npz import Member
+from dltensor.kernels import sparse, sparse_checks
+from dltensor.model.box import Box
+from dltensor.model.dtype import BOOL, DTYPES, INT64
+from dltensor.model.errors import DamagedError, UnknownFormatError, located
+from dltensor.model.info import Other, Shape, shape_text
+from dltensor.model.lazy import NDArray, np
+from dltensor.model.storage import COO, CSC, CSR
+
+_Parts: TypeAlias = dict[str, Array]
+
+
+def recognizes(file: Input) -> bool:
+    assert file.archive
+    infos = {info.filename: info for info in file.archive.members}
+    word = npz.word_in(file.archive.open(infos["format.npy"]))
+    return _layout_of(word, lambda role: f"{role}.npy" in infos) is not None
+
+
+def read(file: Input) -> Contents:
+    contents, name = Contents(), file.stem
+    members = dict(npz.open_members(file, contents))
+    word = npz.word_in(members.pop("format")) if "format" in members else ""
+    if (layout := _layout_of(word, members.__contains__)) is None:
+        raise UnknownFormatError("an npz, but without the members of a SciPy matrix; drop --from")
+    with located(name=name):
+        parsed = npz.parse(members.pop("data"))
+        parts = {role: _integers(role, members.pop(role)) for role in ("shape", *layout.roles)}
+        shape = npz.shape_in(parts.pop("shape"))
+        if parsed.array:
+            contents.add(layout.entry(name, shape, {"data": parsed.array, **parts}))
+        else:
+            contents.others.append(Other(name, f"sparse matrix of {parsed.kind}"))
+    members.pop("_is_array", None)
+    for extra, member in members.items():  # people add labels, which SciPy passes over
+        with located(name=extra):
+            npz.add_dense(contents, f"{name}/{extra}" if extra == name else extra, member)
+    contents.nameless = len(contents.entries) == 1
+    return contents
+
+
+def _integers(role: str, member: Source) -> Array:
+    array, _, kind = npz.parse(member)
+    if array is None:
+        raise DamagedError(f"damaged: its {role} holds {kind}, not integers")
+    sparse_checks.check_index_type(role, array.dtype)
+    return array
+
+
+def _csr(name: str, shape: Shape, parts: _Parts) -> Entry:
+    if len(shape) != 1:
+        return sparse_entry(name, CSR, shape, parts)
+    row = sparse_entry(name, CSR, (1, *shape), parts)
+    row.parts["indptr"].read_all()  # which checks it
+    return _coo(name, shape, row.data, Stacked(parts["indices"]))
+
+
+def _csc(name: str, shape: Shape, parts: _Parts) -> Entry:
+    return sparse_entry(name, CSC, shape, parts)
+
+
+def _coo(name: str, shape: Shape, data: Array, indices: Array) -> Entry:
+    return sparse_entry(name, COO, shape, {"data": data, "indices": indices})
+
+
+def _coords(name: str, shape: Shape, parts: _Parts) -> Entry:
+    return _coo(name, shape, parts["data"], parts["coords"])
+
+
+def _row_and_col(name: str, shape: Shape, parts: _Parts) -> Entry:
+    rows, columns = parts["row"], parts["col"]
+    if rows.shape != columns.shape:
+        raise _misfit(shape, parts)
+    if rows.dtype != columns.dtype:
+        rows, columns = exactly(rows, INT64), exactly(columns, INT64)
+    return _coo(name, shape, parts["data"], Stacked(rows, columns))
+
+
+def _bsr(name: str, shape: Shape, parts: _Parts) -> Entry:
+    data, block = parts["data"], parts["data"].shape[1:]
+    if not len(shape) == len(block) == 2 or 0 in block:
+        raise _misfit(shape, parts)
+    (down, rest_down), (across, rest_across) = map(divmod, shape, block)
+    if rest_down or rest_across:
+        raise _misfit(shape, parts)
+    blocks = sparse_entry(name, CSR, (down, across), parts | {"data": Zeros(BOOL, data.shape[:1])})
+    return _coo(name, shape, _flat(data), _BlockIndices(blocks, block))
+
+
+def _dia(name: str, shape: Shape, parts: _Parts) -> Entry:
+    data, offsets = parts["data"], parts["offsets"]
+    if not len(shape) == len(data.shape) == 2 or offsets.shape != data.shape[:1]:
+        raise _misfit(shape, parts)
+    diagonals = _Diagonals(exactly(offsets, INT64).read_all(), shape, data.shape[1])
+    values = _DiagonalValues(diagonals, _flat(data))
+    return _coo(name, shape, values, _DiagonalIndices(diagonals, offsets))
+
+
+def _misfit(shape: Shape, parts: _Parts) -> DamagedError:
+    shapes = ", ".join(f"{role} {shape_text(part.shape)}" for role, part in parts.items())
+    return DamagedError(f"damaged: its parts ({shapes}) do not make a {shape_text(shape)} matrix")
+
+
+def _flat(array: Array) -> Array:
+    """One axis, in C order. Values in Fortran order are turned in memory."""
+    flat = Reshaped(array, (array.size,))
+    if not flat.is_awkward:
+        return flat
+    return Deferred(array, flat.shape, lambda: MemoryArray(array.read_all().ravel(), array.dtype))
+
+
+class _Layout(NamedTuple):
+    word: str
+    roles: tuple[str, ...]
+    entry: Callable[[str, Shape, _Parts], Entry]
+
+
+_LAYOUTS = (
+    _Layout("csr", ("indices", "indptr"), _csr),
+    _Layout("csc", ("indices", "indptr"), _csc),
+    _Layout("coo", ("coords",), _coords),
+    _Layout("coo", ("row", "col"), _row_and_col),
+    _Layout("bsr", ("indices", "indptr"), _bsr),
+    _Layout("dia", ("offsets",), _dia),
+)
+
+
+def _layout_of(word: str, has: Callable[[str], bool]) -> _Layout | None:
+    named = (layout for layout in _LAYOUTS if layout.word == word)
+    return next((each for each in named if all(map(has, ("shape", "data", *each.roles)))), None)
+
+
+class _Worked(Assembled):
+    """Worked out value by value, through several int64 temporaries."""
+
+    @property
+    def footprint(self) -> int:
+        return 64
+
+
+class _BlockIndices(_Worked):
+    """The coordinates of every value of every block."""
+
+    def __init__(self, blocks: Entry, block: Shape) -> None:
+        self._block = block
+        parts = (blocks.parts["indices"], blocks.parts["indptr"])
+        super().__init__(parts, INT64, (2, blocks.data.size * block[0] * block[1]))
+
+    @functools.cached_property
+    def _corners(self) -> tuple[NDArray, NDArray]:
+        indices, indptr = (part.read_all().astype(np.int64) for part in self.parts)
+        return sparse.expand_indptr(indptr) * self._block[0], indices * self._block[1]
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        height, width = self._block
+        number, place = np.divmod(np.arange(box[1].start, box[1].stop), height * width)
+        for at, axis in enumerate(range(2)[box[0]]):
+            out[at] = self._corners[axis][number] + (place % width if axis else place // width)
+
+
+class _Diagonals:
+    """Numbers the stored values that fall inside the matrix, one diagonal after another."""
+
+    def __init__(self, offsets: NDArray, shape: Shape, stored_width: int) -> None:
+        self.offsets, self.stored_width = np.clip(offsets, -shape[0], shape[1]), stored_width
+        stops = np.minimum(self.offsets + shape[0], min(shape[1], stored_width))
+        self._ends = np.cumsum(np.maximum(stops - np.maximum(self.offsets, 0), 0))
+        self._shifts = stops - self._ends
+        self.count = int(self._ends[-1]) if len(offsets) else 0
+
+    def places(self, span: slice) -> tuple[NDArray, NDArray]:
+        """The diagonal and the column of each value."""
+        numbers = np.arange(span.start, span.stop)
+        diagonals = np.searchsorted(self._ends, numbers, "right")
+        return diagonals, numbers + self._shifts[diagonals]
+
+
+class _DiagonalIndices(_Worked):
+    def __init__(self, diagonals: _Diagonals, offsets: Array) -> None:
+        super().__init__((offsets,), INT64, (2, diagonals.count))
+        self._diagonals = diagonals
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        diagonals, columns = self._diagonals.places(box[1])
+        out[:] = (columns - self._diagonals.offsets[diagonals], columns)[box[0]]
+
+
+class _DiagonalValues(_Worked):
+    def __init__(self, diagonals: _Diagonals, flat: Array) -> None:
+        super().__init__((flat,), flat.dtype, (diagonals.count,))
+        self._diagonals = diagonals
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        diagonals, columns = self._diagonals.places(box[0])
+        slots = diagonals * self._diagonals.stored_width + columns
+        read_slots(self.parts[0], slots, (), out, scratch)
+
+
+class _LastRow(Sliced):
+    """Once it has been read so have the other rows, and the checksum of the whole can be tested."""
+
+    def verify(self) -> None:
+        self.inner.verify()
+
+
+def _members(entry: Entry) -> Iterator[Member]:
+    # SciPy would narrow the indices in the same way on loading them.
+    index_type = DTYPES["int32"] if max(*entry.shape, entry.data.size) < 1 << 31 else INT64
+    for role in entry.stype.parts[1:]:
+        part = exactly(entry.parts[role], index_type)
+        if entry.stype == COO and len(entry.shape) == 2:  # older SciPy knows no `coords`
+            yield Member.of_array("row", Sliced(part, 0))
+            yield Member.of_array("col", _LastRow(part, 1))
+        else:
+            yield Member.of_array("coords" if entry.stype == COO else role, part)
+    yield Member.of_word("format", entry.stype.value)
+    yield Member.of_shape("shape", entry.shape)
+    yield Member.of_array("data", entry.data)
+    yield Member("_is_array", npy.header_for(BOOL, ()) + b"\1")
+
+
+class Writer(base.Writer):
+    def lay_out(self) -> int:
+        (entry,) = self.contents.entries.values()
+        self._members = [(entry.name, member) for member in _members(entry)]
+        return npz.END_NBYTES + sum(member.nbytes for _, member in self._members)
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        npz.write(file, move, self.compression, self._members)

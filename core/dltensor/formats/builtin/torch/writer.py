@@ -1,0 +1,177 @@
+"""Writes a flat state dict in the zip layout, within what `weights_only=True` and `mmap=True` take.
+
+That means protocol 2, torch's own globals only, and storages that are aligned and not deflated.
+`.format_version` is left out: it would tell torch to compute offsets as its own writer lays them.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from dataclasses import replace
+
+from dltensor.arrays.base import Array, Move, Scratch, Transfer, Wrapper
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.member_sink import MemberSink
+from dltensor.arrays.sparse import canonical_in_memory, is_canonical
+from dltensor.arrays.views import Cast
+from dltensor.files.output import DiskFile
+from dltensor.files.zip import writer
+from dltensor.files.zip.writer import ZipWriter
+from dltensor.formats import base
+from dltensor.formats.builtin.torch import names
+from dltensor.formats.builtin.torch.names import FLOAT4, REBUILD
+from dltensor.formats.builtin.torch.nodes import ORDERED_DICT
+from dltensor.kernels.bits import pack
+from dltensor.kernels.cast import Caster
+from dltensor.model.box import Box, box_shape, c_strides
+from dltensor.model.dtype import INT64, UINT8
+from dltensor.model.errors import UnsupportedError, located
+from dltensor.model.info import Change, Shape, shape_text
+from dltensor.model.lazy import NDArray
+from dltensor.model.storage import COO, DENSE
+
+_FOLDER = "archive"
+_SMALL_MEMBERS = {"byteorder": b"little", "version": b"3\n"}
+_END_NBYTES = 128
+# To learn that coordinates are sorted takes them all in memory.
+_MOST_SORTED_BYTES = 16 << 20
+
+_PROTOCOL_2, _STOP, _MARK, _TUPLE, _REDUCE = b"\x80\x02", b".", b"(", b"t", b"R"
+_EMPTY_DICT, _SET_ITEM, _PERSISTENT_ID, _TRUE, _FALSE = b"}", b"s", b"Q", b"\x88", b"\x89"
+
+
+class Writer(base.Writer):
+    def lay_out(self) -> int:
+        self._storages: list[tuple[str, Array]] = []
+        self._memo: dict[str, int] = {}
+        ties, keys = find_ties(self.contents.entries.values()), dict[str, int]()
+        pickle = bytearray(_PROTOCOL_2 + _EMPTY_DICT)
+        for name, entry in self.contents.entries.items():
+            with located(name=name):
+                if entry.stype == DENSE:
+                    keys[name] = keys[ties[name]] if name in ties else self._keep(name, entry.data)
+                    value = self._tensor(keys[name])
+                else:
+                    value = self._sparse(self._as_torch_wants(entry))
+            pickle += _text(name) + value + _SET_ITEM
+        self._documents = {"data.pkl": bytes(pickle + _STOP), **_SMALL_MEMBERS}
+
+        sizes = [*map(len, self._documents.values()), *(a.nbytes for _, a in self._storages)]
+        overhead = writer.most_overhead(f"{_FOLDER}/data/{len(sizes):04}")
+        return sum(sizes) + overhead * len(sizes) + _END_NBYTES
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        archive = ZipWriter(file, None)
+        for name, data in self._documents.items():
+            MemberSink(archive, f"{_FOLDER}/{name}", data).finish()
+        move(
+            Transfer(name, array, MemberSink(archive, f"{_FOLDER}/data/{key}"))
+            for key, (name, array) in enumerate(self._storages)
+        )
+        archive.close()
+
+    def _as_torch_wants(self, entry: Entry) -> Entry:
+        """Compressed layouts must be sorted and free of repeats, with indices of one type."""
+        if entry.dtype == FLOAT4:
+            raise UnsupportedError(f"torch has no sparse {FLOAT4}; use --stype dense or --cast")
+        if entry.stype != COO and not entry.obstacle and not is_canonical(entry):
+            message = "sorted its indices and added up repeats, as torch expects"
+            self.changes.append(Change("stype", message, entry.name))
+            entry = canonical_in_memory(entry)
+        if entry.indices and entry.indptr and entry.indices.dtype == entry.indptr.dtype == "int32":
+            return entry
+        return replace(entry, indices=_int64(entry.indices), indptr=_int64(entry.indptr))
+
+    def _keep(self, name: str, array: Array) -> int:
+        """Give an array a storage of its own, and return the key."""
+        self._storages.append((name, _Pairs(array) if array.dtype == FLOAT4 else array))
+        return len(self._storages) - 1
+
+    def _global(self, name: str) -> bytes:
+        """The result must go into the pickle, and before those of later calls."""
+        if name in self._memo:
+            return b"h%c" % self._memo[name]
+        self._memo[name] = len(self._memo)
+        return b"c%s\nq%c" % ("\n".join(name.rsplit(".", 1)).encode(), self._memo[name])
+
+    def _tensor(self, key: int) -> bytes:
+        array = self._storages[key][1]
+        dtype = FLOAT4 if isinstance(array, _Pairs) else array.dtype
+        typed = names.STORAGE_OF.get(dtype)
+        rebuild = self._global(f"{REBUILD}tensor_v{2 if typed else 3}")
+        kind, count = self._global(typed or names.UNTYPED), array.size if typed else array.nbytes
+        storage = _tuple(_STORAGE, kind, _text(str(key)), _CPU, _integer(count))
+        hooks = self._global(ORDERED_DICT) + _EMPTY_TUPLE + _REDUCE
+        element = b"" if typed else self._global(names.GLOBAL_OF[dtype])
+        view = _whole_view(array.shape)
+        return rebuild + _tuple(storage, _PERSISTENT_ID, view, _FALSE, hooks, element) + _REDUCE
+
+    def _sparse(self, entry: Entry) -> bytes:
+        rebuild = self._global(f"{REBUILD}sparse_tensor")
+        layout = (
+            self._global(names.GET_LAYOUT) + _tuple(_text(names.LAYOUTS[entry.stype])) + _REDUCE
+        )
+        data = [self._tensor(self._keep(entry.name, p)) for p in reversed(entry.parts.values())]
+        data.append(self._global("torch.Size") + _tuple(_counts(entry.shape)) + _REDUCE)
+        is_small = entry.parts["indices"].nbytes <= _MOST_SORTED_BYTES
+        if entry.stype == COO and is_small and not entry.obstacle and is_canonical(entry):
+            data.append(_TRUE)  # coalesced
+        return rebuild + _tuple(layout, _tuple(*data)) + _REDUCE
+
+
+def _int64(part: Array | None) -> Array | None:
+    return Cast(part, Caster(part.dtype, INT64)) if part and part.dtype != INT64 else part
+
+
+def _tuple(*items: bytes) -> bytes:
+    return _MARK + b"".join(items) + _TUPLE
+
+
+@functools.lru_cache(256)
+def _whole_view(shape: Shape) -> bytes:
+    return _integer(0) + _counts(shape) + _counts(c_strides(shape))
+
+
+def _counts(shape: Shape) -> bytes:
+    return _tuple(*map(_integer, shape))
+
+
+def _integer(value: int) -> bytes:
+    if value < 1 << 8:
+        return b"K%c" % value
+    return (
+        struct.pack("<ci", b"J", value) if value < 1 << 31 else struct.pack("<2Bq", 0x8A, 8, value)
+    )
+
+
+def _text(text: str) -> bytes:
+    raw = text.encode()
+    return struct.pack("<cI", b"X", len(raw)) + raw
+
+
+_STORAGE, _CPU, _EMPTY_TUPLE = _text("storage"), _text("cpu"), _tuple()
+
+
+class _Pairs(Wrapper):
+    """Four-bit values as bytes, paired along the last axis."""
+
+    __slots__ = ()
+
+    def __init__(self, inner: Array) -> None:
+        if not inner.shape or inner.shape[-1] % 2:
+            raise UnsupportedError(
+                f"torch holds {inner.dtype} in pairs along the last axis, which the shape "
+                f"{shape_text(inner.shape)} does not allow; use --reshape, or widen it with --cast"
+            )
+        super().__init__(inner, UINT8, (*inner.shape[:-1], inner.shape[-1] // 2))
+
+    @property
+    def footprint(self) -> int:
+        return 2 * self.inner.footprint + 4
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        wide = (*box[:-1], slice(2 * box[-1].start, 2 * box[-1].stop))
+        with scratch.array(box_shape(wide), self.inner.dtype) as values:
+            self.inner.read(wide, values, scratch)
+            out[...] = pack(values.reshape(-1), self.inner.dtype.bits).reshape(out.shape)

@@ -1,0 +1,243 @@
+"""The values of a Zarr array: a file for each chunk, or for each shard of chunks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from dltensor.arrays.base import Scratch
+from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, Piece, pieces
+from dltensor.arrays.stored import StoredArray
+from dltensor.codecs import streams
+from dltensor.codecs.compressors import numcodecs_for
+from dltensor.files.source import Source
+from dltensor.files.windows import Held, Window, gathered, read_view
+from dltensor.formats.builtin.zarr.encodings import Encoding, Shard
+from dltensor.formats.builtin.zarr.fields import fill_value
+from dltensor.formats.builtin.zarr.files import Files
+from dltensor.kernels.bits import as_bytes, swap_bytes, without_spare_bits
+from dltensor.kernels.copy import copy_array
+from dltensor.model import limits
+from dltensor.model.box import Box, tile_counts, unravelled, view_of, whole
+from dltensor.model.errors import (
+    DltError,
+    MissingPackageError,
+    TruncatedError,
+    UnsupportedError,
+)
+from dltensor.model.info import Shape
+from dltensor.model.lazy import NDArray, np
+
+_ABSENT = [(1 << 64) - 1] * 2
+
+
+class _OneShard(NamedTuple):
+    """Stands in for the files, where a shard has been decoded into memory."""
+
+    source: Source
+
+    def open(self, position: Shape) -> AbstractContextManager[Source | None]:
+        return nullcontext(self.source)
+
+
+class Chunks(ChunkedArray):
+    """Reads a file at a time. `archive_sum` is a checksum that each file has as a zip member."""
+
+    __slots__ = ("_archive_sum", "_encoding", "_files", "_fill", "_known")
+
+    def __init__(
+        self,
+        shape: Shape,
+        encoding: Encoding,
+        fill: Any,
+        files: Files | _OneShard,
+        archive_sum: str | None = None,
+    ) -> None:
+        decodes_whole = not encoding.is_plain or archive_sum is not None
+        super().__init__(encoding.dtype, shape, encoding.shape, decodes_whole)
+        self._encoding, self._fill, self._files = encoding, fill, files
+        self._archive_sum, self._known = archive_sum, Cache()
+        for step in encoding.steps:
+            CHUNK_BYTES.check(step.nbytes)
+
+    @property
+    def obstacle(self) -> DltError | None:
+        try:
+            for step in self._encoding.steps_on_values():
+                if step.codec.needs_numcodecs:
+                    numcodecs_for(step.name)
+        except MissingPackageError as error:
+            return error
+        return None
+
+    @property
+    def checksum(self) -> str | None:
+        sums = (step.checksum for step in self._encoding.steps_on_values())
+        return next(filter(None, sums), self._archive_sum)
+
+    def written_chunks(self, enough: int) -> int:
+        try:
+            return sum(1 for _ in itertools.islice(self._positions(), enough))
+        except UnsupportedError:
+            return enough
+
+    def written_positions(self, most: int) -> list[Shape] | None:
+        files = self._files
+        if not isinstance(files, Files) or files.is_complete or not files.are_local:
+            return None
+        try:
+            found = list(itertools.islice(self._positions(), most + 1))
+        except DltError:  # which reading will meet in its turn
+            return None
+        return found if len(found) <= most else None
+
+    def _positions(self) -> Iterator[Shape]:
+        assert isinstance(self._files, Files)
+        return self._files.positions(tile_counts(self.shape, self.chunk))
+
+    def read_absent(self, piece: Piece, out: NDArray) -> None:
+        out[...] = self._known.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self.assemble(self._read_file, box, out, scratch)
+
+    def _read_file(self, position: Shape, box: Box, out: NDArray, scratch: Scratch) -> bool:
+        with self._files.open(position) as source:
+            if source:
+                self._decode(source, box, out, scratch)
+                if self._archive_sum:
+                    source.verify()
+        return source is not None
+
+    def _decode(self, source: Source, box: Box, out: NDArray, scratch: Scratch) -> None:
+        if not self._encoding.shard:
+            _decode_values(self._encoding, source, box, out, scratch)
+            return
+        held = Held(_undo_steps(self._encoding, source, None), source.name)
+        bare = self._encoding._replace(steps=())
+        Shards(self.chunk, bare, self._fill, _OneShard(held)).read(box, out, scratch)
+
+
+class Shards(Chunks):
+    """Reads only the chunks that it needs from each shard."""
+
+    __slots__ = ("_indexes", "_shard", "_shard_shape")
+
+    def __init__(
+        self, shape: Shape, encoding: Encoding, fill: Any, files: Files | _OneShard
+    ) -> None:
+        assert encoding.shard
+        super().__init__(shape, encoding.shard.inner, fill, files)
+        self._shard, self._shard_shape, self._indexes = encoding.shard, encoding.shape, Cache()
+        limits.HEADER_BYTES.check(self._shard.spans.nbytes)
+
+    def _positions(self) -> Iterator[Shape]:
+        assert isinstance(self._files, Files)
+        counts = tile_counts(self.shape, self.chunk)
+        for shard in self._files.positions(tile_counts(self.shape, self._shard_shape)):
+            with self._files.open(shard) as source:
+                if source is None:
+                    continue
+                is_written = (_read_index(self._shard, source) != np.uint64(_ABSENT[0])).any(-1)
+            for number in np.flatnonzero(is_written):
+                place = unravelled(int(number), is_written.shape)
+                inner = zip(shard, is_written.shape, place, strict=True)
+                position = tuple(outer * side + at for outer, side, at in inner)
+                if all(map(operator.lt, position, counts)):
+                    yield position
+
+    def verify(self) -> None:
+        super().verify()
+        self._indexes.clear()
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        for position, _, in_box in pieces(box, self._shard_shape):
+            starts = [axis.start for axis in box]
+            part = tuple(
+                slice(n + a.start, n + a.stop) for n, a in zip(starts, in_box, strict=True)
+            )
+            with self._files.open(position) as source:
+                spans = self._spans(position, source, part) if source else {}
+                near = source and gathered(source, spans.values())
+                read = functools.partial(self._read_span, near, spans)
+                self.assemble(read, part, view_of(out, in_box), scratch)
+
+    def _spans(self, position: Shape, source: Source, box: Box) -> dict[Shape, tuple[int, int]]:
+        """The offset and length of each chunk that is in `box` and was written."""
+        nbytes = self._shard.spans.nbytes
+        key = position, source.version  # a shard that was replaced has another index
+        index = self._indexes.get(key, nbytes, lambda: _read_index(self._shard, source))
+        spans = {}
+        for piece in pieces(box, self.chunk):
+            span = index[tuple(map(operator.mod, piece.position, index.shape))].tolist()
+            if span != _ABSENT:
+                spans[piece.position] = span[0], span[1]
+        return spans
+
+    def _read_span(
+        self,
+        source: Source | None,
+        spans: dict[Shape, tuple[int, int]],
+        position: Shape,
+        box: Box,
+        out: NDArray,
+        scratch: Scratch,
+    ) -> bool:
+        if source is None or position not in spans:
+            return False
+        counts = self._shard.spans.shape
+        with streams.naming(lambda: f"inner chunk {list(map(operator.mod, position, counts))}"):
+            self._decode(Window(source, *spans[position], "it"), box, out, scratch)
+        return True
+
+
+def _read_index(shard: Shard, source: Source) -> NDArray:
+    nbytes = shard.spans.encoded_nbytes
+    with streams.naming(lambda: "the shard's index"):
+        start = 0 if shard.index_is_first else max(source.size - nbytes, 0)
+        window = Window(source, start, nbytes, "it")
+        index = np.empty(shard.spans.shape, np.uint64)
+        _decode_values(shard.spans, window, whole(index.shape), index, Scratch())
+    return index
+
+
+def _decode_values(
+    encoding: Encoding, source: Source, box: Box, out: NDArray, scratch: Scratch
+) -> None:
+    """`box` is the whole chunk, unless the encoding is plain."""
+    dtype, shape, axes, big_endian, steps, _ = encoding
+    if encoding.is_permuted:
+        stored = tuple(shape[axis] for axis in axes)
+        in_order = encoding._replace(shape=stored, axes=tuple(sorted(axes)))
+        with scratch.array(stored, dtype) as values:
+            _decode_values(in_order, source, whole(stored), values, scratch)
+            copy_array(out.transpose(axes), values)
+        return
+    if steps:
+        room = as_bytes(out).data
+        data = _undo_steps(encoding, source, room)
+        streams.check_size(len(data), len(room))
+        if data.obj is not room.obj:
+            room[:] = data
+        if big_endian and dtype.itemsize > 1:
+            swap_bytes(out, dtype)
+    else:
+        if source.size < (nbytes := math.prod(shape) * dtype.itemsize):
+            raise TruncatedError(f"truncated: it has {source.size:,} of its {nbytes:,} bytes")
+        streams.check_size(source.size, nbytes)
+        StoredArray(source, 0, dtype, shape, big_endian=big_endian).read(box, out, scratch)
+    if dtype.bits < 8:  # some writers extend the sign
+        out[...] = without_spare_bits(out, dtype)
+
+
+def _undo_steps(encoding: Encoding, source: Source, room: memoryview | None) -> memoryview:
+    """The last step to be undone is offered `room`."""
+    data = read_view(source, 0, source.size)
+    for at, step in reversed(list(enumerate(encoding.steps))):
+        data = step.undo(data, None if at else room)
+    return data

@@ -1,0 +1,128 @@
+"""Lists a store's tensors and attributes, from its JSON alone."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Entry
+from dltensor.files.filesystem import DISKS, Folder
+from dltensor.formats.base import Contents, Input, Origin
+from dltensor.formats.builtin.zarr import nodes
+from dltensor.formats.builtin.zarr.arrays import array_of
+from dltensor.formats.builtin.zarr.fields import AXIS_NAMES, OURS
+from dltensor.formats.builtin.zarr.nodes import Found, Node
+from dltensor.formats.builtin.zarr.zipped import Members
+from dltensor.formats.shared import groups
+from dltensor.model import limits
+from dltensor.model.errors import DltError, UnknownFormatError, located
+from dltensor.model.info import Other
+
+
+def read(file: Input) -> Contents:
+    """A zipped store, or the store to which one of its JSON files belongs."""
+    if file.archive:
+        return read_store(Members(file.archive, file.path).top())
+    if file.name not in nodes.DOCUMENTS:
+        raise UnknownFormatError(
+            f"not a Zarr store, which is a folder or a zip: it starts with {file.head[:12]!r}"
+        )
+    return read_store(file.folder)
+
+
+def read_store(folder: Folder) -> Contents:
+    root = nodes.node_in(folder)
+    below = {} if root and root.is_array else nodes.nodes_below(folder, root)
+    if root is None and not any(isinstance(found, Node) for found in below.values()):
+        raise UnknownFormatError("not a Zarr store: it has no zarr.json, .zgroup or .zarray")
+    listing = _Listing(below)
+    if root:
+        listing.add_root(root, _stem(folder))
+    listing.add_the_rest()
+    return listing.contents
+
+
+def _stem(folder: Folder) -> str:
+    if folder.place is DISKS:  # it may have been given as "."
+        folder = folder._replace(path=os.path.abspath(folder.path))
+    return folder.name.removesuffix(".zip").removesuffix(".zarr")
+
+
+def _described(found: Found | None) -> Array | str | None:
+    if isinstance(found, DltError):
+        return groups.undescribed(found)
+    if not isinstance(found, Node):
+        return found
+    return array_of(found) if found.is_array else None
+
+
+class _Listing:
+    def __init__(self, below: dict[str, Found]) -> None:
+        self.contents, self._below = Contents(), below
+        self._names: dict[str, Any] = {}
+        self._parts: set[str] = set()
+        self._keys = limits.NameLedger()
+
+    def add_root(self, root: Node, stem: str) -> None:
+        self.contents.nameless = self._add_tensor(stem, root, "", owner=None)
+        if isinstance(names := root.ours.get("names"), dict):
+            self._names = names
+        in_order: dict[str, Found] = {}
+        for path in root.listed_arrays:
+            in_order |= {at: self._below[at] for at in groups.parents_of(path) if at in self._below}
+            if path in self._below:
+                in_order[path] = self._below[path]
+            elif root.folder.has(path):
+                in_order[path] = nodes.node_at(root.folder, path)
+            else:  # removed whole, which a person may have meant
+                in_order[path] = "array that was written with the store, but is gone"
+        self._below = in_order | self._below
+
+    def add_the_rest(self) -> None:
+        for path, found in self._below.items():
+            name = str(self._names.get(path, path))
+            if path in self._parts:
+                continue
+            if isinstance(found, str):
+                self.contents.others.append(Other(name, found))
+            elif isinstance(found, DltError):
+                self.contents.add(Entry.dense(name, groups.undescribed(found)))
+            else:
+                try:
+                    self._add_tensor(name, found, f"{path}/", owner=name)
+                except DltError as error:
+                    error.locate(found.folder.path)
+                    self.contents.add(Entry.dense(name, groups.undescribed(error)))
+
+    def _add_tensor(self, name: str, node: Node, prefix: str, owner: str | None) -> bool:
+        """Keep a node's attributes, and the tensor that it stands for. False if there is none."""
+        attributes = {key: value for key, value in node.attributes.items() if key != OURS}
+        with located(name=name):
+            found = array_of(node) if node.is_array else self._sparse(name, node, prefix)
+        if isinstance(found, str):
+            self.contents.others.append(Other(name, found))
+            return False
+        if isinstance(found, Entry):
+            self.contents.add(found)
+            self._parts.update(prefix + role for role in found.parts)
+            attributes = {k: v for k, v in attributes.items() if k not in groups.SPARSE_KEYS}
+        elif found:
+            self.contents.add(Entry.dense(name, found))
+            if isinstance(axes := node.document.get("dimension_names"), list) and any(axes):
+                attributes.setdefault(AXIS_NAMES, axes)
+            # In version 2 this is where xarray records which number stands for a missing one.
+            fill = node.document.get("fill_value") if node.version == 2 else None
+            if fill not in (None, "NaN") and (fill not in (0, [0, 0]) or AXIS_NAMES in attributes):
+                attributes.setdefault("_FillValue", fill)
+        for key, value in attributes.items():
+            self._keys.charge(len(owner or ""))
+            groups.keep_attribute(self.contents, key, value, Origin(owner=owner))
+        return found is not None
+
+    def _sparse(self, name: str, group: Node, prefix: str) -> Entry | None:
+        def part_named(role: str) -> Array | str | None:
+            found = self._below.get(prefix + role)
+            return None if isinstance(found, str) else _described(found)
+
+        return groups.sparse_group(name, group.attributes, part_named)

@@ -1,0 +1,280 @@
+"""Every format, as one row. Detection, planning, `dlt formats` and the tests all read this."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+from dltensor.files.filesystem import Folder
+from dltensor.files.isolation import rehearse
+from dltensor.files.output import DiskFile
+from dltensor.files.source import LocalFile
+from dltensor.formats import signatures
+from dltensor.formats.base import Contents, Input, Layout
+from dltensor.formats.options import Compression, WriteOptions
+from dltensor.formats.signatures import Sign, confirmed, either, matches, zip_holding
+from dltensor.model import limits
+from dltensor.model.dtype import BLOCKS, NUMERIC, DType, dtypes_named
+from dltensor.model.errors import UsageError
+from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
+
+
+class Levels(NamedTuple):
+    least: int
+    usual: int
+    most: int
+
+
+class Format(NamedTuple):
+    """`name` is also the module's. The fields from `dtypes` on say what writing can keep.
+
+    `read_suffixes` are kinds of the format that are read but not written. A format with
+    `store_marks` is a folder, which holds one of those files.
+    """
+
+    name: str
+    title: str
+    suffixes: tuple[str, ...]
+    recognizes: Sign
+    dtypes: frozenset[DType]
+    stypes: tuple[StorageType, ...] = (DENSE,)
+    sparse_dtypes: frozenset[DType] | None = None  # where they are fewer than `dtypes`
+    max_rank: int = limits.RANK.most
+    one_tensor: bool = False
+    metadata: Literal["none", "text", "typed"] = "none"
+    keeps_ties: bool = False
+    scalars_beside_sparse: bool = True
+    codecs: Mapping[str, Levels] = {}
+    is_text: bool = False
+    chunked: bool = False
+    may_crash: Sign = signatures.never  # whether a C library, and not our code, parses the file
+    shards: bool = False
+    read_suffixes: tuple[str, ...] = ()
+    store_marks: tuple[str, ...] = ()
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"dltensor.formats.builtin.{self.name}")
+
+    def read(self, file: Input) -> Contents:
+        read = self.module.read
+        if self.may_crash(file) and isinstance(file.source, LocalFile | DiskFile):
+            rehearse(lambda: read(file), file.path)
+        contents: Contents = read(file)
+        inputs = [file, *file.neighbours]
+        contents.format, contents.files = self.name, [each.path for each in inputs]
+        contents.sources = [each.source for each in inputs]
+        contents.file_nbytes = sum(each.source.size for each in inputs)
+        return contents
+
+    def read_store(self, folder: Folder) -> Contents:
+        contents: Contents = self.module.read_store(folder)
+        contents.format, contents.files = self.name, [folder.path]
+        return contents
+
+    def writer(self, contents: Contents, options: WriteOptions) -> Layout:
+        writer: Layout = self.module.Writer(contents, options)
+        return writer
+
+    def compression(self, spec: str) -> Compression:
+        """Parse `CODEC[:LEVEL]`."""
+        codec, colon, level = spec.lower().partition(":")
+        codec = "gzip" if codec in ("deflate", "zlib") else codec
+        if not self.codecs:
+            able = ", ".join(row.name for row in FORMATS.values() if row.codecs)
+            raise UsageError(f"{self.name} has no compression; these formats have: {able}")
+        if codec not in self.codecs:
+            raise UsageError(f'{self.name} has no codec "{codec}"; use {", ".join(self.codecs)}')
+        least, usual, most = self.codecs[codec]
+        if colon and level not in map(str, range(least, most + 1)):
+            raise UsageError(f'the {codec} level is "{level}"; it must be {least} to {most}')
+        return Compression(codec, int(level) if colon else usual)
+
+
+_WHOLE = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+_PLAIN = f"{_WHOLE} float16 bfloat16 float32 float64"
+_COMPLEX = "complex64 complex128"
+_FLOAT8 = "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+_SUB_BYTE_FLOATS = "float6_e2m3fn float6_e3m2fn float4_e2m1fn"
+_REAL = frozenset(dtype for dtype in NUMERIC if dtype.kind != "complex")
+_ANY_LAYOUT = tuple(StorageType)
+_GZIP = {"gzip": Levels(0, 6, 9)}
+
+# Detection tries the rows in this order: long magic first, guesses last.
+FORMATS = {
+    row.name: row
+    for row in (
+        Format(
+            "safetensors",
+            "safetensors",
+            (".safetensors", ".sft"),
+            signatures.safetensors,
+            dtypes_named(f"{_PLAIN} complex64 {_FLOAT8} {_SUB_BYTE_FLOATS}"),
+            metadata="text",
+            shards=True,
+        ),
+        Format("npy", "NumPy array", (".npy",), matches(b"\x93NUMPY"), NUMERIC, one_tensor=True),
+        Format(
+            "mxnet",
+            "MXNet NDArray lists and checkpoints",
+            (".params", ".nd"),
+            matches(rb"\x12\x01\0{6}"),
+            dtypes_named(_PLAIN),
+            stypes=(DENSE, CSR, ROW_SPARSE),
+            scalars_beside_sparse=False,
+        ),
+        Format(
+            "tvm",
+            "TVM parameter dictionaries",
+            (".tvm",),
+            matches(rb"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7"),
+            dtypes_named(f"{_PLAIN} {_FLOAT8} float8_e3m4 float8_e4m3 float8_e4m3b11fnuz"),
+        ),
+        Format(
+            "gguf",
+            "GGUF, quantized or not",
+            (".gguf",),
+            matches(b"GGUF"),
+            dtypes_named("int8 int16 int32 int64 float16 bfloat16 float32 float64") | BLOCKS,
+            max_rank=4,
+            metadata="typed",
+        ),
+        Format(
+            "torch",
+            "PyTorch checkpoints and TorchScript",
+            (".pt", ".pth", ".ckpt", ".bin", ".pth.tar"),
+            either(
+                zip_holding(r"(?!__MACOSX/)(.*/)?data\.pkl"),
+                confirmed(matches(rb"\x80[\x02-\x05]|\(?L119547|.{257}ustar"), "torch"),
+            ),
+            dtypes_named(f"{_PLAIN} {_COMPLEX} complex32 {_FLOAT8} float4_e2m1fn"),
+            stypes=(DENSE, CSR, CSC, COO),
+            keeps_ties=True,
+            shards=True,
+            read_suffixes=(".pkl", ".pickle"),
+        ),
+        Format(
+            "scipy",
+            "SciPy sparse matrix (.npz with --to scipy)",
+            (),
+            confirmed(zip_holding(r"format\.npy"), "scipy"),
+            dtypes_named(f"{_WHOLE} float32 float64 {_COMPLEX}"),
+            stypes=(CSR, CSC, COO),
+            one_tensor=True,
+            codecs=_GZIP,
+        ),
+        Format(
+            "npz",
+            "NumPy archive, MXNet 2's included",
+            (".npz",),
+            either(zip_holding(r".*\.npy"), signatures.empty_zip),
+            NUMERIC,
+            stypes=_ANY_LAYOUT,
+            codecs=_GZIP,
+        ),
+        Format(
+            "zarr",
+            "Zarr stores: v2 and v3 are read, v3 is written",
+            (".zarr",),
+            either(
+                zip_holding(r"(.*/)?(zarr\.json|\.zarray|\.zgroup)"),
+                lambda file: file.name in ("zarr.json", ".zarray", ".zgroup", ".zmetadata"),
+            ),
+            NUMERIC,
+            stypes=_ANY_LAYOUT,
+            metadata="typed",
+            codecs={"zstd": Levels(1, 3, 22), "blosc": Levels(0, 5, 9), **_GZIP},
+            chunked=True,
+            store_marks=("zarr.json", ".zgroup", ".zarray"),
+        ),
+        Format(
+            "mat",
+            "MATLAB: v4 to v7.3 are read, v5 is written",
+            (".mat",),
+            matches(rb".{124}(\0[\x01\x02]IM|[\x01\x02]\0MI)"),
+            dtypes_named(f"{_WHOLE} float32 float64 {_COMPLEX}"),
+            stypes=(DENSE, CSC),
+            sparse_dtypes=dtypes_named("bool float64 complex128"),
+            max_rank=32,
+            codecs=_GZIP,
+            may_crash=signatures.hdf5,
+        ),
+        Format(
+            "hdf5",
+            "HDF5, with NetCDF-4, Keras and AnnData",
+            (".h5", ".hdf5", ".hdf"),
+            either(zip_holding(r"(.*/)?model\.weights(_\d+)?\.h5"), signatures.hdf5),
+            NUMERIC,
+            stypes=_ANY_LAYOUT,
+            max_rank=32,
+            metadata="typed",
+            keeps_ties=True,
+            codecs={"gzip": Levels(0, 4, 9)},
+            chunked=True,
+            may_crash=lambda _: True,
+            read_suffixes=(".nc", ".nc4", ".keras", ".h5ad"),
+        ),
+        Format(
+            "mtx",
+            "Matrix Market",
+            (".mtx", ".mtx.gz"),
+            confirmed(matches(rb"(?i)\x1f\x8b|.{0,16}%.{0,3}M.?a.?t.?r.?i.?x"), "mtx"),
+            NUMERIC,
+            stypes=(DENSE, COO),
+            max_rank=2,
+            one_tensor=True,
+            codecs=_GZIP,
+            is_text=True,
+        ),
+        Format(
+            "onnx",
+            "ONNX: models are read, a lone tensor is read and written",
+            (".pb",),
+            confirmed(matches(rb"[\x08\x0a\x10\x12\x3a\x42]"), "onnx"),
+            dtypes_named(f"{_PLAIN} {_COMPLEX} {_FLOAT8} {_SUB_BYTE_FLOATS} int4 uint4 int2 uint2"),
+            one_tensor=True,
+            read_suffixes=(".onnx",),
+        ),
+        Format(
+            "flax",
+            "Flax msgpack",
+            (".msgpack",),
+            confirmed(matches(rb"[\x81-\x9f\xc7-\xc9\xd7\xd8\xdc-\xdf]"), "flax"),
+            NUMERIC,
+        ),
+        Format(
+            "csv",
+            "CSV, TSV and numbers between blanks",
+            (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz"),
+            confirmed(signatures.not_a_zip, "csv"),
+            _REAL,
+            max_rank=2,
+            one_tensor=True,
+            codecs=_GZIP,
+            is_text=True,
+        ),
+        Format(
+            "raw",
+            "Bare bytes (read with --raw DTYPE:SHAPE)",
+            (".raw",),
+            signatures.never,
+            NUMERIC,
+            one_tensor=True,
+        ),
+    )
+}
+
+
+def format_named(name: str) -> Format:
+    """A format by its name, or by one of its suffixes such as `h5`."""
+    word = name.lower().lstrip(".")
+    if found := FORMATS.get(word) or format_by_suffix(f".{word}"):
+        return found
+    raise UsageError(f'unknown format "{name}"; the formats are {", ".join(FORMATS)}')
+
+
+def format_by_suffix(path: str) -> Format | None:
+    name = path.lower().rstrip("/")
+    return next((r for r in FORMATS.values() if name.endswith(r.suffixes + r.read_suffixes)), None)

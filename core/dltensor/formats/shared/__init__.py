@@ -1,0 +1,1 @@
+"""Containers and encodings that more than one format uses."""

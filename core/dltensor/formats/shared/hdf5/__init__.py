@@ -1,0 +1,26 @@
+"""The HDF5 container, for the formats that live in one.
+
+    file = open_file(source, resources)     # any Source; closed with `resources`
+    with file.explaining():                 # turns h5py's exceptions into ours
+        target = file.follow(file.root, b"a/b")     # a low-level id, or words for why not
+        values = array_of(target, file)             # an Array, or words for why not
+
+`file.handle` is the `h5py.File`. Indexing it by name follows links into other files, which
+`follow` never does. Arrays are in HDF5's own axis order, keep no dataset open, and stay readable
+until `resources` closes.
+"""
+
+from dltensor.formats.shared.hdf5.attributes import Attribute, read_attributes, text
+from dltensor.formats.shared.hdf5.datasets import array_of
+from dltensor.formats.shared.hdf5.library import File, address_of, links_of, open_file
+
+__all__ = [
+    "Attribute",
+    "File",
+    "address_of",
+    "array_of",
+    "links_of",
+    "open_file",
+    "read_attributes",
+    "text",
+]

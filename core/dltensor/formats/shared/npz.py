@@ -1,0 +1,136 @@
+"""A zip of `NAME.npy` members: the container of both NumPy's archives and SciPy's matrices."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dltensor.arrays.base import Array, Move, Transfer
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.member_sink import MemberSink
+from dltensor.arrays.stored import StoredArray, Zeros
+from dltensor.files.output import DiskFile
+from dltensor.files.source import Source
+from dltensor.files.zip import writer
+from dltensor.files.zip.writer import ZipWriter
+from dltensor.formats.base import Contents, Input
+from dltensor.formats.options import Compression
+from dltensor.formats.shared import npy
+from dltensor.model import limits
+from dltensor.model.dtype import INT64, UINT8
+from dltensor.model.errors import DamagedError, UnknownFormatError
+from dltensor.model.info import Other, Shape, checked_shape
+
+END_NBYTES = 128  # at most, for the records that close a zip
+_NOTHING = Zeros(UINT8, (0,))
+
+
+def open_members(file: Input, contents: Contents) -> list[tuple[str, Source]]:
+    """The `.npy` members, named without that suffix. The rest go to `contents.others`."""
+    if file.archive is None:
+        raise UnknownFormatError(f"not an npz archive: it starts with {file.head[:12]!r}")
+    members = []
+    for info in file.archive.members:
+        member = file.archive.open(info) if info.filename.endswith(".npy") else None
+        if member and not _is_resource_fork(info.filename, member):
+            members.append((info.filename.removesuffix(".npy"), member))
+        else:
+            file.archive.locate(info)  # which tells a damaged name from a file of another kind
+            contents.others.append(Other(info.filename, "file"))
+    del file.archive  # its directory takes more memory than all that is kept of it
+    return members
+
+
+def _is_resource_fork(name: str, member: Source) -> bool:
+    """A zip made by macOS's Finder has one named after each member."""
+    if not name.startswith("__MACOSX/"):
+        return False
+    return member.read(0, min(member.size, len(npy.MAGIC))) != npy.MAGIC
+
+
+def parse(member: Source) -> npy.Parsed:
+    try:
+        return npy.parse(member)
+    except UnknownFormatError as error:
+        raise DamagedError(f"damaged: {error.detail}") from None
+    finally:
+        member.rest()
+
+
+def add_dense(contents: Contents, name: str, member: Source) -> None:
+    array, _, kind = parse(member)
+    if array:
+        contents.add(Entry.dense(name, array))
+    else:
+        contents.others.append(Other(name, kind))
+
+
+def word_in(member: Source) -> str:
+    """The short string that a member holds, if it does.
+
+    MXNet 2 garbles the header of such a member, so only the header's length is used.
+    """
+    if member.size > 4096 or member.read(0, min(member.size, 6)) != npy.MAGIC:
+        member.rest()
+        return ""
+    _, start = npy.data_start(member)
+    word = member.read(start, max(member.size - start, 0))
+    member.verify()
+    return word.replace(b"\0", b"").decode("latin-1")
+
+
+def shape_in(array: Array) -> Shape:
+    """The shape that a member spells out. The usual kind is read without numpy."""
+    limits.RANK.check(array.size)
+    if not isinstance(array, StoredArray) or array.dtype != INT64 or array.big_endian:
+        return checked_shape(array.read_all().reshape(-1).tolist())
+    dims = struct.unpack(f"<{array.size}q", array.source.read(array.offset, array.nbytes))
+    array.verify()
+    return checked_shape(dims)
+
+
+class Member(NamedTuple):
+    """One to be written: its name without the suffix, its first bytes, and what follows them."""
+
+    name: str
+    preamble: bytes
+    array: Array = _NOTHING
+
+    @staticmethod
+    def of_array(name: str, array: Array) -> Member:
+        return Member(name, npy.header_for(array.dtype, array.shape), array)
+
+    @staticmethod
+    def of_shape(name: str, shape: Shape) -> Member:
+        dims = struct.pack(f"<{len(shape)}q", *shape)
+        return Member(name, npy.header_for(INT64, (len(shape),)) + dims)
+
+    @staticmethod
+    def of_word(name: str, word: str) -> Member:
+        return Member(name, npy.header(f"|S{len(word)}", ()) + word.encode())
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}.npy"
+
+    @property
+    def nbytes(self) -> int:
+        """The most that it adds to an archive that is not compressed."""
+        overhead = writer.most_overhead(self.file_name)
+        return overhead + len(self.preamble) + self.array.memory_nbytes
+
+
+def write(
+    file: DiskFile,
+    move: Move,
+    compression: Compression | None,
+    members: Iterable[tuple[str, Member]],
+) -> None:
+    """Each member comes with the name of its tensor."""
+    archive = ZipWriter(file, compression.level if compression else None)
+    move(
+        Transfer(name, member.array, MemberSink(archive, member.file_name, member.preamble))
+        for name, member in members
+    )
+    archive.close()

@@ -1,0 +1,131 @@
+"""Writes numbers as text that reads back to the same values, gzipped if asked."""
+
+from __future__ import annotations
+
+import struct
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.reshaped import Reshaped
+from dltensor.arrays.sparse import dense_array
+from dltensor.arrays.views import Cast
+from dltensor.codecs.crc import crc32_join
+from dltensor.files.output import DiskFile
+from dltensor.files.zip.writer import Piece, ZipWriter
+from dltensor.formats import base
+from dltensor.formats.options import Compression
+from dltensor.kernels.cast import Caster
+from dltensor.model.box import Box
+from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
+from dltensor.model.info import Shape, shape_text
+from dltensor.model.lazy import NDArray
+
+UINT64, COMPLEX128 = DTYPES["uint64"], DTYPES["complex128"]
+
+# Values that are Python objects at one time.
+_STEP = 1 << 13
+_GZIP_START, _LAST_DEFLATE_BLOCK = b"\x1f\x8b\x08\0\0\0\0\0\0\xff", b"\x03\x00"
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    return array if array.dtype == dtype else Cast(array, Caster(array.dtype, dtype))
+
+
+def steps(count: int) -> Iterator[slice]:
+    return (slice(start, min(start + _STEP, count)) for start in range(0, count, _STEP))
+
+
+def matrix_shape(shape: Shape) -> Shape:
+    """A vector is one column."""
+    return (*shape, 1, 1)[:2]
+
+
+class TextSink(Sink):
+    """Appends the text of each box to a file, which it ends once the array does."""
+
+    grid = STREAM
+    takes_turns = True
+
+    def __init__(
+        self,
+        file: DiskFile,
+        compression: Compression | None,
+        preamble: str,
+        text_of: Callable[[Box, NDArray], Iterable[str]],
+    ) -> None:
+        self._file, self._text_of, self._is_gzip = file, text_of, compression is not None
+        # A gzip member holds the same deflate stream and checksum as a zip member.
+        self._prepare = ZipWriter(file, compression.level if compression else None).prepare
+        self._position = self._nbytes = self._crc = 0
+        self._put(_GZIP_START if self._is_gzip else b"")
+        self.write((), self._prepare(preamble.encode()))
+
+    def encode(self, box: Box, values: NDArray) -> Piece:
+        return self._prepare(b"".join(text.encode() for text in self._text_of(box, values)))
+
+    def write(self, box: Box, encoded: Piece) -> None:
+        self._put(encoded.data)
+        self._crc = crc32_join(self._crc, encoded.crc, encoded.nbytes)
+        self._nbytes += encoded.nbytes
+
+    def finish(self) -> None:
+        if self._is_gzip:
+            self._put(_LAST_DEFLATE_BLOCK + struct.pack("<2I", self._crc, self._nbytes % 2**32))
+        self._file.truncate(self._position)
+
+    def _put(self, data: bytes | memoryview) -> None:
+        self._file.write_at(self._position, data)
+        self._position += len(data)
+
+
+class TextWriter(base.Writer):
+    """For one tensor, whose values are printed in `dtype`: the widest type of their kind.
+
+    `%r` gives the fewest digits that read back as the same float64, and always a point or an
+    exponent. The fewest for a float32 would read back as another number.
+    """
+
+    def lay_out(self) -> int:
+        (self.entry,) = self.contents.entries.values()
+        given, shape = self.entry.dtype, matrix_shape(self.entry.shape)
+        self.dtype = {"float": FLOAT64, "complex": COMPLEX128}.get(given.kind, INT64)
+        self.dtype = UINT64 if given == UINT64 else self.dtype
+        if self.options.file_name.lower().endswith(".gz"):
+            self.compression = self.compression or Compression("gzip", 6)
+        if (self.dtype, shape) != (given, self.entry.shape):
+            message = f"the same values will be read back as {self.dtype} {shape_text(shape)}"
+            self.warn(message, self.entry.name)
+        return self.plan_text()
+
+    @abstractmethod
+    def plan_text(self) -> int:
+        """The rest of `lay_out`."""
+
+    @property
+    def value_nbytes(self) -> int:
+        """About how long a value is as text."""
+        bits = self.entry.dtype.bits
+        return {"float": 18, "complex": 36}.get(self.dtype.kind, 2 + bits // 16)
+
+    def matrix(self) -> Array:
+        values = cast(dense_array(self.entry), self.dtype)
+        return values if len(values.shape) == 2 else Reshaped(values, matrix_shape(values.shape))
+
+    def read_back(self) -> Iterable[Entry]:
+        if len(self.entry.shape) == 2:
+            return [replace(self.entry, data=cast(self.entry.data, self.dtype))]
+        return [Entry.dense(self.entry.name, self.matrix())]
+
+    def print(
+        self,
+        file: DiskFile,
+        move: Move,
+        array: Array,
+        text_of: Callable[[Box, NDArray], Iterable[str]],
+        preamble: str = "",
+    ) -> None:
+        sink = TextSink(file, self.compression, preamble, text_of)
+        move([Transfer(self.entry.name, array, sink)])

@@ -1,0 +1,67 @@
+"""How each format is told from its content, cheaply enough to try them all on every file."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import TypeAlias
+
+from dltensor.formats.base import Input
+
+Sign: TypeAlias = Callable[[Input], bool]
+
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+def matches(pattern: bytes) -> Sign:
+    return lambda file: bool(re.match(pattern, file.head, re.DOTALL))
+
+
+def either(*signs: Sign) -> Sign:
+    return lambda file: any(sign(file) for sign in signs)
+
+
+def confirmed(hint: Sign, module: str) -> Sign:
+    """For a format with no magic: its module's `recognizes` decides, once `hint` allows it."""
+
+    path = f"dltensor.formats.builtin.{module}"
+
+    def sign(file: Input) -> bool:
+        return hint(file) and importlib.import_module(path).recognizes(file)
+
+    return sign
+
+
+def zip_holding(pattern: str) -> Sign:
+    def sign(file: Input) -> bool:
+        names = (member.filename for member in file.archive.members) if file.archive else ()
+        return any(map(re.compile(pattern, re.DOTALL).fullmatch, names))
+
+    return sign
+
+
+def never(file: Input) -> bool:
+    return False
+
+
+def not_a_zip(file: Input) -> bool:
+    return file.archive is None
+
+
+def empty_zip(file: Input) -> bool:
+    return file.archive is not None and not file.archive.members
+
+
+def safetensors(file: Input) -> bool:
+    # There is no magic: the sign is a believable length, and then the start of a JSON object.
+    return file.head[5:8] == bytes(3) and bool(re.match(rb'\s*\{\s*("|\}|$)', file.head[8:]))
+
+
+def hdf5(file: Input) -> bool:
+    offset = 0
+    while offset + len(HDF5_MAGIC) <= file.source.size:  # a user block may come first
+        if file.source.read(offset, len(HDF5_MAGIC)) == HDF5_MAGIC:
+            return True
+        offset = offset * 2 or 512
+    return False

@@ -1,0 +1,1 @@
+"""`convert`: plan from the headers, write to a staging folder, verify, publish."""

@@ -1,0 +1,238 @@
+"""A conversion on a Dask cluster: the client's half. `cluster_tasks.py` is the workers'.
+
+The client plans from headers, makes the draft and publishes it. A task is only the request and
+the number of a part; each worker makes the same plan for itself, and moves the values.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from dltensor.engine.mover import Progress
+from dltensor.files.atomic import LocalDraft
+from dltensor.files.drafts import Draft
+from dltensor.formats.base import Contents
+from dltensor.kernels.cast import Tally
+from dltensor.model import shared_names, urls
+from dltensor.model.errors import DltError, IoError, UsageError
+from dltensor.model.info import Metadata
+from dltensor.model.lazy import require
+from dltensor.model.storage import DENSE
+from dltensor.ops.convert import dask_worker
+from dltensor.ops.convert.dask_worker import Order, fingerprint, parts_of
+from dltensor.ops.convert.destination import Destination
+from dltensor.ops.convert.execute import Hands, Written
+from dltensor.ops.convert.plan import Plan
+from dltensor.threads import core_count, ignoring_interrupts, in_background
+from dltensor.transforms.combine import Inputs
+from dltensor.transforms.edits import Edits
+
+Result = TypeVar("Result")
+
+# Tests shorten this: how long to wait for a scheduler, and for a cluster that has no worker.
+PATIENCE_S = 15.0
+_POLL_S, _FAREWELL_S = 0.25, 3.0
+_MOST_LOCAL_WORKERS = 8
+_NAMES_IN_A_TASK = 256
+
+
+class ClusterHands(Hands):
+    """Connects only once there is something to write, so a dry run needs no cluster."""
+
+    def __init__(
+        self,
+        address: str,
+        inputs: Inputs,
+        contents: Contents,
+        edits: Edits,
+        to: Destination,
+        meta: Metadata,
+        threads: int | None,
+    ) -> None:
+        _check_divisible(inputs, edits, to)
+        self._address, self._shown = address, urls.shown(address)
+        self._resources = contextlib.ExitStack()
+        self._client: Any = None
+        inputs = inputs._replace(paths=list(map(_from_anywhere, inputs.paths)))
+        to = to._replace(path=_from_anywhere(to.path))
+        self._order = Order(os.urandom(8).hex(), inputs, edits, to, meta, threads)
+        self._contents = contents
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def write(self, plan: Plan, draft: Draft, progress: Progress | None) -> Written:
+        self._order = self._order._replace(
+            fingerprint=fingerprint(plan, self._contents),
+            draft=_from_anywhere(draft.folder.path),
+            prefix=draft.prefix,
+            sync=isinstance(draft, LocalDraft) and draft.sync,
+        )
+        replace(draft, prefix="").put(self._order.token, b"dlt")  # for workers to look for
+        sizes = [part.nbytes for part in parts_of(plan)]
+        nbytes, tallies = 0, dict[str, Tally]()
+        for written in self._run(dask_worker.write_part, range(len(sizes)), sizes, progress):
+            nbytes += written.nbytes
+            for name, tally in written.tallies.items():
+                tallies[name] = tally.plus(tallies.get(name, Tally()))
+        return Written(nbytes, tallies)
+
+    def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
+        starts = range(0, len(plan.steps), min(_NAMES_IN_A_TASK, -(-len(plan.steps) // 32)))
+        spans = [(_from_anywhere(path), start, start + starts.step) for start in starts]
+        sizes = [sum(s.result.nbytes for s in plan.steps[start:stop]) for _, start, stop in spans]
+        for _ in self._run(dask_worker.verify_part, spans, sizes, progress):
+            pass
+
+    def _connect(self) -> Any:
+        distributed = require("distributed", "--scheduler")
+        self._resources.enter_context(_quiet("distributed", "tornado", "asyncio"))
+        where: Any = self._address
+        if where == "local":
+            where = self._resources.enter_context(_local_cluster(distributed))
+        try:
+            client = distributed.Client(where, timeout=PATIENCE_S, set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            why = "it is not an address" if isinstance(error, ValueError) else "there is no answer"
+            if isinstance(error, TypeError | RuntimeError):
+                why = "Dask's TLS settings and the address do not agree"
+            raise IoError(f"cannot reach the Dask scheduler: {why}", self._shown) from None
+        self._resources.callback(_ignoring_faults, lambda: client.close(timeout=2))
+        return client
+
+    def _run(
+        self,
+        task: Callable[[Order, Any], Result | DltError],
+        parts: Sequence[Any],
+        sizes: list[int],
+        progress: Progress | None,
+    ) -> Iterator[Result]:
+        client = self._client = self._client or self._connect()
+        self._order = self._order._replace(stage=self._order.stage + 1)
+        order, done, total = self._order, 0, sum(sizes)
+        keys = [f"dlt-{task.__name__}-{order.token}-{at}" for at in range(len(parts))]
+        size_of = dict(zip(keys, sizes, strict=True))
+        futures: list[Any] = []
+        finished = queue.SimpleQueue[Any]()
+        try:
+            futures += client.map(partial(task, order), parts, key=keys)
+            for future in futures:
+                future.add_done_callback(finished.put)
+            for future in (self._next(client, finished) for _ in futures):
+                fetching = in_background(future.result)
+                fetching.add_done_callback((fetched := queue.SimpleQueue[Any]()).put)
+                # If its worker has died meanwhile, the task is run again first.
+                if isinstance(outcome := self._next(client, fetched).result(), DltError):
+                    raise outcome
+                future.release()  # or Dask would run it again whenever its worker died
+                done += size_of[future.key]
+                if progress:
+                    progress(done, total)
+                yield outcome
+        except DltError:
+            raise
+        except Exception as error:
+            raise self._failure(error, client) from error
+        finally:
+            # No task may still be writing when the draft is published or removed.
+            if client.status == "running":
+                _ignoring_faults(lambda: client.cancel(futures))
+                _ignoring_faults(
+                    lambda: client.run(
+                        dask_worker.settle, order.token, order.stage, on_error="ignore"
+                    )
+                )
+
+    def _next(self, client: Any, arrivals: queue.SimpleQueue[Any]) -> Any:
+        """Dask would wait for ever on a cluster that has lost its scheduler or all its workers."""
+        last_sign = time.monotonic()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return arrivals.get(timeout=_POLL_S)
+            if client.status != "running":
+                raise ConnectionError
+            if time.monotonic() - last_sign > PATIENCE_S:
+                if not in_background(client.nthreads).result(PATIENCE_S):
+                    raise IoError("the Dask cluster has no workers", self._shown)
+                last_sign = time.monotonic()
+
+    def _failure(self, error: Exception, client: Any) -> DltError:
+        kind = type(error).__name__
+        if kind == "KilledWorker":
+            return IoError("one task killed every Dask worker that tried it", self._shown)
+        if client.status != "running" or isinstance(error, OSError) or "Cancelled" in kind:
+            return IoError(
+                "the Dask scheduler went away or fell silent during the job", self._shown
+            )
+        if isinstance(error, ImportError) or "deserializ" in str(error):
+            return IoError("the Dask scheduler and workers need this dlt installed", self._shown)
+        return DltError(f"internal error: on a Dask worker: {kind}: {error}")
+
+
+def _local_cluster(distributed: Any) -> Any:
+    try:
+        with ignoring_interrupts():  # the workers inherit that, and are stopped by us instead
+            return distributed.LocalCluster(
+                n_workers=max(2, min(core_count(), _MOST_LOCAL_WORKERS)),
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                silence_logs=logging.CRITICAL,
+            )
+    except RuntimeError as error:
+        raise UsageError(
+            'the local workers did not start; a script needs `if __name__ == "__main__":`'
+        ) from error
+
+
+def _check_divisible(inputs: Inputs, edits: Edits, to: Destination) -> None:
+    if to.form == "file":
+        advice = (
+            "add --shard-size"
+            if to.format.shards
+            else "write .zarr, or safetensors with --shard-size"
+        )
+        raise UsageError(f"workers cannot share one {to.format_name} file; {advice}", to.path)
+    if edits.stype not in (None, DENSE):
+        raise UsageError(
+            "--scheduler plans from headers, and a sparse size is in none; drop --stype"
+        )
+    for path in inputs.paths:
+        if path == urls.STREAM or path.startswith(shared_names.SCHEME):
+            raise UsageError("workers cannot read this; --scheduler needs shared storage", path)
+
+
+def _from_anywhere(path: str) -> str:
+    """Not normalized, since `..` after a symlink is not where the text suggests."""
+    return path if urls.is_url(path) else os.path.join(os.getcwd(), path)
+
+
+def _ignoring_faults(work: Callable[[], object]) -> None:
+    """Nor is it waited for long: the scheduler or a task may be stuck."""
+    with contextlib.suppress(Exception):
+        in_background(work).result(_FAREWELL_S)
+
+
+@contextlib.contextmanager
+def _quiet(*names: str) -> Iterator[None]:
+    """Dask logs tracebacks for faults that we report in a line."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, names)}
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)

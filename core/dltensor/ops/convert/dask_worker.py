@@ -1,0 +1,240 @@
+"""A conversion on a Dask cluster: what a worker runs. Any task may be run twice, even at once."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import itertools
+import math
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from dltensor.arrays.base import Sink, Transfer
+from dltensor.arrays.views import Sliced
+from dltensor.files.atomic import LocalDraft
+from dltensor.files.drafts import Draft
+from dltensor.files.filesystem import DISKS, Folder
+from dltensor.files.resolve import place_of
+from dltensor.formats.base import Contents
+from dltensor.model.box import Box, box_shape, slab, tile_counts, tiles, whole
+from dltensor.model.errors import DltError, IoError, LimitError, NotFoundError
+from dltensor.model.info import Metadata
+from dltensor.model.lazy import NDArray, require
+from dltensor.model.version import VERSION
+from dltensor.ops.convert.destination import Destination
+from dltensor.ops.convert.execute import Measured, Written, mover_for, write_files
+from dltensor.ops.convert.plan import Plan, make_plan
+from dltensor.ops.convert.verifying import verify_output
+from dltensor.transforms.combine import Inputs
+from dltensor.transforms.edits import Edits
+
+Result = TypeVar("Result")
+
+# Tests shrink this: how much of a store, or of a folder of tensors, one task takes.
+PART_BYTES = 256 << 20
+_MOST_PIECES = 1024
+
+
+class Order(NamedTuple):
+    """All that a worker is told. `token` names the job, and `draft` is the folder to write in.
+
+    `stage` counts the job's batches of tasks: writing, then verifying.
+    """
+
+    token: str
+    inputs: Inputs
+    edits: Edits
+    to: Destination
+    meta: Metadata
+    threads: int | None
+    fingerprint: str = ""
+    draft: str = ""
+    prefix: str = ""
+    sync: bool = False
+    stage: int = 0
+
+
+class Part(NamedTuple):
+    """Whole files by name, or boxes of a store's transfers by number."""
+
+    pieces: list[Any]
+    nbytes: int
+
+
+def fingerprint(plan: Plan, contents: Contents) -> str:
+    """Equal wherever the same version of dlt has planned the same job from the same files."""
+    versions = [source.version for source in contents.sources]
+    digest = hashlib.sha256(repr((VERSION, versions, plan.output.nbytes)).encode())
+    for _, entry in plan.steps:
+        digest.update(ascii((entry.name, entry.dtype, entry.shape, entry.nbytes)).encode())
+    return digest.hexdigest()
+
+
+def parts_of(plan: Plan) -> list[Part]:
+    """A shard is a part by itself; smaller pieces are gathered."""
+    parts: list[Part] = []
+    for piece, nbytes in _pieces(plan):
+        is_full = not parts or plan.to.form == "shards" or len(parts[-1].pieces) >= _MOST_PIECES
+        if is_full or parts[-1].nbytes + nbytes > PART_BYTES:
+            parts.append(Part([], 0))
+        parts[-1].pieces.append(piece)
+        parts[-1] = Part(parts[-1].pieces, parts[-1].nbytes + nbytes)
+    return parts
+
+
+def _pieces(plan: Plan) -> Iterator[tuple[Any, int]]:
+    yield from ((name, writer.nbytes) for name, writer in plan.output.files.items())
+    nowhere = LocalDraft(Folder(DISKS, ""), Folder(DISKS, ""))
+    transfers = plan.output.store.transfers(nowhere) if plan.output.store else ()
+    for number, (_, array, sink) in enumerate(transfers):
+        # A checksum over a whole member can be compared only by a task that reads all of it.
+        if array.nbytes <= PART_BYTES or (array.checksum and not array.grid.chunk):
+            yield (number, None), array.nbytes
+            continue
+        chunk = sink.grid.chunk or array.shape
+        counts = tile_counts(array.shape, chunk)
+        per_part = slab(counts, PART_BYTES // (math.prod(chunk) * array.dtype.itemsize) or 1)
+        tile = tuple(count * side for count, side in zip(per_part, chunk, strict=True))
+        for box in tiles(whole(array.shape), tile):
+            yield (number, box), math.prod(box_shape(box)) * array.dtype.bits // 8
+
+
+class _Shifted(Sink):
+    """One box of another sink, as if it were the whole."""
+
+    def __init__(self, sink: Sink, region: Box) -> None:
+        self._sink, self._region = sink, region
+        self.grid, self.takes_turns = sink.grid, sink.takes_turns
+
+    def _moved(self, box: Box) -> Box:
+        pairs = zip(box, self._region, strict=True)
+        return tuple(slice(axis.start + at.start, axis.stop + at.start) for axis, at in pairs)
+
+    def encode(self, box: Box, values: NDArray) -> Any:
+        return self._sink.encode(self._moved(box), values)
+
+    def write(self, box: Box, encoded: Any) -> None:
+        self._sink.write(self._moved(box), encoded)
+
+
+class _Job:
+    """A worker's own plan, with the inputs open."""
+
+    def __init__(self, order: Order, resources: ExitStack) -> None:
+        contents = order.inputs.open(resources)
+        self.plan = make_plan(contents, order.to, order.edits, order.meta)
+        if fingerprint(self.plan, contents) != order.fingerprint:
+            raise IoError(
+                f"it sees other input files than the client, or runs another dlt ({VERSION})"
+            )
+        self.parts = parts_of(self.plan)
+        self.threads = (
+            order.threads or require("distributed", "--scheduler").get_worker().state.nthreads
+        )
+        place, final = place_of(order.to.path, resources)
+        folders = Folder(place, order.draft), Folder(place, place.split(final)[0])
+        if not folders[0].has(order.token):
+            raise NotFoundError("the output's folder is not the client's", folders[1].path)
+        if place is not DISKS:
+            from dltensor.files.remote.atomic import RemoteDraft
+
+            self.draft: Draft = RemoteDraft(*folders, order.prefix)
+        else:
+            self.draft = LocalDraft(*folders, order.prefix, order.sync, contested=True)
+
+
+class _Desk:
+    """One task at a time uses it, with all the worker's threads. It keeps the latest job."""
+
+    lock = threading.Lock()
+    resources = ExitStack()
+    token = ""
+    job: _Job | None = None
+    # Dask cannot take back a task that is already on a thread, waiting for the lock.
+    ended: ClassVar[deque[tuple[str, int]]] = deque(maxlen=64)
+
+
+def _on_a_worker(work: Callable[[_Job, Any], Result], order: Order, part: Any) -> Result | DltError:
+    """Our errors are returned, so that Dask neither logs nor retries them."""
+    with _Desk.lock:
+        if (order.token, order.stage) in _Desk.ended:
+            return IoError("the job has ended")
+        try:
+            if _Desk.job is None or _Desk.token != order.token:
+                _clear_desk()
+                _Desk.job, _Desk.token = _Job(order, _Desk.resources), order.token
+            return work(_Desk.job, part)
+        except (DltError, MemoryError, OSError) as failure:
+            error = _as_ours(failure)
+            is_unseen = isinstance(error, NotFoundError)
+            advice = "; every worker must see the same paths as the client" if is_unseen else ""
+            detail = f"on the worker at {socket.gethostname()}: {error.detail}{advice}"
+            _clear_desk()
+            kind = NotFoundError if is_unseen else type(error)  # the client's own file is there
+            return kind(detail, error.path, error.name)
+
+
+def _as_ours(error: DltError | MemoryError | OSError) -> DltError:
+    """Raised as it is, an OSError would look to the client like a fault of the connection."""
+    if isinstance(error, DltError):
+        return error
+    if isinstance(error, MemoryError):
+        return LimitError("out of memory")
+    return IoError(error.strerror or str(error), error.filename and str(error.filename))
+
+
+def _clear_desk() -> None:
+    _Desk.job = None
+    with suppress(DltError):  # the client asks whether a remote input has changed
+        _Desk.resources.close()
+
+
+def write_part(order: Order, number: int) -> Written | DltError:
+    return _on_a_worker(_write, order, number)
+
+
+def verify_part(order: Order, span: tuple[str, int, int]) -> DltError | None:
+    return _on_a_worker(_verify, order, span)
+
+
+async def settle(token: str, stage: int) -> None:
+    """Stop the tasks that wait, see out the one at hand, and let go of the job's files.
+
+    Dask runs this on the worker's event loop, which must stay free for heartbeats and other jobs.
+    """
+
+    def clear() -> None:
+        with _Desk.lock:
+            if _Desk.token == token:
+                _clear_desk()
+
+    _Desk.ended.append((token, stage))
+    await asyncio.to_thread(clear)
+
+
+def _write(job: _Job, number: int) -> Written:
+    plan, draft, pieces = job.plan, Measured.of(job.draft), job.parts[number].pieces
+    mover = mover_for(job.draft, job.threads, None, 0)
+    if plan.output.store:
+        first, last = pieces[0][0], pieces[-1][0]
+        every = plan.output.store.transfers(draft.inside(plan.to.name))
+        transfers = list(itertools.islice(every, first, last + 1))
+        mover(_within(transfers[at - first], box) for at, box in pieces)
+    else:
+        write_files(plan, pieces, draft, mover)
+    return Written(draft.nbytes, plan.edited.take_tallies())
+
+
+def _within(transfer: Transfer, box: Box | None) -> Transfer:
+    name, array, sink = transfer
+    return transfer if box is None else Transfer(name, Sliced(array, box), _Shifted(sink, box))
+
+
+def _verify(job: _Job, span: tuple[str, int, int]) -> None:
+    path, start, stop = span
+    names = {step.result.name for step in job.plan.steps[start:stop]}
+    verify_output(job.plan, path, names, job.threads, None)

@@ -1,0 +1,134 @@
+"""Puts entries on a device, in one arena: the step that `load` and `alloc` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dltensor.arrays.base import Sink, Transfer
+from dltensor.arrays.entry import Entry, find_ties
+from dltensor.engine import mover
+from dltensor.engine.mover import Mover, Progress
+from dltensor.memory.backend import Backend
+from dltensor.memory.group import MemoryGroup
+from dltensor.memory.pools import MemoryPool
+from dltensor.memory.strided import Strided
+from dltensor.model import dlpack
+from dltensor.model.device import CPU, Device
+from dltensor.model.info import Change, TensorInfo
+from dltensor.ops.resident import ComparingSink, sink_into
+from dltensor.tensor.mxtensor import MXTensor
+from dltensor.tensor.pass_resource import PassResource
+
+# Nothing is read again from cache here, so boxes can be large enough to fill huge pages and to
+# keep a DMA engine busy.
+_BOX_FACTOR = 3
+
+
+@dataclass
+class Placed:
+    """Tensors on a device. `nbytes` is what was moved, and `arena_nbytes` what was allocated."""
+
+    device: Device
+    infos: list[TensorInfo]
+    tensors: dict[str, MXTensor]
+    ties: dict[str, str]
+    nbytes: int
+    arena_nbytes: int
+    elapsed_ns: int = 0
+    changes: list[Change] = field(default_factory=list)
+
+    def descriptors(self, name: str) -> dict[str, dlpack.DLTensor]:
+        return {role: part.dltensor for role, part in self.tensors[name].parts.items()}
+
+    def to_json(self, with_descriptors: bool) -> dict[str, Any]:
+        def record(info: TensorInfo) -> dict[str, Any]:
+            tie = {"tied_to": self.ties[info.name]} if info.name in self.ties else {}
+            more = dlpack.parts_to_json(self.descriptors(info.name)) if with_descriptors else {}
+            return info.to_json() | tie | more
+
+        return {
+            "device": str(self.device),
+            "nbytes": self.nbytes,
+            "arena_nbytes": self.arena_nbytes,
+            "elapsed_ns": self.elapsed_ns,
+            "bytes_per_second": self.nbytes * 1e9 / max(self.elapsed_ns, 1),
+            "tensors": map(record, self.infos),
+            "changes": map(Change.to_json, self.changes),
+        }
+
+
+def memory_nbytes(entry: Entry) -> int:
+    return sum(part.memory_nbytes for part in entry.parts.values())
+
+
+class Placement:
+    """Allocates at once, after checking that everything fits. `fill` then moves the values."""
+
+    def __init__(self, entries: list[Entry], backend: Backend) -> None:
+        ties = find_ties(entries)
+        self._entries = [entry for entry in entries if entry.name not in ties]
+        self._device = backend.device
+        nbytes = sum(map(memory_nbytes, self._entries))
+        backend.check_room(nbytes)
+        tensors, arena_nbytes = dict[str, MXTensor](), 0
+        for batch in self._batches(backend):
+            group = MemoryGroup(self._device, pool=MemoryPool(backend, "unpooled"))
+            tensors |= self._allocate(batch, group)
+            arena_nbytes += group.nbytes
+        tensors = {entry.name: tensors[ties.get(entry.name, entry.name)] for entry in entries}
+        infos = [entry.info for entry in entries]
+        self.placed = Placed(self._device, infos, tensors, ties, nbytes, arena_nbytes)
+
+    def _batches(self, backend: Backend) -> Iterator[list[Entry]]:
+        """All the entries together, unless the device caps the size of one allocation."""
+        largest, batch, nbytes = backend.capacity().largest, list[Entry](), 0
+        for entry in self._entries:
+            needed = memory_nbytes(entry) + len(entry.parts) * backend.alignment
+            if batch and largest and nbytes + needed > largest:
+                yield batch
+                batch, nbytes = [], 0
+            batch.append(entry)
+            nbytes += needed
+        yield batch
+
+    def _allocate(self, entries: list[Entry], group: MemoryGroup) -> dict[str, MXTensor]:
+        resource, tensors = PassResource(group=group), {}
+        for entry in entries:
+            parts = {role: (part.shape, part.dtype) for role, part in entry.parts.items()}
+            tensors[entry.name] = resource._alloc(
+                entry.name, entry.stype, entry.shape, self._device, parts
+            )
+        for tensor in tensors.values():  # only now, so that all the lifetimes overlap
+            for handle in tensor._handles.values():
+                handle.allocate()
+        group.acquire()
+        return tensors
+
+    def fill(self, threads: int | None, progress: Progress | None) -> None:
+        self._move(sink_into, threads, progress)
+        for entry in self._entries:
+            self.placed.tensors[entry.name].ver_id += 1
+
+    def verify(self, threads: int | None, progress: Progress | None) -> None:
+        """Read the entries again, and compare them with what the device holds."""
+        self._move(ComparingSink, threads, progress)
+
+    def _move(
+        self, sink_for: Callable[[Strided], Sink], threads: int | None, progress: Progress | None
+    ) -> None:
+        def transfers() -> Iterator[Transfer]:
+            for entry in self._entries:
+                targets = self.placed.tensors[entry.name]._parts()
+                for role, part in entry.parts.items():
+                    yield Transfer(entry.name, part, sink_for(targets[role]))
+
+        Mover(
+            threads,
+            progress,
+            sum(entry.nbytes for entry in self._entries),
+            # A GPU fetches from pinned scratch by itself, while other threads read the next boxes.
+            scratch_device=Device("cpu_pinned") if self._device.kind == "cuda" else CPU,
+            budget=mover.BUDGET._replace(box=mover.BUDGET.box * _BOX_FACTOR),
+        )(transfers())

@@ -1,0 +1,1 @@
+"""Entries in, entries out: the edits that a job can make on the way."""

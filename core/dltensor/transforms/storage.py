@@ -1,0 +1,64 @@
+"""Changes an entry's storage type. Sparse to sparse never passes through dense."""
+
+from __future__ import annotations
+
+from dltensor.arrays.base import STREAM, Sink, Transfer
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sinks import StreamSink
+from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
+from dltensor.arrays.stored import MemoryArray
+from dltensor.engine.mover import Mover
+from dltensor.kernels import sparse, sparse_checks
+from dltensor.model.box import Box, view_of
+from dltensor.model.dtype import DType
+from dltensor.model.errors import located
+from dltensor.model.lazy import NDArray, np
+from dltensor.model.storage import DENSE, ROW_SPARSE, StorageType
+
+
+def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
+    """A dense result is lazy. A sparse one is made now, since its size depends on the values."""
+    if stype == entry.stype:
+        return entry
+    if stype == DENSE:
+        return Entry.dense(entry.name, dense_array(entry))
+    with located(name=entry.name):
+        sparse_checks.check_layout(stype, entry.shape, entry.dtype)
+        if (entry.stype, stype) == (DENSE, ROW_SPARSE):
+            return _nonzero_rows(entry)
+        points = _nonzero_points(entry) if entry.stype == DENSE else load_points(entry)
+        return entry_of_points(entry, stype, points)
+
+
+def _nonzero_points(entry: Entry) -> sparse.Points:
+    collector = sparse.Collector(entry.dtype)
+    Mover()([Transfer(entry.name, entry.data, StreamSink(collector.take))])
+    return collector.points()
+
+
+class _RowSink(Sink):
+    """Keeps the rows, or pieces of rows, that are not all zero."""
+
+    grid = STREAM
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+        self.pieces: list[tuple[NDArray, Box, NDArray]] = []
+
+    def write(self, box: Box, encoded: NDArray) -> None:
+        is_stored = sparse.is_stored(encoded, self._dtype).reshape(len(encoded), -1)
+        if len(rows := np.flatnonzero(is_stored.any(axis=1))):
+            self.pieces.append((rows + box[0].start, box[1:], encoded[rows]))
+
+
+def _nonzero_rows(entry: Entry) -> Entry:
+    """Not by way of points, whose positions would take more memory than the rows do."""
+    sink = _RowSink(entry.dtype)
+    Mover()([Transfer(entry.name, entry.data, sink)])
+    indices = np.unique(np.concatenate([np.empty(0, np.int64), *(p[0] for p in sink.pieces)]))
+    data = sparse.zero_rows(len(indices), entry.shape, np.dtype(entry.dtype.carrier))
+    while sink.pieces:
+        rows, rest, values = sink.pieces.pop()
+        view_of(data, (slice(None), *rest))[np.searchsorted(indices, rows)] = values
+    parts = MemoryArray(data, entry.dtype), ROW_SPARSE, MemoryArray(indices)
+    return Entry(entry.name, entry.shape, *parts)

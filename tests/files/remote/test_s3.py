@@ -1,0 +1,170 @@
+"""S3's limits and faults, and what a killed run leaves there."""
+
+import socket
+import types
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dltensor
+from dltensor.files.remote import atomic, faults, locks, remote_place, s3
+from dltensor.files.remote.base import PassingError
+from helpers import assert_holds
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+SMALL = {"x": np.arange(3.0)}
+
+
+@pytest.fixture
+def calls(bucket, monkeypatch):
+    """Counts requests by name. `before` and `after` see each one, and may raise."""
+    s3fs = pytest.importorskip("s3fs")
+    seen = types.SimpleNamespace(count=Counter(), before=lambda *_: 0, after=lambda *_: 0)
+    send = s3fs.core._error_wrapper
+
+    async def watched(method, *, kwargs=None, **others):
+        seen.count[method.__name__] += 1
+        seen.before(method.__name__, kwargs or {})
+        reply = await send(method, kwargs=kwargs or {}, **others)
+        seen.after(method.__name__, kwargs or {})
+        return reply
+
+    monkeypatch.setattr(s3fs.core, "_error_wrapper", watched)
+    return seen
+
+
+@pytest.fixture
+def big(monkeypatch):
+    """Would take 12 parts, where 2 are allowed."""
+    monkeypatch.setattr(s3, "UPLOAD_PART_BYTES", 1 << 20)
+    monkeypatch.setattr(s3, "COPY_PART_BYTES", 1 << 20)
+    monkeypatch.setattr(s3, "MOST_PARTS", 2)
+    return {"x": np.arange(11 << 18, dtype="i4")}
+
+
+def test_parts_grow_to_stay_few_and_only_a_lost_one_is_sent_again(bucket, calls, big):
+    def lose_one(name, _):
+        if name.startswith("upload_part") and calls.count[name] == 1:
+            raise ConnectionResetError
+
+    calls.before = lose_one
+    dltensor.save(f"{bucket.url}/m/", big, to_format="npy")
+    assert (calls.count["upload_part"], calls.count["upload_part_copy"]) == (3, 3)
+    assert bucket.get("m/x.npy").endswith(big["x"].tobytes())
+
+
+@pytest.mark.parametrize("step", ["upload_part", "upload_part_copy"])
+def test_a_failed_transfer_leaves_no_parts(step, bucket, calls, big):
+    def deny(name, _):
+        if name == step:
+            raise PermissionError("no")
+
+    calls.before = deny
+    with pytest.raises(dltensor.IoError, match="access denied"):
+        dltensor.save(f"{bucket.url}/m/", big, to_format="npy")
+    assert "Uploads" not in bucket.client.list_multipart_uploads(Bucket=bucket.name)
+    assert bucket.listing() == []
+
+
+@pytest.mark.usefixtures("bucket")
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_retries_do_not_multiply(fault, web, monkeypatch, refused):
+    s3fs = pytest.importorskip("s3fs")
+    monkeypatch.setattr(s3fs.S3FileSystem, "cachable", False)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    web.fault = lambda _: fault
+    assert "4 attempts" in refused("io", "inspect", "s3://bucket/m.pt")
+    assert len(web.requests) in (4, 8)  # aiohttp tries a dropped connection once more
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        monkeypatch.setattr("dltensor.files.remote.base.GIVE_UP_S", -1)
+        assert "2 attempts" in refused("io", "inspect", "s3://bucket/m.pt")
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.zarr"])
+def test_a_dry_run_needs_the_bucket(name, bucket, calls, model, dlt, refused):
+    arguments = "convert", "model.safetensors", "--dry-run"
+    assert 'no bucket "absent"' in refused("not_found", *arguments, f"s3://absent/a/{name}")
+
+    def deny(name, fields):
+        if name == "head_bucket":
+            raise PermissionError("no")
+
+    calls.before = deny
+    assert dlt(*arguments, f"{bucket.url}/a/{name}").code == 0
+    assert bucket.listing() == []
+
+
+def test_a_store_with_a_consoles_folder_objects_is_replaced(bucket):
+    dltensor.save(url := f"{bucket.url}/m.zarr", {"old": np.ones(2)})
+    for key in ("m.zarr/", "m.zarr/old/"):
+        bucket.client.put_object(Bucket=bucket.name, Key=key)
+    dltensor.save(url, SMALL, force=True)
+    assert bucket.listing() == ["m.zarr/x/c/0", "m.zarr/x/zarr.json", "m.zarr/zarr.json"]
+
+
+def test_a_lock_whose_reply_was_lost_is_ours(bucket, calls):
+    def lose_the_first(name, _):
+        if calls.count[name] == 1 and name == "put_object":
+            raise ConnectionResetError
+
+    calls.after = lose_the_first
+    with locks.locked(remote_place(bucket.url), f"{bucket.url}/lock"):
+        assert calls.count["put_object"] == 2
+    assert bucket.listing() == []
+
+
+def test_abandoned_drafts_go_once_the_output_stands(bucket, monkeypatch):
+    for draft, owner in (("0000000a", "'m.zarr'"), ("0000000b", "'another'")):
+        Path("owner").write_text(owner)
+        for name in (".owner", "m.zarr/x/c/0"):
+            bucket.put(f".m.zarr.{draft}.part/{name}", "owner")
+
+    def drafts_after_a_run():
+        dltensor.save(f"{bucket.url}/m.zarr", SMALL, force=True)
+        return [key[8:16] for key in bucket.listing() if key.startswith(".")]
+
+    monkeypatch.setattr(
+        atomic, "kept_alive", lambda store, path, _: locks.kept_alive(store, path, 99)
+    )
+    monkeypatch.setattr(atomic, "ABANDONED_AFTER_S", 3600)
+    assert drafts_after_a_run() == ["0000000a"] * 2 + ["0000000b"] * 2
+    monkeypatch.setattr(atomic, "ABANDONED_AFTER_S", -1)
+    assert drafts_after_a_run() == ["0000000b"] * 2
+
+
+def test_a_run_whose_draft_was_swept_publishes_nothing(bucket):
+    dltensor.save(url := f"{bucket.url}/m.zarr", SMALL)
+    np.save("new.npy", np.ones(2))
+
+    def sweep(*_):
+        for key in filter(lambda key: key.startswith("."), bucket.listing()):
+            bucket.client.delete_object(Bucket=bucket.name, Key=key)
+
+    with pytest.raises(dltensor.IoError, match="draft was removed"):
+        dltensor.convert("new.npy", url, force=True, progress=sweep)
+    assert_holds(url, SMALL)
+
+
+@pytest.mark.parametrize(
+    ("carries", "doing", "kind"),
+    [
+        ({"code": 429}, "read", PassingError),  # gcsfs
+        ({"code": 401}, "read", dltensor.IoError),
+        ({"status_code": 404}, "read", dltensor.NotFoundError),  # adlfs
+        ({"status_code": 409}, "create", dltensor.ExistsError),
+        ({"response": {"ResponseMetadata": {"HTTPStatusCode": 502}}}, "write", PassingError),
+        (
+            {"response": {"ResponseMetadata": {"HTTPStatusCode": 412}}},
+            "create",
+            dltensor.ExistsError,
+        ),
+    ],
+)
+def test_a_librarys_error_is_known_by_its_status(carries, doing, kind):
+    cause, wrapped = type("Theirs", (Exception,), carries)(), OSError()
+    wrapped.__cause__ = cause
+    assert {type(faults.fault_of(each, "", doing, "p")) for each in (cause, wrapped)} == {kind}
