@@ -26,9 +26,9 @@ writer.write_tensors_to_file()
 OUR_VALUES = """
 import sys, time, numpy
 from contextlib import ExitStack
-from dltensor.arrays.quantized import Dequantized
+from dltensor.arrays.derived import Dequantized
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadOptions
+from dltensor.formats.base import ReadOptions
 from dltensor.engine.mover import Mover
 entries = open_contents(sys.argv[1], ReadOptions(), ExitStack()).entries
 started = time.perf_counter()

@@ -48,7 +48,7 @@ class TooSlow(BaseException):
 
 def exercise(path, flags, chance):
     """Returns whether it opened."""
-    from dltensor.formats.options import ReadOptions
+    from dltensor.formats.base import ReadOptions
     from dltensor.ops.check import check
 
     if flags:

@@ -16,8 +16,7 @@ import dltensor
 from dltensor.arrays.base import Grid
 from dltensor.arrays.condensed import Condensed, condensed, stretches_of
 from dltensor.arrays.stored import MemoryArray
-from dltensor.arrays.strided import Strided
-from dltensor.arrays.views import Transposed
+from dltensor.arrays.views import Strided, Transposed
 from dltensor.engine.mover import Mover
 from dltensor.formats.builtin.torch import naming
 from dltensor.model import limits
@@ -130,9 +129,9 @@ def test_indices_that_were_never_written(refused):
 
 
 def test_links_that_make_any_number_of_empty_folders(refused, monkeypatch):
-    from dltensor.formats.builtin.zarr import files
+    from dltensor.formats.builtin.zarr import chunks
 
-    monkeypatch.setattr(files, "_STRAYS", files._STRAYS._replace(most=100))
+    monkeypatch.setattr(chunks, "_STRAYS", chunks._STRAYS._replace(most=100))
     zarr_array("x.zarr", [4] * 20 + [1], [1] * 21, dimension_separator="/")
     for name in "123":
         Path(f"x.zarr/{name}").symlink_to(".")

@@ -1,4 +1,7 @@
-"""The entry point: builds the application, and turns every failure into an exit code."""
+"""What people try, from other tools, that no likeness of spelling would lead to ours.
+
+The entry point: builds the application, and turns every failure into an exit code.
+"""
 
 import gc
 import importlib
@@ -13,8 +16,39 @@ import typer
 import dltensor
 from dltensor.files import isolation
 from dltensor.model.errors import DltError, IoError, LimitError, UsageError
-from dltensor_cli.terminal import failures
+from dltensor_cli.terminal import output
 from dltensor_cli.terminal.screen import stdout
+
+_COMMANDS = {
+    "inspect": ("info", "ls", "list", "describe", "stats", "hash"),
+    "show": ("cat", "head", "print", "view", "plot"),
+    "check": ("verify", "validate"),
+    "diff": ("compare", "cmp"),
+    "convert": ("cast", "quantize", "export", "extract"),
+    "convert IN... -o OUT": ("merge",),
+    "convert IN OUT --shard-size 5GB": ("shard", "split"),
+}
+_OPTIONS = {
+    "--force": ("--overwrite", "--yes", "-y"),
+    "--to FORMAT, or --from FORMAT": ("--format",),
+    "--dtype float16": ("--half", "--fp16"),
+    "--dtype bfloat16": ("--bf16",),
+    "--dtype q8_0": ("--quantize",),
+    "--meta KEY=VALUE": ("--metadata",),
+    "--shard-size SIZE": ("--max-shard-size",),
+    "--threads N": ("--jobs", "-j"),
+}
+
+
+def meant(args: Sequence[str], unknown_option: str | None) -> str | None:
+    """What to type instead, for a command line that did not parse."""
+    for ours, theirs in _COMMANDS.items():
+        if args and args[0] in theirs:
+            return f"dlt {ours}"
+    if args and args[0] == "convert":
+        return next((ours for ours, theirs in _OPTIONS.items() if unknown_option in theirs), None)
+    return None
+
 
 COMMANDS = (
     "inspect",
@@ -76,16 +110,16 @@ def run(args: list[str]) -> int:
         code = app(args=args, standalone_mode=False)
         stdout().flush()
     except (KeyboardInterrupt, typer.Abort):
-        code = failures.INTERRUPTED
+        code = output.INTERRUPTED
     except Exception as error:
         if "--debug" in options:
             import traceback
 
             traceback.print_exc()
-        failures.report(_as_ours(error, args), as_json="--json" in options)
-        return failures.FAILED
-    if code == failures.INTERRUPTED:
-        failures.report_interruption(as_json="--json" in options)
+        output.report(_as_ours(error, args), as_json="--json" in options)
+        return output.FAILED
+    if code == output.INTERRUPTED:
+        output.report_interruption(as_json="--json" in options)
     return int(code or 0)
 
 
@@ -93,8 +127,6 @@ def _as_ours(error: Exception, args: list[str]) -> DltError:
     if isinstance(error, DltError):
         return error
     if isinstance(error, _ParserError):
-        from dltensor_cli.guesses import meant
-
         option = getattr(error, "option_name", None)
         if guess := meant(args, option):
             return UsageError(f"there is no {option or args[0]}; use {guess}")

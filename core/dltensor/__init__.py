@@ -58,7 +58,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from dltensor.analysis.lookalikes import Lookalike
+    from dltensor.analysis.compare import Lookalike
     from dltensor.memory.group import MemoryGroup
     from dltensor.memory.pools import MemoryPool
     from dltensor.memory.resources import ResourceManager, ResourceRequest
@@ -106,7 +106,7 @@ else:
         "ops.convert.api": ("ConvertReport", "convert"),
         "ops.diff": ("DiffReport", "Difference", "diff"),
         "ops.load": ("load",),
-        "analysis.lookalikes": ("Lookalike",),
+        "analysis.compare": ("Lookalike",),
         "ops.open": ("LazyTensor", "TensorFile", "open"),
         "ops.save": ("save",),
         "tensor.handle": ("TensorHandle",),

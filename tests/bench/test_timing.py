@@ -2,9 +2,8 @@
 
 import pytest
 
-from dltensor.bench.compare import ratio
 from dltensor.bench.load import bottleneck
-from dltensor.bench.records import Result
+from dltensor.bench.records import Result, ratio
 from dltensor.bench.timing import Operation, Timer, Timing, spread
 from dltensor.model.units import parse_size
 

@@ -1,7 +1,7 @@
 import random
 import zlib
 
-from dltensor.codecs.crc import crc32
+from dltensor.codecs.checksums import crc32
 
 
 def test_crc32_equals_zlibs_at_every_length_and_alignment():

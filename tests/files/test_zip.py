@@ -8,8 +8,8 @@ from dataclasses import asdict
 
 import pytest
 
-from dltensor.files.windows import Held
-from dltensor.files.zip.directory import read_directory
+from dltensor.files.source import Held
+from dltensor.files.zip.reader import read_directory
 from dltensor.model.errors import DamagedError, DltError
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.options import ReadOptions
+from dltensor.formats.base import ReadOptions
 from dltensor.formats.registry import FORMATS
 from dltensor.ops.check import check
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, kinds, random_bits, read_all

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.builtin.gguf import file_type, spec
+from dltensor.formats.builtin.gguf import file_type, header
 from dltensor.model.dtype import BLOCKS
 from helpers import assert_holds, assert_same_bits, random_bits, read_all
 
@@ -43,7 +43,7 @@ def add_a_tokenizer(writer):
 
 
 def test_our_tables_agree():
-    for type_id, dtype in spec.DTYPE_OF.items():
+    for type_id, dtype in header.DTYPE_OF.items():
         if dtype != "q8_1":  # the package still has the size from before its scales were float16
             assert gguf.GGML_QUANT_SIZES[Type(type_id)] == (dtype.block_size, dtype.itemsize)
         assert dtype not in BLOCKS or Type(type_id).name == dtype.name.upper()

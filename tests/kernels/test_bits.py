@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dltensor.codecs.crc import crc32_join
-from dltensor.kernels.bits import pack, unpack
-from dltensor.kernels.copy import copy_array
+from dltensor.codecs.checksums import crc32_join
+from dltensor.kernels.bits import copy_array, pack, unpack
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4, 6])

@@ -6,7 +6,7 @@ import pytest
 
 import dltensor
 from dltensor.kernels import blocks, native
-from dltensor.kernels.block_layouts import DECODERS, ENCODERS
+from dltensor.kernels.blocks import DECODERS, ENCODERS
 from dltensor.model.dtype import DTYPES
 from helpers import assert_same_bits, run_python
 

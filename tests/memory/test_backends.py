@@ -13,8 +13,8 @@ import pytest
 
 import dltensor
 from dltensor.memory import devices, host, system
-from dltensor.memory.copies import copy_bytes
 from dltensor.memory.devices import backend_for
+from dltensor.memory.strided import copy_bytes
 from helpers import needs_device, random_bits
 
 

@@ -7,9 +7,8 @@ import typer
 from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model.errors import UsageError
 from dltensor.model.units import size_text
-from dltensor.ops.alloc import Allocating
+from dltensor.ops.alloc import WORDS, Allocating
 from dltensor.ops.convert.destination import Destination
-from dltensor.ops.fills import WORDS
 from dltensor_cli import options
 from dltensor_cli.render.changes import warn_of_losses
 from dltensor_cli.render.placement import draw_placed

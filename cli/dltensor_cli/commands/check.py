@@ -7,14 +7,14 @@ from typing import Annotated, Unpack
 import typer
 
 from dltensor.files.isolation import isolated
-from dltensor.formats.options import ReadKeywords, ReadOptions
+from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.model.errors import DamagedError, DltError
 from dltensor.model.units import counted, few
 from dltensor.ops.check import FAILED, NOT_CHECKED, PASSED, CheckReport, check
 from dltensor_cli import options
-from dltensor_cli.reading_options import reads_files
+from dltensor_cli.options import reads_files
 from dltensor_cli.render.folding import fold
-from dltensor_cli.terminal import failures
+from dltensor_cli.terminal import output
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
@@ -55,11 +55,11 @@ def command(
         except DltError as error:
             if debug:
                 raise
-            failures.report(error, as_json, path)
-            code = failures.FAILED
+            output.report(error, as_json, path)
+            code = output.FAILED
             continue
         if not report.ok:
-            code = max(code, failures.FAILED if report.is_inconclusive else failures.FINDING)
+            code = max(code, output.FAILED if report.is_inconclusive else output.FINDING)
         for warning in report.warnings:
             stderr().warn(warning)
         if as_json:

@@ -5,7 +5,7 @@ from typing import Annotated, Unpack
 
 import typer
 
-from dltensor.formats.options import ReadKeywords
+from dltensor.formats.base import ReadKeywords
 from dltensor.formats.registry import format_named
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo, shape_text
@@ -13,7 +13,7 @@ from dltensor.model.units import counted, few, size_text
 from dltensor.model.urls import STREAM
 from dltensor.ops.convert.api import ConvertReport, convert
 from dltensor_cli import options
-from dltensor_cli.reading_options import reads_files
+from dltensor_cli.options import reads_files
 from dltensor_cli.render.changes import draw_changes, warn_of_losses
 from dltensor_cli.render.figures import pace
 from dltensor_cli.render.tensor_table import draw_tensors

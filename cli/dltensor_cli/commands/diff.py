@@ -4,15 +4,15 @@ from typing import Annotated, Unpack
 
 import typer
 
-from dltensor.formats.options import ReadKeywords
+from dltensor.formats.base import ReadKeywords
 from dltensor.model.info import shape_text
 from dltensor.model.units import counted, few
 from dltensor.ops.diff import Difference, DiffReport, diff
 from dltensor_cli import options
-from dltensor_cli.reading_options import reads_files
+from dltensor_cli.options import reads_files
 from dltensor_cli.render.figures import number
 from dltensor_cli.render.folding import fold
-from dltensor_cli.terminal import failures
+from dltensor_cli.terminal import output
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
@@ -68,7 +68,7 @@ def command(
         screen = stdout()
         _draw_verdict(screen, report, bool(atol or rtol))
         _Findings(screen, show_all or screen.width is None).draw(report)
-    raise typer.Exit(0 if report.same else failures.FINDING)
+    raise typer.Exit(0 if report.same else output.FINDING)
 
 
 def _draw_verdict(screen: Screen, report: DiffReport, is_tolerant: bool) -> None:

@@ -7,15 +7,15 @@ from typing import Annotated, Any, NamedTuple, Unpack
 
 import typer
 
-from dltensor.formats.options import ReadKeywords
+from dltensor.formats.base import ReadKeywords
 from dltensor.model.errors import DltError, UsageError
 from dltensor.model.info import TensorInfo
 from dltensor.model.units import counted, figure, size_text
 from dltensor.ops.inspect import NOT_HASHED, ORDERS, Inspection, inspect
 from dltensor_cli import options
-from dltensor_cli.reading_options import reads_files
+from dltensor_cli.options import reads_files
 from dltensor_cli.render.tensor_table import draw_tensors
-from dltensor_cli.terminal import failures
+from dltensor_cli.terminal import output
 from dltensor_cli.terminal.columns import Columns
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
@@ -86,7 +86,7 @@ def command(
         except DltError as error:
             if debug:
                 raise
-            failures.report(error, as_json, path)
+            output.report(error, as_json, path)
             failed = True
             continue
         for warning in report.warnings:
@@ -98,7 +98,7 @@ def command(
                 stdout().line()
             _draw(stdout(), report, _View(show_all, order == "size", as_tree, depth))
     if failed:
-        raise typer.Exit(failures.FAILED)
+        raise typer.Exit(output.FAILED)
 
 
 class _View(NamedTuple):
@@ -133,7 +133,7 @@ def _draw(screen: Screen, report: Inspection, view: _View) -> None:
         screen.line()
         _draw_tensors(screen, report, view)
     if report.descriptors:
-        from dltensor_cli.render.descriptors import draw_descriptors
+        from dltensor_cli.render.placement import draw_descriptors
 
         screen.line()
         draw_descriptors(screen, report.descriptors)

@@ -4,14 +4,14 @@ from typing import Annotated, Unpack
 
 import typer
 
-from dltensor.formats.options import ReadKeywords, ReadOptions
+from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model import urls
 from dltensor.model.shared_names import SCHEME
 from dltensor.ops.load import Loading
 from dltensor.transforms.edits import Edits
 from dltensor_cli import options
-from dltensor_cli.reading_options import reads_files
+from dltensor_cli.options import reads_files
 from dltensor_cli.render.changes import warn_of_losses
 from dltensor_cli.render.placement import draw_placed
 from dltensor_cli.terminal.output import emit

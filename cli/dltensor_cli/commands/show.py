@@ -9,15 +9,15 @@ import typer
 
 from dltensor.analysis import preview
 from dltensor.analysis.preview import Excerpt
+from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model import urls
 from dltensor.model.errors import located
 from dltensor.model.info import TensorInfo, shape_text
 from dltensor.model.storage import DENSE
 from dltensor.transforms.metadata import packing_note
 from dltensor_cli import options
-from dltensor_cli.reading_options import reads_files
+from dltensor_cli.options import reads_files
 from dltensor_cli.render import pictures
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress

@@ -1,11 +1,16 @@
-"""`--json`: one strict JSON object on one line."""
+"""`--json`: one strict JSON object on one line.
+
+Exit codes, and the one form in which a failure is shown.
+"""
 
 import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dltensor_cli.terminal.screen import stdout
+from dltensor.model import urls
+from dltensor.model.errors import DltError
+from dltensor_cli.terminal.screen import stderr, stdout
 
 SCHEMA = 1
 
@@ -41,3 +46,20 @@ def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return [_finite(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+FINDING, FAILED, INTERRUPTED = 1, 2, 130
+
+
+def report(error: DltError, as_json: bool, path: str | None = None) -> None:
+    message = urls.scrubbed(str(error))
+    stderr().line(("error: ", "bold red"), message)
+    if as_json:
+        where = {} if path is None else {"path": urls.shown(path)}
+        emit({**where, "error": {"kind": error.kind, "message": message}})
+
+
+def report_interruption(as_json: bool) -> None:
+    stderr().line("interrupted")
+    if as_json:
+        emit({"error": {"kind": "interrupted", "message": "interrupted"}})

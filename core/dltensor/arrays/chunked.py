@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dltensor.arrays.base import PLAIN, Array, Grid, Scratch
 from dltensor.arrays.unwritten import MaybeUnwritten
-from dltensor.kernels.copy import copy_array
+from dltensor.kernels.bits import copy_array
 from dltensor.model import limits
 from dltensor.model.box import Box, box_shape, slab, tile_count, view_of, whole
 from dltensor.model.dtype import DType

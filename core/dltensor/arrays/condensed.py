@@ -13,11 +13,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dltensor.arrays.base import Array, Scratch
-from dltensor.arrays.derived import Assembled
-from dltensor.arrays.negated import Negated
-from dltensor.arrays.strided import Strided
+from dltensor.arrays.derived import Assembled, Negated
 from dltensor.arrays.unwritten import MaybeUnwritten
-from dltensor.arrays.views import Cast, Transposed
+from dltensor.arrays.views import Cast, Strided, Transposed
 from dltensor.model.box import Box, box_shape, boxes_of_run, tile_count, tile_counts, unravelled
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray

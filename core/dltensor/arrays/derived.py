@@ -1,15 +1,21 @@
-"""Arrays put together from others, for files that keep one tensor's values in several places."""
+"""Arrays put together from others, for files that keep one tensor's values in several places.
+
+Values whose signs are flipped as they are read: negated, conjugated or both.
+
+Arrays that cross between ggml's quantized blocks and float32 values.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
 from dltensor.arrays.unwritten import check_written
+from dltensor.kernels import blocks
 from dltensor.kernels.bits import as_bytes
-from dltensor.model.box import Box
-from dltensor.model.dtype import COMPLEX_HALVES, DType
+from dltensor.model.box import Box, box_shape
+from dltensor.model.dtype import COMPLEX_HALVES, FLOAT32, DType
 from dltensor.model.errors import DamagedError, DltError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
@@ -137,3 +143,90 @@ class Deferred(Wrapper):
     def verify(self) -> None:
         self._made = None  # a conversion holds its arrays to the end
         self.inner.verify()
+
+
+def can_negate(dtype: DType) -> bool:
+    """Some of the smallest floats have no sign bit, or keep their NaN where minus zero would be."""
+    return dtype.in_numpy if dtype.is_integer else dtype.bits >= 16
+
+
+class Negated(Wrapper):
+    """`real` and `imaginary` say which parts change sign. Integers wrap around."""
+
+    __slots__ = ("_flips",)
+
+    def __init__(self, inner: Array, *, real: bool, imaginary: bool) -> None:
+        super().__init__(inner, inner.dtype, inner.shape)
+        self._flips = (real, imaginary) if inner.dtype in COMPLEX_HALVES else (real,)
+
+    @property
+    def identity(self) -> Hashable | None:
+        return self.inner.identity and (self.inner.identity, "negated", self._flips)
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self.inner.read(box, out, scratch)
+        width = self.dtype.itemsize // len(self._flips)
+        parts = as_bytes(out).view(f"u{width}").reshape(-1, len(self._flips)).T
+        for part in (part for part, flips in zip(parts, self._flips, strict=True) if flips):
+            if self.dtype.is_integer:
+                np.negative(part, out=part)
+            else:
+                part ^= part.dtype.type(1 << 8 * width - 1)
+
+
+class Dequantized(Wrapper):
+    __slots__ = ()
+
+    def __init__(self, inner: Array) -> None:
+        super().__init__(inner, FLOAT32, inner.dtype.values_in(inner.shape))
+
+    @property
+    def obstacle(self) -> DltError | None:
+        return self.inner.obstacle or blocks.obstacle_to_dequantizing(self.inner.dtype)
+
+    @property
+    def identity(self) -> Hashable | None:
+        return self.inner.identity and (self.inner.identity, "dequantized")
+
+    @property
+    def footprint(self) -> int:
+        return self.dtype.itemsize + 2
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        size, last = self.inner.dtype.block_size, box[-1]
+        cover = (*box[:-1], slice(last.start // size, -(-last.stop // size)))
+        with scratch.array(box_shape(cover), self.inner.dtype) as packed:
+            self.inner.read(cover, packed, scratch)
+            if not (last.start % size or last.stop % size):
+                blocks.dequantize(self.inner.dtype, packed, out)
+                return
+            with scratch.array(self.inner.dtype.values_in(packed.shape), FLOAT32) as values:
+                blocks.dequantize(self.inner.dtype, packed, values)
+                out[...] = values[..., last.start % size :][..., : out.shape[-1]]
+
+
+class Quantized(Wrapper):
+    """`inner` is float32, and its last axis divides into blocks."""
+
+    __slots__ = ()
+
+    def __init__(self, inner: Array, dtype: DType) -> None:
+        blocks.check_quantizes(dtype)
+        super().__init__(inner, dtype, (*inner.shape[:-1], inner.shape[-1] // dtype.block_size))
+
+    @property
+    def grid(self) -> Grid:
+        grid = self.inner.grid
+        chunk = grid.chunk and (*grid.chunk[:-1], -(-grid.chunk[-1] // self.dtype.block_size))
+        return grid._replace(chunk=chunk)
+
+    @property
+    def footprint(self) -> int:
+        return self.inner.footprint * self.dtype.block_size + self.dtype.itemsize
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        size, last = self.dtype.block_size, box[-1]
+        cover = (*box[:-1], slice(last.start * size, last.stop * size))
+        with scratch.array(box_shape(cover), FLOAT32) as values:
+            self.inner.read(cover, values, scratch)
+            blocks.quantize(self.dtype, values, out)

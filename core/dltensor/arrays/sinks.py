@@ -1,4 +1,7 @@
-"""Sinks that several formats and jobs share. Bytes are written little-endian, in C order."""
+"""Sinks that several formats and jobs share. Bytes are written little-endian, in C order.
+
+A sink that makes an array one member of a zip.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ from typing import Any
 
 from dltensor.arrays.base import STREAM, Array, Sink
 from dltensor.files.output import DiskFile
-from dltensor.kernels.bits import as_bytes, group_size, pack
-from dltensor.kernels.copy import copy_array
+from dltensor.files.zip.writer import Piece, ZipWriter
+from dltensor.kernels.bits import as_bytes, copy_array, group_size, pack
 from dltensor.model.box import Box, runs, view_of
 from dltensor.model.lazy import NDArray, np
 
@@ -75,3 +78,30 @@ class StreamSink(Sink):
 
     def write(self, box: Box, encoded: NDArray) -> None:
         self._take(encoded)
+
+
+class MemberSink(Sink):
+    """The member holds `preamble`, then the values."""
+
+    grid = STREAM
+    takes_turns = True
+
+    def __init__(self, archive: ZipWriter, name: str, preamble: bytes = b"") -> None:
+        self._archive, self._name, self._preamble, self._begun = archive, name, preamble, False
+
+    def encode(self, box: Box, values: NDArray) -> Piece:
+        return self._archive.prepare(as_bytes(values).data)
+
+    def write(self, box: Box, encoded: Piece) -> None:
+        self._begin()
+        self._archive.append(encoded)
+
+    def finish(self) -> None:
+        self._begin()
+        self._archive.end()
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._archive.begin(self._name)
+            self._archive.append(self._archive.prepare(self._preamble))
+            self._begun = True

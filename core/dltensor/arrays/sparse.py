@@ -14,7 +14,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.unwritten import check_written
 from dltensor.arrays.views import Transposed
-from dltensor.kernels import sparse, sparse_checks
+from dltensor.kernels import sparse
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box, runs
 from dltensor.model.errors import located
@@ -31,14 +31,12 @@ def sparse_entry(name: str, stype: StorageType, shape: Shape, parts: dict[str, A
     """An entry from a file's parts. Their shapes are checked now, and their values when read."""
     data, indices = parts["data"], parts["indices"]
     with located(name=name):
-        count = sparse_checks.check_shapes(
-            stype, shape, {r: part.shape for r, part in parts.items()}
-        )
-        sparse_checks.check_layout(stype, shape, data.dtype)
+        count = sparse.check_shapes(stype, shape, {r: part.shape for r, part in parts.items()})
+        sparse.check_layout(stype, shape, data.dtype)
         for role in stype.parts[1:]:
-            sparse_checks.check_index_type(role, parts[role].dtype)
+            sparse.check_index_type(role, parts[role].dtype)
             check_written(parts[role])
-    bounds = sparse_checks.index_bounds(stype, shape)
+    bounds = sparse.index_bounds(stype, shape)
     indptr = _CheckedIndptr(parts["indptr"], count) if stype.is_compressed else None
     return Entry(name, shape, data, stype, _CheckedIndices(indices, bounds), indptr)
 
@@ -58,7 +56,7 @@ class _CheckedIndices(CheckedPart):
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         self.inner.read(box, out, scratch)
-        sparse_checks.check_indices(out, self._bounds[box[0]] if out.ndim == 2 else self._bounds)
+        sparse.check_indices(out, self._bounds[box[0]] if out.ndim == 2 else self._bounds)
 
 
 class _CheckedIndptr(CheckedPart):
@@ -74,13 +72,13 @@ class _CheckedIndptr(CheckedPart):
         with scratch.array((stop - start,), self.dtype) as pointers:
             self.inner.read((slice(start, stop),), pointers, scratch)
             out[:] = pointers[box[0].start - start :]
-            sparse_checks.check_indptr(pointers, self._count, start == 0, stop == self.shape[0])
+            sparse.check_indptr(pointers, self._count, start == 0, stop == self.shape[0])
 
 
 def dense_array(entry: Entry) -> Array:
     """The values of any entry as one dense array, made box by box. Blocks become float32."""
     if entry.dtype.kind == "block":
-        from dltensor.arrays.quantized import Dequantized
+        from dltensor.arrays.derived import Dequantized
 
         return Dequantized(entry.data)
     if entry.stype == DENSE:

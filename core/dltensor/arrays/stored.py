@@ -7,8 +7,7 @@ from collections.abc import Hashable
 
 from dltensor.arrays.base import PLAIN, STREAM, Array, Grid, Scratch
 from dltensor.files.source import Extent, LocalFile, Source
-from dltensor.kernels.bits import as_bytes, group_size, swap_bytes, unpack
-from dltensor.kernels.copy import copy_array
+from dltensor.kernels.bits import as_bytes, copy_array, group_size, swap_bytes, unpack
 from dltensor.model.box import Box, box_shape, relative, runs, slab, tiles, view_of, whole
 from dltensor.model.dtype import DType
 from dltensor.model.errors import DltError

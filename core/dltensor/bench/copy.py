@@ -12,9 +12,8 @@ import numpy as np
 from dltensor.bench.records import Result, Settings, Step, verified
 from dltensor.bench.timing import Operation, Timer
 from dltensor.memory.backend import Backend, Buffer
-from dltensor.memory.copies import copy_bytes
 from dltensor.memory.devices import backend_for
-from dltensor.memory.strided import Strided, copy_values
+from dltensor.memory.strided import Strided, copy_bytes, copy_values
 from dltensor.model.device import CPU
 from dltensor.model.dtype import DTYPES
 from dltensor.model.lazy import NDArray

@@ -11,12 +11,12 @@ import numpy as np
 
 from dltensor.bench import copy
 from dltensor.bench.alloc import Blocks, allocator_for
-from dltensor.bench.page_cache import evict
+from dltensor.bench.machine import evict
 from dltensor.bench.records import Result, Settings, Skipped, Step
 from dltensor.bench.timing import Operation
 from dltensor.files.source import LocalFile
+from dltensor.formats.base import ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadOptions
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for
 from dltensor.model.errors import UsageError

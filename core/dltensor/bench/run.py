@@ -8,11 +8,19 @@ from typing import NamedTuple
 
 from dltensor.analysis.plot import PlotFile
 from dltensor.bench import alloc, cast, copy
-from dltensor.bench.compare import compare, read_baseline
 from dltensor.bench.load import LoadSuite, bottleneck
 from dltensor.bench.machine import describe_machine, last_level_cache_nbytes
 from dltensor.bench.plot import report_sheet
-from dltensor.bench.records import Report, Result, Saving, Settings, Skipped, Step
+from dltensor.bench.records import (
+    Report,
+    Result,
+    Saving,
+    Settings,
+    Skipped,
+    Step,
+    compare,
+    read_baseline,
+)
 from dltensor.bench.timing import NOISY_SPREAD, Timer
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for, list_devices

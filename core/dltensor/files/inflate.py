@@ -11,7 +11,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from dltensor.codecs.crc import crc32
+from dltensor.codecs.checksums import crc32
 from dltensor.files.source import Source
 from dltensor.model.errors import DamagedError
 

@@ -1,8 +1,14 @@
-"""What a format module is given and gives back.
+"""What a user can tell a reader or a writer that the file or its name does not.
+
+What a format module is given and gives back.
 
 A module offers `read(file: Input) -> Contents`, and a `Writer` or `StoreWriter` subclass named
 `Writer`. A store's also offers `read_store(folder: Folder)`, and one whose sign is `confirmed`
 offers `recognizes(file)`. Its row in `table.py` says the rest.
+
+The writer of formats that are a header and then the tensors' plain bytes.
+
+Names that a reader puts together, for formats in which two things can spell the same one.
 """
 
 from __future__ import annotations
@@ -11,24 +17,83 @@ import functools
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from dltensor.arrays.base import Move, Transfer
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.sinks import FileSink, PackedFileSink
 from dltensor.files.filesystem import DISKS, Folder, Place
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
-from dltensor.formats.options import ReadOptions, WriteOptions
 from dltensor.model import limits
-from dltensor.model.errors import DamagedError, DltError, LimitError, located
+from dltensor.model.errors import DamagedError, DltError, LimitError, UsageError, located
 from dltensor.model.info import Change, Metadata, Other
 
 if TYPE_CHECKING:
-    from dltensor.files.drafts import Draft
+    from dltensor.files.atomic import Draft
     from dltensor.files.zip.reader import ZipArchive
+
+
+class ReadKeywords(TypedDict, total=False):
+    """The keywords of every function that opens a file. They mean what the flags mean."""
+
+    from_format: str | None
+    delimiter: str | None
+    decimal: str | None
+    header: bool | None
+    raw: str | None
+    raw_offset: int
+    byte_order: Literal["little", "big"]
+
+
+class ReadOptions(NamedTuple):
+    """None means that the reader works it out. `raw` is `DTYPE:SHAPE`."""
+
+    from_format: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    raw: str | None = None
+    raw_offset: int = 0
+    byte_order: Literal["little", "big"] = "little"
+
+    @staticmethod
+    def of(keywords: ReadKeywords) -> ReadOptions:
+        """From what a public function did not know as its own, where a misspelling also lands."""
+        for stray in keywords.keys() - ReadOptions._fields:
+            raise TypeError(f"got an unexpected keyword argument {stray!r}")
+        return ReadOptions(**keywords)
+
+    @property
+    def format_name(self) -> str | None:
+        """The format that the options name or imply."""
+        if self.byte_order not in ("little", "big"):
+            raise UsageError(f'--byte-order is "{self.byte_order}"; choose little or big')
+        if self.raw is None and (self.raw_offset or self.byte_order == "big"):
+            raise UsageError("--raw-offset and --byte-order go with --raw DTYPE:SHAPE")
+        if self.raw is not None and self.from_format not in (None, "raw"):
+            raise UsageError(f"--raw reads raw bytes, so --from cannot be {self.from_format}")
+        return "raw" if self.raw is not None else self.from_format
+
+
+class Compression(NamedTuple):
+    codec: str
+    level: int
+
+
+class WriteOptions(NamedTuple):
+    """`file_name` is the output's, without its folder, for formats whose suffixes differ in kind.
+
+    `chunks` gives the trailing axes of a chunk; -1 is the whole axis.
+    """
+
+    file_name: str = ""
+    compression: Compression | None = None
+    chunks: tuple[int, ...] | None = None
+
 
 HEAD_BYTES = 1024
 
@@ -219,3 +284,49 @@ def as_text(value: Any) -> str:
 def is_unicode(text: str) -> bool:
     """Names that were not UTF-8 in their file hold lone surrogates, which few formats allow."""
     return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
+
+
+class EndToEnd(Writer):
+    """`lay_out` sets `header`, and returns the exact size."""
+
+    header: bytes | bytearray = b""
+    packs_sub_bytes = True
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        file.truncate(self.nbytes)
+        file.write_at(0, self.header)
+        move(self.transfers(file))
+
+    def in_order(self) -> Iterable[Entry]:
+        return self.contents.entries.values()
+
+    def transfers(self, file: DiskFile) -> Iterator[Transfer]:
+        """Override this where anything lies between the tensors."""
+        offset = len(self.header)
+        for entry in self.in_order():
+            data, is_packed = entry.data, self.packs_sub_bytes and entry.dtype.bits < 8
+            sink = PackedFileSink if is_packed else FileSink
+            yield Transfer(entry.name, data, sink(file, offset, data))
+            offset += data.nbytes if is_packed else data.memory_nbytes
+
+
+class DistinctNames:
+    """Gives the second `w` as `w#2`, so that neither hides the other.
+
+    A made-up name is never one of `reserved`, the names that are known to be wanted later.
+    """
+
+    def __init__(self, reserved: Container[str] = ()) -> None:
+        self._reserved = reserved
+        self._uses: dict[str, int] = {}
+        self._ledger = limits.NameLedger()
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while True:
+            self._ledger.charge(len(name))
+            if name not in self._uses and (name == wanted or name not in self._reserved):
+                self._uses[name] = 1
+                return name
+            self._uses[wanted] += 1
+            name = f"{wanted}#{self._uses[wanted]}"

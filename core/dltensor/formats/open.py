@@ -12,9 +12,8 @@ from typing import TypeAlias
 from dltensor.files.filesystem import DISKS, Folder, Place
 from dltensor.files.resolve import place_of
 from dltensor.formats import shards
-from dltensor.formats.base import Contents, Input
+from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.detect import detect
-from dltensor.formats.options import ReadOptions
 from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
 from dltensor.model import shared_names
 from dltensor.model.errors import (

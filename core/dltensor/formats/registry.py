@@ -12,8 +12,7 @@ from dltensor.files.isolation import rehearse
 from dltensor.files.output import DiskFile
 from dltensor.files.source import LocalFile
 from dltensor.formats import signatures
-from dltensor.formats.base import Contents, Input, Layout
-from dltensor.formats.options import Compression, WriteOptions
+from dltensor.formats.base import Compression, Contents, Input, Layout, WriteOptions
 from dltensor.formats.signatures import Sign, confirmed, either, matches, zip_holding
 from dltensor.model import limits
 from dltensor.model.dtype import BLOCKS, NUMERIC, DType, dtypes_named

@@ -1,24 +1,91 @@
-"""Sparse arithmetic in memory, for every dtype, in space proportional to what is stored.
+"""What makes a sparse tensor well formed, whether its parts come from a file or a caller.
+
+Sparse arithmetic in memory, for every dtype, in space proportional to what is stored.
 
 Every layout converts through `Points`: the stored values with their flat, C-order positions.
+
+Index arithmetic on a sparse tensor's points. All take and give them in rising order.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.kernels.cast import Caster
 from dltensor.model.box import c_strides
 from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
-from dltensor.model.errors import CastOverflowError, LimitError
-from dltensor.model.info import Shape
+from dltensor.model.errors import CastOverflowError, DamagedError, LimitError, UnsupportedError
+from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray, np
-from dltensor.model.storage import COO, CSC, CSR, ROW_SPARSE, StorageType
+from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
 from dltensor.model.units import size_text
+
+# The one type in which no bit pattern means zero.
+_NO_ZERO = DTYPES["float8_e8m0fnu"]
+
+
+def check_layout(stype: StorageType, shape: Shape, dtype: DType) -> None:
+    """Whether a tensor of this shape and dtype can have this storage type at all."""
+    if not stype.allows_rank(len(shape)):
+        raise UnsupportedError(f"{stype.rank_rule()}, and this tensor has rank {len(shape)}")
+    if stype != DENSE and (dtype.block_size > 1 or dtype == _NO_ZERO):
+        raise UnsupportedError(f"{dtype} cannot be sparse")
+
+
+def check_shapes(stype: StorageType, shape: Shape, shapes: Mapping[str, Shape]) -> int:
+    """Return the number of stored values, or of stored rows."""
+    if not stype.allows_rank(len(shape)):
+        raise DamagedError(f"damaged: {stype.rank_rule()}, but the shape is {shape_text(shape)}")
+    count = shapes["indices"][-1] if shapes["indices"] else 0
+    expected = {
+        "data": (count, *shape[1:]) if stype == ROW_SPARSE else (count,),
+        "indices": (len(shape), count) if stype == COO else (count,),
+        "indptr": (shape[-1 if stype == CSC else 0] + 1,),
+    }
+    for role in stype.parts:
+        if shapes[role] != expected[role]:
+            found, wanted = shape_text(shapes[role]), shape_text(expected[role])
+            raise DamagedError(f"damaged: its {role} has shape {found}, not {wanted}")
+    return count
+
+
+def check_index_type(role: str, dtype: DType) -> None:
+    if not (dtype.is_integer and dtype.in_numpy):
+        raise DamagedError(f"damaged: its {role} is {dtype}, not integers")
+
+
+def index_bounds(stype: StorageType, shape: Shape) -> Shape:
+    """The size of the axis that each row of `indices` counts along."""
+    return shape if stype == COO else (shape[1 if stype == CSR else 0],)
+
+
+def check_indices(indices: NDArray, bounds: Shape) -> None:
+    for row, bound in zip(np.atleast_2d(indices), bounds, strict=True):
+        for index in (int(row.min()), int(row.max())) if row.size else ():
+            if not 0 <= index < bound:
+                raise DamagedError(f"damaged: sparse index {index} is outside 0 to {bound - 1}")
+
+
+def check_indptr(pointers: NDArray, count: int, is_start: bool, is_end: bool) -> None:
+    """Check a stretch of an indptr, which may be its start, its end, both or neither."""
+    first, last = int(pointers[0]), int(pointers[-1])
+    rises = not (pointers[1:] < pointers[:-1]).any() and 0 <= first <= last <= count
+    if not rises or (is_start and first) or (is_end and last != count):
+        raise DamagedError(f"damaged: its indptr does not rise from 0 to {count:,}")
+
+
+def check_parts(stype: StorageType, shape: Shape, parts: Mapping[str, NDArray]) -> None:
+    """Every check of the indices, on parts that are whole in memory."""
+    count = check_shapes(stype, shape, {role: part.shape for role, part in parts.items()})
+    for role in stype.parts[1:]:
+        check_index_type(role, DType.parse(parts[role].dtype))
+    check_indices(parts["indices"], index_bounds(stype, shape))
+    if stype.is_compressed:
+        check_indptr(parts["indptr"], count, True, True)
 
 
 class Points(NamedTuple):
@@ -212,3 +279,47 @@ def _add_runs(values: NDArray, starts: NDArray, dtype: DType) -> NDArray:
     if Caster(wide, dtype, "allow")(totals, sums).overflow:
         raise too_much
     return sums
+
+
+def coordinates(positions: NDArray, shape: Shape, axis: int) -> NDArray:
+    found: NDArray = positions // c_strides(shape)[axis] % max(shape[axis], 1)
+    return found
+
+
+def sliced_points(points: Points, shape: Shape, items: Sequence[int | slice]) -> Points:
+    positions, values = points
+    moved = np.zeros(len(positions), np.int64)
+    for axis, item in enumerate(items):
+        taken = range(shape[axis])[item]
+        taken = taken if isinstance(taken, range) else range(taken, taken + 1)
+        along, between = np.divmod(coordinates(positions, shape, axis) - taken.start, taken.step)
+        kept = (between == 0) & (along >= 0) & (along < len(taken))
+        positions, values = positions[kept], values[kept]
+        moved = moved[kept] * len(taken) + along[kept]
+    return _in_order(moved, values)
+
+
+def transposed_points(points: Points, shape: Shape, axes: Shape) -> Points:
+    moved = np.zeros(len(points.positions), np.int64)
+    for axis in axes:
+        moved = moved * shape[axis] + coordinates(points.positions, shape, axis)
+    return _in_order(moved, points.values)
+
+
+def aligned(a: Points, b: Points) -> tuple[NDArray, NDArray, NDArray]:
+    """The positions that either stores, and the values of each there."""
+    if np.array_equal(a.positions, b.positions):
+        return a.positions, a.values, b.values
+    positions = np.union1d(a.positions, b.positions)
+    spread = []
+    for side in (a, b):
+        spread.append(np.zeros(len(positions), side.values.dtype))
+        spread[-1][np.searchsorted(positions, side.positions)] = side.values
+    return positions, spread[0], spread[1]
+
+
+def _in_order(positions: NDArray, values: NDArray) -> Points:
+    if is_rising(positions):
+        return Points(positions, values)
+    order = np.argsort(positions)
+    return Points(positions[order], values[order])

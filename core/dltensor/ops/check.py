@@ -14,9 +14,8 @@ from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.unwritten import check_written
 from dltensor.engine.mover import Mover, Progress
-from dltensor.formats.base import Contents
+from dltensor.formats.base import Contents, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadOptions
 from dltensor.formats.salvage import Salvage
 from dltensor.kernels.stats import Moments
 from dltensor.model import urls

@@ -9,13 +9,11 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Unpack
 
-from dltensor.analysis.compare import Comparer, Pair
-from dltensor.analysis.lookalikes import Lookalike, find_lookalikes, transposing_axes
+from dltensor.analysis.compare import Comparer, Lookalike, Pair, find_lookalikes, transposing_axes
 from dltensor.arrays.entry import Entry
 from dltensor.engine.mover import Progress
-from dltensor.formats.base import Contents, as_text
+from dltensor.formats.base import Contents, ReadKeywords, ReadOptions, as_text
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.formats.registry import format_by_suffix, format_named
 from dltensor.kernels.compare import Gap, Tolerance
 from dltensor.model import urls

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from dltensor.arrays.entry import Entry, find_ties
+from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model import limits, urls
 from dltensor.model.box import c_strides
 from dltensor.model.device import CPU

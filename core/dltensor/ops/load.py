@@ -15,8 +15,8 @@ from dltensor.engine.mover import Progress
 from dltensor.files.output import DiskFile
 from dltensor.files.shm import Segment, new_segment
 from dltensor.formats import shm
+from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.memory.host import SegmentBackend, address_of

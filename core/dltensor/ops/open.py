@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from typing import Any, Self, Unpack
 
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.reshaped import sliced
 from dltensor.arrays.sparse import dense_array
+from dltensor.arrays.views import sliced
 from dltensor.engine.mover import Mover
+from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadKeywords, ReadOptions
 from dltensor.model import urls
 from dltensor.model.dtype import DType
 from dltensor.model.errors import located

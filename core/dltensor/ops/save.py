@@ -15,7 +15,7 @@ from dltensor.model.lazy import np
 from dltensor.ops.convert.api import ConvertReport, Job, plain_metadata
 from dltensor.ops.convert.destination import Destination, PathLike
 from dltensor.ops.open import LazyTensor, TensorFile
-from dltensor.ops.resident import entry_of_tensor
+from dltensor.ops.placement import entry_of_tensor
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.tensor.pass_resource import PassResource
 from dltensor.transforms.edits import Edits

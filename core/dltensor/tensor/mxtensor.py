@@ -1,31 +1,79 @@
-"""MXTensor, after MXNet's extension type: a dense or sparse tensor on a device."""
+"""Changes the dtype or storage type of a tensor's parts. The arithmetic is done on the host.
+
+MXTensor, after MXNet's extension type: a dense or sparse tensor on a device.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from dltensor.kernels import sparse_checks
-from dltensor.kernels.cast import parse_overflow
+from dltensor.kernels import sparse
+from dltensor.kernels.cast import Caster, Overflow, parse_overflow
 from dltensor.memory.devices import backend_for
 from dltensor.memory.strided import Strided, copy_values
 from dltensor.model import dlpack
+from dltensor.model.box import slab, tiles, view_of, whole
 from dltensor.model.device import CPU, Device
 from dltensor.model.dlpack import DLTensor
-from dltensor.model.dtype import DType
+from dltensor.model.dtype import INT64, DType
 from dltensor.model.errors import DamagedError, DeviceError, ExchangeError, UsageError
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import counted, size_text
-from dltensor.tensor import conversions
-from dltensor.tensor.conversions import Parts
 from dltensor.tensor.dlpack_export import lend
 from dltensor.tensor.dlpack_import import borrow, can_borrow
 from dltensor.tensor.handle import TensorHandle, as_shape
+
+Parts: TypeAlias = dict[str, Strided]
+
+_STEP = 1 << 18  # values at a time, so that temporaries stay in cache
+
+
+def on_device(parts: Parts, device: Device) -> Parts:
+    return {role: p if p.device == device else p.copied_to(device) for role, p in parts.items()}
+
+
+def cast(values: Strided, dtype: DType, overflow: Overflow) -> Strided:
+    """A new tensor on the host."""
+    caster, result = Caster(values.dtype, dtype, overflow), Strided.empty(CPU, dtype, values.shape)
+    source, target = values.on_host(), result.on_host()
+    for box in tiles(whole(values.shape), slab(values.shape, _STEP * 16)):
+        caster(view_of(source, box), view_of(target, box))
+    return result
+
+
+def relaid(parts: Parts, shape: Shape, stype: StorageType, wanted: StorageType) -> Parts:
+    """New parts on the host. Sparse ones come out sorted and free of repeats."""
+    dtype = parts["data"].dtype
+    sparse.check_layout(wanted, shape, dtype)
+    if stype == DENSE:
+        points = _nonzero(parts["data"].on_host(), dtype)
+    else:
+        arrays = {role: part.on_host() for role, part in parts.items()}
+        sparse.check_parts(stype, shape, arrays)  # they are in memory that anyone may write to
+        points = sparse.points_of_parts(stype, shape, dtype, arrays)
+    if wanted == DENSE:
+        dense = Strided.empty(CPU, dtype, shape)
+        dense.buffer.backend.clear(dense.buffer)
+        dense.on_host().reshape(-1)[points.positions] = points.values
+        return {"data": dense}
+    arrays = sparse.parts_of_points(wanted, shape, points)
+    return {
+        role: Strided.of_array(array, dtype if role == "data" else INT64).copied_to(CPU)
+        for role, array in arrays.items()
+    }
+
+
+def _nonzero(values: NDArray, dtype: DType) -> sparse.Points:
+    collector = sparse.Collector(dtype)
+    for box in tiles(whole(values.shape), slab(values.shape, _STEP)):
+        collector.take(view_of(values, box))
+    return collector.points()
 
 
 class MXTensor:
@@ -67,9 +115,9 @@ class MXTensor:
         handles = {role: _handle_of(parts[role]) for role in stype.parts}
         if len({handle.target() for handle in handles.values()}) > 1:
             raise UsageError("the parts are on different devices")
-        sparse_checks.check_layout(stype, shape, handles["data"].dtype)
+        sparse.check_layout(stype, shape, handles["data"].dtype)
         try:
-            sparse_checks.check_parts(
+            sparse.check_parts(
                 stype, shape, {r: h._strided().on_host() for r, h in handles.items()}
             )
         except DamagedError as error:
@@ -179,26 +227,24 @@ class MXTensor:
     def to(self, device: Device | str) -> MXTensor:
         """A copy on that device; or this tensor, if it is there already."""
         device = Device.parse(device)
-        return (
-            self if device == self.ctx else self._like(conversions.on_device(self._parts(), device))
-        )
+        return self if device == self.ctx else self._like(on_device(self._parts(), device))
 
     def tostype(self, stype: StorageType | str) -> MXTensor:
         """A copy in that storage type; or this tensor, if it has it already."""
         stype = StorageType.parse(stype)
         if stype == self.stype:
             return self
-        parts = conversions.relaid(self._parts(), self.shape, self.stype, stype)
-        return self._like(conversions.on_device(parts, self.ctx), stype)
+        parts = relaid(self._parts(), self.shape, self.stype, stype)
+        return self._like(on_device(parts, self.ctx), stype)
 
     def astype(self, dtype: Any, *, overflow: str = "error") -> MXTensor:
         """A copy in that dtype, by the rules of `dlt convert`."""
         dtype, parts = DType.parse(dtype), self._parts()
         if self.stype != DENSE:
-            sparse_checks.check_layout(self.stype, self.shape, dtype)
-            parts = conversions.relaid(parts, self.shape, self.stype, self.stype)  # adds up repeats
-        parts["data"] = conversions.cast(parts["data"], dtype, parse_overflow(overflow))
-        return self._like(conversions.on_device(parts, self.ctx))
+            sparse.check_layout(self.stype, self.shape, dtype)
+            parts = relaid(parts, self.shape, self.stype, self.stype)  # adds up repeats
+        parts["data"] = cast(parts["data"], dtype, parse_overflow(overflow))
+        return self._like(on_device(parts, self.ctx))
 
     def copy_from(self, source: Any) -> None:
         """Overwrite a dense tensor with values of its shape, from any device, casting if needed."""

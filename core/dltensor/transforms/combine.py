@@ -5,9 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from dltensor.formats.base import Contents
+from dltensor.formats.base import Contents, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.formats.options import ReadOptions
 from dltensor.model import urls
 from dltensor.model.errors import CollisionError, UsageError
 from dltensor.model.info import Other

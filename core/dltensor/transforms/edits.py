@@ -10,10 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
-from dltensor.arrays.views import Cast
-from dltensor.kernels import sparse_checks
+from dltensor.arrays.views import Cast, Reshaped
+from dltensor.kernels import sparse
 from dltensor.kernels.cast import Caster, Overflow, Tally, parse_overflow
 from dltensor.model import limits
 from dltensor.model.dtype import FLOAT32, DType
@@ -208,7 +207,7 @@ class Edited:
         return Entry.dense(entry.name, values)
 
     def _quantized(self, entry: Entry, dtype: DType) -> Entry:
-        from dltensor.arrays.quantized import Quantized
+        from dltensor.arrays.derived import Quantized
 
         if not _divides(entry, dtype):
             raise UnsupportedError(
@@ -222,7 +221,7 @@ class Edited:
         if dtype == entry.dtype:
             return entry
         caster = self._caster(entry.dtype, dtype, self._edits.overflow)
-        sparse_checks.check_layout(entry.stype, entry.shape, dtype)
+        sparse.check_layout(entry.stype, entry.shape, dtype)
         if entry.stype != DENSE and not is_canonical(entry):
             entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
         # The two commute, and the mover can reshape cheaply only what it finds outermost.
@@ -237,7 +236,7 @@ class Edited:
         if stype is None or stype == entry.stype:
             return entry
         try:
-            sparse_checks.check_layout(stype, entry.shape, entry.dtype)
+            sparse.check_layout(stype, entry.shape, entry.dtype)
         except UnsupportedError as obstacle:
             self._note("stype", f"left as {entry.stype}: {obstacle.detail}", entry.name)
             return entry

@@ -6,13 +6,11 @@ import math
 import re
 from typing import Any, NamedTuple, TypeAlias
 
-from dltensor.arrays import reshaped
+from dltensor.arrays import views
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
-from dltensor.arrays.views import Transposed, one_per_axis
-from dltensor.kernels.points import sliced_points, transposed_points
-from dltensor.kernels.sparse import Points
+from dltensor.arrays.views import Reshaped, Transposed, one_per_axis
+from dltensor.kernels.sparse import Points, sliced_points, transposed_points
 from dltensor.model import limits
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, shape_text
@@ -63,9 +61,9 @@ def sliced(entry: Entry, index: Index) -> Entry:
                 f"cannot slice {shape_text(shape)}: the slice is empty or out of range for "
                 f"axis {axis} of size {dim}"
             )
-    limits.RANK.check(len(result := reshaped.indexed_shape(shape, index)))
+    limits.RANK.check(len(result := views.indexed_shape(shape, index)))
     if entry.stype == DENSE:
-        return Entry.dense(entry.name, reshaped.sliced(entry.data, index))
+        return Entry.dense(entry.name, views.sliced(entry.data, index))
     return _sparse(entry, result, sliced_points(load_points(entry), shape, items))
 
 

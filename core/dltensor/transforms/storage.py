@@ -8,7 +8,7 @@ from dltensor.arrays.sinks import StreamSink
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
 from dltensor.arrays.stored import MemoryArray
 from dltensor.engine.mover import Mover
-from dltensor.kernels import sparse, sparse_checks
+from dltensor.kernels import sparse
 from dltensor.model.box import Box, view_of
 from dltensor.model.dtype import DType
 from dltensor.model.errors import located
@@ -23,7 +23,7 @@ def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
     if stype == DENSE:
         return Entry.dense(entry.name, dense_array(entry))
     with located(name=entry.name):
-        sparse_checks.check_layout(stype, entry.shape, entry.dtype)
+        sparse.check_layout(stype, entry.shape, entry.dtype)
         if (entry.stype, stype) == (DENSE, ROW_SPARSE):
             return _nonzero_rows(entry)
         points = _nonzero_points(entry) if entry.stype == DENSE else load_points(entry)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.files.remote import watch
+from dltensor.files.remote import base
 from helpers import assert_holds, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
@@ -33,7 +33,7 @@ def test_a_store_replaced_mid_read_is_not_published(
             os.rename(new, "m.zarr")
 
     dltensor.save(new := tmp_path_factory.mktemp("new") / "m.zarr", {"x": np.ones(8)}, chunks="2")
-    monkeypatch.setattr(watch, "RECENT_S", -1e6 if is_old else 3600)
+    monkeypatch.setattr(base, "RECENT_S", -1e6 if is_old else 3600)
     web.fault = replace_before_the_third_chunk
     assert "changed" in refused("io", "convert", store, "out.npy", "--threads=1")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.files.remote import atomic, faults, locks, remote_place, s3
+from dltensor.files.remote import atomic, remote_place, s3, stores
 from dltensor.files.remote.base import PassingError
 from helpers import assert_holds
 
@@ -112,7 +112,7 @@ def test_a_lock_whose_reply_was_lost_is_ours(bucket, calls):
             raise ConnectionResetError
 
     calls.after = lose_the_first
-    with locks.locked(remote_place(bucket.url), f"{bucket.url}/lock"):
+    with atomic.locked(remote_place(bucket.url), f"{bucket.url}/lock"):
         assert calls.count["put_object"] == 2
     assert bucket.listing() == []
 
@@ -127,9 +127,8 @@ def test_abandoned_drafts_go_once_the_output_stands(bucket, monkeypatch):
         dltensor.save(f"{bucket.url}/m.zarr", SMALL, force=True)
         return [key[8:16] for key in bucket.listing() if key.startswith(".")]
 
-    monkeypatch.setattr(
-        atomic, "kept_alive", lambda store, path, _: locks.kept_alive(store, path, 99)
-    )
+    kept_alive = atomic.kept_alive
+    monkeypatch.setattr(atomic, "kept_alive", lambda store, path, _: kept_alive(store, path, 99))
     monkeypatch.setattr(atomic, "ABANDONED_AFTER_S", 3600)
     assert drafts_after_a_run() == ["0000000a"] * 2 + ["0000000b"] * 2
     monkeypatch.setattr(atomic, "ABANDONED_AFTER_S", -1)
@@ -167,4 +166,4 @@ def test_a_run_whose_draft_was_swept_publishes_nothing(bucket):
 def test_a_librarys_error_is_known_by_its_status(carries, doing, kind):
     cause, wrapped = type("Theirs", (Exception,), carries)(), OSError()
     wrapped.__cause__ = cause
-    assert {type(faults.fault_of(each, "", doing, "p")) for each in (cause, wrapped)} == {kind}
+    assert {type(stores.fault_of(each, "", doing, "p")) for each in (cause, wrapped)} == {kind}

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.files.remote import locks, s3
+from dltensor.files.remote import atomic, s3
 from helpers import assert_holds
 
 # The libraries leave their sessions to be closed at exit.
@@ -173,7 +173,7 @@ def test_of_two_runs_that_race_one_wins(name, options, bucket):
 
 
 def test_the_next_run_copes_with_a_kill_while_publishing(bucket, model, monkeypatch):
-    monkeypatch.setattr(locks, "DEAD_AFTER_S", 0.3)
+    monkeypatch.setattr(atomic, "DEAD_AFTER_S", 0.3)
     for key in (".m.zarr.lock", "m.zarr/half/c/0"):
         bucket.put(key, "model.safetensors")
     dltensor.convert("model.safetensors", f"{bucket.url}/m.zarr", force=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.shared.text import lines, spool
+from dltensor.formats.shared.text import parsing
 from helpers import DTYPE_NAMES, assert_same_bits, random_bits, read_all
 
 NAN, INF = np.nan, np.inf
@@ -17,8 +17,8 @@ TABLE = [[1.5, -2000.0], [0.25, 4.0]]
 @pytest.fixture(params=["whole", "in blocks"])
 def _any_blocks(request, monkeypatch):
     if request.param == "in blocks":
-        monkeypatch.setattr(lines, "BLOCK_BYTES", 8)
-        monkeypatch.setattr(spool, "MEMORY_BYTES", 16)
+        monkeypatch.setattr(parsing, "BLOCK_BYTES", 8)
+        monkeypatch.setattr(parsing, "MEMORY_BYTES", 16)
 
 
 def opened(text, name="t.csv", **options):
@@ -143,13 +143,13 @@ def test_words_above_the_rows_are_metadata():
     ("last", "dtype", "row"), [("5,6", "i8", [5, 6]), ("5,.5", "f8", [5, 0.5])]
 )
 def test_the_whole_file_decides_the_dtype(last, dtype, row, monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(parsing, "BLOCK_BYTES", 64)
     expected = np.array([[-0.0, 2]] * 900 + [row]).astype(dtype)
     check("-0,2\n" * 900 + last, expected)
 
 
 def test_the_whole_file_decides_which_columns_are_labels(monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(parsing, "BLOCK_BYTES", 256)
     check("7,1\n" * 300 + "".join(f"A/{n},1\n" for n in range(50)), [[1]] * 350, ["column 1"])
     with pytest.raises(dltensor.DamagedError, match='line 1, column 1: "soon"'):
         opened("soon,1\n" * 300 + "7,1\n" * 900)
@@ -175,7 +175,7 @@ def test_the_whole_file_decides_which_columns_are_labels(monkeypatch):
     ],
 )
 def test_a_fault_deep_in_the_file_is_named(refused, monkeypatch, row, kind, message):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(parsing, "BLOCK_BYTES", 256)
     Path("t.csv").write_text("a,b\n" + "1.5,2\n" * 900 + row + "\n" + "1,2\n" * 99)
     assert message in refused(kind, "convert", "t.csv", "out.npy")
 

@@ -8,7 +8,7 @@ import pytest
 
 import dltensor
 from dltensor.formats.builtin.csv import body, reader
-from dltensor.formats.shared.text import lines
+from dltensor.formats.shared.text import parsing
 from dltensor.kernels import native
 from helpers import assert_same_bits
 
@@ -49,7 +49,7 @@ def test_the_usual_tables_are_not_cut_line_by_line(text, monkeypatch):
 
 def test_both_ways_agree(monkeypatch):
     monkeypatch.setitem(reader._ENOUGH_ROWS, 0, 4)
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 32)
+    monkeypatch.setattr(parsing, "BLOCK_BYTES", 32)
     for seed in range(120):
         chance = random.Random(seed)
         width, delimiter, odd = (

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.base import Contents, Origin
-from dltensor.formats.builtin.gguf import Writer, header, values
-from dltensor.formats.options import WriteOptions
+from dltensor.formats.base import Contents, Origin, WriteOptions
+from dltensor.formats.builtin.gguf import Writer, header, writer
 from helpers import assert_holds, assert_same_bits, kinds, random_bits, read_all, run_python
 
 F32, F16, Q4_0, Q5_0, Q8_0, Q4_K, Q8_K, BF16 = 0, 1, 2, 6, 8, 12, 15, 30
@@ -241,10 +240,10 @@ def test_untyped_metadata_gets_a_type_that_holds_it(value, kind, stored):
 
 
 def test_text_in_place_of_a_number_takes_its_type():
-    assert values.typed("8192", "uint32") == packed(U32, U32) + packed(U32, 8192)
-    assert values.typed("1e-6", "float32") == packed(U32, FLOAT) + packed(FLOAT, 1e-6)
-    assert values.typed("10000", "float32") == packed(U32, FLOAT) + packed(FLOAT, 10000)
-    assert values.typed("-1", "uint32") == packed(U32, TEXT) + packed(TEXT, "-1")
+    assert writer.typed("8192", "uint32") == packed(U32, U32) + packed(U32, 8192)
+    assert writer.typed("1e-6", "float32") == packed(U32, FLOAT) + packed(FLOAT, 1e-6)
+    assert writer.typed("10000", "float32") == packed(U32, FLOAT) + packed(FLOAT, 10000)
+    assert writer.typed("-1", "uint32") == packed(U32, TEXT) + packed(TEXT, "-1")
 
 
 def test_metadata_that_ggml_cannot_load_is_dropped():

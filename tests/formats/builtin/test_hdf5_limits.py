@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.shared.hdf5 import attributes, converted
+from dltensor.formats.shared.hdf5 import datasets, library
 from helpers import assert_holds, assert_same_bits, kinds, peak_nbytes_of
 
 
@@ -24,7 +24,7 @@ def test_attributes_past_the_most_on_an_object_are_listed(monkeypatch):
         file["x"] = [1.0]
         file.attrs.update(a=1, b=2, c=3)
         file["x"].attrs.update(a=4, b=5)
-    monkeypatch.setattr(attributes, "MOST_ON_AN_OBJECT", 2)
+    monkeypatch.setattr(library, "MOST_ON_AN_OBJECT", 2)
     assert kinds(dltensor.convert("in.h5", "out.h5")) == [("dropped_metadata", None)]
     with dltensor.open("out.h5") as file:
         assert file.metadata == {"a": 1, "b": 2, "x@a": 4, "x@b": 5}
@@ -57,7 +57,7 @@ def test_a_huge_chunk_in_the_library_is_not_held_again(rows, monkeypatch):
     values = np.arange(1 << 21, dtype="f8").reshape(1024, -1)
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=(rows, 2048), compression="lzf")
-    monkeypatch.setattr(converted, "HUGE_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(datasets, "HUGE_CHUNK_BYTES", 1 << 20)
     dltensor.convert("in.h5", "turned.npy", transpose="1,0")
     assert_same_bits(np.load("turned.npy"), values.T.copy())
     assert peak_nbytes_of(dltensor.convert, "in.h5", "out.npy", threads=2) < 0.4 * values.nbytes

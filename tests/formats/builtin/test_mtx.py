@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.shared.text import lines, spool
+from dltensor.formats.shared.text import parsing
 from helpers import assert_same_bits, random_bits, read_all, write_sparse_npz
 
 BANNER = "%%MatrixMarket matrix "
@@ -17,8 +17,8 @@ BANNER = "%%MatrixMarket matrix "
 @pytest.fixture(autouse=True, params=["whole", "in blocks"])
 def _any_blocks(request, monkeypatch):
     if request.param == "in blocks":
-        monkeypatch.setattr(lines, "BLOCK_BYTES", 8)
-        monkeypatch.setattr(spool, "MEMORY_BYTES", 16)
+        monkeypatch.setattr(parsing, "BLOCK_BYTES", 8)
+        monkeypatch.setattr(parsing, "MEMORY_BYTES", 16)
 
 
 def read(text):

@@ -15,12 +15,10 @@ import pytest
 
 import dltensor
 from dltensor.files.filesystem import Place
-from dltensor.files.source import LocalFile, Source
-from dltensor.files.windows import Held
-from dltensor.formats.base import Input
+from dltensor.files.source import Held, LocalFile, Source
+from dltensor.formats.base import Input, ReadOptions
 from dltensor.formats.builtin.torch.pickles import Ledger, Unpickler
 from dltensor.formats.builtin.torch.storages import Storage
-from dltensor.formats.options import ReadOptions
 from dltensor.formats.registry import FORMATS
 from helpers import assert_holds, flip_byte, kinds, random_bits, read_all, run_python
 

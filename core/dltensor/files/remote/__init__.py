@@ -12,7 +12,7 @@ def remote_place(url: str) -> RemotePlace:
 
         return Web(url)
     if scheme == "hf":
-        from dltensor.files.remote.hub import Hub
+        from dltensor.files.remote.web import Hub
 
         return Hub()
     if scheme in ("s3", "s3a"):

@@ -1,4 +1,8 @@
-"""Output to an object store. Each file is made whole in the temporary folder and then uploaded.
+"""A lock on an object store: a small file that is made only if it is absent.
+
+Its holder keeps rewriting it. One that stays the same for long was left by a kill, and is taken.
+
+Output to an object store. Each file is made whole in the temporary folder and then uploaded.
 
 One file goes straight to its name, since a store shows an upload only once it is complete.
 Several go under a hidden prefix, and the store then moves them, the index or root metadata last.
@@ -10,20 +14,76 @@ import contextlib
 import os
 import re
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from dltensor.files import syscalls
-from dltensor.files.atomic import SpooledOutlet
-from dltensor.files.drafts import Draft, Outlet, lock_name
+from dltensor.files.atomic import Draft, Outlet, SpooledOutlet, lock_name
 from dltensor.files.filesystem import Folder
 from dltensor.files.output import DiskFile, already_exists
 from dltensor.files.remote.base import AT_ONCE
-from dltensor.files.remote.locks import kept_alive, locked
 from dltensor.files.remote.stores import Store, modified
-from dltensor.model.errors import DltError, IoError, NotFoundError, UnsupportedError, from_os_error
-from dltensor.threads import run_together, uninterrupted
+from dltensor.model.errors import (
+    DltError,
+    ExistsError,
+    IoError,
+    NotFoundError,
+    UnsupportedError,
+    from_os_error,
+)
+from dltensor.threads import in_background, run_together, uninterrupted
+
+# Tests shorten this.
+DEAD_AFTER_S = 20.0
+
+
+@contextlib.contextmanager
+def kept_alive(store: Store, path: str, every_s: float) -> Iterator[None]:
+    """Keep rewriting a file, to show that this process lives."""
+    released = threading.Event()
+
+    def beat() -> None:
+        while not released.wait(every_s):
+            with contextlib.suppress(Exception):
+                store.put_small(path, os.urandom(8))
+
+    beating = in_background(beat)
+    try:
+        yield
+    finally:
+        released.set()
+        beating.result()
+
+
+@contextlib.contextmanager
+def locked(store: Store, path: str) -> Iterator[None]:
+    """Where the store cannot make a file only if it is absent, or refuses to, there is no lock."""
+    fs, inner, ours = store.fs, store.inner(path), os.urandom(8)
+
+    def create() -> bool:
+        try:
+            store.call("create", path, lambda: fs.pipe_file(inner, ours, mode="create"))
+        except DltError as refusal:
+            return not isinstance(refusal, ExistsError)
+        return True
+
+    seen, since = None, time.monotonic()
+    # It is ours already if only the reply to an earlier attempt was lost.
+    while seen != ours and not create() and time.monotonic() < since + DEAD_AFTER_S:
+        with contextlib.suppress(NotFoundError):
+            if (beat := store.call("read", path, lambda: fs.cat_file(inner))) != seen:
+                seen, since = beat, time.monotonic()
+        time.sleep(DEAD_AFTER_S / 50)
+    try:
+        with kept_alive(store, path, DEAD_AFTER_S / 5):
+            yield
+    finally:
+        with contextlib.suppress(DltError):
+            store.remove(path)
+
 
 # `_OWNER` holds the output's name. It is written once and swept first, so it vouches for the rest.
 _OLD, _OWNER, _PULSE = ".old", ".owner", ".pulse"

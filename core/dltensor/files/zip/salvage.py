@@ -6,8 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from dltensor.files.source import Source
-from dltensor.files.zip.directory import SEE_ZIP64, Member, name_in
-from dltensor.files.zip.reader import ZipArchive
+from dltensor.files.zip.reader import SEE_ZIP64, Member, ZipArchive, name_in
 from dltensor.model import limits
 from dltensor.model.errors import TruncatedError
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from dltensor.codecs.crc import crc32, crc32_join
+from dltensor.codecs.checksums import crc32, crc32_join
 from dltensor.files.inflate import LAST_BLOCK, deflated_piece
 from dltensor.files.output import DiskFile
-from dltensor.files.zip.directory import DEFLATED, SEE_ZIP64, STORED
+from dltensor.files.zip.reader import DEFLATED, SEE_ZIP64, STORED
 
 MAX_NAME_BYTES = 0xFFFF
 

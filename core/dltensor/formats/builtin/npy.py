@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from dltensor.arrays.entry import Entry
-from dltensor.formats.base import Contents, Input
-from dltensor.formats.end_to_end import EndToEnd
+from dltensor.formats.base import Contents, EndToEnd, Input
 from dltensor.formats.shared import npy
 from dltensor.model import limits
 from dltensor.model.info import Other

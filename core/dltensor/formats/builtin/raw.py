@@ -9,8 +9,7 @@ import math
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray
-from dltensor.formats.base import Contents, Input
-from dltensor.formats.end_to_end import EndToEnd
+from dltensor.formats.base import Contents, EndToEnd, Input
 from dltensor.model.dtype import NUMERIC, DType
 from dltensor.model.errors import TruncatedError, UnsupportedError, UsageError
 from dltensor.model.info import Shape, checked_shape, parse_dims, shape_text

@@ -13,8 +13,15 @@ from typing import Any, NamedTuple
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Source
-from dltensor.formats.base import Contents, Input, as_text, check_nesting, is_unicode, parse_json
-from dltensor.formats.end_to_end import EndToEnd
+from dltensor.formats.base import (
+    Contents,
+    EndToEnd,
+    Input,
+    as_text,
+    check_nesting,
+    is_unicode,
+    parse_json,
+)
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import (

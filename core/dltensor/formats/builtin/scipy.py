@@ -19,17 +19,16 @@ from typing import NamedTuple, TypeAlias
 from dltensor.arrays.base import Array, Move, Scratch
 from dltensor.arrays.derived import Assembled, Deferred, Stacked, exactly
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sparse import read_slots, sparse_entry
 from dltensor.arrays.stored import MemoryArray, Zeros
-from dltensor.arrays.views import Sliced
+from dltensor.arrays.views import Reshaped, Sliced
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.formats import base
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.shared import npy, npz
 from dltensor.formats.shared.npz import Member
-from dltensor.kernels import sparse, sparse_checks
+from dltensor.kernels import sparse
 from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, DTYPES, INT64
 from dltensor.model.errors import DamagedError, UnknownFormatError, located
@@ -73,7 +72,7 @@ def _integers(role: str, member: Source) -> Array:
     array, _, kind = npz.parse(member)
     if array is None:
         raise DamagedError(f"damaged: its {role} holds {kind}, not integers")
-    sparse_checks.check_index_type(role, array.dtype)
+    sparse.check_index_type(role, array.dtype)
     return array
 
 

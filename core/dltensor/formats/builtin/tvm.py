@@ -21,8 +21,7 @@ from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Cursor
-from dltensor.formats.base import Contents, Input
-from dltensor.formats.end_to_end import EndToEnd
+from dltensor.formats.base import Contents, EndToEnd, Input
 from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.model import limits
 from dltensor.model.box import Box

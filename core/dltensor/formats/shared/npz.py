@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from dltensor.arrays.base import Array, Move, Transfer
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.member_sink import MemberSink
+from dltensor.arrays.sinks import MemberSink
 from dltensor.arrays.stored import StoredArray, Zeros
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.files.zip import writer
 from dltensor.files.zip.writer import ZipWriter
-from dltensor.formats.base import Contents, Input
-from dltensor.formats.options import Compression
+from dltensor.formats.base import Compression, Contents, Input
 from dltensor.formats.shared import npy
 from dltensor.model import limits
 from dltensor.model.dtype import INT64, UINT8

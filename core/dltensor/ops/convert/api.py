@@ -12,9 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Unpack
 
 from dltensor.engine.mover import Progress
-from dltensor.files.drafts import Draft
-from dltensor.formats.base import Contents
-from dltensor.formats.options import ReadKeywords, ReadOptions
+from dltensor.files.atomic import Draft
+from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType

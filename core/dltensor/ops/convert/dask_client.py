@@ -17,8 +17,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from dltensor.engine.mover import Progress
-from dltensor.files.atomic import LocalDraft
-from dltensor.files.drafts import Draft
+from dltensor.files.atomic import Draft, LocalDraft
 from dltensor.formats.base import Contents
 from dltensor.kernels.cast import Tally
 from dltensor.model import shared_names, urls

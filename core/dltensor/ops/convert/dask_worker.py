@@ -15,8 +15,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dltensor.arrays.base import Sink, Transfer
 from dltensor.arrays.views import Sliced
-from dltensor.files.atomic import LocalDraft
-from dltensor.files.drafts import Draft
+from dltensor.files.atomic import Draft, LocalDraft
 from dltensor.files.filesystem import DISKS, Folder
 from dltensor.files.resolve import place_of
 from dltensor.formats.base import Contents
@@ -26,9 +25,8 @@ from dltensor.model.info import Metadata
 from dltensor.model.lazy import NDArray, require
 from dltensor.model.version import VERSION
 from dltensor.ops.convert.destination import Destination
-from dltensor.ops.convert.execute import Measured, Written, mover_for, write_files
+from dltensor.ops.convert.execute import Measured, Written, mover_for, verify_output, write_files
 from dltensor.ops.convert.plan import Plan, make_plan
-from dltensor.ops.convert.verifying import verify_output
 from dltensor.transforms.combine import Inputs
 from dltensor.transforms.edits import Edits
 

@@ -8,14 +8,21 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple, TypeAlias
 
-from dltensor.files.atomic import LocalOutlet, SpooledOutlet, check_file_path, send_to_stdout
-from dltensor.files.drafts import Draft, FileSet, Outlet, lock_name
+from dltensor.files.atomic import (
+    Draft,
+    FileSet,
+    LocalOutlet,
+    Outlet,
+    SpooledOutlet,
+    check_file_path,
+    lock_name,
+    send_to_stdout,
+)
 from dltensor.files.filesystem import DISKS, Folder
 from dltensor.files.output import already_exists
 from dltensor.files.resolve import place_of
 from dltensor.formats import shards
-from dltensor.formats.base import Input
-from dltensor.formats.options import ReadOptions, WriteOptions
+from dltensor.formats.base import Input, ReadOptions, WriteOptions
 from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
 from dltensor.model import urls
 from dltensor.model.errors import DltError, ExistsError, IoError, UsageError, located

@@ -1,4 +1,8 @@
-"""Parses the rows, a block at a time: regular blocks in bulk, the others line by line.
+"""Parses a whole block at once, where its rows are regular. The C loops are only shortcuts.
+
+Picks the rows of the table from its records, and accounts for the other records.
+
+Parses the rows, a block at a time: regular blocks in bulk, the others line by line.
 
 Whether the table is integers is known only at its end. So every value is spooled as float64, and
 the integers too large for that are spooled once more, exactly, with their positions.
@@ -8,24 +12,239 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
 from dltensor.formats.base import Input
-from dltensor.formats.builtin.csv.batch import EXACT_BELOW, Batch
-from dltensor.formats.builtin.csv.bulk import mixed_rows, plain_rows
-from dltensor.formats.builtin.csv.cells import SWAP_MARKS, decimal_mark
-from dltensor.formats.builtin.csv.columns import Columns
+from dltensor.formats.builtin.csv.columns import EXACT_BELOW, Batch, Columns
+from dltensor.formats.builtin.csv.dialect import (
+    BLANKS,
+    NUMBERS,
+    SWAP_MARKS,
+    TEXT,
+    Record,
+    Splitter,
+    decimal_mark,
+    has_comments,
+    kind_of,
+    kinds_of,
+)
 from dltensor.formats.builtin.csv.outline import Outline
-from dltensor.formats.builtin.csv.records import Record, Splitter, has_comments
-from dltensor.formats.builtin.csv.rows import RowFilter
-from dltensor.formats.shared.text import lines
-from dltensor.formats.shared.text.numbers import has_fraction, overflowed
-from dltensor.formats.shared.text.spool import Spool
+from dltensor.formats.shared.text import parsing
+from dltensor.formats.shared.text.parsing import Spool, has_fraction, loaded, overflowed, shown
+from dltensor.kernels import native
 from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, UsageError
+from dltensor.model.info import Other
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.limits import Limit
+from dltensor.model.units import counted
+
+_NARROW = 6
+_FRACTION, _OTHER = 1, 2  # as in kernels/_text.h
+
+
+class Mixed(NamedTuple):
+    """Rows of plain numbers, but for `cells`, whose indexes in the flat `values` are `places`.
+
+    `has_fraction` tells, for each column, whether one of its plain numbers is not an integer.
+    """
+
+    values: NDArray
+    has_fraction: NDArray
+    cells: list[str]
+    places: NDArray
+
+
+def plain_rows(block: str, delimiter: str, width: int, dtype: Any) -> tuple[NDArray | None, int]:
+    """Also gives the number of lines."""
+    if native.chosen() != "numpy" and delimiter.isascii():
+        from dltensor.kernels import _native
+
+        rows = np.empty((min(block.count("\n"), len(block) // width) + 1, width))
+        if (count := _native.parse_rows(block, delimiter, width, rows)) > 0:
+            return rows[:count], count
+    if width <= _NARROW and block.endswith("\n"):
+        # numpy is quicker on one long line than on many short ones, but cannot then count cells.
+        full_row = (delimiter * (width - 1) + "\n").encode()
+        marks = block.encode().translate(None, bytes(range(256)).translate(None, full_row))
+        count = len(marks) // width
+        if marks == full_row * count:
+            values = loaded([block[:-1].replace("\n", delimiter)], dtype, delimiter)
+            if values is not None and values.size == count * width:
+                return values.reshape(count, width), count
+    held = parsing.split(block)
+    values = loaded(held, dtype, None if delimiter == BLANKS else delimiter)
+    # numpy skips empty lines, which in one column are cells.
+    if values is None or values.shape[1] != width or (width == 1 and len(values) != len(held)):
+        return None, 0
+    return values, len(held)
+
+
+def mixed_rows(block: str, delimiter: str, width: int, decimal: str | None) -> Mixed | None:
+    """None unless each line is a full row, which `Splitter` would cut into the same cells.
+
+    While `decimal` is unknown, no number with a mark is plain.
+    """
+    if native.chosen() == "numpy" or not delimiter.isascii() or not block:
+        return None
+    from dltensor.kernels import _native
+
+    room = len(block) + 1  # a cell takes at least its delimiter; unused pages cost nothing
+    values, sorts = np.empty(room), np.empty(room, np.uint8)
+    others = np.empty(len(block) * (1 if block.isascii() else 4) + 1, np.uint8)
+    mark = ord(decimal) if decimal else -1
+    rows, nbytes = _native.parse_cells(block, delimiter, mark, width, values, sorts, others)
+    if rows <= 0:
+        return None
+    text = "\0" + str(others[:nbytes].data, "utf-8")
+    if delimiter == BLANKS:  # a run of them is one delimiter
+        if re.search(r"\0\0|[\t-\r\x1c-\x1f]", text):
+            return None
+    elif '"' in block and ("\0 " in text or '" ' in block):
+        return None  # blanks beside quotes are dropped
+    sorts = sorts[: rows * width]
+    return Mixed(
+        values[: rows * width],
+        (sorts == _FRACTION).reshape(rows, width).any(axis=0),
+        text.split("\0")[1:-1],
+        np.flatnonzero(sorts == _OTHER),
+    )
+
+
+_MOST_NOTES, _GAPS_AT_ONCE, _WORDS_TRIED = 20, 1 << 16, 4
+_TOTALS = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt):?\s*", re.IGNORECASE)
+_ANY_TOTALS = re.compile(rf"\0(?i:{_TOTALS.pattern})\0")
+
+
+class RowFilter:
+    """Totals, prose and the empty lines of one column wait to see whether another row follows."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._repeat = outline.header if TEXT in kinds_of(outline.header) else None
+        self._words = [word for word in outline.header if kind_of(word) == TEXT][:_WORDS_TRIED]
+        self._gaps = 0
+        self._totals: Record | None = None
+        self._notes: list[Record] = []
+        # For each sort of row that is skipped, the line of the first and their number.
+        self._skipped: dict[str, tuple[int, int]] = {}
+        self.count = 0
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._gaps or self._notes or self._totals)
+
+    def rows(self, records: list[Record]) -> Iterator[list[Record]]:
+        """Batches of rows, each of the table's width."""
+        batch, width = list[Record](), self._outline.width
+        for record in records:
+            line, cells = record
+            if len(cells) != width or not cells[-1].strip() or cells == self._repeat:
+                if not (fitted := self._fitted(line, cells)):
+                    continue
+                record = line, fitted
+            if self._notes:
+                raise self._ragged(*self._notes[0])
+            if self._totals:
+                batch.append(self._totals)
+                self._totals = None
+            if width > 1 and self.count and _TOTALS.fullmatch(cells[0]):
+                self._totals = record
+                continue
+            while self._gaps:
+                count = min(self._gaps, _GAPS_AT_ONCE)
+                batch += [(line, [""])] * count
+                self._gaps -= count
+                if len(batch) >= _GAPS_AT_ONCE:
+                    yield batch
+                    batch = []
+            batch.append(record)
+            self.count += 1
+        if batch:
+            yield batch
+
+    def are_ordinary(self, cells: list[str], places: NDArray) -> bool:
+        """Whether `rows` would surely pass some full rows as they are.
+
+        It is given only their cells that are not plain numbers, and the indexes of those.
+        """
+        width = self._outline.width
+        if width == 1:
+            return all(map(str.strip, cells)) and not self._may_repeat(cells)
+        labels = itertools.compress(cells, (places % width == 0).tobytes())
+        if self._may_repeat(cells) or _ANY_TOTALS.search("\0".join(["", *labels, ""])):
+            return False
+        runs = np.flatnonzero(places[width - 1 :] - places[: 1 - width] == width - 1)
+        for first in runs[places[runs] % width == 0].tolist():  # the rows with no plain number
+            filled = any(map(str.strip, cells[first + 1 : first + width]))
+            if not filled and not (self._outline.is_labelled and cells[first].strip()):
+                return False
+        return True
+
+    def _may_repeat(self, cells: list[str]) -> bool:
+        return bool(self._repeat) and all(word in cells for word in self._words)
+
+    def comment(self, record: Record) -> None:
+        """`# of users,30,40` may have been meant as a row, so it must not vanish."""
+        line, cells = record
+        if len(cells) == self._outline.width > 1 and not kinds_of(cells[1:]).strip(NUMBERS):
+            self._skip(line, "comment that looks like a row; quote its first cell if it is one")
+
+    def others(self) -> list[Other]:
+        found = [
+            Other(f"line {line}", what if count == 1 else f"{what}, and {count - 1:,} more")
+            for what, (line, count) in self._skipped.items()
+        ]
+        if self._totals:
+            found.append(Other(f"line {self._totals[0]}", "last row, of totals"))
+        for line, cells in self._notes:
+            found.append(Other(f"line {line}", f"text below the table: {shown(' '.join(cells))}"))
+        return found
+
+    def _fitted(self, line: int, cells: list[str]) -> list[str] | None:
+        width, filled = self._outline.width, len(cells)
+        while filled and not cells[filled - 1].strip():
+            filled -= 1
+        if not filled:
+            has_begun = bool(self.count or self._outline.header)
+            if width == 1:
+                self._gaps += has_begun
+            elif len(cells) > 1:
+                self._skip(line, "row of empty cells")
+            return None
+        if self._repeat and cells[:width] == self._repeat:
+            self._skip(line, "repeat of the headings")
+            return None
+        fits = self._outline.least <= len(cells) and filled <= width
+        if self._is_note(cells[:filled], fits) and len(self._notes) < _MOST_NOTES:
+            self._notes.append((line, cells[:filled]))
+            return None
+        if not fits:
+            raise self._ragged(*(self._notes[0] if self._notes else (line, cells)))
+        return (cells + [""] * (width - len(cells)))[:width]
+
+    def _is_note(self, cells: list[str], fits: bool) -> bool:
+        """Such as `Source: the survey`. A lone label is a row that was cut off."""
+        if fits and (self._outline.is_labelled or len(cells) > 1 or self._outline.width == 1):
+            return False
+        is_prose = re.search(r"[^\W\d]{2}[:\s]", " ".join(cells).strip())
+        kinds = kinds_of(cells)
+        is_row = self._outline.is_labelled and kinds.strip(TEXT)
+        return bool(is_prose) and kinds[0] == TEXT and not is_row
+
+    def _skip(self, line: int, what: str) -> None:
+        first, count = self._skipped.get(what, (line, 0))
+        self._skipped[what] = first, count + 1
+
+    def _ragged(self, line: int, cells: list[str]) -> DamagedError:
+        width = self._outline.width
+        return DamagedError(
+            f"line {line:,}, column {min(len(cells), width) + 1:,}: the row has "
+            f"{counted(len(cells), 'cell')} where the table has {width:,}"
+        )
+
 
 _OPEN_ROW = Limit("the length of a row with line breaks in its cells", 4 << 20)
 # Quotes, and the letters that are not in 1e3, nan or infinity. Labels mostly show one at a glance.
@@ -49,7 +268,7 @@ class Body:
         is_between_rows = not self._unfinished and not self.filter.is_waiting
         if is_between_rows and (self._take_plain(block) or self._take_mixed(block)):
             return
-        held = self._unfinished + lines.split(block)
+        held = self._unfinished + parsing.split(block)
         records, self._unfinished = self._splitter.records(held, self._line, self.filter.comment)
         for batch in self.filter.rows(records):
             self._take_records(batch)

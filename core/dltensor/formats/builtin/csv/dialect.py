@@ -1,15 +1,173 @@
-"""Finds the delimiter by trying each on the first lines. Where two fit, it asks."""
+"""What a cell is, and which decimal mark a set of them uses.
+
+Cuts lines into cells, and leaves out comments.
+
+Finds the delimiter by trying each on the first lines. Where two fit, it asks.
+"""
 
 from __future__ import annotations
 
+import csv
+import itertools
 import re
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
-from dltensor.formats.builtin.csv.cells import NUMBERS, TEXT, count_numbers, kind_of, kinds_of
-from dltensor.formats.builtin.csv.records import BLANKS, Splitter, is_comment
-from dltensor.formats.options import ReadOptions
-from dltensor.formats.shared.text.lines import shown
+from dltensor.formats.base import ReadOptions
+from dltensor.formats.shared.text.parsing import has_fraction, respelled, shown
 from dltensor.model.errors import DamagedError, UsageError
+
+# One letter for each cell, so that a row's kinds are a string.
+INTEGER, FLOAT, TRUTH, MISSING, TEXT, EMPTY = "i", "f", "b", "m", "t", " "
+NUMBERS = INTEGER + FLOAT + TRUTH
+TRUTHS = {"true": "1", "false": "0"}
+# With the marks exchanged, numbers with a decimal comma are read like any others.
+SWAP_MARKS = str.maketrans(",.", ".,")
+
+_PLAIN = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,9})?")
+_ENOUGH_VOTES = 200
+
+
+def with_comma(cell: str) -> str | None:
+    """`respelled` for a decimal comma. One that ends the cell is more likely a delimiter."""
+    return None if cell.rstrip().endswith(",") else respelled(cell.translate(SWAP_MARKS))
+
+
+def kind_of(cell: str) -> str:
+    """With either decimal mark."""
+    if plainly := _PLAIN.fullmatch(cell):
+        return FLOAT if plainly.lastindex else INTEGER
+    word = cell.strip().lower()
+    if not word or word in TRUTHS:
+        return TRUTH if word else EMPTY
+    plain = respelled(word) or with_comma(word)
+    if plain is None:
+        return TEXT
+    if plain == "nan" and word != "nan":
+        return MISSING
+    return FLOAT if has_fraction(plain) else INTEGER
+
+
+def kinds_of(cells: Iterable[str]) -> str:
+    return "".join(map(kind_of, cells))
+
+
+def count_numbers(kinds: str) -> int:
+    return sum(map(kinds.count, NUMBERS))
+
+
+def decimal_mark(cells: list[str], delimiter: str) -> str | int | None:
+    """The mark that most cells need. If cells such as 1,234 leave it open, the first one's index.
+
+    None if no number has a mark.
+    """
+    votes, doubtful, has_points = Counter[str](), None, False
+    for at, cell in enumerate(cells):
+        if "." not in cell and "," not in cell:
+            continue
+        as_point, as_comma = respelled(cell), with_comma(cell)
+        if bool(as_point) != bool(as_comma):
+            votes["." if as_point else ","] += 1
+        elif as_point and "." in cell and delimiter == ",":
+            votes["."] += 1
+        elif as_point:
+            has_points = True
+            # Semicolons are the delimiter of the countries where 1.234 is over a thousand.
+            if doubtful is None and ("," in cell or delimiter == ";"):
+                doubtful = at
+        if votes.total() == _ENOUGH_VOTES:
+            break
+    if votes:
+        return "," if votes[","] > votes["."] else "."
+    return "." if has_points and doubtful is None else doubtful
+
+
+# As a delimiter: any run of spaces and tabs.
+BLANKS = " "
+
+# The number of its first line, and its cells.
+Record: TypeAlias = tuple[int, list[str]]
+
+# The error values of spreadsheets start with # too.
+_HASH = r"\#(?!(?i:N/A|NA\b|NV\b|NAME\?|[A-Z/0]+!|\#+(?:[,;|\t]\s*[-+.\d])))"
+_COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//|```)")
+_ANY_COMMENT = re.compile(r"\n\ *(?:\#|%|//|```)")
+_BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])(?: +{_HASH}|# )")
+_WORD = re.compile(r'"((?:[^"]|"")*)"(?![^ \t])|([^ \t\v\f]+)')
+
+
+def is_comment(line: str) -> bool:
+    return bool(_COMMENT.match(line))
+
+
+def has_comments(block: str) -> bool:
+    """Whether `Splitter` might leave out a line of the block, or the end of one."""
+    if not any(mark in block for mark in ("#", "%", "/", "`")):
+        return False
+    return bool(_ANY_COMMENT.search("\n" + block)) or (
+        "#" in block
+        and any(_BEFORE_REMARK.match(line) for line in block.split("\n") if "#" in line)
+    )
+
+
+class Splitter(NamedTuple):
+    """`labelled_width` is the width of a table whose rows start with a label, such as #ff0000."""
+
+    delimiter: str
+    labelled_width: int = 0
+
+    def records(
+        self, lines: list[str], first: int, on_comment: Callable[[Record], None] | None = None
+    ) -> tuple[list[Record], list[str]]:
+        """Also gives the last lines, if they are a record whose quotes are still open."""
+        found, numbered = list[Record](), enumerate(lines, first)
+        for number, line in numbered:
+            if "#" in line or "%" in line or "//" in line or "`" in line:
+                if is_comment(line) and not self._is_labelled_row(line):
+                    if on_comment:
+                        on_comment((number, self._cut(line)))
+                    continue
+                if remark := _BEFORE_REMARK.match(line):
+                    line = remark[1]
+            if line == '""':  # how pandas keeps a lone NaN from looking like a blank line
+                found.append((number, ["nan"]))
+            elif '"' not in line or self.delimiter == BLANKS:
+                found.append((number, self._cut(line)))
+            elif cells := self._quoted(number, line, numbered):
+                found.append((number, cells))
+            else:
+                return found, lines[number - first :]
+        return found, []
+
+    def _cut(self, line: str) -> list[str]:
+        if self.delimiter != BLANKS:
+            return line.split(self.delimiter)
+        if line.isascii() and '"' not in line:
+            return line.split() or [""]
+        return [quoted or bare for quoted, bare in _WORD.findall(line)] or [""]
+
+    def _quoted(self, number: int, line: str, rest: Iterator[tuple[int, str]]) -> list[str] | None:
+        line = re.sub(f'" +(?={re.escape(self.delimiter)}|$)', '"', line) if '" ' in line else line
+        feed = itertools.chain([line], ("\n" + text for _, text in rest))
+        reader = csv.reader(feed, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        try:
+            return next(reader)
+        except csv.Error as error:
+            if "end of data" in str(error):
+                return None
+            cause = "is too long, or never closed" if "limit" in str(error) else "has text after it"
+            raise DamagedError(f"line {number:,}: a quoted cell {cause}") from None
+
+    def _is_labelled_row(self, line: str) -> bool:
+        cells = self._cut(line)
+        if len(cells) != self.labelled_width:
+            return False
+        kinds = kinds_of(cells[1:])
+        if line[1:2].isspace():  # only where the mark is the whole label, as among word vectors
+            return len(cells[0]) == 1 and count_numbers(kinds) == len(kinds)
+        return count_numbers(kinds) > 0
+
 
 # Of two that do equally well the earlier wins: commas are also found within numbers.
 _USUAL = "\t;|,"

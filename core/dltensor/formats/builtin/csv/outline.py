@@ -6,18 +6,19 @@ import itertools
 from collections import Counter
 from typing import NamedTuple
 
-from dltensor.formats.builtin.csv.cells import (
+from dltensor.formats.builtin.csv.dialect import (
+    BLANKS,
     EMPTY,
     FLOAT,
     INTEGER,
     NUMBERS,
     TEXT,
     TRUTH,
+    Record,
     count_numbers,
     kinds_of,
 )
-from dltensor.formats.builtin.csv.records import BLANKS, Record
-from dltensor.formats.shared.text.lines import shown
+from dltensor.formats.shared.text.parsing import shown
 from dltensor.model.errors import DamagedError, UnknownFormatError, UsageError
 from dltensor.model.limits import Limit
 

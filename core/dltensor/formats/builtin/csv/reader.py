@@ -10,10 +10,16 @@ from dltensor.arrays.entry import Entry
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.csv import dialect
 from dltensor.formats.builtin.csv.body import Body
-from dltensor.formats.builtin.csv.cells import TEXT, count_numbers, kinds_of
+from dltensor.formats.builtin.csv.dialect import (
+    BLANKS,
+    TEXT,
+    Splitter,
+    count_numbers,
+    is_comment,
+    kinds_of,
+)
 from dltensor.formats.builtin.csv.outline import Outline, find_outline
-from dltensor.formats.builtin.csv.records import BLANKS, Splitter, is_comment
-from dltensor.formats.shared.text import lines
+from dltensor.formats.shared.text import parsing
 from dltensor.model.info import Metadata, Other
 
 # The sample ends once it has so many rows that are at least so long.
@@ -24,9 +30,9 @@ _MOST_SAMPLE_LINES = 100_000
 
 def recognizes(file: Input) -> bool:
     """Most lines must be rows, and prose with a figure in it is not one."""
-    if lines.is_gzip(file) and file.name.lower().endswith((".csv.gz", ".tsv.gz", ".txt.gz")):
+    if parsing.is_gzip(file) and file.name.lower().endswith((".csv.gz", ".tsv.gz", ".txt.gz")):
         return True
-    text = lines.peek(file)
+    text = parsing.peek(file)
     if not text or text.lstrip().startswith(("{", "[", "<")):
         return False
     sample, _ = _sample(iter([text]))
@@ -45,7 +51,7 @@ def recognizes(file: Input) -> bool:
 
 
 def read(file: Input) -> Contents:
-    delimiter, blocks = dialect.given_delimiter(file.options), lines.blocks(file)
+    delimiter, blocks = dialect.given_delimiter(file.options), parsing.blocks(file)
     sample, rest = _sample(blocks)
     if sample and (declared := dialect.declared_delimiter(sample[0])):
         delimiter, sample[0] = delimiter or declared, ""
@@ -80,7 +86,7 @@ def read(file: Input) -> Contents:
             "the first row was read as values, but may be headings; see --header"
         )
     contents.others = [
-        Other(f"line {row.line}", f"text above the table: {lines.shown(sample[row.line - 1])}")
+        Other(f"line {row.line}", f"text above the table: {parsing.shown(sample[row.line - 1])}")
         for row in outline.titles
         if row.numbers and TEXT in row.kinds
     ]
@@ -94,12 +100,14 @@ def _sample(blocks: Iterator[str]) -> tuple[list[str], str]:
     sample, wanted, spent = list[str](), dict(_ENOUGH_ROWS), 0
     for block in blocks:
         used = 0
-        for line in lines.split(block):
+        for line in parsing.split(block):
             sample.append(line)
             used += len(line) + 1
             if line.strip() and not is_comment(line):
                 wanted = {least: n - (len(line) >= least) for least, n in wanted.items()}
-            is_too_much = spent + used > lines.LINE_LENGTH.most or len(sample) > _MOST_SAMPLE_LINES
+            is_too_much = (
+                spent + used > parsing.LINE_LENGTH.most or len(sample) > _MOST_SAMPLE_LINES
+            )
             if is_too_much or not all(wanted.values()):
                 return sample, block[used:]
         spent += used

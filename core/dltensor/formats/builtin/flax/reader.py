@@ -1,4 +1,7 @@
-"""Flattens the tree: arrays become tensors, and the other leaves metadata."""
+"""Parses msgpack into a tree whose arrays stay in the file.
+
+Flattens the tree: arrays become tensors, and the other leaves metadata.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,205 @@ import contextlib
 import itertools
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.source import Source
-from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.flax.markers import CHUNKED, MARKERS
-from dltensor.formats.builtin.flax.unpacking import Opaque, Scalar, Unpacker
-from dltensor.formats.distinct_names import DistinctNames
-from dltensor.model.errors import DamagedError, DltError, UnknownFormatError, located
+from dltensor.files.source import Cursor, Source
+from dltensor.formats.base import Contents, DistinctNames, Input
+from dltensor.formats.builtin.flax.markers import (
+    ARRAY,
+    CHUNKED,
+    COMPLEX,
+    CONSTANTS,
+    MARKERS,
+    NUMBERS,
+    SCALAR,
+)
+from dltensor.model import limits
+from dltensor.model.dtype import DTYPES, NUMERIC
+from dltensor.model.errors import (
+    DamagedError,
+    DltError,
+    LimitError,
+    TruncatedError,
+    UnknownFormatError,
+    located,
+)
 from dltensor.model.info import Other, checked_shape, shape_text
+
+_VALUES = limits.Limit("the number of values in the tree", 2 * limits.TENSORS.most)
+_VALUES_LOOKED_AT = limits.Limit("the number of values before the first array", 10_000)
+_WHAT = "the tree"
+
+
+class Opaque(NamedTuple):
+    """A leaf that is neither a numeric array nor a value that metadata can hold."""
+
+    kind: str
+
+
+class Scalar(NamedTuple):
+    """A numpy scalar, which Flax keeps apart from a 0-d array."""
+
+    array: StoredArray
+
+
+class Unpacker:
+    """`path` holds the keys down to the value being parsed, and stays so after an error."""
+
+    def __init__(self, source: Source, most_values: limits.Limit = _VALUES) -> None:
+        self.cursor = Cursor(source)
+        self.path: list[str] = []
+        # The top of the tree as far as it has been read, with lists still keyed by number.
+        self.so_far: dict[str, Any] = {}
+        self._open = [self.so_far]
+        self._most_values = most_values
+        self._values = self._text_nbytes = 0
+
+    def tree(self) -> Any:
+        root = self._value()
+        if extra := self.cursor.source.size - self.cursor.position:
+            raise DamagedError(
+                f"damaged: {extra:,} bytes follow the tree; a download may have been appended"
+            )
+        return root
+
+    def _head(self) -> tuple[str, Any]:
+        """The next value's family, and its length or, in the family `plain`, the value itself."""
+        marker = self.cursor.take(1, _WHAT)[0]
+        if marker < 0x80 or marker >= 0xE0:
+            return "plain", marker if marker < 0x80 else marker - 256
+        if marker in CONSTANTS:
+            return "plain", CONSTANTS[marker]
+        if marker in NUMBERS:
+            return "plain", self.cursor.unpack(NUMBERS[marker], _WHAT)[0]
+        if marker not in MARKERS:
+            raise self._damage("a msgpack value")
+        family, length = MARKERS[marker]
+        return family, length if isinstance(length, int) else self.cursor.integer(length, _WHAT)
+
+    def _value(self) -> Any:
+        self._values += 1
+        self._most_values.check(self._values)
+        family, found = self._head()
+        if family in ("map", "list"):
+            return self._children(family, found)
+        if family == "text":
+            return self._text(found)
+        if family == "bytes":
+            self.cursor.skip(found, _WHAT)
+            return Opaque("bytes")
+        return self._extension(found) if family == "extension" else found
+
+    def _children(self, family: str, count: int) -> Any:
+        limits.NESTING.check(len(self.path) + 1)
+        children: dict[str, Any] = {} if self.path else self.so_far
+        if self.path:
+            self._open[-1][self.path[-1]] = children
+        self._open.append(children)
+        for number in range(count):
+            key = self._key() if family == "map" else str(number)
+            self.path.append(key)
+            if key in children:
+                raise DamagedError("damaged: its key comes twice in one map")
+            children[key] = self._value()
+            self.path.pop()
+        self._open.pop()
+        return children if family == "map" else list(children.values())
+
+    def _key(self) -> str:
+        family, found = self._head()
+        if family not in ("text", "bytes", "plain"):
+            raise self._damage("a key")
+        return str(found) if family == "plain" else self._text(found)
+
+    def _text(self, nbytes: int) -> str:
+        self.cursor.source.require(self.cursor.position + nbytes, _WHAT)
+        self._text_nbytes += nbytes
+        limits.HEADER_BYTES.check(self._text_nbytes)
+        return self.cursor.take(nbytes, _WHAT).decode(errors="surrogateescape")
+
+    def _extension(self, nbytes: int) -> Any:
+        code = self.cursor.integer("b", _WHAT)
+        end = self.cursor.position + nbytes
+        if code in (ARRAY, SCALAR):
+            array = self._array(end)
+            is_scalar = code == SCALAR and isinstance(array, StoredArray) and not array.shape
+            return Scalar(array) if is_scalar else array
+        start = self.cursor.skip(nbytes, _WHAT)
+        if code == COMPLEX and nbytes == struct.calcsize(layout := ">xxdxd"):
+            return complex(*struct.unpack(layout, self.cursor.source.read(start, nbytes)))
+        return Opaque(f"msgpack extension {code}")
+
+    def _array(self, end: int) -> Any:
+        if self._expect("an array", "list") != 3:
+            raise self._damage("an array")
+        limits.RANK.check(rank := self._expect("a shape", "list"))
+        shape = checked_shape([self._expect("a shape", "plain") for _ in range(rank)])
+        name = self._text(self._expect("a dtype", "text", "bytes"))
+        self._found_array(name)
+        nbytes = self._expect("an array's values", "text", "bytes")
+        if self.cursor.position + nbytes != end:
+            raise DamagedError(
+                f"damaged: its values end at byte {self.cursor.position + nbytes:,}, "
+                f"but the record that holds them ends at {end:,}"
+            )
+        offset = self.cursor.skip(nbytes, "the data")
+        if (dtype := DTYPES.get(name)) is None or dtype not in NUMERIC:
+            return Opaque(f"array of {name}")
+        if (needed := math.prod(shape) * dtype.itemsize) != nbytes:
+            raise DamagedError(
+                f"damaged: {shape_text(shape)} of {dtype} needs {needed:,} bytes, not {nbytes:,}"
+            )
+        return StoredArray(self.cursor.source, offset, dtype, shape)
+
+    def _found_array(self, dtype_name: str) -> None:
+        """Called before the values of each array."""
+
+    def _expect(self, what: str, *families: str) -> Any:
+        family, found = self._head()
+        if family not in families:
+            raise self._damage(what)
+        return found
+
+    def _damage(self, expected: str) -> DamagedError:
+        return DamagedError(f"damaged: expected {expected} before byte {self.cursor.position:,}")
+
+
+class _FoundError(Exception):
+    """Nothing but Flax writes an array so."""
+
+
+class _Sniffer(Unpacker):
+    has_named_key = False
+
+    def _key(self) -> str:
+        start = self.cursor.position
+        key = super()._key()
+        # Any ASCII byte is a number and so a possible key, but it takes no length before it.
+        is_text = self.cursor.position - start > len(key) > 0
+        self.has_named_key |= is_text and key.isprintable()
+        return key
+
+    def _found_array(self, dtype_name: str) -> None:
+        raise _FoundError
+
+
+def recognizes(file: Input) -> bool:
+    """Whether the file is msgpack as far as its first array or, having named keys, its end."""
+    sniffer = _Sniffer(file.source, _VALUES_LOOKED_AT)
+    try:
+        sniffer.tree()
+    except _FoundError:
+        return True
+    except DamagedError:
+        return False
+    except (TruncatedError, LimitError):
+        pass
+    return sniffer.has_named_key
+
 
 # What Orbax leaves in the tree for an array that it keeps in a folder of its own.
 _PLACEHOLDER = "PLACEHOLDER://"

@@ -1,4 +1,7 @@
-"""Parses the header of one file. Text that is not UTF-8 keeps its bytes as lone surrogates."""
+"""The numbers and keys that reading and writing share.
+
+Parses the header of one file. Text that is not UTF-8 keeps its bytes as lone surrogates.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ from typing import Any, NamedTuple
 
 from dltensor.files.source import Source
 from dltensor.formats.base import Origin
-from dltensor.formats.builtin.gguf import spec
 from dltensor.model import limits
+from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import (
     DamagedError,
     DltError,
@@ -16,8 +19,55 @@ from dltensor.model.errors import (
     UnsupportedError,
 )
 from dltensor.model.info import Metadata, Shape, checked_shape
+from dltensor.model.limits import Limit
 
-_NUMBER_OF = {number.id: number for number in spec.NUMBERS}
+MAGIC = b"GGUF"
+ALIGNMENT_KEY, USUAL_ALIGNMENT = "general.alignment", 32
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+
+# In memory a value takes up to forty times its stored size. Real files have under a million.
+VALUES = Limit("the number of metadata values", 10_000_000)
+ARRAYS = Limit("the number of metadata keys and nested arrays", 500_000)
+
+_TENSOR_TYPES = (
+    "0 float32  1 float16  2 q4_0  3 q4_1  6 q5_0  7 q5_1  8 q8_0  9 q8_1  10 q2_k  11 q3_k  "
+    "12 q4_k  13 q5_k  14 q6_k  15 q8_k  16 iq2_xxs  17 iq2_xs  18 iq3_xxs  19 iq1_s  20 iq4_nl  "
+    "21 iq3_s  22 iq2_s  23 iq4_xs  24 int8  25 int16  26 int32  27 int64  28 float64  29 iq1_m  "
+    "30 bfloat16  34 tq1_0  35 tq2_0  39 mxfp4  40 nvfp4  41 q1_0"
+)
+DTYPE_OF = {int(id_): DTYPES[name] for id_, name in map(str.split, _TENSOR_TYPES.split("  "))}
+ID_OF = {dtype: id_ for id_, dtype in DTYPE_OF.items()}
+
+
+class Number(NamedTuple):
+    """A type of metadata value. `code` is the struct module's."""
+
+    id: int
+    name: str
+    code: str
+
+
+STRING, ARRAY = 8, 9
+NUMBERS = (
+    Number(0, "uint8", "B"),
+    Number(1, "int8", "b"),
+    Number(2, "uint16", "H"),
+    Number(3, "int16", "h"),
+    Number(4, "uint32", "I"),
+    Number(5, "int32", "i"),
+    Number(6, "float32", "f"),
+    Number(7, "bool", "?"),
+    Number(10, "uint64", "Q"),
+    Number(11, "int64", "q"),
+    Number(12, "float64", "d"),
+)
+
+
+def padded(nbytes: int, alignment: int) -> int:
+    return nbytes + -nbytes % alignment
+
+
+_NUMBER_OF = {number.id: number for number in NUMBERS}
 _FIRST_READ, _LARGEST_READ = 1 << 16, 1 << 22
 # The fewest bytes that one of each can take.
 _KEY_BYTES, _TENSOR_BYTES, _STRING_BYTES, _ARRAY_BYTES = 13, 24, 8, 12
@@ -56,7 +106,7 @@ class Header:
         self.nbytes, self._held = self._start + self._at, b""
 
     def _is_big_endian(self) -> bool:
-        if not spec.MAGIC.startswith(head := self.source.read(0, min(4, self.source.size))):
+        if not MAGIC.startswith(head := self.source.read(0, min(4, self.source.size))):
             raise UnknownFormatError(f"not a GGUF file: it starts with {head!r}")
         word = self._take(8)[4:]
         big_endian = word[:2] == bytes(2)
@@ -71,7 +121,7 @@ class Header:
         if key in self.metadata:
             raise DamagedError(f"damaged: {self._what} is there twice")
         (type_id,) = self._unpack("I")
-        if type_id == spec.ARRAY:
+        if type_id == ARRAY:
             type_id, count = self._unpack("IQ")
             self.metadata[key] = self._items(type_id, count, 1)
         else:
@@ -83,15 +133,15 @@ class Header:
         limits.NESTING.check(depth)
         if number := _NUMBER_OF.get(type_id):
             width = struct.calcsize(self._order + number.code)
-        elif type_id in (spec.STRING, spec.ARRAY):
-            width = _STRING_BYTES if type_id == spec.STRING else _ARRAY_BYTES
+        elif type_id in (STRING, ARRAY):
+            width = _STRING_BYTES if type_id == STRING else _ARRAY_BYTES
         else:
             raise DamagedError(f"damaged: {self._what} has the unknown value type {type_id:,}")
         self._check_room(count * width)
-        self._count(count if depth else 0, arrays=count if type_id == spec.ARRAY else 0)
+        self._count(count if depth else 0, arrays=count if type_id == ARRAY else 0)
         if number:
             return list(self._unpack(f"{count}{number.code}"))
-        if type_id == spec.STRING:
+        if type_id == STRING:
             return self._strings(count)
         heads = (self._unpack("IQ") for _ in range(count))
         return [self._items(inner_id, length, depth + 1) for inner_id, length in heads]
@@ -126,8 +176,8 @@ class Header:
     def _count(self, values: int, arrays: int) -> None:
         self._values += values
         self._arrays += arrays
-        spec.VALUES.check(self._values)
-        spec.ARRAYS.check(self._arrays)
+        VALUES.check(self._values)
+        ARRAYS.check(self._arrays)
 
     def _check_room(self, nbytes: int) -> None:
         end = self._start + self._at + nbytes

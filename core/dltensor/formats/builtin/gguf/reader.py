@@ -1,20 +1,37 @@
-"""Turns the headers of a file, or of all the parts of a split one, into entries."""
+"""The tensors of big-endian files, whose header does not settle the order of all their bytes.
+
+`gguf-convert-endian` and big-endian machines swap the float16 scales in each block. The gguf
+package's writer, asked for a big-endian file, swaps nothing that it is handed as bytes: quantized
+blocks, and often bfloat16. The values tell the two apart, because the byte that holds the exponent
+changes little within a tensor, while the other is noise.
+
+Turns the headers of a file, or of all the parts of a split one, into entries.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from dltensor.arrays.base import Array
+from dltensor.arrays.base import Array, Scratch, Wrapper
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.gguf import spec
 from dltensor.formats.builtin.gguf.file_type import Untouched
-from dltensor.formats.builtin.gguf.header import Header, Record
-from dltensor.model.dtype import DType
+from dltensor.formats.builtin.gguf.header import (
+    ALIGNMENT_KEY,
+    DTYPE_OF,
+    SPLIT_KEYS,
+    USUAL_ALIGNMENT,
+    Header,
+    Record,
+    padded,
+)
+from dltensor.kernels.bits import as_bytes
+from dltensor.model.box import Box
+from dltensor.model.dtype import BFLOAT16, DType
 from dltensor.model.errors import (
     DamagedError,
     NotFoundError,
@@ -22,6 +39,80 @@ from dltensor.model.errors import (
     located,
 )
 from dltensor.model.info import shape_text
+from dltensor.model.lazy import NDArray
+
+# Where the float16 scales of a block start, for the types that have no other field over a byte.
+_SCALES = {
+    **dict.fromkeys(("q1_0", "q4_0", "q8_0", "iq4_nl"), (0,)),
+    **dict.fromkeys(("q4_1", "q4_k", "q5_k"), (0, 2)),
+    "q2_k": (80, 82),
+    "q3_k": (108,),
+    "q6_k": (208,),
+    "tq1_0": (52,),
+    "tq2_0": (64,),
+}
+_ONLY_BYTES = ("mxfp4", "nvfp4")
+# These have wider fields too, which no tool is known to swap. Their scale still shows the order.
+_FIRST_SCALE = {
+    **{name: places[0] for name, places in _SCALES.items()},
+    **dict.fromkeys(("q5_0", "q5_1", "iq4_xs", "iq1_s", "iq2_xxs", "iq2_xs", "iq2_s"), 0),
+    **dict.fromkeys(("iq3_xxs", "iq3_s", "bfloat16"), 0),
+}
+_SAMPLED_TENSORS, _SAMPLED_ITEMS = 8, 128
+# Random seven-bit numbers lie 32 from their median on average; exponents lie within about 6.
+_NOISE, _ENOUGH = 16, 64
+
+
+def in_true_order(arrays: list[StoredArray]) -> Iterator[Array]:
+    """The arrays of a big-endian file, given as if it were little-endian."""
+    blocks = _are_swapped(array for array in arrays if array.dtype.kind == "block")
+    halves = _are_swapped(array for array in arrays if array.dtype == BFLOAT16)
+    for array in arrays:
+        dtype = array.dtype
+        if dtype.kind != "block":
+            swapped = dtype != BFLOAT16 or halves is not False
+            yield Untouched(array.source, array.offset, dtype, array.shape, big_endian=swapped)
+        elif blocks is False or dtype.name in _ONLY_BYTES or not array.size:
+            yield array
+        elif blocks and dtype.name in _SCALES:
+            yield SwappedScales(array, dtype, array.shape)
+        else:
+            why = "has no agreed layout" if blocks else "may have its scales in either byte order"
+            error = UnsupportedError(f"{dtype} in this big-endian file {why}")
+            yield Unreadable(dtype, array.shape, error)
+
+
+def _are_swapped(arrays: Iterable[StoredArray]) -> bool | None:
+    """Whether the 16-bit floats are big-endian, or None if a sample leaves any doubt."""
+    telling = [array for array in arrays if array.dtype.name in _FIRST_SCALE]
+    count, spreads = 0, [0, 0]
+    for array in sorted(telling, key=lambda array: -array.size)[:_SAMPLED_TENSORS]:
+        width, at = array.dtype.itemsize, _FIRST_SCALE[array.dtype.name]
+        items = min(array.size, _SAMPLED_ITEMS)
+        raw = array.source.read(array.offset + (array.size - items) // 2 * width, items * width)
+        pairs = set(zip(raw[at::width], raw[at + 1 :: width], strict=True))
+        sizes = [(a & 0x7F, b & 0x7F) for a, b in pairs if (a | b) & 0x7F]
+        columns = [sorted(column) for column in zip(*sizes, strict=True)]
+        if not all(column[len(column) // 2] for column in columns):
+            continue  # round numbers one way are subnormal ones the other way
+        count += len(sizes)
+        for side, column in enumerate(columns):
+            spreads[side] += sum(abs(size - column[len(column) // 2]) for size in column)
+    calm, noisy = sorted(spreads)
+    if noisy < max(_NOISE * count, 3 * calm, calm + _ENOUGH):
+        return None
+    return spreads[0] == calm
+
+
+class SwappedScales(Wrapper):
+    __slots__ = ()
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self.inner.read(box, out, scratch)
+        blocks = as_bytes(out).reshape(-1, self.dtype.itemsize)
+        for at in _SCALES[self.dtype.name]:
+            blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+
 
 _PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
 
@@ -30,14 +121,14 @@ def read(file: Input) -> Contents:
     contents, promised = file.contents, -1
     for part in _parts(file):
         with located(part.source.name):
-            alignment = _alignment(part, contents.metadata.get(spec.ALIGNMENT_KEY))
+            alignment = _alignment(part, contents.metadata.get(ALIGNMENT_KEY))
             for entry in _entries(part, alignment):
                 if entry.name in contents.entries:
                     raise DamagedError("damaged: two tensors have this name", name=entry.name)
                 contents.add(entry)
             if _integer(part, "split.count", 0) > 1:
                 promised = _integer(part, "split.tensors.count", promised)
-        for key in part.metadata.keys() & (contents.metadata.keys() | spec.SPLIT_KEYS):
+        for key in part.metadata.keys() & (contents.metadata.keys() | SPLIT_KEYS):
             del part.metadata[key]
             part.origins.pop(key, None)
         contents.metadata |= part.metadata
@@ -100,39 +191,37 @@ def _alignment(header: Header, of_first: int | None) -> int:
     llama.cpp then aligns the others as usual, and the gguf package like the first. Both pad the
     last tensor, so the size of the file tells which it was.
     """
-    alignment = _integer(header, spec.ALIGNMENT_KEY, spec.USUAL_ALIGNMENT)
+    alignment = _integer(header, ALIGNMENT_KEY, USUAL_ALIGNMENT)
     if alignment < 1:
-        raise DamagedError(f"damaged: {spec.ALIGNMENT_KEY} is {alignment}")
-    if spec.ALIGNMENT_KEY in header.metadata or of_first is None:
+        raise DamagedError(f"damaged: {ALIGNMENT_KEY} is {alignment}")
+    if ALIGNMENT_KEY in header.metadata or of_first is None:
         return alignment
     end = max(map(_end, header.records), default=0)
-    size = spec.padded(header.nbytes, of_first) + spec.padded(end, of_first)
+    size = padded(header.nbytes, of_first) + padded(end, of_first)
     is_aligned = not any(record.offset % of_first for record in header.records)
     return of_first if is_aligned and size == header.source.size else alignment
 
 
 def _end(record: Record) -> int:
     """An unknown type is taken to need a bit for each value, so the file still bounds its shape."""
-    dtype, count = spec.DTYPE_OF.get(record.type_id), math.prod(record.shape)
+    dtype, count = DTYPE_OF.get(record.type_id), math.prod(record.shape)
     return record.offset + (dtype.nbytes(count) if dtype else count // 8)
 
 
 def _entries(header: Header, alignment: int) -> Iterator[Entry]:
-    source, start = header.source, spec.padded(header.nbytes, alignment)
+    source, start = header.source, padded(header.nbytes, alignment)
     _check_ranges(header.records, alignment)
     if last := max(header.records, key=_end, default=None):
         with located(name=last.name):
             source.require(start + _end(last), "the data")
-    known = [_stored(header, start, r) for r in header.records if r.type_id in spec.DTYPE_OF]
+    known = [_stored(header, start, r) for r in header.records if r.type_id in DTYPE_OF]
     arrays: Iterator[Array] = iter(known)
     if header.big_endian:
-        from dltensor.formats.builtin.gguf.byte_order import in_true_order
-
         arrays = in_true_order(known)
     offsets = sorted({record.offset for record in header.records} | {source.size - start})
     following = dict(itertools.pairwise(offsets))
     for record in header.records:
-        if record.type_id in spec.DTYPE_OF:
+        if record.type_id in DTYPE_OF:
             yield Entry.dense(record.name, next(arrays))
         else:
             room = following.get(record.offset, record.offset) - record.offset
@@ -156,7 +245,7 @@ def _check_ranges(records: list[Record], alignment: int) -> None:
 
 
 def _stored(header: Header, start: int, record: Record) -> StoredArray:
-    dtype, shape = spec.DTYPE_OF[record.type_id], record.shape
+    dtype, shape = DTYPE_OF[record.type_id], record.shape
     if dtype.block_size > 1:
         if not shape or shape[-1] % dtype.block_size:
             raise DamagedError(

@@ -1,23 +1,100 @@
-"""Writes one little-endian file of version 3, within the limits of ggml's own loader."""
+"""Metadata values as GGUF stores them: the type that they came with, or one that holds them.
+
+Writes one little-endian file of version 3, within the limits of ggml's own loader.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 import struct
 from collections.abc import Iterator
 from typing import Any
 
 from dltensor.arrays.base import Transfer
+from dltensor.arrays.derived import Quantized
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.quantized import Quantized
 from dltensor.arrays.sinks import FileSink
 from dltensor.files.output import DiskFile
-from dltensor.formats.base import as_text
-from dltensor.formats.builtin.gguf import file_type, spec, values
-from dltensor.formats.end_to_end import EndToEnd
+from dltensor.formats.base import EndToEnd, as_text
+from dltensor.formats.builtin.gguf import file_type, header
+from dltensor.formats.builtin.gguf.header import (
+    ALIGNMENT_KEY,
+    ARRAYS,
+    ID_OF,
+    MAGIC,
+    SPLIT_KEYS,
+    STRING,
+    USUAL_ALIGNMENT,
+    VALUES,
+    padded,
+)
 from dltensor.model import limits
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Metadata, shape_text
+
+_NUMBER_NAMED = {number.name: number for number in header.NUMBERS}
+# llama.cpp asks for its counts as uint32 and its arrays as int32, and accepts no other width.
+_FOR_ONE = ("bool", "uint32", "int32", "int64", "uint64", "float32", "float64")
+_FOR_MANY = ("bool", "int32", "int64", "uint64", "float32", "float64")
+_KINDS: dict[str, set[type]] = {"?": {bool}, "f": {int, float}, "d": {int, float}}
+
+
+def string(text: str) -> bytes:
+    """Raises UnicodeEncodeError for a surrogate that does not stand for a byte."""
+    data = text.encode("utf-8", "surrogateescape")
+    return len(data).to_bytes(8, "little") + data
+
+
+def typed(value: Any, dtype: str | None) -> bytes | None:
+    """The value type and the value, or None if ggml has no type for it.
+
+    Text that has a numeric `dtype` was typed in place of a number, and is read as one.
+    """
+    known = _NUMBER_NAMED.get(dtype or "")
+    if known and isinstance(value, str):
+        value = _parsed(value, known)
+    is_array = isinstance(value, list)
+    items = value if is_array else [value]
+    kinds = set(map(type, items))
+    found = None
+    if kinds <= {str} and (items or not known):
+        found = header.STRING, b"".join(map(string, items))
+    elif kinds <= {bool, int, float}:
+        usual = _FOR_MANY if is_array else _FOR_ONE
+        choices = filter(None, (known, *map(_NUMBER_NAMED.get, usual)))
+        found = next(filter(None, (_exactly(items, kinds, number) for number in choices)), None)
+    if found is None:
+        return None
+    type_id, data = found
+    if is_array:
+        return struct.pack("<IIQ", header.ARRAY, type_id, len(items)) + data
+    return struct.pack("<I", type_id) + data
+
+
+def _parsed(text: str, number: header.Number) -> Any:
+    with contextlib.suppress(ValueError, OverflowError, RecursionError, struct.error):
+        value = json.loads(text)
+        items = value if isinstance(value, list) else [value]
+        layout = f"<{len(items)}{number.code}"
+        if set(map(type, items)) <= _KINDS.get(number.code, {int}):
+            rounded = list(struct.unpack(layout, struct.pack(layout, *items)))
+            return rounded if isinstance(value, list) else rounded[0]
+    return text
+
+
+def _exactly(items: list[Any], kinds: set[type], number: header.Number) -> tuple[int, bytes] | None:
+    if not kinds <= _KINDS.get(number.code, {int}) or (kinds == {int} and number.code in "fd"):
+        return None
+    layout = f"<{len(items)}{number.code}"
+    try:
+        data = struct.pack(layout, *items)
+    except (OverflowError, struct.error):
+        return None
+    pairs = zip(struct.unpack(layout, data), items, strict=True)
+    return (number.id, data) if all(a == b or a != a for a, b in pairs) else None
+
 
 _VERSION = 3
 _LONGEST_NAME, _LONGEST_KEY = 63, 65_535
@@ -29,42 +106,42 @@ _LAYOUT_KEY, _LAYOUT_VERSION = "general.quantization_version", 2
 class Writer(EndToEnd):
     def lay_out(self) -> int:
         entries = self.contents.entries.values()
-        metadata = {k: v for k, v in self.contents.metadata.items() if k not in spec.SPLIT_KEYS}
+        metadata = {k: v for k, v in self.contents.metadata.items() if k not in SPLIT_KEYS}
         self._types = {key: origin.dtype for key, origin in self.contents.origins.items()}
         self._alignment = self._settle_alignment(metadata)
         self._settle_file_type(metadata)
         if any(isinstance(entry.data, Quantized) for entry in entries):
             metadata.setdefault(_LAYOUT_KEY, _LAYOUT_VERSION)  # the specification requires it
         pairs = [pair for key, value in metadata.items() if (pair := self._pair(key, value))]
-        spec.ARRAYS.check(len(pairs))
-        spec.VALUES.check(sum(1 + len(v) if isinstance(v, list) else 1 for v in metadata.values()))
+        ARRAYS.check(len(pairs))
+        VALUES.check(sum(1 + len(v) if isinstance(v, list) else 1 for v in metadata.values()))
 
-        header = bytearray(spec.MAGIC + struct.pack("<IQQ", _VERSION, len(entries), len(pairs)))
+        header = bytearray(MAGIC + struct.pack("<IQQ", _VERSION, len(entries), len(pairs)))
         header += b"".join(pairs)
         end = 0
         for entry in entries:
             _check_loadable(entry)
-            rank, type_id = len(entry.shape), spec.ID_OF[entry.dtype]
-            header += values.string(entry.name)
+            rank, type_id = len(entry.shape), ID_OF[entry.dtype]
+            header += string(entry.name)
             header += struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], type_id, end)
-            end += spec.padded(entry.data.nbytes, self._alignment)
+            end += padded(entry.data.nbytes, self._alignment)
         limits.HEADER_BYTES.check(len(header))
         self.header = header
-        return spec.padded(len(header), self._alignment) + end
+        return padded(len(header), self._alignment) + end
 
     def _settle_alignment(self, metadata: Metadata) -> int:
-        if spec.ALIGNMENT_KEY not in metadata:
-            return spec.USUAL_ALIGNMENT
-        given = metadata[spec.ALIGNMENT_KEY]
+        if ALIGNMENT_KEY not in metadata:
+            return USUAL_ALIGNMENT
+        given = metadata[ALIGNMENT_KEY]
         if (
             alignment := _count_in(given) or 0
         ).bit_count() == 1 and alignment <= _LARGEST_ALIGNMENT:
-            metadata[spec.ALIGNMENT_KEY], self._types[spec.ALIGNMENT_KEY] = alignment, "uint32"
+            metadata[ALIGNMENT_KEY], self._types[ALIGNMENT_KEY] = alignment, "uint32"
             return alignment
-        del metadata[spec.ALIGNMENT_KEY]
+        del metadata[ALIGNMENT_KEY]
         why = f"{as_text(given)[:40]} is not a power of two up to {_LARGEST_ALIGNMENT:,}"
-        self.drop_metadata(spec.ALIGNMENT_KEY, why)
-        return spec.USUAL_ALIGNMENT
+        self.drop_metadata(ALIGNMENT_KEY, why)
+        return USUAL_ALIGNMENT
 
     def _settle_file_type(self, metadata: Metadata) -> None:
         if (key := file_type.KEY) not in metadata:
@@ -82,15 +159,15 @@ class Writer(EndToEnd):
 
     def _pair(self, key: str, value: Any) -> bytes | None:
         try:
-            name = values.string(key)
+            name = string(key)
             if not 0 < len(name) - 8 <= _LONGEST_KEY or "\0" in key:
                 self.drop_metadata(
                     key[:100], f"a key needs 1 to {_LONGEST_KEY:,} bytes, none of them NUL"
                 )
                 return None
-            if typed := values.typed(value, self._types.get(key)):
-                return name + typed
-            pair = name + struct.pack("<I", spec.STRING) + values.string(as_text(value))
+            if encoded := typed(value, self._types.get(key)):
+                return name + encoded
+            pair = name + struct.pack("<I", STRING) + string(as_text(value))
         except UnicodeEncodeError:
             self.drop_metadata(key, "it is not valid Unicode")
             return None
@@ -101,7 +178,7 @@ class Writer(EndToEnd):
     def transfers(self, file: DiskFile) -> Iterator[Transfer]:
         offset = len(self.header)
         for entry in self.contents.entries.values():
-            offset = spec.padded(offset, self._alignment)
+            offset = padded(offset, self._alignment)
             yield Transfer(entry.name, entry.data, FileSink(file, offset, entry.data))
             offset += entry.data.nbytes
 

@@ -25,7 +25,7 @@ from dltensor.files.source import SeekableFile
 from dltensor.formats import base
 from dltensor.formats.base import Origin, as_text
 from dltensor.formats.shared import groups
-from dltensor.formats.shared.hdf5 import attributes
+from dltensor.formats.shared.hdf5 import library
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, limit_cache
 from dltensor.formats.shared.hdf5.types import LABEL, h5type_for, is_labelled
 from dltensor.kernels.bits import as_bytes
@@ -141,10 +141,10 @@ class Writer(base.Writer):
         counts = Counter[str | None]()
         for key, value in self.contents.metadata.items():
             owner = self._owner_of(key)
-            if not attributes.can_hold(key, value):
+            if not library.can_hold(key, value):
                 reason = "an HDF5 attribute cannot hold it"
-            elif counts[owner] >= attributes.MOST_ON_AN_OBJECT:
-                reason = f"an HDF5 object holds {attributes.MOST_ON_AN_OBJECT:,} attributes at most"
+            elif counts[owner] >= library.MOST_ON_AN_OBJECT:
+                reason = f"an HDF5 object holds {library.MOST_ON_AN_OBJECT:,} attributes at most"
             else:
                 counts[owner] += 1
                 yield key, value
@@ -238,7 +238,7 @@ class Writer(base.Writer):
                 name = key[len(owner) + 1 :]
                 if name in target.attrs:  # one of ours, or already written under a tied name
                     target, name = self.root, key
-            target.attrs[name] = attributes.to_attribute(value, dtype)
+            target.attrs[name] = library.to_attribute(value, dtype)
 
     def _owner_of(self, key: str) -> str | None:
         """None for the root. A group of a Zarr store may have a name that HDF5 cannot hold."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.mat import v4, v5
-from dltensor.formats.builtin.mat.codes import HEADER_NBYTES
+from dltensor.formats.builtin.mat.variables import HEADER_NBYTES
 from dltensor.formats.builtin.mat.writer import Writer
 from dltensor.model.errors import DamagedError, UnknownFormatError
 
@@ -23,7 +23,7 @@ def read(file: Input) -> Contents:
         case b"\1\0MI":
             return v5.read(file, ">")
         case b"\0\2IM" | b"\2\0MI":
-            from dltensor.formats.builtin.mat import v73
+            from dltensor.formats.builtin.mat import v73  # which imports h5py
 
             return v73.read(file)
     if order := v4.byte_order(file.head):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dltensor.arrays.base import STREAM, Sink
 from dltensor.files.inflate import LAST_BLOCK, deflated_piece
 from dltensor.files.output import DiskFile, temporary_file
-from dltensor.formats.builtin.mat import codes
+from dltensor.formats.builtin.mat import variables
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box
 from dltensor.model.lazy import NDArray
@@ -90,7 +90,7 @@ class Packer:
     def end_variable(self) -> None:
         assert self._start is not None
         self._put(LAST_BLOCK + self._adler.to_bytes(4, "big"))
-        tag = struct.pack("<2I", codes.COMPRESSED, self._position - self._start - 8)
+        tag = struct.pack("<2I", variables.COMPRESSED, self._position - self._start - 8)
         self._file.write_at(self._start, tag)
         self._file.truncate(self._position)
         self._start = None

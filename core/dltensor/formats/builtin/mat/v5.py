@@ -26,7 +26,7 @@ from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
 from dltensor.files.inflate import Bookmarks, ZlibStream
 from dltensor.files.source import Cursor
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.mat import codes, variables
+from dltensor.formats.builtin.mat import variables
 from dltensor.formats.builtin.mat.variables import Fields, column_major, complex_type, of_class
 from dltensor.model import limits
 from dltensor.model.dtype import BOOL, FLOAT64, UINT8, DType
@@ -35,9 +35,9 @@ from dltensor.model.info import Other, Shape, checked_shape
 from dltensor.model.storage import CSC
 
 _NOT_NUMBERS = {
-    codes.CELL: variables.CELLS,
-    codes.CHAR: variables.TEXT,
-    codes.FUNCTION: variables.FUNCTION,
+    variables.CELL: variables.CELLS,
+    variables.CHAR: variables.TEXT,
+    variables.FUNCTION: variables.FUNCTION_HANDLE,
 }
 _LONGEST_NAME, _MOST_NAME_BYTES = 1 << 12, 1 << 24
 _QUICK_TO_VERIFY = 1 << 20
@@ -45,22 +45,22 @@ _QUICK_TO_VERIFY = 1 << 20
 
 def read(file: Input, order: str) -> Contents:
     source, contents = file.source, file.contents
-    if source.size == codes.HEADER_NBYTES:
+    if source.size == variables.HEADER_NBYTES:
         raise TruncatedError("truncated or empty: the file ends after its header, with no variable")
     (objects_at,) = struct.unpack_from(f"{order}Q", file.head, 116)
-    cursor, bookmarks = Cursor(source, codes.HEADER_NBYTES), Bookmarks()
+    cursor, bookmarks = Cursor(source, variables.HEADER_NBYTES), Bookmarks()
     fields = Fields(source.size)
     while (start := cursor.position) < source.size:
         what = f"the variable at byte {start:,}"
         code, nbytes = cursor.unpack(f"{order}2I", what)
-        if code not in (codes.MATRIX, codes.COMPRESSED) or not nbytes:
+        if code not in (variables.MATRIX, variables.COMPRESSED) or not nbytes:
             raise DamagedError(f"damaged: {what} is {nbytes:,} bytes of element type {code}")
         source.require(end := cursor.position + nbytes, what)
         stream = ZlibStream(source, start + 8, nbytes, bookmarks)
         elements = _Elements(cursor, end, order)
         variable = _Variable(fields, f"(variable at byte {start})", nbytes)
         if start != objects_at:  # the insides of objects, each of which is listed where it stands
-            for found in variable.read(elements, stream if code == codes.COMPRESSED else None):
+            for found in variable.read(elements, stream if code == variables.COMPRESSED else None):
                 if isinstance(found, Entry):
                     contents.add(found)
                 else:
@@ -112,7 +112,7 @@ class _Elements:
 
     def inside(self, what: str) -> _Elements:
         element = self.next(what)
-        if element.code != codes.MATRIX:
+        if element.code != variables.MATRIX:
             raise DamagedError(f"damaged: {what} has element type {element.code}, not a matrix")
         return _Elements(self.cursor, element.offset + element.nbytes, self.order)
 
@@ -130,7 +130,7 @@ class _Elements:
 
     def array(self, element: _Element, shape: Shape | None = None) -> StoredArray:
         """The element's first values, or all of them."""
-        if (dtype := codes.DTYPE_OF_ELEMENT.get(element.code)) is None:
+        if (dtype := variables.DTYPE_OF_ELEMENT.get(element.code)) is None:
             raise DamagedError(f"damaged: its numbers have the unknown type {element.code}")
         shape = shape or (element.nbytes // dtype.itemsize,)
         if dtype.nbytes(count := math.prod(shape)) > element.nbytes:
@@ -166,10 +166,10 @@ class _Head(NamedTuple):
     def read(elements: _Elements) -> _Head:
         flags = elements.integers("its flags", 2)[0]
         kind = flags & 0xFF
-        dims = () if kind == codes.OPAQUE else elements.integers("its shape", 1)
-        dtype = FLOAT64 if kind == codes.SPARSE else codes.DTYPE_OF_CLASS.get(kind)
-        is_complex = bool(flags & codes.IS_COMPLEX)
-        if dtype and flags & codes.IS_LOGICAL and not is_complex:
+        dims = () if kind == variables.OPAQUE else elements.integers("its shape", 1)
+        dtype = FLOAT64 if kind == variables.SPARSE else variables.DTYPE_OF_CLASS.get(kind)
+        is_complex = bool(flags & variables.IS_COMPLEX)
+        if dtype and flags & variables.IS_LOGICAL and not is_complex:
             dtype = BOOL
         return _Head(_name(elements.raw("its name")), checked_shape(dims), kind, dtype, is_complex)
 
@@ -216,13 +216,13 @@ class _Variable:
         self, name: str, head: _Head, elements: _Elements, depth: int
     ) -> Iterator[Entry | Other]:
         if head.dtype:
-            yield (_sparse if head.kind == codes.SPARSE else _dense)(name, head, elements)
-        elif head.kind == codes.STRUCT:
+            yield (_sparse if head.kind == variables.SPARSE else _dense)(name, head, elements)
+        elif head.kind == variables.STRUCT:
             yield from self._struct(name, head.shape, elements, depth + 1)
         elif head.kind in _NOT_NUMBERS:
             yield Other(name, _NOT_NUMBERS[head.kind])
-        elif head.kind in (codes.OBJECT, codes.OPAQUE):
-            if head.kind == codes.OPAQUE:
+        elif head.kind in (variables.OBJECT, variables.OPAQUE):
+            if head.kind == variables.OPAQUE:
                 elements.raw("its kind of object")
             yield Other(name, f"{_name(elements.raw('its class'))} object")
         else:
@@ -293,7 +293,7 @@ def _sparse(name: str, head: _Head, elements: _Elements) -> Entry:
         values = elements.next("its data")
         # MATLAB labels the bytes of a logical matrix as doubles.
         if head.dtype == BOOL and values.nbytes in (count, elements.array(rows).size):
-            values = values._replace(code=codes.ELEMENT_OF[UINT8])
+            values = values._replace(code=variables.ELEMENT_OF[UINT8])
         halves.append(elements.array(values, (count,)))
     parts = {"data": of_class(head.dtype, *halves), "indices": indices, "indptr": indptr}
     return sparse_entry(name, CSC, head.shape, parts)

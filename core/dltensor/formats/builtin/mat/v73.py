@@ -22,7 +22,7 @@ from dltensor.arrays.stored import Unreadable, Zeros
 from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Sliced, Transposed
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.mat import codes, variables
+from dltensor.formats.builtin.mat import variables
 from dltensor.formats.builtin.mat.variables import Fields, of_class
 from dltensor.formats.shared import hdf5
 from dltensor.formats.shared.hdf5.datasets import is_elsewhere
@@ -35,11 +35,11 @@ from dltensor.model.lazy import NDArray
 from dltensor.model.storage import CSC
 
 _BOOKKEEPING = (b"#refs#", b"#subsystem#")
-_NUMBERS = codes.DTYPE_OF_WORD | {"logical": BOOL, "canonical empty": FLOAT64}
+_NUMBERS = variables.DTYPE_OF_WORD | {"logical": BOOL, "canonical empty": FLOAT64}
 _NOT_NUMBERS = {
     "char": variables.TEXT,
     "cell": variables.CELLS,
-    "function_handle": variables.FUNCTION,
+    "function_handle": variables.FUNCTION_HANDLE,
     "struct": variables.EMPTY_STRUCT,
 }
 _HALVES = ("real", "imag")

@@ -1,31 +1,132 @@
-"""Writes version 5, little-endian. Each variable is laid out as arrays with bytes between them."""
+"""Turns dotted names into nested structs, or finds the `--rename` after which they can be.
+
+Writes version 5, little-endian. Each variable is laid out as arrays with bytes between them.
+"""
 
 from __future__ import annotations
 
+import itertools
+import re
+import shlex
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.base import Array, Move, Sink, Transfer
 from dltensor.arrays.derived import exactly
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.sparse import entry_of_points, is_canonical, load_points, stores_zeros
-from dltensor.arrays.views import Transposed
+from dltensor.arrays.views import Reshaped, Transposed
 from dltensor.files.output import DiskFile
 from dltensor.formats import base
-from dltensor.formats.builtin.mat import codes
-from dltensor.formats.builtin.mat.names import Tree, tree_of
 from dltensor.formats.builtin.mat.sinks import ComplexSink, Packer, PackingSink
-from dltensor.formats.builtin.mat.variables import orders_differ
+from dltensor.formats.builtin.mat.variables import (
+    CLASS_OF,
+    ELEMENT_OF,
+    INT8,
+    INT32,
+    IS_COMPLEX,
+    IS_LOGICAL,
+    MATRIX,
+    SPARSE,
+    STRUCT,
+    UINT32,
+    orders_differ,
+)
 from dltensor.kernels import sparse
+from dltensor.model import limits
 from dltensor.model.dtype import BOOL, COMPLEX_HALVES, DTYPES, UINT8, DType
-from dltensor.model.errors import LimitError, located
+from dltensor.model.errors import LimitError, UnsupportedError, located
 from dltensor.model.info import Change, Shape, shape_text
 from dltensor.model.storage import CSC, DENSE
 from dltensor.model.units import size_text
+
+Tree: TypeAlias = "dict[str, Entry | Tree]"
+_Rule: TypeAlias = tuple[str, str]
+
+_VALID = re.compile(r"[A-Za-z]\w{0,62}(\.[A-Za-z]\w{0,62})*", re.ASCII)
+_KEYWORD = re.compile(
+    r"(break|case|catch|classdef|continue|else|elseif|end|for|function|global|if|otherwise|parfor"
+    r"|persistent|return|spmd|switch|try|while)(?=[./]|$)"
+)
+_MOST_SINGLED_OUT = 5
+
+
+def tree_of(entries: dict[str, Entry]) -> Tree:
+    for name, why in _faults(entries):
+        raise UnsupportedError(f"{why}; use {_cure(list(entries))}", name=name)
+    tree: Tree = {}
+    for name, entry in entries.items():
+        *structs, field = name.split(".")
+        with located(name=name):
+            limits.NESTING.check(len(structs))
+        level = tree
+        for step in structs:
+            inner = level.setdefault(step, {})
+            assert isinstance(inner, dict)
+            level = inner
+        level[field] = entry
+    return tree
+
+
+def _faults(names: Collection[str]) -> Iterator[tuple[str, str]]:
+    for name in names:
+        if not _VALID.fullmatch(name):
+            yield name, "a MATLAB name, or field, is a letter and up to 62 letters, digits or _"
+        elif keyword := _KEYWORD.match(name):
+            yield name, f"{keyword[1]} is a keyword in MATLAB"
+    # Of the characters in valid names the dot sorts first, so a struct's fields directly follow.
+    for name, after in itertools.pairwise(sorted(names)):
+        if f"{after}.".startswith(f"{name}."):
+            yield name, f'it cannot be both a tensor and the struct that holds "{after}"'
+
+
+def _cure(names: list[str]) -> str:
+    """Rules for all names, after one for each name that those would make clash with another."""
+    rules, renamed = _general_rules(names, flatten=False)
+    if any(_faults(renamed)):
+        rules, renamed = _general_rules(names, flatten=True)
+    clashing = {name for name, _ in _faults(renamed)}
+    odd = [old for old, new in zip(names, renamed, strict=True) if new in clashing and old != new]
+    if len(odd) > _MOST_SINGLED_OUT:
+        return f"{_flags(rules)}, after renaming the {len(odd):,} that this would make clash"
+    if odd:
+        taken = {name.partition(".")[0] for name in renamed}
+        spare = (name for at in itertools.count(1) if (name := f"tensor{at}") not in taken)
+        new = dict(zip(odd, spare, strict=False))
+        rules = [(f"^{_escaped(old)}\\Z", new[old]) for old in odd]
+        rules += _general_rules([new.get(name, name) for name in names], flatten=True)[0]
+    return _flags(rules)
+
+
+def _general_rules(names: list[str], *, flatten: bool) -> tuple[list[_Rule], list[str]]:
+    """Only the rules that are needed, since one that matches no name is an error."""
+    keywords = sorted({found[1] for found in map(_KEYWORD.match, names) if found})
+    rules = []
+    for old, new in (
+        ("/", "."),
+        ("[^A-Za-z0-9_.]", "_"),
+        (r"\." if flatten else r"\.(?![A-Za-z])", "_"),
+        ("^(?![A-Za-z])", "x"),
+        (rf"^(?=({'|'.join(keywords) or '_'})\b)", "x"),
+        (r"(\w{62})(?=\w)", r"\1.x"),
+    ):
+        if any(_faults(names)) and (renamed := [re.sub(old, new, n) for n in names]) != names:
+            rules.append((old, new))
+            names = renamed
+    return rules, names
+
+
+def _escaped(name: str) -> str:
+    return re.sub(r"\W", lambda char: f"\\U{ord(char[0]):08x}", name).replace(r"\U000000", r"\x")
+
+
+def _flags(rules: list[_Rule]) -> str:
+    texts = (f"s|{old}|{new}|" if old == "/" else f"s/{old}/{new}/" for old, new in rules)
+    return " ".join(f"--rename {shlex.quote(text)}" for text in texts)
+
 
 _HEADER = b"MATLAB 5.0 MAT-file, written by dltensor".ljust(116) + bytes(8) + b"\0\1IM"
 _MOST = (1 << 31) - 1  # for a variable's bytes, and for a dimension
@@ -67,7 +168,7 @@ def _tag(code: int, nbytes: int) -> bytes:
 
 def _tag_for(array: Array) -> bytes:
     stored = _stored_type(array.dtype)
-    return _tag(codes.ELEMENT_OF[stored], array.size * stored.itemsize)
+    return _tag(ELEMENT_OF[stored], array.size * stored.itemsize)
 
 
 def _element(code: int, data: bytes) -> bytes:
@@ -79,10 +180,10 @@ def _element(code: int, data: bytes) -> bytes:
 def _matrix(
     name: str, shape: Shape, flags: tuple[int, int], runs: list[_Run], lead: bytes = b""
 ) -> list[_Run]:
-    head = _element(codes.UINT32, struct.pack("<2I", *flags))
-    head += _element(codes.INT32, struct.pack(f"<{len(shape)}i", *shape))
-    head += _element(codes.INT8, name.encode()) + lead
-    tag = _tag(codes.MATRIX, len(head) + sum(run.nbytes for run in runs))
+    head = _element(UINT32, struct.pack("<2I", *flags))
+    head += _element(INT32, struct.pack(f"<{len(shape)}i", *shape))
+    head += _element(INT8, name.encode()) + lead
+    tag = _tag(MATRIX, len(head) + sum(run.nbytes for run in runs))
     return [runs[0]._replace(before=tag + head + runs[0].before), *runs[1:]]
 
 
@@ -91,19 +192,19 @@ def _runs(name: str, value: Entry | Tree) -> list[_Run]:
         return _tensor(name, value)
     width = 32 if max(map(len, value)) < 32 else 64
     fields = b"".join(field.encode().ljust(width, b"\0") for field in value)
-    lead = _element(codes.INT32, struct.pack("<i", width)) + _element(codes.INT8, fields)
+    lead = _element(INT32, struct.pack("<i", width)) + _element(INT8, fields)
     runs = [run for inner in value.values() for run in _runs("", inner)]
-    return _matrix(name, (1, 1), (codes.STRUCT, 0), runs, lead)
+    return _matrix(name, (1, 1), (STRUCT, 0), runs, lead)
 
 
 def _tensor(name: str, entry: Entry) -> list[_Run]:
-    flags = codes.IS_LOGICAL * (entry.dtype == BOOL)
-    flags |= codes.IS_COMPLEX * (entry.dtype.kind == "complex")
+    flags = IS_LOGICAL * (entry.dtype == BOOL)
+    flags |= IS_COMPLEX * (entry.dtype.kind == "complex")
     if entry.stype == DENSE:
-        kind, room = codes.CLASS_OF[_stored_type(entry.dtype)], 0
+        kind, room = CLASS_OF[_stored_type(entry.dtype)], 0
         arrays = [_in_column_order(entry.data)]
     else:
-        kind, room = codes.SPARSE, min(max(entry.data.size, 1), _MOST)  # MATLAB refuses 0
+        kind, room = SPARSE, min(max(entry.data.size, 1), _MOST)  # MATLAB refuses 0
         arrays = [*(exactly(entry.parts[r], _INT32) for r in ("indices", "indptr")), entry.data]
     runs = [_Run(_tag_for(array), entry.name, array) for array in arrays]
     return _matrix(name, _as_matrix(entry.shape), (flags | kind, room), runs)

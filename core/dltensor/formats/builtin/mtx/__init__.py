@@ -9,8 +9,7 @@
 A complex value is two numbers, and a pattern has none. The symmetries store the lower half.
 """
 
-from dltensor.formats.builtin.mtx.header import recognizes
-from dltensor.formats.builtin.mtx.reader import read
+from dltensor.formats.builtin.mtx.reader import read, recognizes
 from dltensor.formats.builtin.mtx.writer import Writer
 
 __all__ = ["Writer", "read", "recognizes"]

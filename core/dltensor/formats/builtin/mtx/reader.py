@@ -1,29 +1,242 @@
-"""Parses the entries once, into spools, and fills in the half that a symmetry leaves out."""
+"""The banner, the comments and the line of sizes.
+
+Parses a block of entries: through numpy if it can, and else line by line, to name a fault.
+
+Parses the entries once, into spools, and fills in the half that a symmetry leaves out.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
+import re
 from collections.abc import Iterator
+from decimal import Decimal, InvalidOperation
+from typing import NamedTuple
 
 from dltensor.arrays.base import Array, Grid, Scratch
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import read_span
 from dltensor.arrays.views import Transposed
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.mtx.entries import Entries, Parser
-from dltensor.formats.builtin.mtx.header import Header, read_header
-from dltensor.formats.shared.text import lines
-from dltensor.formats.shared.text.spool import Spool
+from dltensor.formats.shared.text import parsing
+from dltensor.formats.shared.text.parsing import Spool, loaded, overflowed
+from dltensor.formats.shared.text.printing import COMPLEX128, UINT64
 from dltensor.kernels.numbers import range_of
 from dltensor.model.box import Box
-from dltensor.model.dtype import INT64
-from dltensor.model.errors import DamagedError, TruncatedError
+from dltensor.model.dtype import FLOAT64, INT64, DType
+from dltensor.model.errors import (
+    DamagedError,
+    TruncatedError,
+    UnknownFormatError,
+    UnsupportedError,
+)
+from dltensor.model.info import Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray, np
+from dltensor.model.limits import Limit
 from dltensor.model.storage import COO
+
+# The last two are not NIST's; SciPy reads and writes them.
+FIELDS = {
+    "real": FLOAT64,
+    "integer": INT64,
+    "complex": COMPLEX128,
+    "pattern": FLOAT64,
+    "unsigned-integer": UINT64,
+    "double": FLOAT64,
+}
+_COMMENT_BYTES = Limit("the length of the comments", 16 << 20)
+_BANNER = re.compile(r"\s*%%?\s?matrixmarket", re.IGNORECASE)
+_WORDS = {
+    "object": ("matrix",),
+    "layout": ("coordinate", "array"),
+    "field": tuple(FIELDS),
+    "symmetry": ("general", "symmetric", "skew-symmetric", "hermitian"),
+}
+
+
+class Header(NamedTuple):
+    """`entries` counts the lines of values, which start after line `last_line`."""
+
+    is_sparse: bool
+    field: str
+    symmetry: str
+    shape: Shape
+    entries: int
+    comments: str
+    last_line: int
+
+    @property
+    def dtype(self) -> DType:
+        return FIELDS[self.field]
+
+    @property
+    def is_skew(self) -> bool:
+        return self.symmetry == "skew-symmetric"
+
+
+def recognizes(file: Input) -> bool:
+    is_named = parsing.is_gzip(file) and file.name.lower().endswith(".mtx.gz")
+    return is_named or bool(_BANNER.match(parsing.peek(file)))
+
+
+def read_header(blocks: Iterator[str]) -> tuple[Header, str]:
+    """Also gives the rest of the block in which the header ends."""
+    banner, comments, number, length = "", list[str](), 0, 0
+    for block in blocks:
+        used = 0
+        for line in parsing.split(block):
+            used, number, text = used + len(line) + 1, number + 1, line.strip()
+            if text and not banner:
+                if used > len(block) and "%%matrixmarket".startswith(text.lower()):
+                    break
+                if not (found := _BANNER.match(text)):
+                    raise UnknownFormatError(
+                        f"not Matrix Market: it starts with {parsing.shown(text)}, "
+                        "not %%MatrixMarket"
+                    )
+                banner = text[found.end() :] + " "
+            elif text.startswith("%"):
+                comments += filter(None, [text.lstrip("%").strip()])
+            elif text:
+                is_whole = used <= len(block)
+                return _parse(banner, text, "\n".join(comments), number, is_whole), block[used:]
+        length += used
+        _COMMENT_BYTES.check(length)
+    raise TruncatedError("truncated: it ends before the line that gives the matrix's size")
+
+
+def _parse(banner: str, sizes: str, comments: str, line: int, is_whole: bool) -> Header:
+    words = banner.lower().split()
+    if len(words) < len(_WORDS):
+        raise DamagedError(f"damaged: the first line names no {list(_WORDS)[len(words)]}")
+    for word, (what, known) in zip(words, _WORDS.items(), strict=False):
+        if word not in known:
+            raise UnsupportedError(
+                f"the {what} is {parsing.shown(word)}; it must be {', '.join(known)}"
+            )
+    _, layout, field, symmetry = words[:4]
+    is_sparse = layout == "coordinate"
+    if field == "pattern" and not is_sparse:
+        raise DamagedError("damaged: an array cannot be a pattern")
+    if field == "unsigned-integer" and symmetry == "skew-symmetric":
+        raise DamagedError("damaged: unsigned integers cannot be skew-symmetric")
+
+    counts = sizes.partition("%")[0].split()
+    wanted = ("rows", "columns", "entries")[: 2 + is_sparse]
+    if len(counts) != len(wanted) or not all(re.fullmatch("[0-9]{1,19}", n) for n in counts):
+        if not is_whole and len(counts) < len(wanted):
+            raise TruncatedError(f"truncated: it ends within line {line:,}, which gives the size")
+        raise DamagedError(f"line {line:,}: {parsing.shown(sizes)} should give {', '.join(wanted)}")
+    rows, columns = shape = checked_shape(map(int, counts[:2]))
+    if symmetry != "general" and rows != columns:
+        raise DamagedError(f"damaged: it is {symmetry} but {shape_text(shape)}, not square")
+    if is_sparse:
+        entries = int(counts[2])
+    elif symmetry == "general":
+        entries = rows * columns
+    else:
+        entries = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+    return Header(is_sparse, field, symmetry, shape, entries, comments, line)
+
+
+_FORTRAN = str.maketrans("Dd\u2212", "ee-")
+_COMMENTS = re.compile(r"%.*+(?:\n%.*+)*+")
+_VALUE_WORDS = {"pattern": 0, "complex": 2}
+
+
+class Entries(NamedTuple):
+    """`positions` has a row and a column for each value, counted from 0; none for an array."""
+
+    positions: NDArray
+    values: NDArray
+
+
+class Parser:
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        self._indices = 2 if header.is_sparse else 0
+        self._words = _VALUE_WORDS.get(header.field, 1)
+        number = header.dtype.name if header.dtype.is_integer else "float64"
+        self._record = np.dtype([("at", "i8", (self._indices,)), ("is", number, (self._words,))])
+
+    def parse(self, block: str, first_line: int) -> Entries:
+        records = self._plain(block)
+        if records is None:
+            numbered = enumerate(parsing.split(block), first_line)
+            split = ((number, line.partition("%")[0].split()) for number, line in numbered)
+            found = [self._checked(number, words) for number, words in split if words]
+            records = np.array(found, self._record)
+        if not self._words:
+            return Entries(records["at"] - 1, np.ones(len(records)))
+        values = np.ascontiguousarray(records["is"]).view(self._header.dtype.name)
+        return Entries(records["at"] - 1, values.reshape(-1))
+
+    def is_cut(self, line: str) -> bool:
+        """Whether a line that does not parse may be the start of one that does."""
+        return len(line.split()) < self._indices + self._words or line[-1] in "+-.eEdDiInNaA"
+
+    def _plain(self, block: str) -> NDArray | None:
+        if "%" in block:
+            block = _COMMENTS.sub("", block)
+        if not block or block.isspace():
+            return np.empty(0, self._record)
+        if "D" in block or "d" in block:
+            block = block.translate(_FORTRAN)
+        records = loaded(parsing.split(block), self._record)
+        if records is None or overflowed(records["is"], block):
+            return None
+        records = records.reshape(-1)
+        at = records["at"]
+        is_inside = not at.size or (at.min() > 0 and (at <= self._header.shape).all())
+        return records if is_inside else None
+
+    def _checked(self, line: int, words: list[str]) -> tuple[list[float], list[float]]:
+        header, wanted = self._header, self._indices + self._words
+        if len(words) != wanted:
+            raise DamagedError(
+                f"line {line:,}, column {min(len(words), wanted) + 1}: an entry of this "
+                f"{header.field} matrix is {wanted} numbers, not {len(words):,}"
+            )
+        numbers = []
+        for column, word in enumerate(words):
+            try:
+                if column < self._indices:
+                    what = ("row", "column")[column]
+                    numbers.append(_integer(word, 1, header.shape[column], f"a {what}"))
+                elif header.dtype.is_integer:
+                    numbers.append(_integer(word, *range_of(header.dtype)[:2], "an integer"))
+                else:
+                    numbers.append(_real(word))
+            except DamagedError as error:
+                place = f"line {line:,}, column {column + 1}: {parsing.shown(word)}"
+                raise DamagedError(f"{place} {error.detail}") from None
+        return numbers[: self._indices], numbers[self._indices :]
+
+
+def _real(word: str) -> float:
+    try:
+        value = float(word.translate(_FORTRAN).replace("_", "!"))
+    except ValueError:
+        raise DamagedError("is not a number") from None
+    if math.isinf(value) and "inf" not in word.lower():
+        raise DamagedError("is too large for float64")
+    return value
+
+
+def _integer(word: str, least: float, most: float, what: str) -> float:
+    """2.0 and 2e0 will do, since `savetxt` writes indices so."""
+    try:
+        value = Decimal(word.translate(_FORTRAN).replace("_", "!"))
+        if least <= value <= most and value == value.to_integral_value():
+            return int(value)
+    except InvalidOperation:
+        pass
+    raise DamagedError(f"is not {what} from {least:,} to {most:,}")
 
 
 def read(file: Input) -> Contents:
-    blocks = lines.blocks(file)
+    blocks = parsing.blocks(file)
     header, rest = read_header(blocks)
     entries = _entries(header, itertools.chain([rest], blocks))
     contents = Contents(nameless=True)

@@ -11,7 +11,7 @@ from dltensor.arrays.sparse import canonical_in_memory, is_canonical
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
 from dltensor.files.output import DiskFile, temporary_file
-from dltensor.formats.builtin.mtx.header import FIELDS
+from dltensor.formats.builtin.mtx.reader import FIELDS
 from dltensor.formats.shared.text.printing import UINT64, TextWriter, cast, matrix_shape, steps
 from dltensor.model.box import Box
 from dltensor.model.errors import located

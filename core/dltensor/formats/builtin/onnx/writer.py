@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dltensor.formats.base import is_unicode
+from dltensor.formats.base import EndToEnd, is_unicode
 from dltensor.formats.builtin.onnx import schema
-from dltensor.formats.end_to_end import EndToEnd
 from dltensor.formats.shared.protobuf import encoded
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Change

@@ -12,7 +12,7 @@ import struct
 from typing import Any
 
 from dltensor.files.source import Source
-from dltensor.formats.builtin.torch import names
+from dltensor.formats.builtin.torch import nodes
 from dltensor.formats.builtin.torch.nodes import Call, Global, Stored, is_count
 from dltensor.formats.builtin.torch.pickles import Unpickler
 from dltensor.formats.builtin.torch.storages import Storage
@@ -54,11 +54,11 @@ class _Shelf:
             reader.skip(8, what)
         else:
             found = int.from_bytes(reader.take(8, what), "little")
-        if kind not in names.ELEMENT_OF:
+        if kind not in nodes.ELEMENT_OF:
             raise UnsupportedError(f"{what} is a {kind}, whose elements are of no known size")
         if count not in (None, found):
             raise DamagedError(f"damaged: {what} has {found:,} elements, not {count:,}")
-        nbytes = found * names.ELEMENT_OF[kind].itemsize
+        nbytes = found * nodes.ELEMENT_OF[kind].itemsize
         self._placed[key] = Storage(
             *reader.storage.view(reader.skip(nbytes, what), nbytes, nbytes), nbytes
         )
@@ -160,7 +160,7 @@ def read_tar(storages: Unpickler, tensors: Unpickler, root: Unpickler) -> Any:
                 *sides, offset = struct.unpack(f"<{2 * rank + 1}q", tensors.take(16 * rank + 8))
                 shape, strides = (sides[:rank], sides[rank:]) if rank else ([0], [1])
                 args = resolve(storage), offset, shape, strides
-                known[str(key)] = Call(f"{names.REBUILD}tensor", args)
+                known[str(key)] = Call(f"{nodes.REBUILD}tensor", args)
             case _:
                 raise DamagedError("damaged: a tensor has no key and storage")
     return root.load(resolve)

@@ -1,4 +1,8 @@
-"""Walks a parsed pickle, and names what it finds by the keys, indexes and attributes on the way.
+"""The nodes that are values for metadata, or keys for names: numbers, short text, small lists.
+
+What a container holds, and under which keys: lists, dicts, modules and other objects.
+
+Walks a parsed pickle, and names what it finds by the keys, indexes and attributes on the way.
 
 A module gives the names of its `state_dict()`. What else it holds is searched afterwards, so that
 a tensor which only such a place has is listed as left out, and does not vanish.
@@ -7,22 +11,239 @@ a tensor which only such a place has is listed as left out, and does not vanish.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
-from dltensor.formats.base import Contents, Origin
-from dltensor.formats.builtin.torch.children import ALL, ASIDE, LAYER, TENSORS, Children, StateNames
-from dltensor.formats.builtin.torch.nodes import MAPPINGS, Call, Long, fields
+from dltensor.formats.base import Contents, DistinctNames, Origin
+from dltensor.formats.builtin.torch import numpy_objects
+from dltensor.formats.builtin.torch.nodes import (
+    DICT,
+    GET_LAYOUT,
+    MAPPINGS,
+    REBUILD,
+    Call,
+    Global,
+    Long,
+    fields,
+)
 from dltensor.formats.builtin.torch.pickles import Ledger
-from dltensor.formats.builtin.torch.plain import NOT_PLAIN, Plain
 from dltensor.formats.builtin.torch.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
-from dltensor.formats.distinct_names import DistinctNames
 from dltensor.model import limits
 from dltensor.model.errors import DltError, LimitError
 from dltensor.model.info import Change, Other
 from dltensor.model.units import counted
+
+NOT_PLAIN: Any = object()
+_MADE_FROM_TEXT = ("torch.device", "torch.torch_version.TorchVersion", GET_LAYOUT)
+_MOST_ITEMS, _MOST_TEXT_BYTES = 64, 1 << 16
+
+
+class Plain:
+    """`cost` grows with the work done and the characters given, for the caller to bound."""
+
+    def __init__(self) -> None:
+        self.cost = 0
+
+    def value(self, node: Any) -> Any:
+        """What JSON can hold, or `NOT_PLAIN`."""
+        self._items_left = _MOST_ITEMS
+        return self._value(node)
+
+    def key(self, node: Any, position: int) -> str:
+        """A key as Python prints it; an enum goes by its value, and an object by its position."""
+        if type(node) is str:
+            return node
+        value = self.value(node)
+        if value is NOT_PLAIN and type(node) is Call and len(node.args) == 1:
+            value = self.value(node.args[0])
+        if value is NOT_PLAIN:
+            return str(position)
+        return str(tuple(value) if type(value) is list else value)
+
+    def _value(self, node: Any) -> Any:
+        self.cost += 8
+        match node:
+            case None | bool() | float():
+                return node
+            case int():  # other formats' metadata holds 64 bits at most
+                return node if abs(node) < 1 << 63 else self._text(str(node))
+            case str(text) | Global(text):
+                return self._text(text)
+            case Long("text") if node.nbytes <= _MOST_TEXT_BYTES:
+                source = node.storage.source
+                if source.sequential:  # getting back to the text means inflating what is before it
+                    self.cost += source.size >> 12
+                raw = source.read(node.storage.start + node.start, node.nbytes)
+                return self._text(raw.decode(errors="replace"))
+            case list() | tuple():
+                return self._list(node)
+            case bytes() | Call("_codecs.encode"):
+                data = numpy_objects.short_bytes(node)
+                return self._text(data.decode()) if data and data.isascii() else NOT_PLAIN
+            case Call():
+                return self._called(node)
+        return NOT_PLAIN
+
+    def _text(self, text: str) -> Any:
+        self.cost += len(text)
+        return text if len(text) <= _MOST_TEXT_BYTES else NOT_PLAIN
+
+    def _list(self, nodes: list[Any] | tuple[Any, ...]) -> Any:
+        self._items_left -= len(nodes)
+        if self._items_left < 0:
+            return NOT_PLAIN
+        values = []
+        for node in nodes:
+            values.append(self._value(node))
+            if values[-1] is NOT_PLAIN:
+                return NOT_PLAIN
+        return values
+
+    def _called(self, call: Call) -> Any:
+        match call.name, call.args:
+            case "torch.Size" | "builtins.set" | "builtins.frozenset", (list() | tuple() as items,):
+                return self._list(items)
+            case "torch.device", (str(kind), int(number)):
+                return self._text(f"{kind}:{number}")
+            case name, (str(text),) if name in _MADE_FROM_TEXT:
+                return self._text(text)
+            case "builtins.complex", (float(real), float(imaginary)):
+                return str(complex(real, imaginary))
+            case name, _ if name in numpy_objects.SCALARS:
+                scalar = numpy_objects.scalar_of(call)
+                return NOT_PLAIN if scalar is None else self._value(scalar)
+            case name, steps if name.startswith("pathlib.") and 0 < len(steps) <= _MOST_ITEMS:
+                if all(type(step) is str for step in steps):
+                    return self._text("/".join(steps).replace("//", "/", 1))
+        return NOT_PLAIN
+
+
+# For a TorchScript class, the names of its parameters and buffers; None if it is not a module.
+StateNames = Callable[[str], list[str] | None]
+
+_SAME_AS_FIRST_ARGUMENT = "torch.jit._pickle."
+_ARGUMENT_NAMES = {f"{REBUILD}nested_tensor": ("buffer", "sizes", "strides", "offsets")}
+_OMEGACONF_VALUES = ("_content", "_val")
+_NUMBERS = frozenset((bool, int, float))
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+# What a walk takes from a node: everything, its tensors, its tensors as a part of a module, or
+# only the news that it has some. A child never gives more than its parent.
+ALL, TENSORS, LAYER, ASIDE = range(4)
+
+
+class Child(NamedTuple):
+    """A child whose `key` is None takes its parent's name."""
+
+    key: str | None
+    node: Any
+    mode: int = ALL
+
+
+class Children:
+    """`charge` is told of work that no child stands for."""
+
+    def __init__(
+        self, plain: Plain, state_names: StateNames, charge: Callable[[int], None]
+    ) -> None:
+        self._plain, self._state_names, self._charge = plain, state_names, charge
+
+    def is_module(self, node: Call) -> bool:
+        if type(node.state) is not Call:
+            return False
+        if self._state_names(node.name) is not None:
+            return True
+        return all(table in self._fields(node.state) for table in _MODULE_TABLES)
+
+    def _fields(self, node: Any) -> dict[str, Any]:
+        if type(node) is Call:
+            self._charge(4 * (len(node.items or ()) + len(_members(node))))
+        return fields(node)
+
+    def of(self, node: Any, mode: int) -> Iterable[Child]:
+        if type(node) is not Call:
+            self._charge(len(node))
+            return () if _NUMBERS.issuperset(map(type, node)) else _numbered(node)
+        if (objects := numpy_objects.objects_in(node)) is not None:
+            return _numbered(objects)
+        if node.name.startswith(_SAME_AS_FIRST_ARGUMENT) and node.args:
+            return [Child(None, node.args[0])]
+        if mode != ASIDE and self.is_module(node):
+            return self._of_module(node)
+        return self._of_object(node)
+
+    def _of_module(self, node: Call) -> Iterator[Child]:
+        attributes = self._fields(node.state)
+        own = self._state_names(node.name)
+        if own is None:
+            tables = [self._fields(attributes.pop(table)) for table in _MODULE_TABLES]
+            passing = _members(attributes.get("_non_persistent_buffers_set"))
+            self._charge(4 * len(passing))
+            for key in passing:
+                if type(key) is str and key in tables[1]:
+                    attributes[key] = tables[1].pop(key)
+        else:
+            self._charge(4 * len(own))
+            tables = [{key: attributes.pop(key, None) for key in dict.fromkeys(own)}]
+        scripted = [key for key, value in attributes.items() if _is_scripted(value)]
+        tables.append({key: attributes.pop(key) for key in scripted})
+        yield from (Child(key, value, LAYER) for t in tables for key, value in t.items())
+        yield from (Child(key, value, ASIDE) for key, value in attributes.items())
+
+    def _of_object(self, node: Call) -> Iterator[Child]:
+        """Its items, then what it was made from, then its attributes."""
+        position = -1
+        for position, (key, value) in enumerate(node.pairs()):
+            yield Child(text := self._plain.key(key, position), value)
+            if type(key) in (Call, tuple):
+                yield Child(text, key, ASIDE)
+        yield from _numbered(node.appended or ())
+        if node.name in MAPPINGS:
+            pass
+        elif len(node.args) == 1:
+            yield Child(None, node.args[0], ALL if node.name == "collections.Counter" else TENSORS)
+        else:
+            keys = itertools.chain(_ARGUMENT_NAMES.get(node.name, ()), map(str, itertools.count()))
+            yield from (Child(key, arg, TENSORS) for key, arg in zip(keys, node.args, strict=False))
+        if position >= 0:  # a dict's attributes are bookkeeping, or its items again
+            yield Child(None, node.state, ASIDE)
+            return
+        match node.state:
+            case Call(name) as state if name in MAPPINGS:
+                yield from self._attributes(node, state)
+            case (None | Call() as state, Call(name) as slots) if name == DICT:
+                yield from self._attributes(node, state)
+                yield from self._attributes(node, slots)
+            case state:
+                yield Child(None, state, TENSORS)
+
+    def _attributes(self, owner: Call, state: Call | None) -> Iterator[Child]:
+        for position, (node, value) in enumerate(state.pairs() if state else ()):
+            key = self._plain.key(node, position)
+            if key in _OMEGACONF_VALUES and owner.name.startswith("omegaconf."):
+                yield Child(None, value)
+            else:
+                yield Child(key, value, TENSORS if key.startswith("_") else ALL)
+
+
+def _numbered(nodes: Iterable[Any]) -> Iterator[Child]:
+    return (Child(str(number), node) for number, node in enumerate(nodes))
+
+
+def _members(node: Any) -> list[Any]:
+    """Of a list, or of what is made from one, as a set is."""
+    node = node.args[0] if type(node) is Call and node.args else node
+    return node if type(node) is list else []
+
+
+def _is_scripted(node: Any) -> bool:
+    """A TorchScript submodule, or the packed weights of a quantized layer."""
+    return type(node) is Call and node.name.startswith(("__torch__.", "torch.ScriptObject"))
+
 
 # Containers that share containers can spell exponentially many names. So the walk is charged for
 # each node and character, and may spend a fixed sum and more for each step that parsing took.

@@ -16,7 +16,7 @@ from typing import Any
 from dltensor.arrays.base import Array
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
-from dltensor.files.windows import Held
+from dltensor.files.source import Held
 from dltensor.formats.builtin.torch.nodes import Call, Global, Long, counts
 from dltensor.formats.builtin.torch.storages import Latin1, Storage
 from dltensor.model.dtype import NUMERIC

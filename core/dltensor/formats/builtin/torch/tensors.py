@@ -1,4 +1,6 @@
-"""Gives meaning to the calls that rebuild tensors. Offsets and strides count elements.
+"""torch's affine quantized tensors, read as the float32 values that they stand for.
+
+Gives meaning to the calls that rebuild tensors. Offsets and strides count elements.
 
 _rebuild_tensor(storage, offset, shape, strides)
 _rebuild_tensor_v2(those four, requires_grad, hooks[, flags])
@@ -12,29 +14,94 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from dltensor.arrays import unwritten
-from dltensor.arrays.base import Array, Wrapper
+from dltensor.arrays.base import Array, Scratch, Wrapper
+from dltensor.arrays.derived import Negated, can_negate
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.negated import Negated, can_negate
-from dltensor.arrays.sparse import sparse_entry
+from dltensor.arrays.sparse import read_span, sparse_entry
 from dltensor.arrays.stored import Unreadable
-from dltensor.arrays.strided import span_of, strided_view
-from dltensor.arrays.views import Cast, Sliced
-from dltensor.formats.builtin.torch import names, numpy_objects
-from dltensor.formats.builtin.torch.names import FLOAT4, REBUILD
-from dltensor.formats.builtin.torch.nodes import Call, Global, Stored, counts, fields, is_count
-from dltensor.formats.builtin.torch.quantized import PerChannel, PerTensor
+from dltensor.arrays.views import Cast, Sliced, span_of, strided_view
+from dltensor.formats.builtin.torch import nodes, numpy_objects
+from dltensor.formats.builtin.torch.nodes import (
+    FLOAT4,
+    REBUILD,
+    Call,
+    Global,
+    Stored,
+    counts,
+    fields,
+    is_count,
+)
 from dltensor.formats.builtin.torch.storages import Storage
 from dltensor.kernels.cast import Caster
 from dltensor.model import limits
+from dltensor.model.box import Box
 from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.errors import DamagedError, DltError, LimitError, UnsupportedError
 from dltensor.model.info import Shape, checked_shape, shape_text
+from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, ROW_SPARSE
 from dltensor.model.units import size_text
+
+
+class _Affine(Wrapper):
+    """(stored - zero point) * scale, rounded as `Tensor.dequantize` rounds it."""
+
+    __slots__ = ()
+
+    @property
+    def footprint(self) -> int:
+        return super().footprint + 16
+
+    def _terms(self, box: Box, scratch: Scratch) -> tuple[NDArray, NDArray]:
+        """The scale and the zero point, in the types that torch computes with."""
+        raise NotImplementedError
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        with scratch.array(out.shape, self.inner.dtype) as stored, np.errstate(all="ignore"):
+            scale, zero = self._terms(box, scratch)
+            self.inner.read(box, stored, scratch)
+            steps = np.subtract(stored, zero, dtype=zero.dtype, casting="unsafe")
+            out[...] = np.multiply(steps, scale, dtype=scale.dtype, casting="unsafe")
+
+
+class PerTensor(_Affine):
+    __slots__ = ("_scale", "_zero")
+
+    def __init__(self, inner: Array, scale: float, zero: int) -> None:
+        super().__init__(inner, FLOAT32, inner.shape)
+        self._scale, self._zero = scale, zero
+
+    @property
+    def identity(self) -> Hashable | None:
+        return self.inner.identity and (self.inner.identity, self._scale, self._zero)
+
+    def _terms(self, box: Box, scratch: Scratch) -> tuple[NDArray, NDArray]:
+        return np.array(self._scale, np.float32), np.array(self._zero, np.int64)
+
+
+class PerChannel(_Affine):
+    __slots__ = ("_axis", "_scales", "_zeros")
+
+    def __init__(self, inner: Array, scales: Array, zeros: Array, axis: int) -> None:
+        super().__init__(inner, FLOAT32, inner.shape)
+        self._scales, self._zeros, self._axis = scales, zeros, axis
+
+    def _terms(self, box: Box, scratch: Scratch) -> tuple[NDArray, NDArray]:
+        along, shape = box[self._axis], (-1,) + (1,) * (len(box) - self._axis - 1)
+        scales, zeros = (
+            read_span(part, along.start, along.stop, scratch).reshape(shape)
+            for part in (self._scales, self._zeros)
+        )
+        return scales, zeros.astype(np.float32)
+
+    def verify(self) -> None:
+        for part in (self.inner, self._scales, self._zeros):
+            part.verify()
+
 
 _PARAMETERS = (
     f"{REBUILD}parameter",
@@ -45,7 +112,7 @@ _PARAMETERS = (
 _SUBCLASSES = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
 _OLD_CLASS = re.compile(r"torch\.(cuda\.)?[A-Z]\w+Tensor")
 _INTEGER = frozenset([int])
-_STYPE_OF = {layout: stype for stype, layout in names.LAYOUTS.items()}
+_STYPE_OF = {layout: stype for stype, layout in nodes.LAYOUTS.items()}
 
 WRAPPER_SUBCLASS = f"{REBUILD}wrapper_subclass"
 QUANTIZED = f"{REBUILD}qtensor"
@@ -140,7 +207,7 @@ class Builder:
             raise DamagedError("damaged: it needs a storage, an offset, a shape and strides")
         stored = self._stored(call.args[0])
         shape, strides, span, size = _geometry(call.args[2], call.args[3])
-        unit = names.ELEMENT_OF.get(stored.kind)
+        unit = nodes.ELEMENT_OF.get(stored.kind)
         dtype = unit if element is None else _dtype(element)
         if unit is None or dtype is None:
             return _unknown(element or Global(stored.kind))
@@ -190,7 +257,7 @@ class Builder:
         if len(call.args) < 5:
             raise DamagedError("damaged: it is quantized, but has no scale")
         shape, kind = _shape(call.args[2]), self._stored(call.args[0]).kind
-        if kind not in names.QUANTIZED_STORAGES:
+        if kind not in nodes.QUANTIZED_STORAGES:
             return _unreadable(FLOAT32, shape, f"it is quantized in a {kind}")
         stored = self._view(call)
         assert isinstance(stored, Array)
@@ -210,7 +277,7 @@ class Builder:
 
     def _sparse(self, call: Call) -> Entry | Array:
         match call.args:
-            case (Call(names.GET_LAYOUT, (str(layout),)) | Global(layout), tuple(data)):
+            case (Call(nodes.GET_LAYOUT, (str(layout),)) | Global(layout), tuple(data)):
                 stype = _STYPE_OF.get(layout)
             case _:
                 raise DamagedError("damaged: it is sparse, but has no layout")
@@ -289,7 +356,7 @@ _usual_geometry = functools.lru_cache(256)(_checked_geometry)
 
 
 def _dtype(node: Any) -> DType | None:
-    return names.DTYPE_OF.get(node.name) if type(node) is Global else None
+    return nodes.DTYPE_OF.get(node.name) if type(node) is Global else None
 
 
 def _unknown(dtype: Any) -> str:

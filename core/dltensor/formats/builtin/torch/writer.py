@@ -12,16 +12,15 @@ from dataclasses import replace
 
 from dltensor.arrays.base import Array, Move, Scratch, Transfer, Wrapper
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.arrays.member_sink import MemberSink
+from dltensor.arrays.sinks import MemberSink
 from dltensor.arrays.sparse import canonical_in_memory, is_canonical
 from dltensor.arrays.views import Cast
 from dltensor.files.output import DiskFile
 from dltensor.files.zip import writer
 from dltensor.files.zip.writer import ZipWriter
 from dltensor.formats import base
-from dltensor.formats.builtin.torch import names
-from dltensor.formats.builtin.torch.names import FLOAT4, REBUILD
-from dltensor.formats.builtin.torch.nodes import ORDERED_DICT
+from dltensor.formats.builtin.torch import nodes
+from dltensor.formats.builtin.torch.nodes import FLOAT4, ORDERED_DICT, REBUILD
 from dltensor.kernels.bits import pack
 from dltensor.kernels.cast import Caster
 from dltensor.model.box import Box, box_shape, c_strides
@@ -98,19 +97,19 @@ class Writer(base.Writer):
     def _tensor(self, key: int) -> bytes:
         array = self._storages[key][1]
         dtype = FLOAT4 if isinstance(array, _Pairs) else array.dtype
-        typed = names.STORAGE_OF.get(dtype)
+        typed = nodes.STORAGE_OF.get(dtype)
         rebuild = self._global(f"{REBUILD}tensor_v{2 if typed else 3}")
-        kind, count = self._global(typed or names.UNTYPED), array.size if typed else array.nbytes
+        kind, count = self._global(typed or nodes.UNTYPED), array.size if typed else array.nbytes
         storage = _tuple(_STORAGE, kind, _text(str(key)), _CPU, _integer(count))
         hooks = self._global(ORDERED_DICT) + _EMPTY_TUPLE + _REDUCE
-        element = b"" if typed else self._global(names.GLOBAL_OF[dtype])
+        element = b"" if typed else self._global(nodes.GLOBAL_OF[dtype])
         view = _whole_view(array.shape)
         return rebuild + _tuple(storage, _PERSISTENT_ID, view, _FALSE, hooks, element) + _REDUCE
 
     def _sparse(self, entry: Entry) -> bytes:
         rebuild = self._global(f"{REBUILD}sparse_tensor")
         layout = (
-            self._global(names.GET_LAYOUT) + _tuple(_text(names.LAYOUTS[entry.stype])) + _REDUCE
+            self._global(nodes.GET_LAYOUT) + _tuple(_text(nodes.LAYOUTS[entry.stype])) + _REDUCE
         )
         data = [self._tensor(self._keep(entry.name, p)) for p in reversed(entry.parts.values())]
         data.append(self._global("torch.Size") + _tuple(_counts(entry.shape)) + _REDUCE)

@@ -6,13 +6,18 @@ from typing import Any
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.stored import Unreadable
-from dltensor.formats.builtin.zarr import encodings
-from dltensor.formats.builtin.zarr.chunks import Chunks, Shards
-from dltensor.formats.builtin.zarr.encodings import Encoding
-from dltensor.formats.builtin.zarr.fields import chunk_shape, dtype_of, field, invalid, named
-from dltensor.formats.builtin.zarr.files import Files
-from dltensor.formats.builtin.zarr.nodes import Node
-from dltensor.formats.builtin.zarr.zipped import Members
+from dltensor.formats.builtin.zarr import codecs
+from dltensor.formats.builtin.zarr.chunks import Chunks, Files, Shards
+from dltensor.formats.builtin.zarr.codecs import Encoding
+from dltensor.formats.builtin.zarr.nodes import (
+    Members,
+    Node,
+    chunk_shape,
+    dtype_of,
+    field,
+    invalid,
+    named,
+)
 from dltensor.model.box import tile_count
 from dltensor.model.dtype import DType
 from dltensor.model.errors import DltError, UnsupportedError
@@ -54,7 +59,7 @@ def _separator(settings: dict[str, Any], key: str, usual: str) -> str:
 
 def _version_2(node: Node, dtype: DType, shape: Shape) -> tuple[Encoding, Files]:
     document = node.document
-    encoding = encodings.version_2(document, dtype, chunk_shape(document, "chunks", shape))
+    encoding = codecs.version_2(document, dtype, chunk_shape(document, "chunks", shape))
     if document.get("dimension_separator") is None and len(shape) > 1 and node.folder.child("0"):
         return encoding, Files(node.folder, (), "/")  # nested before the field existed
     return encoding, Files(node.folder, (), _separator(document, "dimension_separator", "."))
@@ -72,7 +77,7 @@ def _version_3(node: Node, dtype: DType, shape: Shape) -> tuple[Encoding, Files]
     if grid != "regular":
         raise UnsupportedError(f'the chunk grid "{grid[:80]}" is not supported, only "regular"')
     plain = Encoding(dtype, chunk_shape(settings, "chunk_shape", shape), tuple(range(len(shape))))
-    encoding = encodings.version_3(field(document, "codecs", list), plain)
+    encoding = codecs.version_3(field(document, "codecs", list), plain)
     keys, settings = named(document.get("chunk_key_encoding"), "chunk_key_encoding")
     if keys not in ("default", "v2"):
         raise UnsupportedError(f'the chunk key encoding "{keys[:80]}" is not supported')

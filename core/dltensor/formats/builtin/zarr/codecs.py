@@ -1,19 +1,29 @@
 """The codecs that we undo, as steps from bytes to bytes.
 
 The table is an allow-list. numcodecs would run any codec that a store names, pickle included.
+
+How an array's JSON says that a chunk became bytes.
+
+In both versions the axes may be permuted, the values are laid out in some byte order, and steps
+such as compression follow. In version 3 the layout may instead be a shard: smaller chunks, each
+encoded by itself, and an index of their offsets and lengths.
 """
 
 from __future__ import annotations
 
+import math
 import zlib
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 from dltensor.codecs import checksums, compressors, streams
 from dltensor.codecs.compressors import Config, numcodecs_for
-from dltensor.formats.builtin.zarr.fields import dtype_of, invalid
+from dltensor.formats.builtin.zarr.nodes import chunk_shape, dtype_of, field, invalid, named
+from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.errors import DamagedError, DltError, UnsupportedError
+from dltensor.model.info import Shape
 from dltensor.model.lazy import np
+from dltensor.model.limits import Limit
 
 Undo: TypeAlias = Callable[[Config, memoryview, memoryview], memoryview]
 # The size of what a codec makes of so many bytes; for a compressor, the most.
@@ -134,3 +144,136 @@ def step_for(name: str, config: Config, nbytes: int) -> Step:
         why = "would run code from the store" if name == "pickle" else "is not supported"
         raise UnsupportedError(f'the codec "{name[:80]}" {why}')
     return Step(name, config, nbytes, _CODECS[name].growth(config, nbytes))
+
+
+_LOSSY_WHEN_WRITING = "bitround"  # and nothing at all when reading
+_STEPS = Limit("the number of codecs in a list", 16)
+
+
+class Encoding(NamedTuple):
+    """Stored axis `i` is axis `axes[i]` of `shape`. The steps are in the writer's order."""
+
+    dtype: DType
+    shape: Shape
+    axes: tuple[int, ...]
+    big_endian: bool = False
+    steps: tuple[Step, ...] = ()
+    shard: Shard | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def encoded_nbytes(self) -> int:
+        """The most, or without compression or shards the very size."""
+        if self.steps:
+            return self.steps[-1].encoded_nbytes
+        if self.shard:
+            inner, index, _ = self.shard
+            return index.encoded_nbytes + math.prod(index.shape[:-1]) * inner.encoded_nbytes
+        return self.nbytes
+
+    @property
+    def is_permuted(self) -> bool:
+        return list(self.axes) != sorted(self.axes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether any part of a chunk can be read by itself."""
+        return not (self.steps or self.shard or self.is_permuted)
+
+    def steps_on_values(self) -> Iterator[Step]:
+        """All but those of a shard's index."""
+        yield from self.steps
+        if self.shard:
+            yield from self.shard.inner.steps_on_values()
+
+    def then(self, name: str, config: Config) -> Encoding:
+        if name == _LOSSY_WHEN_WRITING:
+            return self
+        _STEPS.check(len(self.steps) + 1)
+        return self._replace(steps=(*self.steps, step_for(name, config, self.encoded_nbytes)))
+
+
+class Shard(NamedTuple):
+    """`spans` is the index: an offset and a length for each inner chunk."""
+
+    inner: Encoding
+    spans: Encoding
+    index_is_first: bool
+
+
+def version_2(document: dict[str, Any], dtype: DType, chunk: Shape) -> Encoding:
+    order, axes = document.get("order"), tuple(range(len(chunk)))
+    if order not in ("C", "F"):
+        raise invalid("order", order)
+    big_endian = str(document["dtype"]).startswith(">")
+    encoding = Encoding(dtype, chunk, axes if order == "C" else axes[::-1], big_endian)
+    compressor = document.get("compressor")
+    for config in field(document, "filters", list, []) + ([compressor] if compressor else []):
+        if not isinstance(config, dict):
+            raise invalid("a codec", config)
+        encoding = encoding.then(field(config, "id", str), config)
+    return encoding
+
+
+def version_3(codecs: list[Any], encoding: Encoding) -> Encoding:
+    """`encoding` is what came before these codecs."""
+    is_laid_out = False
+    for name, config in (named(codec, "a codec") for codec in codecs):
+        name = name.removeprefix("numcodecs.")
+        if name not in _LAYOUTS:
+            encoding = encoding.then(name, config)
+            if name != _LOSSY_WHEN_WRITING and encoding.steps[-1].codec.on_values == is_laid_out:
+                raise invalid("at that place in the list, a codec", name)
+        elif is_laid_out:
+            raise invalid("after the values became bytes, a codec", name)
+        else:
+            encoding, is_laid_out = _LAYOUTS[name](encoding, config), name != "transpose"
+            if encoding.steps and (encoding.is_permuted or encoding.big_endian or encoding.shard):
+                filtered = encoding.steps[0].name
+                raise UnsupportedError(f"{filtered} is supported only before little-endian bytes")
+    if not is_laid_out:
+        raise invalid("the list of codecs", codecs)
+    return encoding
+
+
+def _transposed(encoding: Encoding, config: Config) -> Encoding:
+    axes, order = encoding.axes, config.get("order")
+    if order in ("C", "F"):  # from before the specification was final
+        return encoding._replace(axes=axes if order == "C" else axes[::-1])
+    order = field(config, "order", list)
+    if any(type(axis) is not int for axis in order) or sorted(order) != sorted(axes):
+        raise invalid("the order of the axes", order)
+    return encoding._replace(axes=tuple(axes[axis] for axis in order))
+
+
+def _bytes(encoding: Encoding, config: Config) -> Encoding:
+    endian = field(config, "endian", str, "little")
+    if endian not in ("little", "big"):
+        raise invalid("endian", endian)
+    return encoding._replace(big_endian=endian == "big")
+
+
+def _sharded(encoding: Encoding, config: Config) -> Encoding:
+    """Permuting a shard comes to the same as permuting each of its chunks, and its index."""
+    dtype, shape, axes, *_ = encoding
+    stored = chunk_shape(config, "chunk_shape", shape)
+    chunk = tuple(stored[axes.index(axis)] for axis in range(len(axes)))
+    if any(dim % side for dim, side in zip(shape, chunk, strict=True)):
+        raise invalid(f"in shards of {list(shape)}, the shape of a chunk", chunk)
+    counts = (dim // side for dim, side in zip(shape, chunk, strict=True))
+    pairs = Encoding(DTYPES["uint64"], (*counts, 2), (*axes, len(axes)))
+    index = version_3(field(config, "index_codecs", list), pairs)
+    place = field(config, "index_location", str, "end")
+    if index.shard or not all(step.codec.is_sum for step in index.steps):
+        raise invalid("the codecs of a shard's index", config["index_codecs"])
+    if place not in ("start", "end"):
+        raise invalid("index_location", place)
+    inner = version_3(field(config, "codecs", list), Encoding(dtype, chunk, axes))
+    return encoding._replace(axes=tuple(sorted(axes)), shard=Shard(inner, index, place == "start"))
+
+
+_LAYOUTS = {"transpose": _transposed, "bytes": _bytes, "endian": _bytes}
+_LAYOUTS |= {"sharding_indexed": _sharded}

@@ -11,9 +11,7 @@ from dltensor.files.filesystem import DISKS, Folder
 from dltensor.formats.base import Contents, Input, Origin
 from dltensor.formats.builtin.zarr import nodes
 from dltensor.formats.builtin.zarr.arrays import array_of
-from dltensor.formats.builtin.zarr.fields import AXIS_NAMES, OURS
-from dltensor.formats.builtin.zarr.nodes import Found, Node
-from dltensor.formats.builtin.zarr.zipped import Members
+from dltensor.formats.builtin.zarr.nodes import AXIS_NAMES, OURS, Found, Members, Node
 from dltensor.formats.shared import groups
 from dltensor.model import limits
 from dltensor.model.errors import DltError, UnknownFormatError, located

@@ -10,9 +10,16 @@
 until `resources` closes.
 """
 
-from dltensor.formats.shared.hdf5.attributes import Attribute, read_attributes, text
 from dltensor.formats.shared.hdf5.datasets import array_of
-from dltensor.formats.shared.hdf5.library import File, address_of, links_of, open_file
+from dltensor.formats.shared.hdf5.library import (
+    Attribute,
+    File,
+    address_of,
+    links_of,
+    open_file,
+    read_attributes,
+    text,
+)
 
 __all__ = [
     "Attribute",

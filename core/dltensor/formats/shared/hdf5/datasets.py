@@ -1,21 +1,307 @@
-"""Datasets as arrays: read from the source where possible, and through the library otherwise."""
+"""Datasets that only the library can read: odd number formats, and filters other than ours.
+
+Chunked datasets that we decode ourselves, since the library's one lock allows one thread.
+
+Datasets as arrays: read from the source where possible, and through the library otherwise.
+"""
 
 from __future__ import annotations
 
+import array
+import functools
 import math
-from typing import Any
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
-from h5py import Dataset, h5d
+import h5py
+import numpy as np
+from h5py import Dataset, h5d, h5r, h5s, h5t
 
-from dltensor.arrays.base import Array
-from dltensor.arrays.chunked import CHUNK_BYTES
+from dltensor.arrays.base import STREAM, Array, Grid, Scratch
+from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, Piece, pieces
 from dltensor.arrays.stored import StoredArray
-from dltensor.formats.shared.hdf5.chunks import ChunkedDataset, can_index
-from dltensor.formats.shared.hdf5.converted import LibraryArray
+from dltensor.arrays.unwritten import MaybeUnwritten
+from dltensor.arrays.views import Sliced
+from dltensor.codecs import streams
+from dltensor.files.source import Source, Window, gathered, steps_of
+from dltensor.formats.shared.hdf5 import filters
 from dltensor.formats.shared.hdf5.filters import can_undo
-from dltensor.formats.shared.hdf5.library import File
-from dltensor.formats.shared.hdf5.types import element_of
-from dltensor.model.info import checked_shape
+from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, File, address_of
+from dltensor.formats.shared.hdf5.types import Element, element_of
+from dltensor.kernels.bits import as_bytes, swap_bytes
+from dltensor.model.box import Box, box_shape, c_strides, tile_counts, unravelled, view_of, whole
+from dltensor.model.errors import DamagedError, DltError
+from dltensor.model.info import Shape, checked_shape
+from dltensor.model.lazy import NDArray
+
+# Tests shrink this.
+HUGE_CHUNK_BYTES = 16 << 20
+
+
+class LibraryArray(MaybeUnwritten):
+    """Read by one thread at a time. `chunk` includes the axes of an array type."""
+
+    __slots__ = ("_address", "_reference", "chunk", "element", "file", "filters")
+
+    def __init__(
+        self, file: File, dataset: Any, element: Element, shape: Shape, chunk: Shape | None
+    ) -> None:
+        super().__init__(element.dtype, shape)
+        self.file, self.element, self.chunk = file, element, chunk
+        self.filters = filters.filters_of(dataset.get_create_plist()) if chunk else ()
+        self._reference, self._address = h5r.create(dataset, b".", h5r.OBJECT), address_of(dataset)
+
+    def opened(self) -> AbstractContextManager[Any]:
+        return self.file.dataset(self._reference)
+
+    @property
+    def unit(self) -> Shape:
+        return self.chunk or self.shape
+
+    def written_chunks(self, enough: int) -> int:
+        with self.opened() as dataset:
+            return int(dataset.get_num_chunks() if self.chunk else dataset.get_storage_size() > 0)
+
+    def written_positions(self, most: int) -> list[Shape] | None:
+        if self.element.axes:
+            return None  # the fill value is then an array
+        try:
+            return None if self.written_chunks(most + 1) else []
+        except DamagedError:  # which reading will meet in its turn
+            return None
+
+    @property
+    def grid(self) -> Grid:
+        """The library keeps its latest chunk, so huge ones that lie in order need no box each."""
+        if self.chunk and math.prod(self.chunk) * self.dtype.itemsize > HUGE_CHUNK_BYTES:
+            sides = tuple(map(min, self.chunk, self.shape))
+            first = next((axis for axis, side in enumerate(sides) if side > 1), 0)
+            if sides[first + 1 :] == self.shape[first + 1 :]:
+                return STREAM
+        return Grid(chunk=self.chunk)
+
+    @property
+    def identity(self) -> Hashable | None:
+        return (self.file, self._address) if self.size else None
+
+    @property
+    def checksum(self) -> str | None:
+        return filters.checksum_of(self.filters) or self.file.source.checksum
+
+    def verify(self) -> None:
+        self.file.source.verify()
+
+    @property
+    def obstacle(self) -> DltError | None:
+        for at, (number, _) in enumerate(self.filters):
+            if not filters.is_available(number) and self._was_applied(at):
+                return filters.lack_of(number, self.file.source.name)
+        return None
+
+    def _was_applied(self, at: int) -> bool:
+        """A writer skips an optional filter that it lacks, or that gains nothing."""
+        try:
+            with self.opened() as dataset:
+                return bool(dataset.chunk_iter(lambda c: not c.filter_mask >> at & 1 or None))
+        except (AttributeError, DamagedError):
+            return True
+
+    def chunk_name(self, inside: Box) -> str:
+        """HDF5 knows a chunk by the coordinates of its first value."""
+        sides = (self.chunk or ())[: len(self.shape) - len(self.element.axes)]
+        corner = [axis.start - axis.start % n for axis, n in zip(inside, sides, strict=False)]
+        return f"the chunk at {corner}"
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        rank = len(box) - len(self.element.axes)
+        if box_shape(box[rank:]) != self.element.axes:  # the library reads only whole elements
+            elements = box[:rank] + whole(self.element.axes)
+            with scratch.array(box_shape(elements), self.dtype) as values:
+                self.read(elements, values, scratch)
+                out[...] = view_of(values, box, skip=rank)
+            return
+        try:
+            with self.opened() as dataset:
+                self._read_or_blame(dataset, box[:rank], out)
+        except DamagedError as error:
+            raise self.obstacle or error from error.__cause__
+        if self.element.big_endian and self.dtype.itemsize > 1:
+            swap_bytes(out, self.dtype)
+
+    def _read_or_blame(self, dataset: Any, box: Box, out: NDArray) -> None:
+        try:
+            self._read_elements(dataset, box, out)
+        except LIBRARY_ERRORS as error:
+            where = self._chunk_at_fault(dataset, box) if self.chunk else None
+            detail = f"damaged: {where}: {error}" if where else f"damaged: {error}"
+            raise DamagedError(detail, self.file.source.name) from error
+
+    def _chunk_at_fault(self, dataset: Any, box: Box) -> str | None:
+        one = np.empty(self.element.axes, self.dtype.carrier)
+        for piece in pieces(box, (self.chunk or ())[: len(box)]):
+            starts = (a.start + b.start for a, b in zip(box, piece.in_box, strict=True))
+            first = tuple(slice(start, start + 1) for start in starts)
+            try:
+                self._read_elements(dataset, first, one)
+            except LIBRARY_ERRORS:
+                return self.chunk_name(first)
+        return None
+
+    def _read_elements(self, dataset: Any, box: Box, out: NDArray) -> None:
+        in_file = in_memory = h5s.ALL
+        if box:
+            in_file, in_memory = dataset.get_space(), h5s.create_simple(box_shape(box))
+            in_file.select_hyperslab(tuple(axis.start for axis in box), box_shape(box))
+        as_type = dataset.get_type()
+        if not self.element.verbatim:
+            # In the file's byte order: asked to swap too, the library forgets to extend the sign.
+            plain = np.dtype(self.dtype.name)
+            as_type = h5t.py_create(plain.newbyteorder(">") if self.element.big_endian else plain)
+        out.fill(0)  # the library leaves unwritten parts alone when the fill time is "never"
+        dataset.read(in_memory, in_file, out, as_type)
+
+
+def can_index(dataset: Any, user_block: int) -> bool:
+    """Whether the library lists this dataset's chunks correctly."""
+    if not hasattr(dataset, "chunk_iter"):
+        return False
+    if user_block and h5py.version.hdf5_version_tuple < (1, 14, 4):
+        return False  # the offsets may leave the user block out
+    # Up to 2.0 at least, it mixes the axes up if the only one that can grow is not the first.
+    grows = [most == h5s.UNLIMITED for most in dataset.get_space().get_simple_extent_dims(True)]
+    return bool(sum(grows) != 1 or grows[0])
+
+
+class _Stored(NamedTuple):
+    """Bit `i` of `skipped` says that filter `i` was not applied to this chunk."""
+
+    offset: int
+    nbytes: int
+    skipped: int
+
+
+class _Index:
+    """Where the chunks are, in 32 bytes for each."""
+
+    def __init__(self, dataset: Any, shape: Shape, chunk: Shape) -> None:
+        self._counts = tile_counts(shape, chunk)
+        self._strides = c_strides(self._counts)
+        rows = array.array("Q")
+
+        def note(info: Any) -> None:
+            corner = info.chunk_offset
+            if all(map(int.__lt__, corner, shape)):
+                number = self._number(tuple(map(int.__floordiv__, corner, chunk)))
+                rows.extend((number, info.byte_offset, info.size, info.filter_mask))
+
+        dataset.chunk_iter(note)
+        table = np.frombuffer(rows, np.uint64).reshape(-1, 4)
+        order = np.argsort(table[:, 0], kind="stable")
+        self._numbers, self._rows = table[order, 0].astype(np.int64), table[order, 1:]
+        if (np.diff(self._numbers) == 0).any():
+            raise DamagedError("damaged: its index lists a chunk twice")
+
+    def _number(self, position: Shape) -> int:
+        return sum(map(int.__mul__, position, self._strides))
+
+    def positions(self) -> list[Shape]:
+        return [unravelled(number, self._counts) for number in self._numbers.tolist()]
+
+    def find(self, position: Shape) -> _Stored | None:
+        at = self._numbers.searchsorted(number := self._number(position))
+        is_there = at < len(self._numbers) and self._numbers[at] == number
+        return _Stored(*self._rows[at].tolist()) if is_there else None
+
+
+class ChunkedDataset(ChunkedArray):
+    """`library` is the same dataset. It is asked for the index, and for the fill value."""
+
+    __slots__ = ("_known", "_library")
+
+    def __init__(self, library: LibraryArray, chunk: Shape) -> None:
+        super().__init__(library.dtype, library.shape, chunk, bool(library.filters))
+        self._library, self._known = library, Cache()
+
+    @property
+    def identity(self) -> Hashable | None:
+        return self._library.identity
+
+    @property
+    def checksum(self) -> str | None:
+        return self._library.checksum
+
+    def verify(self) -> None:
+        super().verify()
+        self._known.clear()
+        self._library.verify()
+
+    def written_chunks(self, enough: int) -> int:
+        return self._library.written_chunks(enough)
+
+    def written_positions(self, most: int) -> list[Shape] | None:
+        try:
+            if self._library.element.axes or self.written_chunks(most + 1) > most:
+                return None
+            return self._known.get("index", 0, self._index).positions()
+        except DamagedError:  # which reading will meet in its turn
+            return None
+
+    def _index(self) -> _Index:
+        with self._library.opened() as dataset:
+            rank = dataset.rank  # an array type's axes are never cut
+            return _Index(dataset, self.shape[:rank], self.chunk[:rank])
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        index = self._known.get("index", 0, self._index)
+        found = {piece.position: index.find(piece.position) for piece in pieces(box, self.chunk)}
+        source = gathered(self._library.file.source, (at[:2] for at in found.values() if at))
+        self.assemble(functools.partial(self._read_chunk, source, found), box, out, scratch)
+
+    def read_absent(self, piece: Piece, out: NDArray) -> None:
+        rank = len(self.shape) - len(self._library.element.axes)
+
+        def fill_value() -> NDArray:
+            corner = [axis.start for axis in self.inside(piece.position)[:rank]]
+            return Sliced(self._library, tuple(corner)).read_all()
+
+        out[...] = view_of(self._known.get("fill", 0, fill_value), piece.in_chunk[rank:])
+
+    def _read_chunk(
+        self,
+        source: Source,
+        found: dict[Shape, _Stored | None],
+        position: Shape,
+        box: Box,
+        out: NDArray,
+        scratch: Scratch,
+    ) -> bool:
+        if (stored := found[position]) is None:
+            return False
+        library, inside = self._library, self.inside(position)
+        if (
+            library.filters
+            and stored.nbytes == self.chunk_nbytes
+            and box_shape(inside) != self.chunk
+        ):
+            # A writer can ask that edge chunks go unfiltered, and only the library knows.
+            with scratch.array(box_shape(inside), self.dtype) as values:
+                library.read(inside, values, scratch)
+                out[whole(values.shape)] = values
+            return True
+        big_endian = library.element.big_endian and self.dtype.itemsize > 1
+        with streams.naming(lambda: library.chunk_name(inside)):
+            window = Window(source, stored.offset, stored.nbytes, "it")
+            if not library.filters:
+                streams.check_size(window.size, self.chunk_nbytes)
+                plain = StoredArray(window, 0, self.dtype, self.chunk, big_endian=big_endian)
+                plain.read(box, out, scratch)
+                return True
+            applied = [f for at, f in enumerate(library.filters) if not stored.skipped >> at & 1]
+            filters.undo(applied, steps_of(window), as_bytes(out))
+        if big_endian:
+            swap_bytes(out, self.dtype)
+        return True
 
 
 def is_elsewhere(settings: Any) -> bool:

@@ -9,14 +9,13 @@ from dataclasses import replace
 
 from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.reshaped import Reshaped
 from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.views import Cast
-from dltensor.codecs.crc import crc32_join
+from dltensor.arrays.views import Cast, Reshaped
+from dltensor.codecs.checksums import crc32_join
 from dltensor.files.output import DiskFile
 from dltensor.files.zip.writer import Piece, ZipWriter
 from dltensor.formats import base
-from dltensor.formats.options import Compression
+from dltensor.formats.base import Compression
 from dltensor.kernels.cast import Caster
 from dltensor.model.box import Box
 from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
