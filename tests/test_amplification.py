@@ -14,9 +14,9 @@ import pytest
 
 import dltensor
 from dltensor.arrays.base import Grid
-from dltensor.arrays.condensed import Condensed, condensed, stretches_of
+from dltensor.arrays.condensed import Condensed, condensed, sample_runs
 from dltensor.arrays.stored import MemoryArray
-from dltensor.arrays.views import Strided, Transposed
+from dltensor.arrays.views import StridedView, Transposed
 from dltensor.engine.mover import Mover
 from dltensor.formats.builtin.torch import naming
 from dltensor.model import limits
@@ -110,12 +110,12 @@ def test_statistics_of_an_expanded_view(dlt):
 def test_views_are_sampled_alike():
     """Only the axis along which both repeat is skipped."""
     stored = MemoryArray(np.arange(40, dtype="i2"))
-    a, b = Strided(stored, (5, 999, 8), (8, 0, 1)), Strided(stored, (8, 999, 5), (1, 0, 0))
+    a, b = StridedView(stored, (5, 999, 8), (8, 0, 1)), StridedView(stored, (8, 999, 5), (1, 0, 0))
     ours, theirs = condensed(a, Transposed(b))
     assert isinstance(ours, Condensed)
     assert theirs.grid == Grid()
     assert Mover().read("b", theirs).tolist() == list(range(8)) * 5
-    (stretch,) = stretches_of(ours, whole(ours.shape), Mover().read("a", ours))
+    (stretch,) = sample_runs(ours, whole(ours.shape), Mover().read("a", ours))
     assert stretch.values.tolist() == list(range(40))
     assert (stretch.sample.times, stretch.index_of(11)) == (999, (1, 0, 3))
 

@@ -36,7 +36,7 @@ def thread_count(asked: int | None) -> int:
     return asked or min(core_count(), _MOST_UNASKED)
 
 
-class Crew(Generic[State]):
+class WorkerPool(Generic[State]):
     """Runs tasks on the calling thread, and on helpers that start only as tasks turn up.
 
     Tasks are drawn in order, one ahead of need. Each is given its thread's own `new_state()`.
@@ -96,7 +96,7 @@ class StoppedError(Exception):
     """Another thread has failed, so a turn that was awaited will never come."""
 
 
-class Turns:
+class Sequencer:
     """Lets numbered tasks through one at a time, in order."""
 
     def __init__(self) -> None:
@@ -158,7 +158,7 @@ def run_together(jobs: Sequence[Callable[[], Result]], threads: int) -> list[Res
     def task(at: int) -> Callable[[None], object]:
         return lambda _: results.setdefault(at, jobs[at]())
 
-    Crew(threads, lambda: None, lambda: None).run(map(task, range(len(jobs))))
+    WorkerPool(threads, lambda: None, lambda: None).run(map(task, range(len(jobs))))
     return [results[at] for at in range(len(jobs))]
 
 
@@ -205,4 +205,4 @@ def share_out(total: int, least: int, threads: int, work: Callable[[int, int], o
     def task(start: int) -> Callable[[None], object]:
         return lambda _: work(start, min(start + step, total))
 
-    Crew(shares, lambda: None, lambda: None).run(map(task, range(0, total, step)))
+    WorkerPool(shares, lambda: None, lambda: None).run(map(task, range(0, total, step)))

@@ -41,4 +41,4 @@ def test_compact_views_keep_the_fast_paths(source):
 
     assert kind((3, 1, 4), (4, 99, 1)) is StoredArray
     assert kind((2, 3, 4), (12, 1, 3)) is Transposed
-    assert kind((3, 4), (5, 1)) is views.Strided
+    assert kind((3, 4), (5, 1)) is views.StridedView

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import dltensor
-from dltensor.engine.tiling import Budget, Detour, Grid, choose_tiling
+from dltensor.engine.tiling import Budget, Grid, Spill, choose_tiling
 from dltensor.files import syscalls
 from helpers import SAMPLES, assert_holds, assert_same_bits, random_bits, write_sparse_npz
 
@@ -166,7 +166,7 @@ def grids(draw, shape):
 def test_tilings_respect_the_sink_and_the_budget(shape, data):
     source, sink, budget = data.draw(grids(shape)), data.draw(grids(shape)), Budget()
     tiling = choose_tiling(shape, 4, source, sink, budget)
-    if isinstance(tiling, Detour):
+    if isinstance(tiling, Spill):
         assert source.sequential or sink.sequential or (source.chunk and sink.chunk)
         return
     chunks = [2 * math.prod(grid.chunk) for grid in (source, sink) if grid.chunk]

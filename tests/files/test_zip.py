@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 import pytest
 
-from dltensor.files.source import Held
+from dltensor.files.source import MemorySource
 from dltensor.files.zip.reader import read_directory
 from dltensor.model.errors import DamagedError, DltError
 
@@ -24,7 +24,7 @@ def zipped(extra=b""):
 
 
 def listed(data):
-    return read_directory(Held(memoryview(data), "a.zip"))
+    return read_directory(MemorySource(memoryview(data), "a.zip"))
 
 
 @pytest.mark.parametrize("before", [b"", b"#!/bin/sh\n"])

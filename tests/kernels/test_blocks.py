@@ -138,19 +138,19 @@ def test_the_c_loops_check_lengths():
 
 def test_types_out_of_reach_are_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install gguf" in str(blocks.obstacle_to_dequantizing(DTYPES["iq2_xs"]))
-    assert blocks.obstacle_to_dequantizing(DTYPES["q8_k"]).kind == "unsupported"
-    assert blocks.obstacle_to_dequantizing(DTYPES["q4_k"]) is None
+    assert "pip install gguf" in str(blocks.dequantize_error(DTYPES["iq2_xs"]))
+    assert blocks.dequantize_error(DTYPES["q8_k"]).kind == "unsupported"
+    assert blocks.dequantize_error(DTYPES["q4_k"]) is None
     with pytest.raises(dltensor.UnsupportedError, match="q4_k; choose q8_0 or q4_0"):
         blocks.check_quantizes(DTYPES["q4_k"])
 
 
-def test_looking_for_obstacles_needs_no_numpy():
+def test_looking_for_read_errors_needs_no_numpy():
     code = """
 import sys
-from dltensor.kernels.blocks import obstacle_to_dequantizing
+from dltensor.kernels.blocks import dequantize_error
 from dltensor.model.dtype import BLOCKS
-list(map(obstacle_to_dequantizing, BLOCKS))
+list(map(dequantize_error, BLOCKS))
 print("numpy" in sys.modules)
 """
     assert run_python(code) == "False"

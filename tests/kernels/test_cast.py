@@ -19,8 +19,8 @@ SMALL_FLOATS = [
 def cast(values, name, overflow="error", kernels=None):
     source, target = DType.parse(values.dtype), DType.parse(name)
     out = np.empty(values.shape, target.carrier)
-    tally = Caster(source, target, overflow, kernels)(values.view(source.carrier), out)
-    return target.show(out), tally
+    counts = Caster(source, target, overflow, kernels)(values.view(source.carrier), out)
+    return target.show(out), counts
 
 
 def hard_float32s():
@@ -43,15 +43,15 @@ def every_value(name):
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FAST_TYPES, 2)))
 def test_fast_casts_match_numpy_and_ml_dtypes(source, target, kernels):
     values = every_value(source)
-    found, tally = cast(values, target, "allow", kernels)
+    found, counts = cast(values, target, "allow", kernels)
     with np.errstate(all="ignore"):
         wide = values.astype(np.float32)
         expected = wide.astype(numpy_dtype(target))
         result = expected.astype(np.float32)
         assert np.array_equal(np.isnan(found.astype(np.float32)), np.isnan(wide))
         assert found[~np.isnan(wide)].tobytes() == expected[~np.isnan(wide)].tobytes()
-        assert tally.overflow == np.count_nonzero(np.isfinite(wide) & np.isinf(result))
-        assert tally.underflow == np.count_nonzero((wide != 0) & (result == 0))
+        assert counts.overflow == np.count_nonzero(np.isfinite(wide) & np.isinf(result))
+        assert counts.underflow == np.count_nonzero((wide != 0) & (result == 0))
 
 
 @pytest.mark.parametrize("kernels", native.available())
@@ -60,13 +60,13 @@ def test_fast_casts_match_numpy_and_ml_dtypes(source, target, kernels):
 def test_fast_float8_casts_match_ml_dtypes(narrow, wide, kernels):
     patterns = np.arange(256, dtype=np.uint8).view(numpy_dtype(narrow))
     for values, target in ((every_value(wide), narrow), (patterns, wide)):
-        found, tally = cast(values, target, "allow", kernels)
+        found, counts = cast(values, target, "allow", kernels)
         with np.errstate(all="ignore"):
             expected = values.astype(np.float32).astype(numpy_dtype(target))
             is_nan = np.isnan(expected.astype(np.float32))
             assert np.array_equal(np.isnan(found.astype(np.float32)), is_nan)
         assert found[~is_nan].tobytes() == expected[~is_nan].tobytes()
-        assert tally == cast(values, target, "allow", "numpy")[1]
+        assert counts == cast(values, target, "allow", "numpy")[1]
 
 
 @pytest.mark.parametrize("kernels", native.available())
@@ -144,8 +144,8 @@ def test_values_that_do_not_fit(source, value, target, saturated):
     values = np.array([1, value], numpy_dtype(source))
     with pytest.raises(CastOverflowError, match=f"{target}.*--overflow"):
         cast(values, target)
-    found, tally = cast(values, target, "saturate")
-    assert (found.tolist(), tally) == ([1, saturated], (1, 0, 0))
+    found, counts = cast(values, target, "saturate")
+    assert (found.tolist(), counts) == ([1, saturated], (1, 0, 0))
     assert cast(values, target, "allow")[1].overflow == 1
 
 
@@ -164,8 +164,8 @@ def test_values_that_do_not_fit(source, value, target, saturated):
     ],
 )
 def test_values_that_fit(source, values, target, expected):
-    found, tally = cast(np.array(values, numpy_dtype(source)), target)
-    assert (found.tolist(), tally) == (expected, (0, 0, 0))
+    found, counts = cast(np.array(values, numpy_dtype(source)), target)
+    assert (found.tolist(), counts) == (expected, (0, 0, 0))
 
 
 def test_allow_wraps_integers_and_gives_infinities():

@@ -7,11 +7,11 @@ import typer
 from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model.errors import UsageError
 from dltensor.model.units import size_text
-from dltensor.ops.alloc import WORDS, Allocating
+from dltensor.ops.alloc import WORDS, AllocRequest
 from dltensor.ops.convert.destination import Destination
 from dltensor_cli import options
 from dltensor_cli.render.changes import warn_of_losses
-from dltensor_cli.render.placement import draw_placed
+from dltensor_cli.render.placement import draw_load_report
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
 from dltensor_cli.terminal.screen import stdout
@@ -68,7 +68,7 @@ def command(
         else Destination.parse(output, to_format, compress=compress, force=force)
     )
     with byte_progress("filling") as progress:
-        placed, saved = Allocating(
+        report, saved = AllocRequest(
             specs=specs or (),
             like=like,
             include=include or (),
@@ -82,12 +82,12 @@ def command(
             threads=threads,
             progress=progress,
         ).run()
-    warn_of_losses(placed.changes)
+    warn_of_losses(report.changes)
     if as_json:
         more = {"outputs": saved.outputs if saved else [], "peak_nbytes": peak_resident_nbytes()}
-        emit(placed.to_json(with_descriptors) | more)
+        emit(report.to_json(with_descriptors) | more)
         return
-    draw_placed("allocated", placed, show_all, with_descriptors)
+    draw_load_report("allocated", report, show_all, with_descriptors)
     if saved:
         facts = f": {saved.format}, {size_text(saved.nbytes)}"
         stdout().line(("wrote ", "green"), (saved.outputs[0], "bold"), facts)

@@ -9,7 +9,7 @@ import typer
 from dltensor.files.isolation import isolated
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.model.errors import DamagedError, DltError
-from dltensor.model.units import counted, few
+from dltensor.model.units import abbreviate, pluralize
 from dltensor.ops.check import FAILED, NOT_CHECKED, PASSED, CheckReport, check
 from dltensor_cli import options
 from dltensor_cli.options import reads_files
@@ -95,11 +95,11 @@ def _draw(screen: Screen, report: CheckReport) -> None:
     if hidden := len(folds) - len(shown):
         screen.line((f"  and {hidden:,} more; --json lists them all", "dim"))
     if report.missing_nbytes:
-        screen.line(f"  at least {counted(report.missing_nbytes, 'byte')} missing")
+        screen.line(f"  at least {pluralize(report.missing_nbytes, 'byte')} missing")
     if any(problem.kind in ("truncated", "damaged") for problem in report.problems):
         labels = [label for label, _ in fold((name, None) for name in report.whole)]
-        names = few(labels, len(labels) if screen.width is None else _MOST_LISTED)
+        names = abbreviate(labels, len(labels) if screen.width is None else _MOST_LISTED)
         if names:
-            screen.line(f"  still whole ({counted(len(report.whole), 'tensor')}): {names}")
+            screen.line(f"  still whole ({pluralize(len(report.whole), 'tensor')}): {names}")
     if report.not_checked:
-        screen.line(("  not checked: ", "yellow"), few(report.not_checked, 5))
+        screen.line(("  not checked: ", "yellow"), abbreviate(report.not_checked, 5))

@@ -9,7 +9,7 @@ from dltensor.formats.base import ReadKeywords
 from dltensor.formats.registry import format_named
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo, shape_text
-from dltensor.model.units import counted, few, size_text
+from dltensor.model.units import abbreviate, pluralize, size_text
 from dltensor.model.urls import STREAM
 from dltensor.ops.convert.api import ConvertReport, convert
 from dltensor_cli import options
@@ -95,7 +95,9 @@ def command(
             hint = (
                 "name the output too" if len(paths) < 2 else "to merge several inputs, use -o OUT"
             )
-            raise UsageError(f"expected IN and OUT, and got {counted(len(paths), 'path')}; {hint}")
+            raise UsageError(
+                f"expected IN and OUT, and got {pluralize(len(paths), 'path')}; {hint}"
+            )
         paths, output = paths[:1], paths[1]
     if output == STREAM and (as_json or stdout().width is not None) and not dry_run:
         _check_stdout(as_json, to_format)
@@ -138,7 +140,7 @@ def command(
         _draw_result(report)
     if report.removed:
         verb = "would remove" if dry_run else "removed"
-        screen.line(f"  {verb} what is left of the old set: {few(report.removed)}")
+        screen.line(f"  {verb} what is left of the old set: {abbreviate(report.removed)}")
     draw_changes(screen, report.changes)
 
 
@@ -151,8 +153,8 @@ def _check_stdout(as_json: bool, to_format: str | None) -> None:
 
 def _outputs(report: ConvertReport) -> tuple[Span, str]:
     """A set of files goes by its index, which comes last."""
-    files = f" in {counted(len(report.outputs) - 1, 'file')}" if len(report.outputs) > 1 else ""
-    facts = f": {report.format}, {counted(len(report.tensors), 'tensor')}{files}"
+    files = f" in {pluralize(len(report.outputs) - 1, 'file')}" if len(report.outputs) > 1 else ""
+    facts = f": {report.format}, {pluralize(len(report.tensors), 'tensor')}{files}"
     return (report.outputs[-1], "bold"), facts
 
 

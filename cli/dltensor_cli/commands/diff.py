@@ -6,7 +6,7 @@ import typer
 
 from dltensor.formats.base import ReadKeywords
 from dltensor.model.info import shape_text
-from dltensor.model.units import counted, few
+from dltensor.model.units import abbreviate, pluralize
 from dltensor.ops.diff import Difference, DiffReport, diff
 from dltensor_cli import options
 from dltensor_cli.options import reads_files
@@ -72,7 +72,7 @@ def command(
 
 
 def _draw_verdict(screen: Screen, report: DiffReport, is_tolerant: bool) -> None:
-    compared = f"{counted(report.compared, 'tensor')} compared"
+    compared = f"{pluralize(report.compared, 'tensor')} compared"
     if report.same:
         screen.line(("same", "green"), " within the tolerance" * is_tolerant, f": {compared}")
         return
@@ -100,10 +100,12 @@ class _Findings:
         self._folded("only in B", list(notes_b.items()))
         if report.not_compared:
             self._screen.line(
-                ("not tensors, so not compared: ", "yellow"), few(report.not_compared)
+                ("not tensors, so not compared: ", "yellow"), abbreviate(report.not_compared)
             )
         if report.different_metadata:
-            self._screen.line(("metadata differs: ", "yellow"), few(report.different_metadata, 5))
+            self._screen.line(
+                ("metadata differs: ", "yellow"), abbreviate(report.different_metadata, 5)
+            )
 
     def _values(self, different: list[Difference]) -> None:
         rows: list[Row] = [

@@ -10,7 +10,7 @@ import typer
 from dltensor.formats.base import ReadKeywords
 from dltensor.model.errors import DltError, UsageError
 from dltensor.model.info import TensorInfo
-from dltensor.model.units import counted, figure, size_text
+from dltensor.model.units import figure, pluralize, size_text
 from dltensor.ops.inspect import NOT_HASHED, ORDERS, Inspection, inspect
 from dltensor_cli import options
 from dltensor_cli.options import reads_files
@@ -185,7 +185,7 @@ def _census(report: Inspection) -> str:
     text += f" ({', '.join(kinds)})" if kinds else ""
     scales = (("trillion", 1e12), ("billion", 1e9), ("million", 1e6))
     rounded = next((f" ({figure(total / n)} {word})" for word, n in scales if total >= n), "")
-    return f"{text}, with {counted(total, 'parameter')}{rounded}"
+    return f"{text}, with {pluralize(total, 'parameter')}{rounded}"
 
 
 def _bytes_by_dtype(screen: Screen, report: Inspection) -> list[str]:

@@ -8,12 +8,12 @@ from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model import urls
 from dltensor.model.shared_names import SCHEME
-from dltensor.ops.load import Loading
+from dltensor.ops.load import LoadRequest
 from dltensor.transforms.edits import Edits
 from dltensor_cli import options
 from dltensor_cli.options import reads_files
 from dltensor_cli.render.changes import warn_of_losses
-from dltensor_cli.render.placement import draw_placed
+from dltensor_cli.render.placement import draw_load_report
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
 from dltensor_cli.terminal.screen import stdout
@@ -53,17 +53,17 @@ def command(
     casts = options.pairs(cast, "--cast", "GLOB=TYPE", split_last=True)
     edits = Edits.parse(include or None, exclude or (), (), dtype, casts, overflow, stype)
     with byte_progress("loading") as progress:
-        job = Loading(
+        job = LoadRequest(
             path, device, edits, ReadOptions(**reading), threads, progress, verify, keep, force
         )
-        placed = job.run()
-    warn_of_losses(placed.changes)
+        report = job.run()
+    warn_of_losses(report.changes)
     name = None if keep is None else keep.removeprefix(SCHEME)
     if as_json:
         more = {"path": urls.shown(path), "verified": verify, "kept": name and SCHEME + name}
-        emit(placed.to_json(with_descriptors) | more | {"peak_nbytes": peak_resident_nbytes()})
+        emit(report.to_json(with_descriptors) | more | {"peak_nbytes": peak_resident_nbytes()})
         return
-    draw_placed("loaded", placed, show_all, with_descriptors)
+    draw_load_report("loaded", report, show_all, with_descriptors)
     if verify:
         stdout().line("  verified: every bit on the device is as expected")
     if name:

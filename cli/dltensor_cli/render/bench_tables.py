@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dltensor.bench.labels import device_label, grouped
 from dltensor.bench.records import Report, Result
 from dltensor.bench.timing import METHOD
-from dltensor.model.units import counted, duration_text, figure, size_text
+from dltensor.model.units import duration_text, figure, pluralize, size_text
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.screen import Screen, Span
 
@@ -23,7 +23,7 @@ def draw_report(screen: Screen, report: Report) -> None:
     machine = report.machine
     cache = machine["last_level_cache_nbytes"]
     facts = [
-        counted(machine["cores"], "core"),
+        pluralize(machine["cores"], "core"),
         *([f"{size_text(cache)} of cache"] if cache else []),
     ]
     screen.line((machine["cpu"], "bold"), f": {', '.join(facts)}, {machine['kernels']} kernels")
@@ -138,7 +138,7 @@ def _draw_matrices(screen: Screen, report: Report) -> None:
             for source, label in zip(names, labels, strict=True)
         ]
         title = (
-            f"Copies between devices: GB/s at {size_text(largest)}, {counted(threads, 'thread')}"
+            f"Copies between devices: GB/s at {size_text(largest)}, {pluralize(threads, 'thread')}"
         )
         screen.line()
         screen.line((title, "bold blue"))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dltensor.model.info import Change
-from dltensor.model.units import counted
+from dltensor.model.units import pluralize
 from dltensor_cli.terminal.screen import Screen, stderr
 
 # Losses and surprises go to stderr; the other kinds are what was asked for.
@@ -51,4 +51,4 @@ def _line(gist: str, group: list[Change]) -> str:
         return f'"{first.name}" and {len(group) - 1:,} more: {gist}'
     if first.kind == "renamed":
         gist = f'renamed, as "{first.name}" {first.message.removeprefix("renamed ")}'
-    return f"{counted(len(group), 'tensor')}: {gist}"
+    return f"{pluralize(len(group), 'tensor')}: {gist}"

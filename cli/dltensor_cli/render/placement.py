@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from dltensor.memory.system import peak_resident_nbytes
 from dltensor.model.dlpack import DLTensor
-from dltensor.model.units import counted, size_text
-from dltensor.ops.placement import Placed
+from dltensor.model.units import pluralize, size_text
+from dltensor.ops.placement import LoadReport
 from dltensor_cli.render.changes import draw_changes
 from dltensor_cli.render.figures import pace
 from dltensor_cli.render.tensor_table import draw_tensors
@@ -43,19 +43,19 @@ def _row(label: str, tensor: DLTensor) -> Row:
     ]
 
 
-def draw_placed(verb: str, placed: Placed, show_all: bool, with_descriptors: bool) -> None:
-    screen, ties = stdout(), placed.ties
+def draw_load_report(verb: str, report: LoadReport, show_all: bool, with_descriptors: bool) -> None:
+    screen, ties = stdout(), report.ties
     if with_descriptors:
-        draw_descriptors(screen, {name: placed.descriptors(name) for name in placed.tensors})
-    elif placed.infos:
+        draw_descriptors(screen, {name: report.descriptors(name) for name in report.tensors})
+    elif report.infos:
         notes = {"note": lambda info: f"tied to {ties[info.name]}" if info.name in ties else ""}
-        draw_tensors(screen, placed.infos, notes, unfolded=show_all)
-    took = pace(placed.nbytes if placed.arena_nbytes else 0, placed.elapsed_ns)
-    what = f"{counted(len(placed.infos), 'tensor')}, {size_text(placed.nbytes)}, on "
+        draw_tensors(screen, report.infos, notes, unfolded=show_all)
+    took = pace(report.nbytes if report.arena_nbytes else 0, report.elapsed_ns)
+    what = f"{pluralize(len(report.infos), 'tensor')}, {size_text(report.nbytes)}, on "
     screen.line()
-    screen.line((f"{verb} ", "green"), what, (str(placed.device), "bold"), took)
-    memory = [f"arena of {size_text(placed.arena_nbytes)}" if placed.arena_nbytes else "no copy"]
+    screen.line((f"{verb} ", "green"), what, (str(report.device), "bold"), took)
+    memory = [f"arena of {size_text(report.arena_nbytes)}" if report.arena_nbytes else "no copy"]
     if (peak := peak_resident_nbytes()) is not None:
         memory.append(f"this process peaked at {size_text(peak)}")
     screen.line("  memory: ", "; ".join(memory))
-    draw_changes(stdout(), placed.changes)
+    draw_changes(stdout(), report.changes)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from dltensor.model.info import TensorInfo, shape_text
-from dltensor.model.units import counted, figure, size_text
+from dltensor.model.units import figure, pluralize, size_text
 from dltensor_cli.render.folding import Fold, fold, shortened
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.screen import Screen, Span
@@ -60,7 +60,7 @@ def _storage(info: TensorInfo) -> str:
         return ""
     density = f" ({figure(100 * info.stored / info.size)}%)" if info.size else ""
     dense = size_text(info.dense_nbytes)
-    return f"{info.stype}, {counted(info.stored, 'value')}{density}; {dense} dense"
+    return f"{info.stype}, {pluralize(info.stored, 'value')}{density}; {dense} dense"
 
 
 def _under_shared_prefixes(rows: list[list[Span]]) -> list[Row]:

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 from dltensor.analysis.hashing import sha256_of
 from dltensor.arrays.base import Array, Scratch, Sink, Transfer
-from dltensor.arrays.condensed import condensed, stretches_of
+from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.engine.mover import Mover, Progress
-from dltensor.kernels.compare import Gap, Tolerance, gap_between, same_bits
+from dltensor.kernels.compare import DiffStats, Tolerance, diff_stats, same_bits
 from dltensor.kernels.sparse import aligned, is_stored
 from dltensor.model.box import Box, c_strides
 from dltensor.model.errors import located
@@ -41,58 +41,61 @@ class Pair(NamedTuple):
         return DENSE not in (self.a.stype, self.b.stype)
 
 
-class _Facing(Sink):
+class _PairSink(Sink):
     """Reads, for each box that it is given, the same box of another array."""
 
     def __init__(self, other: Array, scratches: threading.local) -> None:
         other.check_readable()
         self.grid, self._other, self._scratches = other.grid, other, scratches
-        other.announce()
+        other.prefetch()
 
     def write(self, box: Box, encoded: NDArray) -> None:
         scratch = vars(self._scratches).setdefault("scratch", Scratch())
         with scratch.array(encoded.shape, self._other.dtype) as values:
             self._other.read(box, values, scratch)
-            self.face(box, encoded, values)
+            self.compare(box, encoded, values)
 
-    def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
+    def compare(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
         raise NotImplementedError
 
     def finish(self) -> None:
         self._other.verify()
 
 
-class _Bits(_Facing):
+class _BitsSink(_PairSink):
     """Is sated at the first difference."""
 
-    def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
+    def compare(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
         if not same_bits(ours, theirs):
-            self.is_sated = True
+            self.is_done = True
 
 
-class _Measure(_Facing):
-    gap: Gap
+class _DiffSink(_PairSink):
+    gap: DiffStats
 
     def __init__(self, a: Array, b: Array, scratches: threading.local, within: Tolerance) -> None:
         self._strides = c_strides(a.shape)
         self.ours, theirs = condensed(a, b)
         super().__init__(theirs, scratches)
         self._within = within
-        self._gaps: list[tuple[list[int], Gap]] = []
+        self._found: list[tuple[list[int], DiffStats]] = []
 
-    def face(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
-        sides = stretches_of(self.ours, box, ours), stretches_of(self._other, box, theirs)
+    def compare(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
+        sides = sample_runs(self.ours, box, ours), sample_runs(self._other, box, theirs)
         for a, b in zip(*sides, strict=True):
-            gap = gap_between(a.values, self.ours.dtype, b.values, self._other.dtype, self._within)
+            gap = diff_stats(a.values, self.ours.dtype, b.values, self._other.dtype, self._within)
             if gap.first is not None:
                 first = sum(map(operator.mul, a.index_of(gap.first), self._strides))
                 gap = gap._replace(first=first)
-            self._gaps.append(([axis.start for axis in box], gap.repeated(a.sample.times)))
+            self._found.append(([axis.start for axis in box], gap.repeated(a.sample.times)))
 
     def finish(self) -> None:
         super().finish()
-        in_order = sorted(self._gaps, key=lambda found: found[0])
-        self.gap, self._gaps = functools.reduce(Gap.plus, (gap for _, gap in in_order), Gap()), []
+        in_order = sorted(self._found, key=lambda found: found[0])
+        self.gap, self._found = (
+            functools.reduce(DiffStats.plus, (gap for _, gap in in_order), DiffStats()),
+            [],
+        )
 
 
 class Comparer:
@@ -105,33 +108,33 @@ class Comparer:
     def not_identical(self, pairs: list[Pair]) -> list[Pair]:
         """The pairs not shown to be equal bit for bit. Some may still be equal in value."""
         facing = [[condensed(*both) for both in _alike_arrays(pair)] for pair in pairs]
-        sinks: list[list[_Bits]] = []
+        sinks: list[list[_BitsSink]] = []
 
         def transfers() -> Iterator[Transfer]:
             for pair, arrays in zip(pairs, facing, strict=True):
                 with located(name=pair.b.name):
-                    sinks.append([_Bits(b, self._scratches) for _, b in arrays])
+                    sinks.append([_BitsSink(b, self._scratches) for _, b in arrays])
                 for (a, _), sink in zip(arrays, sinks[-1], strict=True):
                     yield Transfer(pair.a.name, a, sink)
 
         self._mover(sum(a.nbytes for arrays in facing for a, _ in arrays))(transfers())
         outcomes = zip(pairs, sinks, strict=True)
-        return [pair for pair, used in outcomes if not used or any(sink.is_sated for sink in used)]
+        return [pair for pair, used in outcomes if not used or any(sink.is_done for sink in used)]
 
-    def gaps(self, pairs: list[Pair], within: Tolerance) -> list[Gap]:
+    def measure(self, pairs: list[Pair], within: Tolerance) -> list[DiffStats]:
         """`first` is a flat position in C order."""
         dense = [(at, dense_array(p.a), p) for at, p in enumerate(pairs) if not p.is_sparse]
-        sinks: dict[int, _Measure] = {}
+        sinks: dict[int, _DiffSink] = {}
 
         def transfers() -> Iterator[Transfer]:
             for at, a, pair in dense:
                 with located(name=pair.b.name):
-                    sinks[at] = _Measure(a, dense_array(pair.b), self._scratches, within)
+                    sinks[at] = _DiffSink(a, dense_array(pair.b), self._scratches, within)
                 yield Transfer(pair.a.name, sinks[at].ours, sinks[at])
 
         self._mover(sum(a.nbytes for _, a, _ in dense))(transfers())
         return [
-            sinks[at].gap if at in sinks else _sparse_gap(pair, within)
+            sinks[at].gap if at in sinks else _sparse_diff(pair, within)
             for at, pair in enumerate(pairs)
         ]
 
@@ -147,10 +150,10 @@ def _alike_arrays(pair: Pair) -> list[tuple[Array, Array]]:
     return [values] if not pair.is_sparse and values[0].dtype == values[1].dtype else []
 
 
-def _sparse_gap(pair: Pair, within: Tolerance) -> Gap:
+def _sparse_diff(pair: Pair, within: Tolerance) -> DiffStats:
     with located(name=pair.a.name):
         positions, a, b = aligned(load_points(pair.a), load_points(pair.b))
-    gap = gap_between(a, pair.a.dtype, b, pair.b.dtype, within)
+    gap = diff_stats(a, pair.a.dtype, b, pair.b.dtype, within)
     return gap if gap.first is None else gap._replace(first=int(positions[gap.first]))
 
 
@@ -173,7 +176,7 @@ def transposing_axes(pair: Pair, comparer: Comparer, within: Tolerance) -> Shape
         turned = Pair(transposed(unpacked(pair.a), axes), unpacked(pair.b))
         # A corner rules most orders out, for a few small reads.
         glance = Pair(*(sliced(entry, (slice(_GLANCE_SIDE),) * len(axes)) for entry in turned))
-        if not any(comparer.gaps([each], within)[0].unequal for each in (glance, turned)):
+        if not any(comparer.measure([each], within)[0].unequal for each in (glance, turned)):
             return axes
     return None
 
@@ -216,7 +219,9 @@ def _equal_ones(
     ours: list[Entry], theirs: list[Entry], progress: Progress | None
 ) -> Iterator[tuple[str, str]]:
     shared = set(map(_kind, ours)) & set(map(_kind, theirs))
-    sides = [[e for e in side if _kind(e) in shared and not e.obstacle] for side in (ours, theirs)]
+    sides = [
+        [e for e in side if _kind(e) in shared and not e.read_error] for side in (ours, theirs)
+    ]
     with_dense = {_kind(entry) for side in sides for entry in side if entry.stype == DENSE}
 
     def marks(entries: list[Entry]) -> Iterator[tuple[str, Hashable]]:

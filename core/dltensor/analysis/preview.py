@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dltensor.analysis.stats import stats_of, stored_values
 from dltensor.arrays.base import Array, Scratch, Sink, Transfer
-from dltensor.arrays.condensed import condensed, stretches_of
+from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.engine.mover import Mover, Progress
@@ -22,7 +22,7 @@ from dltensor.model.errors import LimitError, UsageError, located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 from dltensor.transforms.geometry import parse_index, sliced, unpacked
 from dltensor.transforms.select import Patterns, select
 
@@ -39,7 +39,7 @@ def pick(contents: Contents, name: str | None, include: Patterns, exclude: Patte
     if not chosen:
         raise UsageError("there is no tensor to show")
     if len(chosen) > 1:
-        names = few([entry.name for entry in chosen], 5)
+        names = abbreviate([entry.name for entry in chosen], 5)
         raise UsageError(f"name one of these {len(chosen):,} tensors: {names}")
     return chosen[0]
 
@@ -144,7 +144,7 @@ def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogra
     counts, lock = histogram(np.zeros(1), low, high, bins) * zeros, threading.Lock()
 
     def add(box: Box, carried: NDArray) -> None:
-        for part, (_, times), _ in stretches_of(values, box, carried):
+        for part, (_, times), _ in sample_runs(values, box, carried):
             found = histogram(real_values(part, values.dtype), low, high, bins)
             with lock:
                 counts[:] += found * times

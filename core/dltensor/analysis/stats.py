@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array, Sink, Transfer
-from dltensor.arrays.condensed import condensed, stretches_of
+from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
 from dltensor.arrays.views import Transposed
@@ -76,7 +76,7 @@ def stored_values(entry: Entry) -> tuple[Array, int]:
     return values, 0
 
 
-class Survey(Sink):
+class StatsSink(Sink):
     """`stats` is there once the sink has finished. `values` may be condensed."""
 
     stats: Stats
@@ -91,7 +91,7 @@ class Survey(Sink):
 
     def write(self, box: Box, encoded: NDArray) -> None:
         corner = [axis.start for axis in box]
-        for values, (_, times), _ in stretches_of(self._values, box, encoded):
+        for values, (_, times), _ in sample_runs(self._values, box, encoded):
             moments = _repeated(moments_of(values, self._values.dtype), times)
             sample = values[:: self._stride].copy() if self._sampled else None
             self._boxes.append(_Seen(corner, times, moments, sample))
@@ -134,17 +134,17 @@ def _repeated(moments: Moments, times: int) -> Moments:
 def stats_of(entries: list[Entry], progress: Progress | None = None) -> dict[str, Stats]:
     ties = find_ties(entries)
     own = [entry for entry in entries if entry.name not in ties]
-    surveys: dict[str, Survey] = {}
+    sinks: dict[str, StatsSink] = {}
 
     def transfers() -> Iterator[Transfer]:
         for entry in own:
             values, zeros = stored_values(entry)
             (values,) = condensed(values)
-            surveys[entry.name] = Survey(values, zeros, sampled=True)
-            yield Transfer(entry.name, values, surveys[entry.name])
+            sinks[entry.name] = StatsSink(values, zeros, sampled=True)
+            yield Transfer(entry.name, values, sinks[entry.name])
 
     Mover(None, progress, nbytes_of_values(own))(transfers())
-    return {entry.name: surveys[ties.get(entry.name, entry.name)].stats for entry in entries}
+    return {entry.name: sinks[ties.get(entry.name, entry.name)].stats for entry in entries}
 
 
 def nbytes_of_values(entries: list[Entry]) -> int:

@@ -43,7 +43,7 @@ class Grid(NamedTuple):
 PLAIN, STREAM = Grid(), Grid(sequential=True)
 
 
-class Flat(NamedTuple):
+class DirectCopy(NamedTuple):
     """Values that come item for item from a plain range of a file.
 
     `widths` are an item's bytes there and here. Without `recode(bytes, out)` they are a copy.
@@ -94,7 +94,7 @@ class Array(ABC):
     def verify(self) -> None:  # noqa: B027
         """Called once every box has been read: the time to compare checksums."""
 
-    def announce(self) -> bool:
+    def prefetch(self) -> bool:
         """Say that all of it is about to be read. True if its source will fetch ahead."""
         return False
 
@@ -103,13 +103,13 @@ class Array(ABC):
         return None
 
     @property
-    def obstacle(self) -> DltError | None:
+    def read_error(self) -> DltError | None:
         """Why the values cannot be read, where the headers already show it."""
         return None
 
     def check_readable(self, name: str | None = None) -> None:
-        if obstacle := self.obstacle:
-            raise obstacle.locate(name=name)
+        if read_error := self.read_error:
+            raise read_error.locate(name=name)
 
     @property
     def checksum(self) -> str | None:
@@ -126,9 +126,9 @@ class Array(ABC):
         return None
 
     @property
-    def flat(self) -> Flat | None:
+    def direct_copy(self) -> DirectCopy | None:
         extent, width = self.extent, self.dtype.itemsize
-        return extent and Flat(extent, (width, width))
+        return extent and DirectCopy(extent, (width, width))
 
     @property
     def identity(self) -> Hashable | None:
@@ -158,7 +158,7 @@ class Array(ABC):
         """Everything, on the calling thread. For parts that are small or needed whole."""
         out = np.empty(self.shape, self.dtype.carrier)
         if out.size:
-            self.announce()
+            self.prefetch()
             self.read(whole(self.shape), out, Scratch())
         self.verify()
         return out
@@ -176,12 +176,12 @@ class Wrapper(Array):
     def verify(self) -> None:
         self.inner.verify()
 
-    def announce(self) -> bool:
-        return self.inner.announce()
+    def prefetch(self) -> bool:
+        return self.inner.prefetch()
 
     @property
-    def obstacle(self) -> DltError | None:
-        return self.inner.obstacle
+    def read_error(self) -> DltError | None:
+        return self.inner.read_error
 
     @property
     def checksum(self) -> str | None:
@@ -202,12 +202,12 @@ class Sink(ABC):
     grid = PLAIN
     # Set where sinks share a position in one file. `write` and `finish` are then called one at a
     # time and in the order planned, across all such sinks of a move.
-    takes_turns = False
+    is_ordered = False
 
     # Set by a sink that wants no more boxes. The rest of its array is then not read.
-    is_sated = False
+    is_done = False
 
-    def give_up(self, fault: DltError) -> None:
+    def on_error(self, fault: DltError) -> None:
         """Called if the array cannot be read. Returning lets the move go on with the others."""
         raise fault
 

@@ -32,7 +32,7 @@ _KEPT_BYTES, _KEPT_ITEMS = 8 << 20, 1024
 _RUN_BYTES = 1 << 20
 
 
-class Piece(NamedTuple):
+class ChunkSlice(NamedTuple):
     """What a box takes from the chunk at `position` in the grid, counted from both corners."""
 
     position: Shape
@@ -40,11 +40,11 @@ class Piece(NamedTuple):
     in_box: Box
 
 
-def pieces(box: Box, chunk: Shape) -> Iterator[Piece]:
+def chunk_slices(box: Box, chunk: Shape) -> Iterator[ChunkSlice]:
     if not box:
-        return iter([Piece((), (), ())])
+        return iter([ChunkSlice((), (), ())])
     cuts = itertools.product(*map(_cuts, box, chunk))
-    return (Piece(*zip(*cut, strict=True)) for cut in cuts)
+    return (ChunkSlice(*zip(*cut, strict=True)) for cut in cuts)
 
 
 def _cuts(axis: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
@@ -131,7 +131,7 @@ class ChunkedArray(MaybeUnwritten):
             CHUNK_BYTES.check(self.chunk_nbytes)
 
     @abstractmethod
-    def read_absent(self, piece: Piece, out: NDArray) -> None:
+    def read_absent(self, piece: ChunkSlice, out: NDArray) -> None:
         """Fill `out`, which may have any strides, for a chunk that was never written."""
 
     @property
@@ -160,7 +160,7 @@ class ChunkedArray(MaybeUnwritten):
 
     def assemble(self, read: ReadChunk, box: Box, out: NDArray, scratch: Scratch) -> None:
         """What `read` comes to, once it can reach the chunks. `out` may have any strides."""
-        for piece in pieces(box, self.chunk):
+        for piece in chunk_slices(box, self.chunk):
             part = view_of(out, piece.in_box)
             try:
                 found = self._read_piece(read, piece, part, scratch)
@@ -169,7 +169,9 @@ class ChunkedArray(MaybeUnwritten):
             if not found:
                 self.read_absent(piece, part)
 
-    def _read_piece(self, read: ReadChunk, piece: Piece, out: NDArray, scratch: Scratch) -> bool:
+    def _read_piece(
+        self, read: ReadChunk, piece: ChunkSlice, out: NDArray, scratch: Scratch
+    ) -> bool:
         position, box, _ = piece
         if self._decodes_whole and out.shape != self.chunk:
             decode = functools.partial(self._decoded, read, position, scratch)
@@ -209,7 +211,7 @@ def choose_chunk(array: Array, asked: Shape | None, aim_nbytes: int) -> Shape:
 
 def full_chunks(box: Box, values: NDArray, chunk: Shape) -> Iterator[tuple[Shape, NDArray]]:
     """Cut a box of whole chunks into compact ones, by position, padding those at the edges."""
-    for position, in_chunk, in_box in pieces(box, chunk):
+    for position, in_chunk, in_box in chunk_slices(box, chunk):
         part = view_of(values, in_box)
         if part.shape != chunk or not part.flags.c_contiguous:
             full = np.zeros(chunk, part.dtype)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dltensor.arrays.base import Array, Scratch
 from dltensor.arrays.derived import Assembled, Negated
 from dltensor.arrays.unwritten import MaybeUnwritten
-from dltensor.arrays.views import Cast, Strided, Transposed
+from dltensor.arrays.views import Cast, StridedView, Transposed
 from dltensor.model.box import Box, box_shape, boxes_of_run, tile_count, tile_counts, unravelled
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
     times: int
 
 
-class Stretch(NamedTuple):
+class SampleRun(NamedTuple):
     """`values` are `sample`'s, flat, from its value number `start`."""
 
     values: NDArray
@@ -57,19 +57,19 @@ class Condensed(Assembled):
     def footprint(self) -> int:
         return self.parts[0].footprint
 
-    def announce(self) -> bool:
+    def prefetch(self) -> bool:
         """The limit on filling in does not apply."""
         return False
 
-    def stretches(self, box: Box, values: NDArray) -> Iterator[Stretch]:
+    def runs(self, box: Box, values: NDArray) -> Iterator[SampleRun]:
         at, number = box[0].start, bisect.bisect_right(self._starts, box[0].start) - 1
         while len(values):
             count = self._starts[number + 1] - at
-            yield Stretch(values[:count], self._samples[number], at - self._starts[number])
+            yield SampleRun(values[:count], self._samples[number], at - self._starts[number])
             values, at, number = values[count:], at + count, number + 1
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        for room, (outer, _), start in self.stretches(box, out):
+        for room, (outer, _), start in self.runs(box, out):
             for run in boxes_of_run(start, start + len(room), box_shape(outer)):
                 pairs = zip(outer, run, strict=True)
                 inner = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs)
@@ -78,11 +78,11 @@ class Condensed(Assembled):
                 room = room[count:]
 
 
-def stretches_of(array: Array, box: Box, values: NDArray) -> Iterator[Stretch]:
+def sample_runs(array: Array, box: Box, values: NDArray) -> Iterator[SampleRun]:
     """A box that was read from any array, condensed or not."""
     if isinstance(array, Condensed):
-        return array.stretches(box, values)
-    return iter([Stretch(values.reshape(-1), Sample(box, 1), 0)])
+        return array.runs(box, values)
+    return iter([SampleRun(values.reshape(-1), Sample(box, 1), 0)])
 
 
 def condensed(*arrays: Array) -> Sequence[Array]:
@@ -106,7 +106,7 @@ def _of_views(arrays: Sequence[Array]) -> list[Sample]:
         return []
     shape, moving = arrays[0].shape, set[int]()
     for core, axes in map(_core, arrays):
-        if not isinstance(core, Strided):
+        if not isinstance(core, StridedView):
             return []
         moving.update(ours for ours, its in enumerate(axes) if core.strides[its])
     box = tuple(slice(0, dim if axis in moving else 1) for axis, dim in enumerate(shape))

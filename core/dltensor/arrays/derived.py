@@ -34,14 +34,14 @@ class Assembled(Array):
         for part in self.parts:
             part.verify()
 
-    def announce(self) -> bool:
+    def prefetch(self) -> bool:
         for part in self.parts:
             check_written(part)
         return False
 
     @property
-    def obstacle(self) -> DltError | None:
-        return next(filter(None, (part.obstacle for part in self.parts)), None)
+    def read_error(self) -> DltError | None:
+        return next(filter(None, (part.read_error for part in self.parts)), None)
 
     @property
     def checksum(self) -> str | None:
@@ -110,7 +110,7 @@ class _Exact(Wrapper):
                 raise DamagedError(f"damaged: the stored {stored[changed][0]} is not {self.dtype}")
 
 
-def exactly(array: Array, dtype: DType) -> Array:
+def cast_lossless(array: Array, dtype: DType) -> Array:
     """Values that a file stores in one of numpy's real types and declares to be of another.
 
     Unlike a cast, it changes no value: one that does not fit is damage. Non-zero is true.
@@ -118,7 +118,7 @@ def exactly(array: Array, dtype: DType) -> Array:
     return array if array.dtype == dtype else _Exact(array, dtype, array.shape)
 
 
-class Deferred(Wrapper):
+class DeferredArray(Wrapper):
     """An array that is costly to find or make, which waits for the first read.
 
     Until then `like`, which lies in the same source, answers for it.
@@ -181,8 +181,8 @@ class Dequantized(Wrapper):
         super().__init__(inner, FLOAT32, inner.dtype.values_in(inner.shape))
 
     @property
-    def obstacle(self) -> DltError | None:
-        return self.inner.obstacle or blocks.obstacle_to_dequantizing(self.inner.dtype)
+    def read_error(self) -> DltError | None:
+        return self.inner.read_error or blocks.dequantize_error(self.inner.dtype)
 
     @property
     def identity(self) -> Hashable | None:

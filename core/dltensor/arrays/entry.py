@@ -38,15 +38,15 @@ class Entry:
         return {role: part for role, part in parts.items() if part is not None}
 
     @property
-    def obstacle(self) -> DltError | None:
+    def read_error(self) -> DltError | None:
         if self.indices is None:
-            return self.data.obstacle
-        return next(filter(None, (part.obstacle for part in self.parts.values())), None)
+            return self.data.read_error
+        return next(filter(None, (part.read_error for part in self.parts.values())), None)
 
     def check_readable(self) -> None:
-        if obstacle := self.obstacle:
-            obstacle.detail += "; -x leaves it out"
-            raise obstacle.locate(name=self.name)
+        if read_error := self.read_error:
+            read_error.detail += "; -x leaves it out"
+            raise read_error.locate(name=self.name)
 
     @property
     def nbytes(self) -> int:

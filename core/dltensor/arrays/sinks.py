@@ -10,7 +10,7 @@ from typing import Any
 
 from dltensor.arrays.base import STREAM, Array, Sink
 from dltensor.files.output import DiskFile
-from dltensor.files.zip.writer import Piece, ZipWriter
+from dltensor.files.zip.writer import DeflatedBlock, ZipWriter
 from dltensor.kernels.bits import as_bytes, copy_array, group_size, pack
 from dltensor.model.box import Box, runs, view_of
 from dltensor.model.lazy import NDArray, np
@@ -84,15 +84,15 @@ class MemberSink(Sink):
     """The member holds `preamble`, then the values."""
 
     grid = STREAM
-    takes_turns = True
+    is_ordered = True
 
     def __init__(self, archive: ZipWriter, name: str, preamble: bytes = b"") -> None:
         self._archive, self._name, self._preamble, self._begun = archive, name, preamble, False
 
-    def encode(self, box: Box, values: NDArray) -> Piece:
+    def encode(self, box: Box, values: NDArray) -> DeflatedBlock:
         return self._archive.prepare(as_bytes(values).data)
 
-    def write(self, box: Box, encoded: Piece) -> None:
+    def write(self, box: Box, encoded: DeflatedBlock) -> None:
         self._begin()
         self._archive.append(encoded)
 

@@ -62,8 +62,8 @@ class StoredArray(Array):
     def checksum(self) -> str | None:
         return self.source.checksum
 
-    def announce(self) -> bool:
-        return self.source.announce(self.offset, self.stored_nbytes)
+    def prefetch(self) -> bool:
+        return self.source.prefetch(self.offset, self.stored_nbytes)
 
     def verify(self) -> None:
         self.source.verify()
@@ -134,11 +134,11 @@ class Unreadable(Array):
         self._error = error
 
     @property
-    def obstacle(self) -> DltError:
+    def read_error(self) -> DltError:
         return type(self._error)(self._error.detail, self._error.path)
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        raise self.obstacle
+        raise self.read_error
 
 
 class Zeros(Array):

@@ -42,7 +42,7 @@ class MaybeUnwritten(Array):
         """
         return None
 
-    def announce(self) -> bool:
+    def prefetch(self) -> bool:
         self.check_written(MOST_BYTES)
         return False
 

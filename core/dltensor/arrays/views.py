@@ -14,11 +14,11 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from dltensor.arrays.base import Array, Flat, Grid, Scratch, Wrapper
+from dltensor.arrays.base import Array, DirectCopy, Grid, Scratch, Wrapper
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Extent, Source
 from dltensor.kernels.bits import copy_array
-from dltensor.kernels.cast import Caster, Tally
+from dltensor.kernels.cast import CastCounts, Caster
 from dltensor.model.box import Box, box_shape, boxes_of_run, c_strides, runs
 from dltensor.model.dtype import DType
 from dltensor.model.info import Shape
@@ -55,15 +55,15 @@ class Transposed(Wrapper):
 
 
 class Cast(Wrapper):
-    """`tally` adds up what happened to the values read so far."""
+    """`counts` adds up what happened to the values read so far."""
 
-    __slots__ = ("_caster", "tally")
+    __slots__ = ("_caster", "counts")
     _lock = threading.Lock()
 
     def __init__(self, inner: Array, caster: Caster) -> None:
         super().__init__(inner, caster.target, inner.shape)
         self._caster = caster
-        self.tally: Tally | None = None
+        self.counts: CastCounts | None = None
 
     @property
     def identity(self) -> Hashable | None:
@@ -75,19 +75,19 @@ class Cast(Wrapper):
             self._count(self._caster(values, out))
 
     @property
-    def flat(self) -> Flat | None:
+    def direct_copy(self) -> DirectCopy | None:
         extent = self.inner.extent if self._caster.kernels != "numpy" else None
-        return extent and Flat(
+        return extent and DirectCopy(
             extent, (self.inner.dtype.itemsize, self.dtype.itemsize), self._recode
         )
 
     def _recode(self, values: memoryview, out: memoryview) -> None:
         self._count(self._caster.on_buffers(values, out))
 
-    def _count(self, tally: Tally) -> None:
-        if any(tally):
+    def _count(self, counts: CastCounts) -> None:
+        if any(counts):
             with self._lock:
-                self.tally = tally.plus(self.tally or Tally())
+                self.counts = counts.plus(self.counts or CastCounts())
 
 
 class Sliced(Wrapper):
@@ -118,8 +118,8 @@ class Sliced(Wrapper):
     def identity(self) -> Hashable | None:
         return self.inner.identity and (self.inner.identity, *self._ranges, *self._kept)
 
-    def announce(self) -> bool:
-        return 20 * self.size >= 19 * self.inner.size and self.inner.announce()
+    def prefetch(self) -> bool:
+        return 20 * self.size >= 19 * self.inner.size and self.inner.prefetch()
 
     def verify(self) -> None:
         """A checksum covers the whole, and reading the rest would defeat a small slice."""
@@ -268,7 +268,7 @@ def strided_view(
     laid_out = tuple(shape[axis] for axis in order)
     compact = zip(order, c_strides(laid_out), strict=True)
     if any(shape[axis] > 1 and strides[axis] != stride for axis, stride in compact):
-        return Strided(stored((span_of(shape, strides),)), shape, strides)
+        return StridedView(stored((span_of(shape, strides),)), shape, strides)
     if list(order) == sorted(order):
         return stored(shape)
     return Transposed(stored(laid_out), tuple(map(order.index, range(len(shape)))))
@@ -281,7 +281,7 @@ def _storage_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
     return tuple(ranked.get(axis, axis) for axis in range(len(shape)))
 
 
-class Strided(Wrapper):
+class StridedView(Wrapper):
     """Item `index` is item `index · strides` of the inner array, which has one axis."""
 
     __slots__ = ("strides",)

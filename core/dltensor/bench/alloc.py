@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dltensor.bench.records import Result, Saving, Settings, Step, verified
+from dltensor.bench.records import BenchCase, Result, Saving, Settings, verified
 from dltensor.bench.timing import Operation
 from dltensor.memory.backend import Backend, Buffer
 from dltensor.memory.group import MemoryGroup
@@ -30,15 +30,15 @@ def sizes(settings: Settings) -> list[int]:
     return settings.sizes_or(4 << 10, 1 << 20, 64 << 20)
 
 
-def steps(settings: Settings) -> Iterator[Step]:
+def steps(settings: Settings) -> Iterator[BenchCase]:
     for backend in settings.backends:
         device = backend.device
         if settings.brief and backend.is_cpu and device != "cpu":
             continue
         for nbytes in sizes(settings):
             title = f"{size_text(nbytes)} on {device}"
-            yield Step("alloc", title, partial(_strategies, settings, backend, nbytes))
-        yield Step("alloc", f"memory group on {device}", partial(_chain, backend))
+            yield BenchCase("alloc", title, partial(_strategies, settings, backend, nbytes))
+        yield BenchCase("alloc", f"memory group on {device}", partial(_chain, backend))
 
 
 class Allocator(NamedTuple):

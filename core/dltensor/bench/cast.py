@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from dltensor.bench.records import Result, Settings, Skipped, Step, verified
+from dltensor.bench.records import BenchCase, Result, Settings, Skipped, verified
 from dltensor.bench.timing import Operation
 from dltensor.kernels.bits import as_bytes
 from dltensor.kernels.cast import Caster
@@ -32,10 +32,10 @@ def sizes(settings: Settings) -> list[int]:
     return settings.sizes_or(256 << 10, 32 << 20)
 
 
-def steps(settings: Settings) -> Iterator[Step]:
+def steps(settings: Settings) -> Iterator[BenchCase]:
     for source, target in _PAIRS:
         run = partial(_pair, settings, DTYPES[source], DTYPES[target])
-        yield Step("cast", f"{source} to {target}", run)
+        yield BenchCase("cast", f"{source} to {target}", run)
 
 
 def _pair(settings: Settings, source: DType, target: DType) -> Iterator[Result | Skipped]:

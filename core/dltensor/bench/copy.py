@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from dltensor.bench.records import Result, Settings, Step, verified
+from dltensor.bench.records import BenchCase, Result, Settings, verified
 from dltensor.bench.timing import Operation, Timer
 from dltensor.memory.backend import Backend, Buffer
 from dltensor.memory.devices import backend_for
-from dltensor.memory.strided import Strided, copy_bytes, copy_values
+from dltensor.memory.strided import StridedBuffer, copy_bytes, copy_values
 from dltensor.model.device import CPU
 from dltensor.model.dtype import DTYPES
 from dltensor.model.lazy import NDArray
@@ -30,7 +30,7 @@ def sizes(settings: Settings) -> list[int]:
     return settings.sizes_or(4 << 10, 64 << 10, 1 << 20, 16 << 20, largest)
 
 
-def steps(settings: Settings) -> Iterator[Step]:
+def steps(settings: Settings) -> Iterator[BenchCase]:
     sweep = sizes(settings)
     for source, target in itertools.product(settings.backends, repeat=2):
         is_main = source.device == target.device == CPU
@@ -42,13 +42,15 @@ def steps(settings: Settings) -> Iterator[Step]:
         run = partial(
             between, settings.timer, source, target, sweep if is_swept else sweep[-1:], threads
         )
-        yield Step("copy", f"{source.device} to {target.device}", run)
+        yield BenchCase("copy", f"{source.device} to {target.device}", run)
     for nbytes in sweep[-1:] if settings.brief else sweep:
-        yield Step(
+        yield BenchCase(
             "copy", f"{size_text(nbytes)} transposed", partial(_transposed, settings, nbytes)
         )
-        yield Step("copy", f"{size_text(nbytes)} by DLPack", partial(_hand_over, settings, nbytes))
-    yield Step("copy", "sparse tensors", partial(_sparse, settings, sweep[-1]))
+        yield BenchCase(
+            "copy", f"{size_text(nbytes)} by DLPack", partial(_hand_over, settings, nbytes)
+        )
+    yield BenchCase("copy", "sparse tensors", partial(_sparse, settings, sweep[-1]))
 
 
 def _pattern(start: int, nbytes: int) -> NDArray:
@@ -104,8 +106,8 @@ def _matrix_shape(nbytes: int) -> tuple[int, int]:
 def _transposed(settings: Settings, nbytes: int) -> Iterator[Result]:
     shape, dtype = _matrix_shape(nbytes), DTYPES["uint32"]
     values = np.asarray(_patterned(backend_for(CPU), 4 * math.prod(shape))).view(np.uint32)
-    source = Strided.of_array(values.reshape(shape).T, dtype)
-    target = Strided.empty(CPU, dtype, source.shape)
+    source = StridedBuffer.of_array(values.reshape(shape).T, dtype)
+    target = StridedBuffer.empty(CPU, dtype, source.shape)
     for count in settings.threads[-1:] if settings.brief else settings.threads:
         target.buffer.backend.clear(target.buffer)
         timing = settings.timer.measure(Operation(partial(copy_values, target, source, count)))
@@ -137,7 +139,7 @@ def _sparse(settings: Settings, nbytes: int) -> Iterator[Result]:
 
     for stype in (CSR, ROW_SPARSE):
         parts = list(forms[stype]._parts().values())
-        copies = [Strided.empty(CPU, part.dtype, part.shape) for part in parts]
+        copies = [StridedBuffer.empty(CPU, part.dtype, part.shape) for part in parts]
         pairs = list(zip(copies, parts, strict=True))
         timing = settings.timer.measure(Operation(partial(_copy_parts, pairs)))
         verified(all(np.array_equal(a.on_host(), b.on_host()) for a, b in pairs), f"a {stype} copy")
@@ -152,6 +154,6 @@ def _sparse(settings: Settings, nbytes: int) -> Iterator[Result]:
         yield Result("copy", "convert", dense.nbytes, 1, timing, details)
 
 
-def _copy_parts(pairs: list[tuple[Strided, Strided]]) -> None:
+def _copy_parts(pairs: list[tuple[StridedBuffer, StridedBuffer]]) -> None:
     for target, source in pairs:
         copy_bytes(target.buffer, source.buffer, 1)

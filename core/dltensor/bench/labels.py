@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dltensor.bench.cast import PEER
 from dltensor.bench.records import Report, Result
-from dltensor.model.units import counted
+from dltensor.model.units import pluralize
 
 Groups = dict[str, dict[str, list[Result]]]
 
@@ -40,7 +40,7 @@ def grouped(report: Report) -> Groups:
 
 def _place(report: Report, result: Result) -> tuple[str, str]:
     words = {key: device_label(report, value) for key, value in result.details.items()}
-    words["threads"] = counted(result.threads, "thread")
+    words["threads"] = pluralize(result.threads, "thread")
     if result.kind == "alloc":
         return f"Allocation on {words['device']}", words["strategy"]
     if result.kind == "load":

@@ -12,7 +12,7 @@ import numpy as np
 from dltensor.bench import copy
 from dltensor.bench.alloc import Blocks, allocator_for
 from dltensor.bench.machine import evict
-from dltensor.bench.records import Result, Settings, Skipped, Step
+from dltensor.bench.records import BenchCase, Result, Settings, Skipped
 from dltensor.bench.timing import Operation
 from dltensor.files.source import LocalFile
 from dltensor.formats.base import ReadOptions
@@ -21,8 +21,8 @@ from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for
 from dltensor.model.errors import UsageError
 from dltensor.model.units import rate_text, size_text
-from dltensor.ops.load import Loading
-from dltensor.ops.placement import Placed, memory_nbytes
+from dltensor.ops.load import LoadRequest
+from dltensor.ops.placement import LoadReport, memory_nbytes
 from dltensor.threads import share_out
 from dltensor.transforms.edits import Edits
 
@@ -59,32 +59,32 @@ class LoadSuite:
                 "the file; --sizes sets how much"
             )
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[BenchCase]:
         settings, cpu = self._settings, backend_for("cpu")
         threads, nbytes = settings.threads[-1], sum(taken for _, taken in self._spans)
         for case, read in (("read", self._read), ("mmap", self._touch_mapped)):
             run = partial(self._cold_and_warm, case, nbytes, Operation(partial(read, threads)), {})
-            yield Step("load", case, run)
+            yield BenchCase("load", case, run)
         for backend in settings.backends:
-            yield Step("load", f"load to {backend.device}", partial(self._load, backend))
-        yield Step("load", "first touch", partial(self._first_touch, cpu))
+            yield BenchCase("load", f"load to {backend.device}", partial(self._load, backend))
+        yield BenchCase("load", "first touch", partial(self._first_touch, cpu))
         for backend in [cpu, *(b for b in settings.backends if not b.device.is_host)]:
-            yield Step("load", f"copy to {backend.device}", partial(self._ceiling, backend))
+            yield BenchCase("load", f"copy to {backend.device}", partial(self._ceiling, backend))
 
     def _cold_and_warm(
         self, case: str, nbytes: int, operation: Operation, details: dict[str, str]
     ) -> Iterator[Result | Skipped]:
         timer, threads = self._settings.timer, self._settings.threads[-1]
-        obstacles = [evict(self._files)]
+        read_errors = [evict(self._files)]
 
         def prepare_cold(count: int) -> None:
             operation.prepare(count)
-            obstacles.append(evict(self._files))
+            read_errors.append(evict(self._files))
 
-        if not any(obstacles):
+        if not any(read_errors):
             timing = timer.measure(operation._replace(prepare=prepare_cold, most_at_once=1))
-        if obstacle := next(filter(None, obstacles), None):
-            yield Skipped("load", f"cold {case}", obstacle)
+        if read_error := next(filter(None, read_errors), None):
+            yield Skipped("load", f"cold {case}", read_error)
         else:
             yield Result("load", case, nbytes, threads, timing, details | {"cache": "cold"})
         timing = timer.measure(operation)
@@ -113,9 +113,9 @@ class LoadSuite:
 
     def _load(self, backend: Backend) -> Iterator[Result | Skipped]:
         edits, threads = Edits(include=self._names), self._settings.threads[-1]
-        job = Loading(self._path, backend.device, edits, ReadOptions(), threads)
+        job = LoadRequest(self._path, backend.device, edits, ReadOptions(), threads)
         nbytes = job._replace(verify=True).run().nbytes
-        held: list[Placed] = []  # so that freeing is not timed
+        held: list[LoadReport] = []  # so that freeing is not timed
         operation = Operation(
             lambda: held.append(job.run()), backend.synchronize, lambda _: held.clear(), 1
         )

@@ -85,7 +85,7 @@ class Saving(NamedTuple):
     group_nbytes: int
 
 
-class Step(NamedTuple):
+class BenchCase(NamedTuple):
     """A piece of a suite. If its device cannot do it, it is skipped under this title."""
 
     kind: str

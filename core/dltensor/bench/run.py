@@ -12,12 +12,12 @@ from dltensor.bench.load import LoadSuite, bottleneck
 from dltensor.bench.machine import describe_machine, last_level_cache_nbytes
 from dltensor.bench.plot import report_sheet
 from dltensor.bench.records import (
+    BenchCase,
     Report,
     Result,
     Saving,
     Settings,
     Skipped,
-    Step,
     compare,
     read_baseline,
 )
@@ -122,7 +122,7 @@ class Benchmark(NamedTuple):
         absent = [Skipped(self.kind or "copy", d.name, d.reason) for d in found if d.reason]
         return [backend_for(device.name) for device in found if not device.reason], absent
 
-    def _steps(self, settings: Settings, report: Report, resources: ExitStack) -> list[Step]:
+    def _steps(self, settings: Settings, report: Report, resources: ExitStack) -> list[BenchCase]:
         """Refuses what will not fit on `cpu` or on a device asked for. Others skip it later."""
         asked = settings.backends if self.devices else []
         if self.path is not None:
@@ -131,7 +131,7 @@ class Benchmark(NamedTuple):
             for backend in settings.backends:
                 _check_room(backend, suite.nbytes, 1)
             return list(suite.steps())
-        steps: list[Step] = []
+        steps: list[BenchCase] = []
         for kind in [self.kind] if self.kind else ["alloc", "copy"]:
             largest, (on_host, on_device) = _SUITES[kind].sizes(settings)[-1], _BUFFERS[kind]
             _check_room(backend_for("cpu"), largest, on_host)
@@ -150,7 +150,7 @@ def _check_room(backend: Backend, nbytes: int, count: int) -> None:
         raise DeviceError(f"{size_text(nbytes)} will not fit: {error}; lower --sizes") from None
 
 
-def _take(step: Step, report: Report) -> None:
+def _take(step: BenchCase, report: Report) -> None:
     try:
         for found in step.run():
             if isinstance(found, Result):

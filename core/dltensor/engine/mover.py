@@ -20,11 +20,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from dltensor.arrays.base import Array, Flat, Scratch, Sink, Transfer
+from dltensor.arrays.base import Array, DirectCopy, Scratch, Sink, Transfer
 from dltensor.arrays.sinks import FileSink, MemorySink
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Reshaped, Transposed
-from dltensor.engine.tiling import Budget, Detour, Tiling, choose_tiling
+from dltensor.engine.tiling import Budget, Spill, Tiling, choose_tiling
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Extent
 from dltensor.memory.resources import ResourceManager, ResourceRequest
@@ -33,22 +33,22 @@ from dltensor.model.device import CPU, Device
 from dltensor.model.errors import DltError, LimitError, located
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.units import size_text
-from dltensor.threads import Crew, StoppedError, Turns, thread_count
+from dltensor.threads import Sequencer, StoppedError, WorkerPool, thread_count
 
 _COPY_BOXES, _RECODE_STEPS = 8, 32
 
 
-class Stretch(NamedTuple):
+class CopyTask(NamedTuple):
     """One task's share of the items, which it moves `step` at a time."""
 
-    flat: Flat
+    direct: DirectCopy
     sink: FileSink
     start: int
     stop: int
     step: int
 
     def copy(self) -> None:
-        (file, offset, _), (before, after), recode = self.flat
+        (file, offset, _), (before, after), recode = self.direct
         sink = self.sink
         if recode is None:
             part = Extent(file, offset + self.start * before, (self.stop - self.start) * before)
@@ -63,15 +63,15 @@ class Stretch(NamedTuple):
             sink.file.write_at(sink.offset + start * after, out)
 
 
-def stretches(flat: Flat, sink: FileSink, box_nbytes: int) -> list[Stretch]:
-    before, after = flat.widths
-    if flat.recode:
+def copy_tasks(direct: DirectCopy, sink: FileSink, box_nbytes: int) -> list[CopyTask]:
+    before, after = direct.widths
+    if direct.recode:
         step = _power_of_two(box_nbytes // 2 // (before + after))  # so as to stay near the core
         length = step * _RECODE_STEPS
     else:
         step = length = _power_of_two(box_nbytes * _COPY_BOXES // before)
-    cuts = _cuts(0, flat.extent.nbytes // before, length, sink.offset // after)
-    return [Stretch(flat, sink, start, stop, step) for start, stop in cuts]
+    cuts = _cuts(0, direct.extent.nbytes // before, length, sink.offset // after)
+    return [CopyTask(direct, sink, start, stop, step) for start, stop in cuts]
 
 
 def _cuts(start: int, stop: int, step: int, lead: int) -> list[tuple[int, int]]:
@@ -95,15 +95,15 @@ Task: TypeAlias = Callable[[Scratch], None]
 BUDGET = Budget()
 # On a long streak of tiny tensors, threads only fight over the interpreter's lock.
 _TINY_RUNS, _TINY_STREAK = 8, 32
-_ANNOUNCED_AHEAD = 1024
+_PREFETCHED_AHEAD = 1024
 
 
 @dataclass(slots=True)
-class _Leg:
+class _PlannedTransfer:
     """A transfer with its way chosen. Legs of one `stage` may overlap in time."""
 
     transfer: Transfer
-    way: Flat | Tiling
+    method: DirectCopy | Tiling
     stage: int
     threads: int
     counts_as_progress: bool
@@ -111,13 +111,13 @@ class _Leg:
     tasks_left: int = field(default=0, init=False)
 
 
-def _announced(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
+def _prefetched(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
     """Let a remote source hear of arrays early, so that it can merge and overlap its requests."""
     waiting: deque[Transfer] = deque()
     for transfer in transfers:
         waiting.append(transfer)
         try:
-            ahead = _ANNOUNCED_AHEAD if transfer.array.announce() else 0
+            ahead = _PREFETCHED_AHEAD if transfer.array.prefetch() else 0
         except DltError as refusal:
             raise refusal.locate(name=transfer.name) from None
         while len(waiting) > ahead:
@@ -146,13 +146,17 @@ class Mover:
 
     def __call__(self, transfers: Iterable[Transfer]) -> None:
         """Carry out the transfers, drawing them from the iterable as threads fall free."""
-        self._reads, self._writes = Turns(), Turns()
+        self._reads, self._writes = Sequencer(), Sequencer()
         self._stopped = False
         with ExitStack() as self._spills:
-            legs = (leg for transfer in _announced(transfers) for leg in self._legs(transfer))
-            for (_, threads), group in itertools.groupby(legs, lambda x: (x.stage, x.threads)):
-                crew = Crew(threads, self._scratch_supply(threads), self._stop)
-                crew.run(task for leg in group for task in self._tasks(leg))
+            planned_transfers = (
+                planned for transfer in _prefetched(transfers) for planned in self._plan(transfer)
+            )
+            for (_, threads), group in itertools.groupby(
+                planned_transfers, lambda x: (x.stage, x.threads)
+            ):
+                pool = WorkerPool(threads, self._scratch_supply(threads), self._stop)
+                pool.run(task for planned in group for task in self._tasks(planned))
 
     def read(self, name: str, array: Array) -> NDArray:
         """A whole array in new memory, as carriers."""
@@ -175,87 +179,91 @@ class Mover:
 
         return new_scratch
 
-    def _legs(
+    def _plan(
         self, transfer: Transfer, counts: bool = True, cleanup: ExitStack | None = None
-    ) -> Iterator[_Leg]:
+    ) -> Iterator[_PlannedTransfer]:
         name, array, sink = transfer
         array.check_readable(name)
         if isinstance(array, Reshaped) and isinstance(sink, FileSink):
-            flat = FileSink(sink.file, sink.offset, array.inner)  # a range of a file has no shape
-            yield from self._legs(Transfer(name, array.inner, flat), counts, cleanup)
+            direct = FileSink(sink.file, sink.offset, array.inner)  # a range of a file has no shape
+            yield from self._plan(Transfer(name, array.inner, direct), counts, cleanup)
             return
         # An encoder needs room for its output, and often for a rearranged copy of its input.
-        footprint = array.footprint + (2 * array.dtype.itemsize if sink.takes_turns else 0)
-        way = self._way(array, sink, footprint)
-        if not isinstance(way, Detour):
-            threads = self._threads_for(way, footprint, array.size)
-            yield _Leg(transfer, way, self._stage, threads, counts, cleanup)
+        footprint = array.footprint + (2 * array.dtype.itemsize if sink.is_ordered else 0)
+        method = self._choose_method(array, sink, footprint)
+        if not isinstance(method, Spill):
+            threads = self._threads_for(method, footprint, array.size)
+            yield _PlannedTransfer(transfer, method, self._stage, threads, counts, cleanup)
             return
         self._stage += 1
         spill = self._spills.enter_context(ExitStack())
         nbytes = array.memory_nbytes
         file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
-        in_order = list(way.order) == sorted(way.order)
-        laid_out = array if in_order else Transposed(array, way.order)
-        yield from self._legs(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)
+        in_order = list(method.order) == sorted(method.order)
+        laid_out = array if in_order else Transposed(array, method.order)
+        yield from self._plan(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)
         self._stage += 1
-        back = tuple(way.order.index(axis) for axis in range(len(array.shape)))
+        back = tuple(method.order.index(axis) for axis in range(len(array.shape)))
         spilled = Transposed(StoredArray(file, 0, array.dtype, laid_out.shape), back)
-        yield from self._legs(Transfer(name, spilled, sink), counts, spill)
+        yield from self._plan(Transfer(name, spilled, sink), counts, spill)
 
-    def _way(self, array: Array, sink: Sink, footprint: int) -> Flat | Tiling | Detour:
-        if isinstance(sink, FileSink) and (flat := array.flat) and flat.extent.nbytes:
-            return flat
+    def _choose_method(
+        self, array: Array, sink: Sink, footprint: int
+    ) -> DirectCopy | Tiling | Spill:
+        if isinstance(sink, FileSink) and (direct := array.direct_copy) and direct.extent.nbytes:
+            return direct
         is_awkward = isinstance(array, Reshaped) and array.is_awkward
         if is_awkward and array.size * footprint > self._budget.largest_box:
-            return Detour(tuple(range(len(array.shape))))
+            return Spill(tuple(range(len(array.shape))))
         return choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)
 
-    def _threads_for(self, way: Flat | Tiling, footprint: int, size: int) -> int:
+    def _threads_for(self, method: DirectCopy | Tiling, footprint: int, size: int) -> int:
         is_tiny = size * footprint < self._budget.run * _TINY_RUNS
         self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
         if self._tiny_streak > _TINY_STREAK:
             return 1
-        box_nbytes = 0 if isinstance(way, Flat) else math.prod(way.box) * footprint
+        box_nbytes = 0 if isinstance(method, DirectCopy) else math.prod(method.box) * footprint
         return max(1, min(self.threads, self._budget.total // max(box_nbytes, self._budget.box)))
 
-    def _tasks(self, leg: _Leg) -> Iterator[Task]:
-        _, array, sink = leg.transfer
-        if isinstance(way := leg.way, Flat):
+    def _tasks(self, planned: _PlannedTransfer) -> Iterator[Task]:
+        _, array, sink = planned.transfer
+        if isinstance(method := planned.method, DirectCopy):
             assert isinstance(sink, FileSink)
-            dealt = stretches(way, sink, self._budget.box)
-            leg.tasks_left = len(dealt)
-            yield from (partial(self._copy_flat, leg, stretch) for stretch in dealt)
+            tasks = copy_tasks(method, sink, self._budget.box)
+            planned.tasks_left = len(tasks)
+            yield from (partial(self._copy_directly, planned, task) for task in tasks)
             return
-        boxes = tiles(whole(array.shape), *way)
-        if sink.takes_turns:
-            leg.tasks_left = tile_count(array.shape, way.box) or 1
+        boxes = tiles(whole(array.shape), *method)
+        if sink.is_ordered:
+            planned.tasks_left = tile_count(array.shape, method.box) or 1
             for box in boxes if array.size else [None]:
                 reading = self._reads.ticket() if array.grid.sequential else None
-                yield partial(self._copy_in_turn, leg, box, reading, self._writes.ticket())
+                yield partial(self._copy_in_turn, planned, box, reading, self._writes.ticket())
         elif array.grid.sequential or sink.grid.sequential or not array.size:
             # One thread takes the whole stream, while the others go on to the next ones.
-            leg.tasks_left = 1
-            yield partial(self._copy_boxes, leg, boxes)
+            planned.tasks_left = 1
+            yield partial(self._copy_boxes, planned, boxes)
         else:
-            leg.tasks_left = tile_count(array.shape, way.box)
-            for box in itertools.takewhile(lambda _: not sink.is_sated, boxes):
-                yield partial(self._copy_boxes, leg, (box,))
+            planned.tasks_left = tile_count(array.shape, method.box)
+            for box in itertools.takewhile(lambda _: not sink.is_done, boxes):
+                yield partial(self._copy_boxes, planned, (box,))
 
-    def _copy_flat(self, leg: _Leg, stretch: Stretch, _: Scratch) -> None:
-        name, array, _sink = leg.transfer
+    def _copy_directly(self, planned: _PlannedTransfer, task: CopyTask, _: Scratch) -> None:
+        name, array, _sink = planned.transfer
         with located(name=name):
-            stretch.copy()
-            self._advance(leg, (stretch.stop - stretch.start) * array.dtype.bits)
-            self._end_task(leg)
+            task.copy()
+            self._advance(planned, (task.stop - task.start) * array.dtype.bits)
+            self._end_task(planned)
 
-    def _copy_boxes(self, leg: _Leg, boxes: Iterable[Box], scratch: Scratch) -> None:
-        name, array, sink = leg.transfer
+    def _copy_boxes(
+        self, planned: _PlannedTransfer, boxes: Iterable[Box], scratch: Scratch
+    ) -> None:
+        name, array, sink = planned.transfer
         try:
             for box in boxes:
                 if self._stopped:
                     raise StoppedError
-                if sink.is_sated:
+                if sink.is_done:
                     return
                 if (values := sink.window(box)) is not None:
                     array.read(box, values, scratch)
@@ -263,15 +271,20 @@ class Mover:
                     with scratch.array(box_shape(box), array.dtype) as values:
                         array.read(box, values, scratch)
                         sink.write(box, sink.encode(box, values))
-                self._advance(leg, values.size * array.dtype.bits)
-            self._end_task(leg)
+                self._advance(planned, values.size * array.dtype.bits)
+            self._end_task(planned)
         except DltError as fault:
-            sink.give_up(fault.locate(name=name))
+            sink.on_error(fault.locate(name=name))
 
     def _copy_in_turn(
-        self, leg: _Leg, box: Box | None, reading: int | None, writing: int, scratch: Scratch
+        self,
+        planned: _PlannedTransfer,
+        box: Box | None,
+        reading: int | None,
+        writing: int,
+        scratch: Scratch,
     ) -> None:
-        name, array, sink = leg.transfer
+        name, array, sink = planned.transfer
         shape = array.shape if box is None else box_shape(box)
         with located(name=name), scratch.array(shape, array.dtype) as values:
             with nullcontext() if reading is None else self._reads.take(reading):
@@ -281,24 +294,24 @@ class Mover:
             with self._writes.take(writing):
                 if box is not None:
                     sink.write(box, encoded)
-                self._end_task(leg)
-        self._advance(leg, values.size * array.dtype.bits)
+                self._end_task(planned)
+        self._advance(planned, values.size * array.dtype.bits)
 
-    def _advance(self, leg: _Leg, bits: int) -> None:
-        if self._progress and leg.counts_as_progress:
+    def _advance(self, planned: _PlannedTransfer, bits: int) -> None:
+        if self._progress and planned.counts_as_progress:
             with self._lock:
                 self._done_bits += bits
                 self._progress(min(self._done_bits // 8, self._total), self._total)
 
-    def _end_task(self, leg: _Leg) -> None:
+    def _end_task(self, planned: _PlannedTransfer) -> None:
         with self._lock:
-            leg.tasks_left -= 1
-            if leg.tasks_left:
+            planned.tasks_left -= 1
+            if planned.tasks_left:
                 return
-        leg.transfer.array.verify()
-        leg.transfer.sink.finish()
-        if leg.cleanup:
-            leg.cleanup.close()
+        planned.transfer.array.verify()
+        planned.transfer.sink.finish()
+        if planned.cleanup:
+            planned.cleanup.close()
 
     def _stop(self) -> None:
         self._stopped = True

@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
     order: tuple[int, ...]
 
 
-class Detour(NamedTuple):
+class Spill(NamedTuple):
     """No boxes suit both ends: go through a temporary file with its axes in this order."""
 
     order: tuple[int, ...]
@@ -42,7 +42,7 @@ class Detour(NamedTuple):
 
 def choose_tiling(
     shape: Shape, footprint: int, source: Grid, sink: Grid, budget: Budget
-) -> Tiling | Detour:
+) -> Tiling | Spill:
     """`footprint` is the memory that one item needs on its way."""
     rank = len(shape)
     aim, most, run = (max(1, n // footprint) for n in (budget.box, budget.largest_box, budget.run))
@@ -61,19 +61,19 @@ def choose_tiling(
             break
         run //= 2
     if source.chunk and sink.chunk and math.prod(box) > max(most, 2 * math.prod(source.chunk)):
-        return Detour(source.axes(rank))  # chunks that cross, such as rows against columns
+        return Spill(source.axes(rank))  # chunks that cross, such as rows against columns
     return Tiling(_grown(box, shape, sink.axes(rank), aim), sink.axes(rank))
 
 
 def _along_stream(
     shape: Shape, stream: Grid, other: Grid, aim: int, most: int, run: int, *, other_is_sink: bool
-) -> Tiling | Detour:
+) -> Tiling | Spill:
     """Slabs in the stream's order, thick enough to suit the other end if memory allows."""
     order = stream.axes(len(shape))
     if other.sequential:
         long_axes = [[a for a in o if shape[a] > 1] for o in (order, other.axes(len(shape)))]
         same = long_axes[0] == long_axes[1]
-        return Tiling(slab(shape, aim, order), order) if same else Detour(order)
+        return Tiling(slab(shape, aim, order), order) if same else Spill(order)
 
     while True:
         tile = _tile(shape, other, run)
@@ -87,7 +87,7 @@ def _along_stream(
     passes = math.prod(-(-n // m) for n, m in zip(tile, box, strict=True))
     if other.chunk and not other_is_sink and passes <= 2:
         return Tiling(box, order)  # decoding each chunk twice still beats a trip to the disk
-    return Detour(order)
+    return Spill(order)
 
 
 def _tile(shape: Shape, grid: Grid, run: int) -> Shape:

@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from dltensor.files import syscalls
-from dltensor.files.filesystem import DISKS, Folder
+from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.files.output import DiskFile, already_exists, writing
 from dltensor.model.errors import DltError, IoError
 from dltensor.model.units import size_text
@@ -37,7 +37,7 @@ def lock_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Draft(ABC):
+class Staging(ABC):
     """Files being written. Threads, and other machines, may write different ones.
 
     A name may have several steps, joined by `/`. Writing a name again replaces it. The files can
@@ -71,15 +71,15 @@ class FileSet(NamedTuple):
     index_with: Callable[[str], bytes]
 
 
-class Outlet(ABC):
-    """One output, called `name`, on its way into `folder`. Publish inside `drafting`."""
+class Transaction(ABC):
+    """One output, called `name`, on its way into `folder`. Publish inside `begin`."""
 
-    draft: Draft
+    staging: Staging
 
     def __init__(self, folder: Folder, name: str, force: bool, sync: bool) -> None:
         self.folder, self.name, self.force, self.sync = folder, name, force, sync
-        self.draft_prefix = f".{name[:50]}."
-        self.draft_name = f"{self.draft_prefix}{os.urandom(4).hex()}.part"
+        self.staging_prefix = f".{name[:50]}."
+        self.staging_name = f"{self.staging_prefix}{os.urandom(4).hex()}.part"
 
     @abstractmethod
     def check_room(self, nbytes: int) -> None:
@@ -89,7 +89,7 @@ class Outlet(ABC):
         """Remove what killed runs left of this output, where they can be told from live ones."""
 
     @abstractmethod
-    def drafting(self) -> AbstractContextManager[Draft]:
+    def begin(self) -> AbstractContextManager[Staging]:
         """Whatever has not been published is gone when the block ends."""
 
     @abstractmethod
@@ -108,7 +108,7 @@ class Outlet(ABC):
         with self._committing():
             old = find_old()
             if files.index_name in old and not old.isdisjoint(files.names):
-                self.draft.put(_BRIDGE, files.index_with(f"{self.draft_name}/"))
+                self.staging.put(_BRIDGE, files.index_with(f"{self.staging_name}/"))
                 self._pin(True)
                 self._move(_BRIDGE, files.index_name)
                 for name in files.names:
@@ -138,7 +138,7 @@ class Outlet(ABC):
         """Keeps out other writers and interruptions, as far as the place allows."""
 
     @abstractmethod
-    def _move(self, drafted: str, final: str) -> None: ...
+    def _move(self, staged: str, final: str) -> None: ...
 
     @abstractmethod
     def _copy(self, name: str) -> None:
@@ -156,7 +156,7 @@ _PIN, _OLD = ".in-use", ".old"
 
 
 @dataclass(frozen=True)
-class LocalDraft(Draft):
+class LocalStaging(Staging):
     """`contested` is for a draft in which two processes may write one name at once."""
 
     sync: bool = False
@@ -187,14 +187,14 @@ class LocalDraft(Draft):
                 os.mkdir(path)
 
 
-class LocalOutlet(Outlet):
+class LocalTransaction(Transaction):
     """A symlink is replaced, not followed: its target may be a blob in a download cache."""
 
     def __init__(self, folder: str, name: str, force: bool, sync: bool) -> None:
-        super().__init__(Folder(DISKS, folder), name, force, sync)
+        super().__init__(Folder(LOCAL, folder), name, force, sync)
         self._where, self._path = folder or ".", os.path.join(folder, name)
-        self._hidden = os.path.join(folder, self.draft_name)
-        self.draft = LocalDraft(Folder(DISKS, self._hidden), self.folder, sync=sync)
+        self._hidden = os.path.join(folder, self.staging_name)
+        self.staging = LocalStaging(Folder(LOCAL, self._hidden), self.folder, sync=sync)
 
     def check_room(self, nbytes: int) -> None:
         if not os.path.isdir(self._where):
@@ -212,7 +212,7 @@ class LocalOutlet(Outlet):
 
     def sweep(self, pinned_too: bool = False) -> None:
         """Remove the drafts of this output whose processes have died."""
-        pattern = re.compile(rf"{re.escape(self.draft_prefix)}[0-9a-f]{{8}}\.part")
+        pattern = re.compile(rf"{re.escape(self.staging_prefix)}[0-9a-f]{{8}}\.part")
         with contextlib.suppress(OSError):
             for name in filter(pattern.fullmatch, os.listdir(self._where)):
                 path = os.path.join(self._where, name)
@@ -221,13 +221,13 @@ class LocalOutlet(Outlet):
                         shutil.rmtree(path, ignore_errors=True)
 
     @contextlib.contextmanager
-    def drafting(self) -> Iterator[Draft]:
+    def begin(self) -> Iterator[Staging]:
         with contextlib.ExitStack() as stack, writing(self._path):
             stack.callback(self._discard)
             while not os.path.isdir(self._hidden):  # another run may sweep it before it is locked
                 os.mkdir(self._hidden)
                 stack.enter_context(syscalls.locked(self._hidden, patience_s=1))
-            yield self.draft
+            yield self.staging
 
     def _discard(self) -> None:
         if not os.path.exists(os.path.join(self._hidden, _PIN)):
@@ -240,23 +240,23 @@ class LocalOutlet(Outlet):
                 self._move(self.name, self.name)
                 return
             try:
-                syscalls.rename_unless_taken(self.draft.path_of(self.name), self._path)
+                syscalls.rename_unless_taken(self.staging.path_of(self.name), self._path)
             except FileExistsError:
                 raise already_exists(self._path) from None
 
     def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
-        drafted = self.draft.path_of(self.name)
-        for folder, _, _ in os.walk(drafted) if self.sync else ():
+        staged = self.staging.path_of(self.name)
+        for folder, _, _ in os.walk(staged) if self.sync else ():
             syscalls.sync_folder(folder)
         with self._committing():
             check_old()
             if not os.path.lexists(self._path):
-                os.rename(drafted, self._path)
-            elif not syscalls.exchange(drafted, self._path):
+                os.rename(staged, self._path)
+            elif not syscalls.exchange(staged, self._path):
                 self._pin(True)
-                os.rename(self._path, aside := self.draft.path_of(_OLD))
+                os.rename(self._path, aside := self.staging.path_of(_OLD))
                 try:
-                    os.rename(drafted, self._path)
+                    os.rename(staged, self._path)
                 except OSError:
                     os.rename(aside, self._path)
                     self._pin(False)
@@ -272,15 +272,15 @@ class LocalOutlet(Outlet):
                 syscalls.sync_folder(self._where)
             self.sweep(pinned_too=True)
 
-    def _move(self, drafted: str, final: str) -> None:
-        source, target = self.draft.path_of(drafted), self.folder.path_of(final)
+    def _move(self, staged: str, final: str) -> None:
+        source, target = self.staging.path_of(staged), self.folder.path_of(final)
         if os.path.isfile(target):
             with contextlib.suppress(OSError):  # not every file system has permissions
                 os.chmod(source, stat.S_IMODE(os.stat(target).st_mode))
         os.replace(source, target)
 
     def _copy(self, name: str) -> None:
-        source, spare = self.draft.path_of(name), self.draft.path_of(_OLD)
+        source, spare = self.staging.path_of(name), self.staging.path_of(_OLD)
         try:
             os.link(source, spare)
         except OSError:
@@ -293,12 +293,12 @@ class LocalOutlet(Outlet):
 
     def _pin(self, pinned: bool) -> None:
         if pinned:
-            self.draft.put(_PIN, b"")
+            self.staging.put(_PIN, b"")
         else:
-            os.unlink(self.draft.path_of(_PIN))
+            os.unlink(self.staging.path_of(_PIN))
 
 
-class SpooledOutlet(LocalOutlet):
+class SpooledTransaction(LocalTransaction):
     """One file, made whole in the temporary folder and then handed to `send` by its path."""
 
     def __init__(self, name: str, send: Callable[[str], None]) -> None:
@@ -306,13 +306,13 @@ class SpooledOutlet(LocalOutlet):
         self._send = send
 
     @contextlib.contextmanager
-    def drafting(self) -> Iterator[Draft]:
-        with super().drafting() as draft:
-            os.chmod(draft.folder.path, 0o700)  # the temporary folder is everyone's
-            yield draft
+    def begin(self) -> Iterator[Staging]:
+        with super().begin() as staging:
+            os.chmod(staging.folder.path, 0o700)  # the temporary folder is everyone's
+            yield staging
 
     def publish_file(self) -> None:
-        self._send(self.draft.path_of(self.name))
+        self._send(self.staging.path_of(self.name))
 
 
 def send_to_stdout(path: str) -> None:
@@ -325,11 +325,11 @@ def send_to_stdout(path: str) -> None:
 @contextlib.contextmanager
 def whole_file(path: str, force: bool) -> Iterator[DiskFile]:
     """Write or replace one local file."""
-    outlet = LocalOutlet(*os.path.split(path), force, sync=os.path.lexists(path))
-    with outlet.drafting() as draft:
-        with draft.file(outlet.name) as file:
+    transaction = LocalTransaction(*os.path.split(path), force, sync=os.path.lexists(path))
+    with transaction.begin() as staging:
+        with staging.file(transaction.name) as file:
             yield file
-        outlet.publish_file()
+        transaction.publish_file()
 
 
 def check_file_path(path: str, force: bool) -> None:
@@ -340,4 +340,4 @@ def check_file_path(path: str, force: bool) -> None:
         raise IoError("cannot write: this is a device or pipe, not a regular file", path)
     if os.path.lexists(path) and not force:
         raise already_exists(path)
-    LocalOutlet(*os.path.split(path), force, False).check_room(0)
+    LocalTransaction(*os.path.split(path), force, False).check_room(0)

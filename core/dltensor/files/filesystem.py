@@ -10,7 +10,7 @@ from dltensor.files.source import LocalFile, Source
 from dltensor.model.errors import DamagedError, NotFoundError, from_os_error
 
 
-class Place(ABC):
+class FileSystem(ABC):
     """This machine's disks, or one remote service. Threads may share it."""
 
     @abstractmethod
@@ -38,7 +38,7 @@ class Place(ABC):
         return folder + "/" * folder.endswith(":/"), name
 
 
-class _Disks(Place):
+class _LocalFileSystem(FileSystem):
     def open(self, path: str) -> Source:
         return LocalFile(path)
 
@@ -61,18 +61,18 @@ class _Disks(Place):
         return os.path.split(path)
 
 
-DISKS = _Disks()
+LOCAL = _LocalFileSystem()
 
 
 class Folder(NamedTuple):
     """Names given to it may have several steps, joined by `/`, and never lead outside it."""
 
-    place: Place
+    fs: FileSystem
     path: str
 
     @property
     def name(self) -> str:
-        return self.place.split(self.path.rstrip("/" + os.sep))[1]
+        return self.fs.split(self.path.rstrip("/" + os.sep))[1]
 
     def path_of(self, name: str) -> str:
         """Only the text is judged, because the files of a Hugging Face cache are all symlinks."""
@@ -80,24 +80,24 @@ class Folder(NamedTuple):
         has_drive = steps[0][1:] == ":" or (os.name == "nt" and ":" in name)
         if not steps[0] or ".." in steps or "://" in name or "\0" in name or has_drive:
             raise DamagedError(f'it names "{name}", which is outside its own folder')
-        return self.place.join(self.path, *steps)
+        return self.fs.join(self.path, *steps)
 
     def names(self) -> list[str]:
-        return self.place.names(self.path)
+        return self.fs.names(self.path)
 
     def has(self, name: str) -> bool:
-        return self.place.exists(self.path_of(name))
+        return self.fs.exists(self.path_of(name))
 
     def child(self, name: str) -> Folder | None:
         """The folder of that name, if it is one."""
         path = self.path_of(name)
-        return Folder(self.place, path) if self.place.is_folder(path) else None
+        return Folder(self.fs, path) if self.fs.is_folder(path) else None
 
     def open(self, name: str) -> Source | None:
         """None if there is no such file. The caller closes it."""
         try:
-            return self.place.open(self.path_of(name))
+            return self.fs.open(self.path_of(name))
         except NotFoundError:
-            if self.place is DISKS and os.path.islink(self.path_of(name)):
+            if self.fs is LOCAL and os.path.islink(self.path_of(name)):
                 raise  # a dead link is a file that was lost, not one that was never written
             return None

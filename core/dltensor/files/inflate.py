@@ -1,7 +1,7 @@
 """Deflated data inside a file, as a byte source that several readers can share.
 
 Deflate can only be decoded forward, so a read starts from the nearest saved state of the decoder.
-All streams of a file keep those in one `Bookmarks`, whose size is fixed.
+All streams of a file keep those in one `SeekPoints`, whose size is fixed.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class _State:
 _Mark: TypeAlias = tuple[_State, ...]
 
 
-class Bookmarks:
+class SeekPoints:
     """Saved states, which are only ever copied. The oldest give way to new ones.
 
     `reads` has the start and the end of each reader's latest read. `landmarks` are spread along
@@ -84,12 +84,12 @@ class Bookmarks:
 class Inflated(Source):
     """What bare deflate (RFC 1951) decodes to. Its states keep a CRC-32 of all that is before."""
 
-    __slots__ = ("_bookmarks", "_file", "_furthest", "_packed", "name", "size")
+    __slots__ = ("_file", "_furthest", "_packed", "_seek_points", "name", "size")
     sequential = True
     _WBITS = -zlib.MAX_WBITS
 
-    def __init__(self, file: Source, packed: range, size: int, bookmarks: Bookmarks) -> None:
-        self._file, self._packed, self._bookmarks = file, packed, bookmarks
+    def __init__(self, file: Source, packed: range, size: int, seek_points: SeekPoints) -> None:
+        self._file, self._packed, self._seek_points = file, packed, seek_points
         self.name, self.size, self._furthest = file.name, size, 0
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -104,7 +104,7 @@ class Inflated(Source):
             self._at_the_end(state.crc)
         # After a long jump, the mark is probably another reader's.
         is_own = mark and offset - mark[-1].produced < _INPUT_STEP
-        self._bookmarks.add(self._bookmarks.reads, (start, state), mark if is_own else ())
+        self._seek_points.add(self._seek_points.reads, (start, state), mark if is_own else ())
 
     def _at_the_end(self, crc: int) -> None:
         """A read has come to the last byte."""
@@ -116,7 +116,7 @@ class Inflated(Source):
         return state, mark
 
     def _resume(self, offset: int) -> tuple[_State, _Mark]:
-        saved, mark = self._bookmarks.nearest(self._packed, offset)
+        saved, mark = self._seek_points.nearest(self._packed, offset)
         return saved.copy() if saved else _State(
             self._packed, zlib.decompressobj(self._WBITS)
         ), mark
@@ -145,7 +145,7 @@ class Inflated(Source):
             state.crc = crc32(piece, state.crc)
         if state.produced >= self._furthest + max(_STEP, self.size // _LANDMARKS_IN_A_STREAM):
             self._furthest = state.produced
-            self._bookmarks.add(self._bookmarks.landmarks, (state.copy(),))
+            self._seek_points.add(self._seek_points.landmarks, (state.copy(),))
         return piece
 
     def _damage(self, detail: str) -> DamagedError:
@@ -161,8 +161,8 @@ class ZlibStream(Inflated):
     __slots__ = ("_checksum", "_fault", "_whole")
     _WBITS = zlib.MAX_WBITS
 
-    def __init__(self, file: Source, start: int, nbytes: int, bookmarks: Bookmarks) -> None:
-        super().__init__(file, range(start, start + nbytes), nbytes * BEST_RATIO, bookmarks)
+    def __init__(self, file: Source, start: int, nbytes: int, seek_points: SeekPoints) -> None:
+        super().__init__(file, range(start, start + nbytes), nbytes * BEST_RATIO, seek_points)
         self._whole, self._fault = False, ""
         self._checksum: str | None = "adler32"
 

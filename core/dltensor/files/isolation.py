@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 is_allowed = False
 # Processor time for which C code may keep the interpreter from running. Tests shorten it.
 STUCK_S = 8.0
-_REHEARSAL_S, _BEAT_S = 2.0, 0.1
+_PROBE_S, _BEAT_S = 2.0, 0.1
 
 
 def _can_fork() -> bool:
@@ -42,7 +42,7 @@ def isolated(work: Callable[[], Result], path: str) -> Result:
     return outcome
 
 
-def rehearse(work: Callable[[], object], path: str) -> None:
+def probe(work: Callable[[], object], path: str) -> None:
     """Raise if `work` would crash or hang in its first seconds. Its outcome is thrown away."""
 
     def quietly() -> None:
@@ -50,7 +50,7 @@ def rehearse(work: Callable[[], object], path: str) -> None:
             work()
 
     if _can_fork():
-        _in_a_child(quietly, path, _REHEARSAL_S)
+        _in_a_child(quietly, path, _PROBE_S)
 
 
 def _in_a_child(work: Callable[[], object], path: str, enough_s: float | None) -> bytes | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import ExitStack
 
-from dltensor.files.filesystem import DISKS, Place
+from dltensor.files.filesystem import LOCAL, FileSystem
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Source
 from dltensor.model import urls
@@ -15,20 +15,20 @@ _STDIN = "stdin"
 _STEP = 1 << 20
 
 
-def place_of(path: str, resources: ExitStack) -> tuple[Place, str]:
+def resolve(path: str, resources: ExitStack) -> tuple[FileSystem, str]:
     """The path that comes back is fit to show: the place keeps a URL's credentials to itself."""
     if path == urls.STREAM:
         return _StandardInput(resources), _STDIN
     if not urls.is_url(path):
-        return DISKS, path
-    from dltensor.files.remote import remote_place
+        return LOCAL, path
+    from dltensor.files.remote import remote_filesystem
 
-    place = remote_place(path)
-    resources.callback(place.close)
-    return place, urls.shown(path)
+    fs = remote_filesystem(path)
+    resources.callback(fs.close)
+    return fs, urls.shown(path)
 
 
-class _StandardInput(Place):
+class _StandardInput(FileSystem):
     """A pipe cannot be read by range, so it is kept in a nameless temporary file."""
 
     def __init__(self, resources: ExitStack) -> None:

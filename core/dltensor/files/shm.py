@@ -13,7 +13,7 @@ from dltensor.files.output import DiskFile
 from dltensor.files.source import LocalFile
 from dltensor.model import shared_names
 from dltensor.model.errors import ExistsError, IoError, NotFoundError, from_os_error
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 
 def _url(name: str) -> str:
@@ -24,7 +24,7 @@ def _own_path(name: str) -> str:
     """The folder is writable by all, so a file with the right name may be someone else's."""
     path = shared_names.path_of(name)
     if not os.path.lexists(path):
-        kept = few(shared_names.names(), 8) or "none"
+        kept = abbreviate(shared_names.names(), 8) or "none"
         raise NotFoundError(f"nothing is kept under this name (kept: {kept})", _url(name))
     if hasattr(os, "getuid") and os.lstat(path).st_uid != os.getuid():
         raise IoError(f"{path} belongs to another user", _url(name))
@@ -69,31 +69,31 @@ def new_segment(name: str, force: bool) -> Iterator[DiskFile]:
     path = shared_names.path_of(name)
     if os.path.lexists(path) and not force:
         raise _taken(name)
-    draft = f"{path}~{os.urandom(4).hex()}"
+    staging = f"{path}~{os.urandom(4).hex()}"
     try:
-        fd, is_nameless = _open_draft(draft)
+        fd, is_nameless = _open_staged(staging)
         try:
             yield DiskFile(fd, _url(name))
             if is_nameless:
                 # Giving a folder selects linkat, the one call that can follow this link.
-                os.link(f"/proc/self/fd/{fd}", draft, src_dir_fd=fd, follow_symlinks=True)
+                os.link(f"/proc/self/fd/{fd}", staging, src_dir_fd=fd, follow_symlinks=True)
         finally:
             os.close(fd)
-        (os.replace if force else syscalls.rename_unless_taken)(draft, path)
+        (os.replace if force else syscalls.rename_unless_taken)(staging, path)
     except FileExistsError:
         raise _taken(name) from None
     except OSError as error:
         raise from_os_error(error, "keep it", _url(name)) from error
     finally:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(staging)
 
 
-def _open_draft(draft: str) -> tuple[int, bool]:
+def _open_staged(staging: str) -> tuple[int, bool]:
     if sys.platform == "linux" and "link" in syscalls.SUPPORTED and os.path.isdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            return os.open(os.path.dirname(draft), os.O_TMPFILE | os.O_RDWR, 0o600), True
-    return os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL | syscalls.OPEN_FLAGS, 0o600), False
+            return os.open(os.path.dirname(staging), os.O_TMPFILE | os.O_RDWR, 0o600), True
+    return os.open(staging, os.O_RDWR | os.O_CREAT | os.O_EXCL | syscalls.OPEN_FLAGS, 0o600), False
 
 
 def free(name: str) -> int:

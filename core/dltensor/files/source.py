@@ -49,7 +49,7 @@ class Source(ABC):
         """Equal wherever the same state of a file was opened, even on another machine."""
         return self.size
 
-    def confirm(self) -> None:  # noqa: B027
+    def check_unchanged(self) -> None:  # noqa: B027
         """Raise if the file has changed since it was opened."""
 
     @abstractmethod
@@ -72,14 +72,14 @@ class Source(ABC):
                 needed=end,
             )
 
-    def announce(self, offset: int, nbytes: int) -> bool:
+    def prefetch(self, offset: int, nbytes: int) -> bool:
         """Say that a range is about to be read. True if it will be fetched ahead."""
         return False
 
     def verify(self) -> None:  # noqa: B027
         """Check the checksum, if there is one. Nearly free once everything has been read."""
 
-    def rest(self) -> None:  # noqa: B027
+    def drop_cache(self) -> None:  # noqa: B027
         """Drop what is held only to speed up the next read."""
 
     def close(self) -> None:  # noqa: B027
@@ -123,7 +123,7 @@ class LocalFile(Source):
     def version(self) -> object:
         return self.size, self._modified_ns
 
-    def confirm(self) -> None:
+    def check_unchanged(self) -> None:
         if self.fd >= 0 and self._state() != self.version:
             raise changed(self.name)
 
@@ -241,15 +241,15 @@ class Window(Source):
         self._inner, self._start, self.name, self.size = inner, start, inner.name, size
         self.sequential = inner.sequential
 
-    def announce(self, offset: int, nbytes: int) -> bool:
-        return self._inner.announce(self._start + offset, nbytes)
+    def prefetch(self, offset: int, nbytes: int) -> bool:
+        return self._inner.prefetch(self._start + offset, nbytes)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data")
         self._inner.read_into(self._start + offset, out)
 
 
-class Held(Source):
+class MemorySource(Source):
     """Bytes in memory."""
 
     __slots__ = ("_data", "name", "size")
@@ -262,7 +262,7 @@ class Held(Source):
         out[:] = self._data[offset : offset + len(out)]
 
 
-class Gathered(Source):
+class _Coalesced(Source):
     """The same bytes as `inner`, of which one stretch has been fetched in one read."""
 
     __slots__ = ("_held", "_inner", "_start", "name", "size")
@@ -279,14 +279,14 @@ class Gathered(Source):
             self._inner.read_into(offset, out)
 
 
-def gathered(source: Source, spans: Iterable[tuple[int, int]]) -> Source:
+def coalesce_reads(source: Source, spans: Iterable[tuple[int, int]]) -> Source:
     """A source in which these (offset, size) spans cost one read, if they are small and close."""
     spans = list(spans)
     if len(spans) < 2 or any(size > _STEP for _, size in spans):
         return source
     start, stop = min(at for at, _ in spans), max(at + size for at, size in spans)
     is_dense = stop - start <= min(4 * sum(size for _, size in spans) + (1 << 16), _MOST_GATHERED)
-    return Gathered(source, start, stop) if is_dense and stop <= source.size else source
+    return _Coalesced(source, start, stop) if is_dense and stop <= source.size else source
 
 
 def read_view(source: Source, offset: int, nbytes: int) -> memoryview:

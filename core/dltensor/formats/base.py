@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 from dltensor.arrays.base import Move, Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink, PackedFileSink
-from dltensor.files.filesystem import DISKS, Folder, Place
+from dltensor.files.filesystem import LOCAL, FileSystem, Folder
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.model import limits
@@ -33,7 +33,7 @@ from dltensor.model.errors import DamagedError, DltError, LimitError, UsageError
 from dltensor.model.info import Change, Metadata, Other
 
 if TYPE_CHECKING:
-    from dltensor.files.atomic import Draft
+    from dltensor.files.atomic import Staging
     from dltensor.files.zip.reader import ZipArchive
 
 
@@ -102,12 +102,12 @@ class Input:
     """A file being identified or read. Whatever is put on `resources` closes with it."""
 
     def __init__(
-        self, path: str, resources: ExitStack, options: ReadOptions, place: Place = DISKS
+        self, path: str, resources: ExitStack, options: ReadOptions, fs: FileSystem = LOCAL
     ) -> None:
         self.path, self.resources, self.options = path, resources, options
-        folder, self.name = place.split(path)
-        self.folder = Folder(place, folder)
-        self.source: Source = resources.enter_context(place.open(path))
+        folder, self.name = fs.split(path)
+        self.folder = Folder(fs, folder)
+        self.source: Source = resources.enter_context(fs.open(path))
         self.head = self.source.read(0, min(HEAD_BYTES, self.source.size))
         self.neighbours: list[Input] = []
         # For the reader to fill, so that what it had found is still there if it fails part-way.
@@ -130,7 +130,7 @@ class Input:
         """Open a file that this one names, which must lie within this one's folder."""
         with located(self.path):
             path = self.folder.path_of(name)
-        self.neighbours.append(Input(path, self.resources, self.options, self.folder.place))
+        self.neighbours.append(Input(path, self.resources, self.options, self.folder.fs))
         return self.neighbours[-1]
 
 
@@ -169,10 +169,10 @@ class Contents:
     # What was wrong with a file that was read as far as it could be. Only `check` does that.
     faults: list[DltError] = field(default_factory=list)
 
-    def confirm(self) -> None:
+    def check_unchanged(self) -> None:
         """Raise if a file has changed since it was opened."""
         for source in self.sources:
-            source.confirm()
+            source.check_unchanged()
 
     def caveats(self, is_wanted: Callable[[str], bool]) -> Iterator[Change]:
         """What anything made from these tensors should report."""
@@ -203,7 +203,7 @@ class Contents:
         limits.TENSORS.check(len(self.entries))
 
 
-class Layout(ABC):
+class BaseWriter(ABC):
     """Decides where everything goes, before anything is written.
 
     The entries of `contents` already respect the format's row in the table. `lay_out` writes
@@ -234,18 +234,18 @@ class Layout(ABC):
         return self.contents.entries.values()
 
 
-class Writer(Layout):
+class Writer(BaseWriter):
     """For a format that is one file."""
 
     @abstractmethod
     def write(self, file: DiskFile, move: Move) -> None: ...
 
 
-class StoreWriter(Layout):
+class StoreWriter(BaseWriter):
     """For a format that is a folder of chunks, which different machines may write."""
 
     @abstractmethod
-    def transfers(self, draft: Draft) -> Iterator[Transfer]:
+    def transfers(self, staging: Staging) -> Iterator[Transfer]:
         """Always the same ones in the same order. No I/O happens until a sink is written to.
 
         Each sink has a `grid.chunk`, takes boxes of whole chunks in any order and more than once,
@@ -286,7 +286,7 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
 
 
-class EndToEnd(Writer):
+class ContiguousWriter(Writer):
     """`lay_out` sets `header`, and returns the exact size."""
 
     header: bytes | bytearray = b""

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TypeAlias
 
-from dltensor.files.filesystem import DISKS, Folder, Place
-from dltensor.files.resolve import place_of
+from dltensor.files.filesystem import LOCAL, FileSystem, Folder
+from dltensor.files.resolve import resolve
 from dltensor.formats import shards
 from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.detect import detect
@@ -26,7 +26,7 @@ from dltensor.model.errors import (
     UsageError,
     located,
 )
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 # In a folder with several sets of weights, the first of these is what its library would load.
 _USUAL_NAMES = [
@@ -67,9 +67,9 @@ def open_contents(
         format_named(options.format_name)
     if path.startswith(shared_names.SCHEME):
         return _open_kept(path, resources)
-    place, path = place_of(path, resources)
+    fs, path = resolve(path, resources)
     with located(path):
-        return _Opener(place, options, resources, read).anything(path)
+        return _Opener(fs, options, resources, read).anything(path)
 
 
 def _open_kept(url: str, resources: ExitStack) -> Contents:
@@ -84,18 +84,18 @@ def _open_kept(url: str, resources: ExitStack) -> Contents:
 
 class _Opener:
     def __init__(
-        self, place: Place, options: ReadOptions, resources: ExitStack, read: ReadFile
+        self, fs: FileSystem, options: ReadOptions, resources: ExitStack, read: ReadFile
     ) -> None:
-        self._place, self._options, self._resources, self._read = place, options, resources, read
+        self._fs, self._options, self._resources, self._read = fs, options, resources, read
 
     def anything(self, path: str) -> Contents:
-        if self._place.is_folder(path):
-            return self._folder(Folder(self._place, path))
+        if self._fs.is_folder(path):
+            return self._folder(Folder(self._fs, path))
         try:
             file = self._input(path)
         except NotFoundError:
             # Shards are written under the name of the one file that they would have been.
-            if not self._place.exists(path + shards.SUFFIX):
+            if not self._fs.exists(path + shards.SUFFIX):
                 raise
             file = self._input(path + shards.SUFFIX)
         with located(file.path):
@@ -110,7 +110,7 @@ class _Opener:
         return contents
 
     def _input(self, path: str, options: ReadOptions | None = None) -> Input:
-        return Input(path, self._resources, options or self._options, self._place)
+        return Input(path, self._resources, options or self._options, self._fs)
 
     def _folder(self, folder: Folder) -> Contents:
         for row in FORMATS.values():
@@ -131,9 +131,11 @@ class _Opener:
         return contents
 
     def _joined(self, folder: Folder, names: list[str], listed: shards.Index) -> Contents:
-        absent = set(self._place.absent(list(map(folder.path_of, names))))
+        absent = set(self._fs.absent(list(map(folder.path_of, names))))
         if missing := [name for name in names if folder.path_of(name) in absent]:
-            raise MissingPartError(f"{len(missing)} of {len(names)} shards missing: {few(missing)}")
+            raise MissingPartError(
+                f"{len(missing)} of {len(names)} shards missing: {abbreviate(missing)}"
+            )
         joined, unseen = Contents("safetensors"), dict(listed.homes)
         owners = {home: name for name, home in listed.homes.items()} if listed.format else {}
         read_paths: set[str] = set()
@@ -186,14 +188,18 @@ def _weights_in(folder: Folder) -> list[str]:
         numbers = range(first, max(first + int(count), len(found)))
         return [shards.shard_name(stem, number, int(count), suffix) for number in numbers]
     if len(found) > 1 and {os.path.splitext(name)[1] for name in found} != {".npy"}:
-        raise UsageError(f"this is a folder with several tensor files; name one: {few(found)}")
+        raise UsageError(
+            f"this is a folder with several tensor files; name one: {abbreviate(found)}"
+        )
     return found
 
 
 def _nothing_in(folder: Folder, names: list[str]) -> DltError:
     inner = (folder.child(name) for name in names[:_MOST_LOOKED_INTO])
     if models := [each.name for each in inner if each and any(map(each.has, _USUAL_NAMES))]:
-        return UsageError(f"the weights are in folders within this one; name one: {few(models, 6)}")
-    if folder.place is DISKS:
+        return UsageError(
+            f"the weights are in folders within this one; name one: {abbreviate(models, 6)}"
+        )
+    if folder.fs is LOCAL:
         return UnknownFormatError("this is a folder with no shard index or tensor file in it")
     return NotFoundError("not found: there is no store, shard index or model file here")

@@ -8,12 +8,12 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 from dltensor.files.filesystem import Folder
-from dltensor.files.isolation import rehearse
+from dltensor.files.isolation import probe
 from dltensor.files.output import DiskFile
 from dltensor.files.source import LocalFile
 from dltensor.formats import signatures
-from dltensor.formats.base import Compression, Contents, Input, Layout, WriteOptions
-from dltensor.formats.signatures import Sign, confirmed, either, matches, zip_holding
+from dltensor.formats.base import BaseWriter, Compression, Contents, Input, WriteOptions
+from dltensor.formats.signatures import Signature, confirmed, either, matches, zip_holding
 from dltensor.model import limits
 from dltensor.model.dtype import BLOCKS, NUMERIC, DType, dtypes_named
 from dltensor.model.errors import UsageError
@@ -36,7 +36,7 @@ class Format(NamedTuple):
     name: str
     title: str
     suffixes: tuple[str, ...]
-    recognizes: Sign
+    recognizes: Signature
     dtypes: frozenset[DType]
     stypes: tuple[StorageType, ...] = (DENSE,)
     sparse_dtypes: frozenset[DType] | None = None  # where they are fewer than `dtypes`
@@ -48,7 +48,9 @@ class Format(NamedTuple):
     codecs: Mapping[str, Levels] = {}
     is_text: bool = False
     chunked: bool = False
-    may_crash: Sign = signatures.never  # whether a C library, and not our code, parses the file
+    may_crash: Signature = (
+        signatures.never
+    )  # whether a C library, and not our code, parses the file
     shards: bool = False
     read_suffixes: tuple[str, ...] = ()
     store_marks: tuple[str, ...] = ()
@@ -60,7 +62,7 @@ class Format(NamedTuple):
     def read(self, file: Input) -> Contents:
         read = self.module.read
         if self.may_crash(file) and isinstance(file.source, LocalFile | DiskFile):
-            rehearse(lambda: read(file), file.path)
+            probe(lambda: read(file), file.path)
         contents: Contents = read(file)
         inputs = [file, *file.neighbours]
         contents.format, contents.files = self.name, [each.path for each in inputs]
@@ -73,8 +75,8 @@ class Format(NamedTuple):
         contents.format, contents.files = self.name, [folder.path]
         return contents
 
-    def writer(self, contents: Contents, options: WriteOptions) -> Layout:
-        writer: Layout = self.module.Writer(contents, options)
+    def writer(self, contents: Contents, options: WriteOptions) -> BaseWriter:
+        writer: BaseWriter = self.module.Writer(contents, options)
         return writer
 
     def compression(self, spec: str) -> Compression:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dltensor.files.zip.reader import ZipArchive
 
 
-class _Forgiving(Source):
+class _TruncatedSource(Source):
     """Lets a header promise more than the file has. Reading there still fails."""
 
     def __init__(self, source: Source) -> None:
@@ -57,11 +57,11 @@ class Salvage:
 
     def _up_to_the_cut(self, file: Input, fault: TruncatedError) -> Contents:
         real, remains = file.source, None
-        file.source = source = _Forgiving(real)
+        file.source = source = _TruncatedSource(real)
         if file.head.startswith(b"PK\x03\x04"):
-            from dltensor.files.zip.salvage import ZipRemains
+            from dltensor.files.zip.salvage import TruncatedZip
 
-            file.archive = remains = ZipRemains(source)
+            file.archive = remains = TruncatedZip(source)
         file.contents = Contents()
         with suppress(DltError):
             row = format_of(file)

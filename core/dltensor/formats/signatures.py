@@ -9,36 +9,36 @@ from typing import TypeAlias
 
 from dltensor.formats.base import Input
 
-Sign: TypeAlias = Callable[[Input], bool]
+Signature: TypeAlias = Callable[[Input], bool]
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
-def matches(pattern: bytes) -> Sign:
+def matches(pattern: bytes) -> Signature:
     return lambda file: bool(re.match(pattern, file.head, re.DOTALL))
 
 
-def either(*signs: Sign) -> Sign:
-    return lambda file: any(sign(file) for sign in signs)
+def either(*choices: Signature) -> Signature:
+    return lambda file: any(signature(file) for signature in choices)
 
 
-def confirmed(hint: Sign, module: str) -> Sign:
+def confirmed(hint: Signature, module: str) -> Signature:
     """For a format with no magic: its module's `recognizes` decides, once `hint` allows it."""
 
     path = f"dltensor.formats.builtin.{module}"
 
-    def sign(file: Input) -> bool:
+    def signature(file: Input) -> bool:
         return hint(file) and importlib.import_module(path).recognizes(file)
 
-    return sign
+    return signature
 
 
-def zip_holding(pattern: str) -> Sign:
-    def sign(file: Input) -> bool:
+def zip_holding(pattern: str) -> Signature:
+    def signature(file: Input) -> bool:
         names = (member.filename for member in file.archive.members) if file.archive else ()
         return any(map(re.compile(pattern, re.DOTALL).fullmatch, names))
 
-    return sign
+    return signature
 
 
 def never(file: Input) -> bool:

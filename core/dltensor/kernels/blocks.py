@@ -175,7 +175,7 @@ _GRID_TYPES = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s
 _STEP = 1 << 16
 
 
-def obstacle_to_dequantizing(dtype: DType) -> DltError | None:
+def dequantize_error(dtype: DType) -> DltError | None:
     if dtype.name in DECODERS:
         return None
     if dtype.name not in _GRID_TYPES:
@@ -194,8 +194,8 @@ def check_quantizes(dtype: DType) -> None:
 
 def dequantize(dtype: DType, packed: NDArray, out: NDArray, kernels: str | None = None) -> None:
     """Fill the float32 array `out` from as many blocks. Both are C-contiguous."""
-    if obstacle := obstacle_to_dequantizing(dtype):
-        raise obstacle
+    if read_error := dequantize_error(dtype):
+        raise read_error
     if (kernels := kernels or native.chosen()) != "numpy":
         from dltensor.kernels import _native
 

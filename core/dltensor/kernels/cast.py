@@ -23,15 +23,15 @@ _NATIVE_PAIRS = {frozenset((a, b)) for a in _WIDE for b in (*_WIDE, *_FLOAT8) if
 _STEP = 1 << 15
 
 
-class Tally(NamedTuple):
+class CastCounts(NamedTuple):
     """How many values did not fit, non-zero ones became zero, and integers became others."""
 
     overflow: int = 0
     underflow: int = 0
     rounded: int = 0
 
-    def plus(self, other: Tally) -> Tally:
-        return Tally(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+    def plus(self, other: CastCounts) -> CastCounts:
+        return CastCounts(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 class _Outcome(NamedTuple):
@@ -61,7 +61,7 @@ class Caster:
         self.has_loop = frozenset((source, target)) in _NATIVE_PAIRS
         self.kernels = (kernels or native.chosen()) if self.has_loop else "numpy"
 
-    def __call__(self, values: NDArray, out: NDArray) -> Tally:
+    def __call__(self, values: NDArray, out: NDArray) -> CastCounts:
         """Cast `values` into `out`, which must be C-contiguous and of the same size."""
         assert out.flags.c_contiguous
         values, out = np.ascontiguousarray(values).reshape(-1), out.reshape(-1)
@@ -69,26 +69,26 @@ class Caster:
             return self.on_buffers(values, out)
         return self._in_steps(values, out)
 
-    def on_buffers(self, values: NDArray | memoryview, out: NDArray | memoryview) -> Tally:
+    def on_buffers(self, values: NDArray | memoryview, out: NDArray | memoryview) -> CastCounts:
         """The C loop, which `kernels` must name. Needs numpy only once a value does not fit."""
         from dltensor.kernels import _native
 
         names = self.source.name, self.target.name
-        tally = Tally(*_native.cast(*names, values, out, self.kernels == "avx2"))
-        if not tally.overflow or self.overflow == "allow":
-            return tally
+        counts = CastCounts(*_native.cast(*names, values, out, self.kernels == "avx2"))
+        if not counts.overflow or self.overflow == "allow":
+            return counts
         # Go again in numpy, which can clamp the culprits or point at one.
         arrays = np.frombuffer(values, self.source.carrier), np.frombuffer(out, self.target.carrier)
         return self._in_steps(*arrays)
 
-    def _in_steps(self, values: NDArray, out: NDArray) -> Tally:
-        tally = Tally()
+    def _in_steps(self, values: NDArray, out: NDArray) -> CastCounts:
+        counts = CastCounts()
         for start in range(0, len(values), _STEP):
             part = slice(start, start + _STEP)
-            tally = tally.plus(self._in_numpy(values[part], out[part]))
-        return tally
+            counts = counts.plus(self._in_numpy(values[part], out[part]))
+        return counts
 
-    def _in_numpy(self, values: NDArray, out: NDArray) -> Tally:
+    def _in_numpy(self, values: NDArray, out: NDArray) -> CastCounts:
         saturate = self.overflow == "saturate"
         if self.source.itemsize <= 2:
             table = _table(self.source, self.target, saturate)
@@ -100,12 +100,12 @@ class Caster:
             )
         else:
             out[:], overflow, underflow = _reference(values, self.source, self.target, saturate)
-        tally = Tally(int(np.count_nonzero(overflow)), int(np.count_nonzero(underflow)))
-        if tally.overflow and self.overflow == "error":
+        counts = CastCounts(int(np.count_nonzero(overflow)), int(np.count_nonzero(underflow)))
+        if counts.overflow and self.overflow == "error":
             raise self._refusal(values[overflow][:1])
         if self._may_round_integers():
-            return tally._replace(rounded=max(self._changed(values, out) - tally.overflow, 0))
-        return tally
+            return counts._replace(rounded=max(self._changed(values, out) - counts.overflow, 0))
+        return counts
 
     def _may_round_integers(self) -> bool:
         real = _real_type(self.target)

@@ -20,7 +20,7 @@ class Tolerance(NamedTuple):
     rtol: float = 0.0
 
 
-class Gap(NamedTuple):
+class DiffStats(NamedTuple):
     """`unequal` counts the values beyond the tolerance, and `first` is the earliest of them.
 
     `max_abs` is NaN where a NaN faces a number. The norms and the cosine leave out the places
@@ -35,16 +35,16 @@ class Gap(NamedTuple):
     norm_gap: float = 0.0
     cosine: float = 0.0
 
-    def repeated(self, times: int) -> Gap:
+    def repeated(self, times: int) -> DiffStats:
         norm_a, norm_b, norm_gap = (math.sqrt(times) * norm for norm in self[3:6])
         unequal = self.unequal * times
         return self._replace(unequal=unequal, norm_a=norm_a, norm_b=norm_b, norm_gap=norm_gap)
 
-    def plus(self, other: Gap) -> Gap:
+    def plus(self, other: DiffStats) -> DiffStats:
         norm_a = math.hypot(self.norm_a, other.norm_a)
         norm_b = math.hypot(self.norm_b, other.norm_b)
         sides = (self, other) if norm_a and norm_b else ()
-        return Gap(
+        return DiffStats(
             self.unequal + other.unequal,
             min((at for at in (self.first, other.first) if at is not None), default=None),
             other.max_abs if math.isnan(other.max_abs) else max(self.max_abs, other.max_abs),
@@ -60,9 +60,11 @@ def same_bits(a: NDArray, b: NDArray) -> bool:
     return np.array_equal(as_bytes(a).view(f"u{width}"), as_bytes(b).view(f"u{width}"))
 
 
-def gap_between(a: NDArray, a_dtype: DType, b: NDArray, b_dtype: DType, within: Tolerance) -> Gap:
+def diff_stats(
+    a: NDArray, a_dtype: DType, b: NDArray, b_dtype: DType, within: Tolerance
+) -> DiffStats:
     """For C-contiguous carriers of one size. NaN equals NaN, and zero equals minus zero."""
-    a, b, total = a.reshape(-1), b.reshape(-1), Gap()
+    a, b, total = a.reshape(-1), b.reshape(-1), DiffStats()
     with np.errstate(all="ignore"):
         for start in range(0, len(a), _STEP):
             part = slice(start, start + _STEP)
@@ -71,7 +73,7 @@ def gap_between(a: NDArray, a_dtype: DType, b: NDArray, b_dtype: DType, within: 
     return total
 
 
-def _gap(a: NDArray, b: NDArray, within: Tolerance) -> Gap:
+def _gap(a: NDArray, b: NDArray, within: Tolerance) -> DiffStats:
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     wide_a, wide_b = a.astype(wide), b.astype(wide)
     gaps = wide_a - wide_b
@@ -91,7 +93,7 @@ def _gap(a: NDArray, b: NDArray, within: Tolerance) -> Gap:
     count = int(np.count_nonzero(unequal))
     (norm_a, unit_a), (norm_b, unit_b) = _normalized(wide_a), _normalized(wide_b)
     first, cosine = int(unequal.argmax()) if count else None, float(np.vdot(unit_a, unit_b).real)
-    return Gap(count, first, max_abs, norm_a, norm_b, _normalized(gaps)[0], cosine)
+    return DiffStats(count, first, max_abs, norm_a, norm_b, _normalized(gaps)[0], cosine)
 
 
 def _alike(a: NDArray, b: NDArray) -> NDArray:

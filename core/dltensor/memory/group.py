@@ -12,7 +12,7 @@ from dltensor.memory.backend import Buffer
 from dltensor.memory.pools import MemoryPool, pool_for
 from dltensor.model.device import Device
 from dltensor.model.errors import UsageError
-from dltensor.model.units import counted, size_text
+from dltensor.model.units import pluralize, size_text
 
 
 @dataclass(slots=True)
@@ -51,7 +51,7 @@ class MemoryGroup:
         if self._arena is not None:
             raise UsageError("this memory group is already acquired")
         if self._open:
-            waiting = counted(self._open, "managed tensor")
+            waiting = pluralize(self._open, "managed tensor")
             raise UsageError(f"call allocate() first, which ends a lifetime: {waiting} still open")
         self._arena = self._pool.allocate(self.nbytes)
         for lifetime in self._lifetimes:
@@ -97,5 +97,5 @@ class MemoryGroup:
         self.release()
 
     def __repr__(self) -> str:
-        tensors = counted(len(self._lifetimes), "tensor")
+        tensors = pluralize(len(self._lifetimes), "tensor")
         return f"<MemoryGroup on {self.device}: {tensors} in {size_text(self.nbytes)}>"

@@ -81,7 +81,7 @@ def is_compact(shape: Shape, strides: Shape) -> bool:
     return 0 in shape or all(dim == 1 or have == want for dim, have, want in expected)
 
 
-class Strided(NamedTuple):
+class StridedBuffer(NamedTuple):
     """`buffer` spans exactly the values. Strides count items, and sub-byte values take a byte."""
 
     buffer: Buffer
@@ -91,16 +91,16 @@ class Strided(NamedTuple):
     read_only: bool = False
 
     @staticmethod
-    def compact(buffer: Buffer, dtype: DType, shape: Shape) -> Strided:
-        return Strided(buffer, dtype, shape, c_strides(shape))
+    def compact(buffer: Buffer, dtype: DType, shape: Shape) -> StridedBuffer:
+        return StridedBuffer(buffer, dtype, shape, c_strides(shape))
 
     @staticmethod
-    def empty(device: Device, dtype: DType, shape: Shape) -> Strided:
+    def empty(device: Device, dtype: DType, shape: Shape) -> StridedBuffer:
         buffer = backend_for(device).allocate(math.prod(shape) * dtype.itemsize)
-        return Strided.compact(buffer, dtype, shape)
+        return StridedBuffer.compact(buffer, dtype, shape)
 
     @staticmethod
-    def of_array(values: NDArray, dtype: DType) -> Strided:
+    def of_array(values: NDArray, dtype: DType) -> StridedBuffer:
         """The array's own memory if DLPack could describe it, and otherwise a copy."""
         width = values.itemsize
         if not values.dtype.isnative or any(stride % width for stride in values.strides):
@@ -109,7 +109,7 @@ class Strided(NamedTuple):
         before, span = reach(values.shape, strides)
         start = values.ctypes.data - before * width
         buffer = Buffer(backend_for(CPU), start, span * width, values)
-        return Strided(buffer, dtype, values.shape, strides, not values.flags.writeable)
+        return StridedBuffer(buffer, dtype, values.shape, strides, not values.flags.writeable)
 
     @property
     def device(self) -> Device:
@@ -141,10 +141,10 @@ class Strided(NamedTuple):
         buffer = self.buffer.part(lead, self.buffer.nbytes - lead) if lead else self.buffer
         return buffer.backend.locate(buffer)
 
-    def offset_in(self, outer: Strided) -> int:
+    def offset_in(self, outer: StridedBuffer) -> int:
         return self.buffer.address - outer.buffer.address
 
-    def within(self, box: Box) -> Strided:
+    def within(self, box: Box) -> StridedBuffer:
         shape, width = box_shape(box), self.dtype.itemsize
         before, span = reach(shape, self.strides)
         first = sum(axis.start * stride for axis, stride in zip(box, self.strides, strict=True))
@@ -164,13 +164,13 @@ class Strided(NamedTuple):
             return self.over(np.asarray(self.buffer))
         return self.copied_to(CPU).on_host()
 
-    def copied_to(self, device: Device) -> Strided:
-        copy = Strided.empty(device, self.dtype, self.shape)
+    def copied_to(self, device: Device) -> StridedBuffer:
+        copy = StridedBuffer.empty(device, self.dtype, self.shape)
         copy_values(copy, self)
         return copy
 
 
-def copy_values(target: Strided, source: Strided, threads: int | None = None) -> None:
+def copy_values(target: StridedBuffer, source: StridedBuffer, threads: int | None = None) -> None:
     """Copy between layouts of one shape and dtype, on any two devices."""
     assert (target.shape, target.dtype) == (source.shape, source.dtype)
     if not target.buffer.nbytes:
@@ -195,7 +195,7 @@ def copy_values(target: Strided, source: Strided, threads: int | None = None) ->
         backend.unmap(target.buffer, mapped, write_back=True)
 
 
-def _gather(target: Strided, source: Strided, threads: int | None) -> None:
+def _gather(target: StridedBuffer, source: StridedBuffer, threads: int | None) -> None:
     """Fetch a device's values with the gaps between them, halving until those are few enough."""
     span, wanted = source.buffer.nbytes, source.size * source.dtype.itemsize
     if span <= max(2 * wanted, STAGE_BYTES):

@@ -38,7 +38,7 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSR, DENSE, ROW_SPARSE, StorageType
 from dltensor.ops.convert.api import ConvertReport, Job
 from dltensor.ops.convert.destination import Destination
-from dltensor.ops.placement import Placed, Placement, entry_of_tensor, memory_nbytes
+from dltensor.ops.placement import LoadReport, Placement, entry_of_tensor, memory_nbytes
 from dltensor.tensor.pass_resource import ARG, AUX
 from dltensor.transforms.edits import Edits
 from dltensor.transforms.select import Patterns, select
@@ -146,7 +146,7 @@ _USUAL_DENSITY = 0.01
 _HOST_BYTES_A_POSITION = 64
 
 
-class Allocating(NamedTuple):
+class AllocRequest(NamedTuple):
     """The options of `dlt alloc`."""
 
     specs: Sequence[str] = ()
@@ -162,7 +162,7 @@ class Allocating(NamedTuple):
     threads: int | None = None
     progress: Progress | None = None
 
-    def run(self) -> tuple[Placed, ConvertReport | None]:
+    def run(self) -> tuple[LoadReport, ConvertReport | None]:
         changes: list[Change] = []
         infos = self._wanted(changes)
         backend, manager = backend_for(self.device), ResourceManager(self.device, self.seed)
@@ -175,11 +175,11 @@ class Allocating(NamedTuple):
         started = time.perf_counter_ns()
         placement = Placement([_with_positions(entry, random) for entry in outlines], backend)
         placement.fill(self.threads, self.progress)
-        placed = placement.placed
-        placed.elapsed_ns = time.perf_counter_ns() - started
-        saved = self._save([entry_of_tensor(*item) for item in placed.tensors.items()], False)
-        placed.changes = changes + (saved.changes if saved else [])
-        return placed, saved
+        report = placement.report
+        report.elapsed_ns = time.perf_counter_ns() - started
+        saved = self._save([entry_of_tensor(*item) for item in report.tensors.items()], False)
+        report.changes = changes + (saved.changes if saved else [])
+        return report, saved
 
     def _wanted(self, changes: list[Change]) -> list[TensorInfo]:
         if not self.specs and self.like is None:
@@ -226,10 +226,8 @@ class Allocating(NamedTuple):
             try:
                 sparse.check_layout(stype, info.shape, info.dtype)
                 infos[at] = replace(info, stype=stype, stored=None)
-            except UnsupportedError as obstacle:
-                changes.append(
-                    Change("stype", f"left as {info.stype}: {obstacle.detail}", info.name)
-                )
+            except UnsupportedError as error:
+                changes.append(Change("stype", f"left as {info.stype}: {error.detail}", info.name))
         return infos
 
     def _outline(self, info: TensorInfo, random: ParallelRandom) -> Entry:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dltensor.analysis.stats import Survey, nbytes_of_values, stored_values
+from dltensor.analysis.stats import StatsSink, nbytes_of_values, stored_values
 from dltensor.arrays.base import Transfer
 from dltensor.arrays.condensed import condensed
 from dltensor.arrays.entry import Entry, find_ties
@@ -29,7 +29,7 @@ from dltensor.model.errors import (
     located,
 )
 from dltensor.model.storage import DENSE
-from dltensor.model.units import counted, size_text
+from dltensor.model.units import pluralize, size_text
 from dltensor.transforms.select import Patterns, select
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
@@ -91,13 +91,13 @@ class CheckReport:
         return {"ok": self.ok} | vars(self) | {"problems": problems, "checks": checks}
 
 
-class _Reading(Survey):
+class _Reading(StatsSink):
     """Notes its first fault, so that the other tensors still get read."""
 
     fault: DltError | None = None
 
-    def give_up(self, fault: DltError) -> None:
-        self.fault, self.is_sated = self.fault or fault, True
+    def on_error(self, fault: DltError) -> None:
+        self.fault, self.is_done = self.fault or fault, True
 
 
 def check(
@@ -130,7 +130,7 @@ def check(
             if is_sound and not any(fault.detail in problem.message for problem in report.problems):
                 report.add(fault)
         report.warnings = [*contents.warnings, *(_blank_ends(contents) if report.ok else ())]
-        contents.confirm()
+        contents.check_unchanged()
     report.not_checked += (other.name for other in contents.others)
     report.checks = _summary(entries, readings, report, is_sound, allow_nonfinite)
     return report
@@ -164,10 +164,10 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
                 check_written(values)
             except LimitError as refusal:  # the headers were sound, so this is only our limit
                 readings[entry.name] = _Reading(entry.data, 0, sampled=False)
-                readings[entry.name].give_up(UnsupportedError(refusal.detail))
+                readings[entry.name].on_error(UnsupportedError(refusal.detail))
             except DltError as fault:
                 readings[entry.name] = _Reading(entry.data, 0, sampled=False)
-                readings[entry.name].give_up(fault)
+                readings[entry.name].on_error(fault)
             else:
                 readings[entry.name] = _Reading(values, 0, sampled=False)
                 yield Transfer(entry.name, values, readings[entry.name])
@@ -195,7 +195,7 @@ def _judge(
 
 def _nonfinite_text(found: Moments) -> str:
     counts = [f"{n:,} {word}" for n, word in ((found.nan, "NaN"), (found.inf, "inf")) if n]
-    return f"{' and '.join(counts)} in {counted(found.finite + found.nan + found.inf, 'value')}"
+    return f"{' and '.join(counts)} in {pluralize(found.finite + found.nan + found.inf, 'value')}"
 
 
 def _summary(
@@ -210,9 +210,11 @@ def _summary(
     def outcome(among: list[Entry], detail: str) -> Outcome:
         names = {entry.name for entry in among}
         if failed := len(names - whole - unread):
-            return Outcome(FAILED, f"in {failed:,} of {counted(len(names), 'tensor')}")
+            return Outcome(FAILED, f"in {failed:,} of {pluralize(len(names), 'tensor')}")
         if skipped := len(names - whole):
-            return Outcome(NOT_CHECKED, f"{skipped:,} of {counted(len(names), 'tensor')} not read")
+            return Outcome(
+                NOT_CHECKED, f"{skipped:,} of {pluralize(len(names), 'tensor')} not read"
+            )
         return Outcome(PASSED, detail)
 
     unnamed = [problem for problem in report.problems if problem.name is None]
@@ -222,7 +224,7 @@ def _summary(
     checks = {"structure": Outcome(status, report.format or "")}
     if not entries and not is_sound:
         return checks | dict.fromkeys(("data", "checksums", "finite"), Outcome(NOT_CHECKED, ""))
-    checks["data"] = outcome(entries, f"{counted(len(entries), 'tensor')} read to the end")
+    checks["data"] = outcome(entries, f"{pluralize(len(entries), 'tensor')} read to the end")
 
     guarded = [entry for entry in entries if entry.data.checksum]
     kinds = ", ".join(sorted({entry.data.checksum or "" for entry in guarded}))
@@ -232,11 +234,11 @@ def _summary(
         some = f"{bare:,} of {len(entries):,} tensors have none" if guarded else "the file has none"
         checks["checksums"] = Outcome(NOT_CHECKED, f"{some}, so a changed value would not show")
     if sparse := [entry for entry in entries if entry.stype != DENSE]:
-        checks["sparse_indices"] = outcome(sparse, counted(len(sparse), "tensor"))
+        checks["sparse_indices"] = outcome(sparse, pluralize(len(sparse), "tensor"))
 
     found = [readings[name].stats.moments for name in report.whole]
     odd = sum(bool(moments.nan or moments.inf) for moments in found)
-    detail = f"NaN or inf in {counted(odd, 'tensor')}" if odd else "no NaN or inf"
+    detail = f"NaN or inf in {pluralize(odd, 'tensor')}" if odd else "no NaN or inf"
     if odd and not allow_nonfinite:
         checks["finite"] = Outcome(FAILED, detail)
     elif odd or len(whole) < len(entries):

@@ -15,7 +15,7 @@ from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions, as_text
 from dltensor.formats.open import open_contents
 from dltensor.formats.registry import format_by_suffix, format_named
-from dltensor.kernels.compare import Gap, Tolerance
+from dltensor.kernels.compare import DiffStats, Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import UsageError, located
@@ -118,7 +118,7 @@ def diff(
         only_b = [entry for name, entry in theirs.items() if name not in ours]
         lookalikes = find_lookalikes(only_a, only_b, progress)
         for file in files:
-            file.confirm()
+            file.check_unchanged()
     return DiffReport(
         a=urls.shown(paths[0]),
         b=urls.shown(paths[1]),
@@ -193,7 +193,7 @@ def _differences(
         else:
             comparable.append(pair)
     doubtful = comparer.not_identical(comparable)
-    for pair, gap in zip(doubtful, comparer.gaps(doubtful, within), strict=True):
+    for pair, gap in zip(doubtful, comparer.measure(doubtful, within), strict=True):
         if gap.unequal:
             # A transpose keeps the norm.
             may_be = math.isclose(gap.norm_a, gap.norm_b, rel_tol=1e-2)
@@ -201,7 +201,7 @@ def _differences(
             yield replace(_of_values(pair, gap), transposed=axes)
 
 
-def _of_values(pair: Pair, gap: Gap) -> Difference:
+def _of_values(pair: Pair, gap: DiffStats) -> Difference:
     a, b = pair
     return Difference(
         a.name,

@@ -102,8 +102,8 @@ def inspect(
         contents = open_contents(path, ReadOptions.of(reading), resources)
         entries = select(contents.entries, include, exclude)
         hashes = stats = None
-        obstacles = ((entry.name, entry.obstacle) for entry in entries)
-        unreadable = {name: obstacle.detail for name, obstacle in obstacles if obstacle}
+        read_errors = ((entry.name, entry.read_error) for entry in entries)
+        unreadable = {name: read_error.detail for name, read_error in read_errors if read_error}
         for entry in entries if unreadable and (with_hashes or with_stats) else ():
             entry.check_readable()
         if with_hashes:

@@ -20,14 +20,14 @@ from dltensor.formats.open import open_contents
 from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.memory.host import SegmentBackend, address_of
-from dltensor.memory.strided import Strided
+from dltensor.memory.strided import StridedBuffer
 from dltensor.model import shared_names
 from dltensor.model.device import CPU, Device
 from dltensor.model.dtype import NUMERIC
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
-from dltensor.ops.placement import Placed, Placement, memory_nbytes
+from dltensor.ops.placement import LoadReport, Placement, memory_nbytes
 from dltensor.tensor.handle import TensorHandle
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.transforms.edits import Edited, Edits
@@ -56,11 +56,11 @@ def load(
     where every process sees a write, or with `device="cpu"` privately.
     """
     edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype)
-    job = Loading(os.fspath(path), device, edits, ReadOptions.of(reading), threads, progress)
+    job = LoadRequest(os.fspath(path), device, edits, ReadOptions.of(reading), threads, progress)
     return job.run().tensors
 
 
-class Loading(NamedTuple):
+class LoadRequest(NamedTuple):
     path: str
     device: Device | str | None
     edits: Edits
@@ -71,7 +71,7 @@ class Loading(NamedTuple):
     keep: str | None = None
     force: bool = False
 
-    def run(self) -> Placed:
+    def run(self) -> LoadReport:
         backend = backend_for(self._target())
         started = time.perf_counter_ns()
         with ExitStack() as resources, located(self.path):
@@ -84,19 +84,19 @@ class Loading(NamedTuple):
             entries = [step.result for step in edited.steps]
 
             placement = None
-            if segment or not (placed := _attached(entries, backend.device)):
+            if segment or not (report := _attached(entries, backend.device)):
                 placement = Placement(entries, backend)
                 placement.fill(self.threads, self.progress)
-                placed = placement.placed
-            placed.elapsed_ns = time.perf_counter_ns() - started
-            placed.changes = [*edited.changes, *edited.losses(edited.take_tallies())]
-            placed.changes += contents.caveats(self.edits.wants)
+                report = placement.report
+            report.elapsed_ns = time.perf_counter_ns() - started
+            report.changes = [*edited.changes, *edited.losses(edited.take_cast_counts())]
+            report.changes += contents.caveats(self.edits.wants)
             if self.verify and placement:
                 placement.verify(self.threads, self.progress)
-            contents.confirm()
+            contents.check_unchanged()
             if segment:
-                _write_directory(segment, entries, placed, contents.metadata)
-        return placed
+                _write_directory(segment, entries, report, contents.metadata)
+        return report
 
     def _target(self) -> Device:
         is_shared = self.keep is not None or self.path.startswith(shared_names.SCHEME)
@@ -108,17 +108,19 @@ class Loading(NamedTuple):
         return device
 
 
-def _write_directory(file: DiskFile, entries: list[Entry], placed: Placed, meta: Metadata) -> None:
+def _write_directory(
+    file: DiskFile, entries: list[Entry], report: LoadReport, meta: Metadata
+) -> None:
     offsets = {
         name: {
             role: p.buffer.address - p.buffer.root.address for role, p in tensor._parts().items()
         }
-        for name, tensor in placed.tensors.items()
+        for name, tensor in report.tensors.items()
     }
-    file.write_at(placed.arena_nbytes, shm.directory_for(entries, offsets, meta))
+    file.write_at(report.arena_nbytes, shm.directory_for(entries, offsets, meta))
 
 
-def _attached(entries: list[Entry], device: Device) -> Placed | None:
+def _attached(entries: list[Entry], device: Device) -> LoadReport | None:
     """Tensors over a kept model's own pages, if that is where all these entries are, unedited."""
     arrays = [_unwrapped(part) for entry in entries for part in entry.parts.values()]
     shared = [array for array in arrays if isinstance(array, shm.SharedArray)]
@@ -130,7 +132,7 @@ def _attached(entries: list[Entry], device: Device) -> Placed | None:
     arena = Buffer(backend_for(device), address_of(pages), len(pages), pages)
     handles = (
         TensorHandle._holding(
-            Strided.compact(arena.part(a.offset, a.stored_nbytes), a.dtype, a.shape)
+            StridedBuffer.compact(arena.part(a.offset, a.stored_nbytes), a.dtype, a.shape)
         )
         for a in shared
     )
@@ -140,7 +142,7 @@ def _attached(entries: list[Entry], device: Device) -> Placed | None:
     }
     ties = find_ties(entries)
     nbytes = sum(memory_nbytes(entry) for entry in entries if entry.name not in ties)
-    return Placed(device, [entry.info for entry in entries], tensors, ties, nbytes, 0)
+    return LoadReport(device, [entry.info for entry in entries], tensors, ties, nbytes, 0)
 
 
 def _unwrapped(array: Array) -> Array:

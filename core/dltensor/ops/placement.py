@@ -19,7 +19,7 @@ from dltensor.kernels.bits import as_bytes
 from dltensor.memory.backend import Backend
 from dltensor.memory.group import MemoryGroup
 from dltensor.memory.pools import MemoryPool
-from dltensor.memory.strided import Strided, copy_values
+from dltensor.memory.strided import StridedBuffer, copy_values
 from dltensor.model import dlpack
 from dltensor.model.box import Box, runs
 from dltensor.model.device import CPU, Device
@@ -34,7 +34,7 @@ from dltensor.tensor.pass_resource import PassResource
 class DeviceArray(Array):
     __slots__ = ("_values",)
 
-    def __init__(self, values: Strided) -> None:
+    def __init__(self, values: StridedBuffer) -> None:
         super().__init__(values.dtype, values.shape)
         self._values = values
 
@@ -47,7 +47,7 @@ class DeviceArray(Array):
         return self._values.place if self.size else None
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        copy_values(Strided.of_array(out, self.dtype), self._values.within(box), threads=1)
+        copy_values(StridedBuffer.of_array(out, self.dtype), self._values.within(box), threads=1)
 
 
 def entry_of_tensor(name: str, tensor: MXTensor) -> Entry:
@@ -57,13 +57,13 @@ def entry_of_tensor(name: str, tensor: MXTensor) -> Entry:
     return sparse_entry(name, tensor.stype, tensor.shape, parts)
 
 
-def sink_into(values: Strided) -> Sink:
+def sink_into(values: StridedBuffer) -> Sink:
     """For a compact tensor on any device. On the host, boxes are read straight into it."""
     return MemorySink(values.on_host()) if values.device.is_host else _UploadSink(values)
 
 
 class _UploadSink(Sink):
-    def __init__(self, values: Strided) -> None:
+    def __init__(self, values: StridedBuffer) -> None:
         self._values = values
 
     def write(self, box: Box, encoded: NDArray) -> None:
@@ -77,7 +77,7 @@ class _UploadSink(Sink):
 class ComparingSink(Sink):
     """Reads each box back from the device, and raises if any bit differs."""
 
-    def __init__(self, values: Strided) -> None:
+    def __init__(self, values: StridedBuffer) -> None:
         self._values = values
 
     def write(self, box: Box, encoded: NDArray) -> None:
@@ -92,7 +92,7 @@ _BOX_FACTOR = 3
 
 
 @dataclass
-class Placed:
+class LoadReport:
     """Tensors on a device. `nbytes` is what was moved, and `arena_nbytes` what was allocated."""
 
     device: Device
@@ -144,7 +144,7 @@ class Placement:
             arena_nbytes += group.nbytes
         tensors = {entry.name: tensors[ties.get(entry.name, entry.name)] for entry in entries}
         infos = [entry.info for entry in entries]
-        self.placed = Placed(self._device, infos, tensors, ties, nbytes, arena_nbytes)
+        self.report = LoadReport(self._device, infos, tensors, ties, nbytes, arena_nbytes)
 
     def _batches(self, backend: Backend) -> Iterator[list[Entry]]:
         """All the entries together, unless the device caps the size of one allocation."""
@@ -174,18 +174,21 @@ class Placement:
     def fill(self, threads: int | None, progress: Progress | None) -> None:
         self._move(sink_into, threads, progress)
         for entry in self._entries:
-            self.placed.tensors[entry.name].ver_id += 1
+            self.report.tensors[entry.name].ver_id += 1
 
     def verify(self, threads: int | None, progress: Progress | None) -> None:
         """Read the entries again, and compare them with what the device holds."""
         self._move(ComparingSink, threads, progress)
 
     def _move(
-        self, sink_for: Callable[[Strided], Sink], threads: int | None, progress: Progress | None
+        self,
+        sink_for: Callable[[StridedBuffer], Sink],
+        threads: int | None,
+        progress: Progress | None,
     ) -> None:
         def transfers() -> Iterator[Transfer]:
             for entry in self._entries:
-                targets = self.placed.tensors[entry.name]._parts()
+                targets = self.report.tensors[entry.name]._parts()
                 for role, part in entry.parts.items():
                     yield Transfer(entry.name, part, sink_for(targets[role]))
 

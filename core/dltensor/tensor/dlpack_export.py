@@ -13,7 +13,7 @@ import numpy as np
 
 from dltensor.kernels.bits import pack
 from dltensor.memory.devices import backend_for
-from dltensor.memory.strided import Strided
+from dltensor.memory.strided import StridedBuffer
 from dltensor.model import dlpack
 from dltensor.model.box import c_strides
 from dltensor.model.device import Device
@@ -32,7 +32,7 @@ class _Anchor(np.ndarray[Any, Any]):
     held: DLTensor
 
 
-def descriptor(values: Strided) -> DLTensor:
+def descriptor(values: StridedBuffer) -> DLTensor:
     """A struct that keeps alive all that it points at."""
     data, byte_offset, held = values.locate()
     address = data if values.buffer.nbytes else None
@@ -44,7 +44,7 @@ def descriptor(values: Strided) -> DLTensor:
 
 
 def lend(
-    values: Strided,
+    values: StridedBuffer,
     stream: int | None,
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
@@ -56,10 +56,10 @@ def lend(
     if version < (1, 0) and (values.dtype.code, values.dtype.bits) == dlpack.LEGACY_BOOL:
         raise ExchangeError(f"in the legacy struct {values.dtype} would be read as bool; cast it")
     must_pack = values.dtype.bits < 8 and version < _PADDING_SINCE
-    obstacle = _obstacle(values, device, version, must_pack)
-    if obstacle and copy is False:
-        raise ExchangeError(f"cannot export without a copy: {obstacle}")
-    copied = bool(obstacle or copy)
+    read_error = _obstacle(values, device, version, must_pack)
+    if read_error and copy is False:
+        raise ExchangeError(f"cannot export without a copy: {read_error}")
+    copied = bool(read_error or copy)
     if must_pack:
         values = _packed(values, device)
     elif copied:
@@ -101,7 +101,7 @@ def _device_asked(own: Device, dl_device: tuple[int, int] | None) -> Device:
 
 
 def _obstacle(
-    values: Strided, device: Device, version: tuple[int, ...], must_pack: bool
+    values: StridedBuffer, device: Device, version: tuple[int, ...], must_pack: bool
 ) -> str | None:
     """Why the memory cannot go out as it is."""
     if device != values.device:
@@ -115,7 +115,7 @@ def _obstacle(
     return None
 
 
-def _packed(values: Strided, device: Device) -> Strided:
-    packed = Strided.of_array(pack(values.on_host().reshape(-1), values.dtype.bits), UINT8)
+def _packed(values: StridedBuffer, device: Device) -> StridedBuffer:
+    packed = StridedBuffer.of_array(pack(values.on_host().reshape(-1), values.dtype.bits), UINT8)
     buffer = packed.copied_to(device).buffer
-    return Strided(buffer, values.dtype, values.shape, c_strides(values.shape))
+    return StridedBuffer(buffer, values.dtype, values.shape, c_strides(values.shape))

@@ -11,7 +11,7 @@ import numpy as np
 
 from dltensor.kernels.bits import unpack
 from dltensor.memory.devices import backend_for
-from dltensor.memory.strided import Strided, is_compact, reach
+from dltensor.memory.strided import StridedBuffer, is_compact, reach
 from dltensor.model import dlpack, limits
 from dltensor.model.box import c_strides
 from dltensor.model.device import CPU, Device
@@ -46,12 +46,12 @@ def can_borrow(source: object) -> bool:
     return speaks or capsules.is_capsule(source)
 
 
-def borrow(source: Any) -> Strided:
+def borrow(source: Any) -> StridedBuffer:
     """The memory of a capsule, or of any object that can give one."""
     if isinstance(source, np.ndarray):  # directly, since numpy will not export ml_dtypes' types
         if isinstance(source, np.ma.MaskedArray):
             raise UsageError("a masked array would lose its mask; pass array.filled(...) instead")
-        return Strided.of_array(np.asarray(source), DType.parse(source.dtype))
+        return StridedBuffer.of_array(np.asarray(source), DType.parse(source.dtype))
     if not can_borrow(source):
         raise UsageError(f"a {type(source).__name__} is not a DLPack tensor or capsule")
     return _consume(source if capsules.is_capsule(source) else _capsule_of(source))
@@ -81,7 +81,7 @@ def _capsule_of(source: Any) -> Any:
         raise ExchangeError(str(error)) from error
 
 
-def _consume(capsule: object) -> Strided:
+def _consume(capsule: object) -> StridedBuffer:
     """A capsule that is refused stays unused, so that its own destructor cleans up."""
     name = capsules.unused_name(capsule)
     if name is None:
@@ -97,7 +97,7 @@ def _consume(capsule: object) -> Strided:
     return values
 
 
-def _values_of(tensor: DLTensor, flags: int | None, loan: _Loan) -> Strided:
+def _values_of(tensor: DLTensor, flags: int | None, loan: _Loan) -> StridedBuffer:
     """`flags` is None for the legacy struct."""
     backend = backend_for(dlpack.device_of(tensor.device.device_type, tensor.device.device_id))
     code_and_bits, lanes = (tensor.dtype.code, tensor.dtype.bits), tensor.dtype.lanes
@@ -105,14 +105,14 @@ def _values_of(tensor: DLTensor, flags: int | None, loan: _Loan) -> Strided:
     dtype = BOOL if is_old_bool else dlpack.dtype_of(*code_and_bits)
     shape, strides = _layout_of(tensor)
     if 0 in shape:
-        return Strided.empty(backend.device, dtype, _with_lanes(shape, lanes, dtype))
+        return StridedBuffer.empty(backend.device, dtype, _with_lanes(shape, lanes, dtype))
     if not tensor.data:
         raise ExchangeError("the tensor has values but a NULL data pointer")
 
-    def adopted(dtype: DType, shape: Shape, strides: Shape) -> Strided:
+    def adopted(dtype: DType, shape: Shape, strides: Shape) -> StridedBuffer:
         before, span = (items * dtype.itemsize for items in reach(shape, strides))
         buffer = backend.adopt(tensor.data, tensor.byte_offset - before, span, loan)
-        return Strided(buffer, dtype, shape, strides, bool((flags or 0) & dlpack.READ_ONLY))
+        return StridedBuffer(buffer, dtype, shape, strides, bool((flags or 0) & dlpack.READ_ONLY))
 
     if dtype.bits >= 8 or (flags or 0) & dlpack.IS_SUBBYTE_TYPE_PADDED:
         if lanes == 1:
@@ -144,6 +144,6 @@ def _with_lanes(shape: Shape, lanes: int, dtype: DType) -> Shape:
     return (*shape[:-1], shape[-1] * lanes) if shape and dtype.bits < 8 else (*shape, lanes)
 
 
-def _unpacked(packed: Strided, dtype: DType, shape: Shape, device: Device) -> Strided:
+def _unpacked(packed: StridedBuffer, dtype: DType, shape: Shape, device: Device) -> StridedBuffer:
     values = unpack(packed.on_host().reshape(-1), dtype.bits)[: math.prod(shape)].reshape(shape)
-    return Strided.of_array(values, dtype).copied_to(device)
+    return StridedBuffer.of_array(values, dtype).copied_to(device)

@@ -11,7 +11,7 @@ from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.memory.group import Lifetime, MemoryGroup
 from dltensor.memory.pools import MemoryPool, pool_for
-from dltensor.memory.strided import Strided
+from dltensor.memory.strided import StridedBuffer
 from dltensor.model.box import Box, whole
 from dltensor.model.device import Device
 from dltensor.model.dlpack import DLTensor
@@ -56,7 +56,7 @@ class TensorHandle:
         if self.dtype.kind == "block":
             raise UnsupportedError(f"{self.dtype} exists only in files; use a float dtype")
         self._device, self._pool = Device.parse(device), pool
-        self._values: Strided | None = None
+        self._values: StridedBuffer | None = None
         self._parent: TensorHandle | None = None
         self._box: Box = ()
         # The group is held only while the lifetime is open, so that the two form no cycle.
@@ -69,7 +69,7 @@ class TensorHandle:
         self._descriptors: dict[Hashable, DLTensor] = {}
 
     @staticmethod
-    def _holding(values: Strided) -> TensorHandle:
+    def _holding(values: StridedBuffer) -> TensorHandle:
         handle = TensorHandle(values.shape, values.dtype, values.device)
         handle._values = values
         return handle
@@ -190,7 +190,9 @@ class TensorHandle:
         while self._mapping and self._mapping.views:
             self._mapping.drop(self._mapping.views[0])
         self._mapping, self._descriptors = None, {}
-        self._values = None if buffer is None else Strided.compact(buffer, self.dtype, self.shape)
+        self._values = (
+            None if buffer is None else StridedBuffer.compact(buffer, self.dtype, self.shape)
+        )
 
     def _descriptor(self, afresh: bool = False) -> DLTensor:
         values, known = self._strided(), self.parent_handle()._descriptors
@@ -198,7 +200,7 @@ class TensorHandle:
             known[values.place] = descriptor(values)
         return known[values.place]
 
-    def _strided(self) -> Strided:
+    def _strided(self) -> StridedBuffer:
         root = self.parent_handle()
         if root._values is None:
             cure = "acquire its memory group" if root._is_managed else "call allocate()"
@@ -218,7 +220,7 @@ class TensorHandle:
 class _Mapping:
     """A device's buffer on the host, for as long as any handle has a view of it."""
 
-    def __init__(self, values: Strided, blocking: bool) -> None:
+    def __init__(self, values: StridedBuffer, blocking: bool) -> None:
         self._values = values
         self._raw = values.buffer.backend.map(values.buffer, blocking)
         self.views: list[NDArray] = []

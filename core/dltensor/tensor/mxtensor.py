@@ -14,7 +14,7 @@ import numpy as np
 from dltensor.kernels import sparse
 from dltensor.kernels.cast import Caster, Overflow, parse_overflow
 from dltensor.memory.devices import backend_for
-from dltensor.memory.strided import Strided, copy_values
+from dltensor.memory.strided import StridedBuffer, copy_values
 from dltensor.model import dlpack
 from dltensor.model.box import slab, tiles, view_of, whole
 from dltensor.model.device import CPU, Device
@@ -24,12 +24,12 @@ from dltensor.model.errors import DamagedError, DeviceError, ExchangeError, Usag
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE, StorageType
-from dltensor.model.units import counted, size_text
+from dltensor.model.units import pluralize, size_text
 from dltensor.tensor.dlpack_export import lend
 from dltensor.tensor.dlpack_import import borrow, can_borrow
 from dltensor.tensor.handle import TensorHandle, as_shape
 
-Parts: TypeAlias = dict[str, Strided]
+Parts: TypeAlias = dict[str, StridedBuffer]
 
 _STEP = 1 << 18  # values at a time, so that temporaries stay in cache
 
@@ -38,9 +38,12 @@ def on_device(parts: Parts, device: Device) -> Parts:
     return {role: p if p.device == device else p.copied_to(device) for role, p in parts.items()}
 
 
-def cast(values: Strided, dtype: DType, overflow: Overflow) -> Strided:
+def cast(values: StridedBuffer, dtype: DType, overflow: Overflow) -> StridedBuffer:
     """A new tensor on the host."""
-    caster, result = Caster(values.dtype, dtype, overflow), Strided.empty(CPU, dtype, values.shape)
+    caster, result = (
+        Caster(values.dtype, dtype, overflow),
+        StridedBuffer.empty(CPU, dtype, values.shape),
+    )
     source, target = values.on_host(), result.on_host()
     for box in tiles(whole(values.shape), slab(values.shape, _STEP * 16)):
         caster(view_of(source, box), view_of(target, box))
@@ -58,13 +61,13 @@ def relaid(parts: Parts, shape: Shape, stype: StorageType, wanted: StorageType) 
         sparse.check_parts(stype, shape, arrays)  # they are in memory that anyone may write to
         points = sparse.points_of_parts(stype, shape, dtype, arrays)
     if wanted == DENSE:
-        dense = Strided.empty(CPU, dtype, shape)
+        dense = StridedBuffer.empty(CPU, dtype, shape)
         dense.buffer.backend.clear(dense.buffer)
         dense.on_host().reshape(-1)[points.positions] = points.values
         return {"data": dense}
     arrays = sparse.parts_of_points(wanted, shape, points)
     return {
-        role: Strided.of_array(array, dtype if role == "data" else INT64).copied_to(CPU)
+        role: StridedBuffer.of_array(array, dtype if role == "data" else INT64).copied_to(CPU)
         for role, array in arrays.items()
     }
 
@@ -295,7 +298,7 @@ class MXTensor:
             raise ExchangeError(f'a {self.stype} tensor {lack}; use .parts, or tostype("dense")')
         return self._handles["data"]
 
-    def _writable(self) -> Strided:
+    def _writable(self) -> StridedBuffer:
         values = self._dense("cannot be written as a whole")._strided()
         if values.read_only:
             raise UsageError("the tensor is read-only")
@@ -305,7 +308,7 @@ class MXTensor:
         facts = f"{self.dtype} {shape_text(self.shape)} on {self.ctx}, {size_text(self.nbytes)}"
         handle = self._handles["data"]
         if self.stype != DENSE:
-            facts += f", {self.stype} with {counted(math.prod(handle.shape), 'stored value')}"
+            facts += f", {self.stype} with {pluralize(math.prod(handle.shape), 'stored value')}"
         if not handle.is_allocated():
             return f"<MXTensor {facts}, no memory>"
         if self.stype != DENSE or not self.ctx.is_host or self.dtype.kind == "opaque":
@@ -341,17 +344,19 @@ def _of_scipy(matrix: Any) -> MXTensor:
     return MXTensor.from_parts("coo", coo.shape, data=coo.data, indices=indices)
 
 
-def _reinterpreted(memory: Any, dtype: DType, shape: Shape, ctx: Device | str | None) -> Strided:
+def _reinterpreted(
+    memory: Any, dtype: DType, shape: Shape, ctx: Device | str | None
+) -> StridedBuffer:
     nbytes = math.prod(shape) * dtype.itemsize
     if isinstance(memory, int | np.integer):
         if nbytes and memory <= 0:
-            raise UsageError(f"{memory} is not the address of {counted(nbytes, 'byte')}")
+            raise UsageError(f"{memory} is not the address of {pluralize(nbytes, 'byte')}")
         buffer = backend_for(ctx or CPU).adopt(int(memory), 0, nbytes, None)
-        return Strided.compact(buffer, dtype, shape)
+        return StridedBuffer.compact(buffer, dtype, shape)
     values = _handle_of(memory)._strided()
     if not values.is_compact or values.buffer.nbytes < nbytes:
         raise UsageError(f"{shape_text(shape)} of {dtype} needs {nbytes:,} bytes with no gaps")
-    compact = Strided.compact(values.buffer.part(0, nbytes), dtype, shape)
+    compact = StridedBuffer.compact(values.buffer.part(0, nbytes), dtype, shape)
     return compact._replace(read_only=values.read_only)
 
 

@@ -13,13 +13,13 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
 from dltensor.arrays.views import Cast, Reshaped
 from dltensor.kernels import sparse
-from dltensor.kernels.cast import Caster, Overflow, Tally, parse_overflow
+from dltensor.kernels.cast import CastCounts, Caster, Overflow, parse_overflow
 from dltensor.model import limits
 from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.errors import UnsupportedError, UsageError, located
 from dltensor.model.info import Change, ChangeKind, parse_dims, shape_text
 from dltensor.model.storage import DENSE, StorageType
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 from dltensor.transforms.geometry import Geometry, parse_index
 from dltensor.transforms.select import (
     Patterns,
@@ -90,7 +90,7 @@ class Edits:
         )
 
 
-class Step(NamedTuple):
+class TensorPlan(NamedTuple):
     """One tensor, as it is and as it will be."""
 
     source: Entry
@@ -122,21 +122,23 @@ class Edited:
         shaped = {e.name: self._shaped(e, name) for e, name in zip(chosen, names, strict=True)}
         dtypes = self._dtypes(shaped)
         self.steps = [
-            Step(entry, self._laid_out(self._cast(shaped[entry.name], dtypes.get(entry.name))))
+            TensorPlan(
+                entry, self._laid_out(self._cast(shaped[entry.name], dtypes.get(entry.name)))
+            )
             for entry in chosen
         ]
 
-    def take_tallies(self) -> dict[str, Tally]:
+    def take_cast_counts(self) -> dict[str, CastCounts]:
         """What the casts have done to the values read since this was last called."""
-        tallies = {name: cast.tally for name, cast in self._casts if cast.tally}
+        cast_counts = {name: cast.counts for name, cast in self._casts if cast.counts}
         for _, cast in self._casts:
-            cast.tally = None
-        return tallies
+            cast.counts = None
+        return cast_counts
 
-    def losses(self, tallies: Mapping[str, Tally]) -> Iterator[Change]:
+    def losses(self, cast_counts: Mapping[str, CastCounts]) -> Iterator[Change]:
         fate = "clamped to fit" if self._edits.overflow == "saturate" else "that did not fit"
         for name, cast in self._casts:
-            over, under, rounded = tallies.get(name, Tally())
+            over, under, rounded = cast_counts.get(name, CastCounts())
             if over:
                 yield Change("overflow", f"values {fate} {cast.dtype}: {over:,}", name, over)
             if under:
@@ -168,7 +170,9 @@ class Edited:
         floats = [name for name, entry in rest.items() if entry.dtype.kind in _FLOATS]
         hint = f"choose tensors with --cast 'GLOB={dtype}'"
         if floats and dtype.kind in (*_INTEGERS, "bool"):
-            raise UsageError(f"--dtype {dtype} would truncate floats such as {few(floats)}; {hint}")
+            raise UsageError(
+                f"--dtype {dtype} would truncate floats such as {abbreviate(floats)}; {hint}"
+            )
         reach = _REACH.get(dtype.kind, (dtype.kind,))
         reached = [name for name, entry in rest.items() if entry.dtype.kind in reach]
         if not reached:
@@ -237,8 +241,8 @@ class Edited:
             return entry
         try:
             sparse.check_layout(stype, entry.shape, entry.dtype)
-        except UnsupportedError as obstacle:
-            self._note("stype", f"left as {entry.stype}: {obstacle.detail}", entry.name)
+        except UnsupportedError as error:
+            self._note("stype", f"left as {entry.stype}: {error.detail}", entry.name)
             return entry
         self._note("stype", f"changed from {entry.stype} to {stype}", entry.name)
         return with_storage_type(entry, stype)

@@ -9,8 +9,8 @@ from dltensor.formats.base import Contents
 from dltensor.formats.registry import Format
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Change, Metadata, Shape
-from dltensor.model.units import counted, few
-from dltensor.transforms.edits import Step
+from dltensor.model.units import abbreviate, pluralize
+from dltensor.transforms.edits import TensorPlan
 from dltensor.transforms.geometry import Geometry
 
 # A tensor's attributes that hold a name for each axis: xarray's and HDF5's.
@@ -23,7 +23,7 @@ _PACKING = ("scale_factor", "add_offset")
 def carry_metadata(
     source: Contents,
     output: Contents,
-    steps: list[Step],
+    steps: list[TensorPlan],
     geometry: Geometry,
     target: Format,
     given: Metadata,
@@ -55,7 +55,7 @@ def carry_metadata(
         if given:
             raise UnsupportedError(f"{target.name} cannot hold metadata; drop --meta")
         if keys := list(output.metadata):
-            dropped = f"dropped {counted(len(keys), 'key')}: {few(keys, 5)}"
+            dropped = f"dropped {pluralize(len(keys), 'key')}: {abbreviate(keys, 5)}"
             yield Change("dropped_metadata", f"{target.name} has no metadata; {dropped}")
         for step in steps if output.origins else ():
             if note := packing_note(output.metadata, step.result.name):

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.entry import Entry
 from dltensor.model.errors import CollisionError, NoSuchNameError, NotFoundError, UsageError
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 Patterns: TypeAlias = str | Iterable[str]
 
@@ -71,7 +71,7 @@ def no_such_tensor(pattern: str, names: Collection[str]) -> NotFoundError:
     core, pool = pattern.strip("*?").lower(), list(itertools.islice(names, _MOST_COMPARED))
     near = [name for name in names if core in name.lower()]
     near = near or difflib.get_close_matches(pattern, pool, n=3, cutoff=0.3) or pool[:3]
-    hint = f"nearest: {few(near)}" if near else "there are none"
+    hint = f"nearest: {abbreviate(near)}" if near else "there are none"
     return NoSuchNameError(f'no tensor matches "{pattern}"; {hint}')
 
 
@@ -109,7 +109,9 @@ class Rename(NamedTuple):
 
     def apply(self, names: list[str]) -> list[str]:
         if not any(map(self.pattern.search, names)):
-            raise NotFoundError(f"--rename '{self.rule}' matches no name, such as {few(names)}")
+            raise NotFoundError(
+                f"--rename '{self.rule}' matches no name, such as {abbreviate(names)}"
+            )
         return [self.pattern.sub(self.replacement, name) for name in names]
 
 

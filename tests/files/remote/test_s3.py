@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.files.remote import atomic, remote_place, s3, stores
-from dltensor.files.remote.base import PassingError
+from dltensor.files.remote import atomic, remote_filesystem, s3, stores
+from dltensor.files.remote.base import TransientError
 from helpers import assert_holds
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
@@ -112,16 +112,16 @@ def test_a_lock_whose_reply_was_lost_is_ours(bucket, calls):
             raise ConnectionResetError
 
     calls.after = lose_the_first
-    with atomic.locked(remote_place(bucket.url), f"{bucket.url}/lock"):
+    with atomic.locked(remote_filesystem(bucket.url), f"{bucket.url}/lock"):
         assert calls.count["put_object"] == 2
     assert bucket.listing() == []
 
 
 def test_abandoned_drafts_go_once_the_output_stands(bucket, monkeypatch):
-    for draft, owner in (("0000000a", "'m.zarr'"), ("0000000b", "'another'")):
+    for staging, owner in (("0000000a", "'m.zarr'"), ("0000000b", "'another'")):
         Path("owner").write_text(owner)
         for name in (".owner", "m.zarr/x/c/0"):
-            bucket.put(f".m.zarr.{draft}.part/{name}", "owner")
+            bucket.put(f".m.zarr.{staging}.part/{name}", "owner")
 
     def drafts_after_a_run():
         dltensor.save(f"{bucket.url}/m.zarr", SMALL, force=True)
@@ -151,11 +151,11 @@ def test_a_run_whose_draft_was_swept_publishes_nothing(bucket):
 @pytest.mark.parametrize(
     ("carries", "doing", "kind"),
     [
-        ({"code": 429}, "read", PassingError),  # gcsfs
+        ({"code": 429}, "read", TransientError),  # gcsfs
         ({"code": 401}, "read", dltensor.IoError),
         ({"status_code": 404}, "read", dltensor.NotFoundError),  # adlfs
         ({"status_code": 409}, "create", dltensor.ExistsError),
-        ({"response": {"ResponseMetadata": {"HTTPStatusCode": 502}}}, "write", PassingError),
+        ({"response": {"ResponseMetadata": {"HTTPStatusCode": 502}}}, "write", TransientError),
         (
             {"response": {"ResponseMetadata": {"HTTPStatusCode": 412}}},
             "create",

@@ -136,14 +136,14 @@ def test_odd_keys_are_keys_and_queries_are_refused(bucket, model, refused):
 
 def test_the_old_store_is_put_back_if_the_new_one_fails(bucket, model, monkeypatch):
     dltensor.convert("model.safetensors", url := f"{bucket.url}/m.zarr")
-    before, copy_file = bucket.listing(), s3.S3.copy
+    before, copy_file = bucket.listing(), s3.S3Store.copy
 
     def failing(self, source, target):
         if target.endswith("m.zarr/new/zarr.json"):
             raise dltensor.IoError("refused")
         copy_file(self, source, target)
 
-    monkeypatch.setattr(s3.S3, "copy", failing)
+    monkeypatch.setattr(s3.S3Store, "copy", failing)
     with pytest.raises(dltensor.IoError, match="refused"):
         dltensor.save(url, {"new": np.ones(3)}, force=True)
     assert bucket.listing() == before

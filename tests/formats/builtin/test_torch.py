@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.files.filesystem import Place
-from dltensor.files.source import Held, LocalFile, Source
+from dltensor.files.filesystem import FileSystem
+from dltensor.files.source import LocalFile, MemorySource, Source
 from dltensor.formats.base import Input, ReadOptions
 from dltensor.formats.builtin.torch.pickles import Ledger, Unpickler
 from dltensor.formats.builtin.torch.storages import Storage
@@ -124,7 +124,7 @@ class Counted(Source):
         self._file.read_into(offset, out)
 
 
-class Afar(Place):
+class Afar(FileSystem):
     """Local files that do not look it, with the size of each read noted."""
 
     exists = is_folder = names = None
@@ -427,5 +427,5 @@ def test_memo_indexes_may_skip_and_repeat(first):
 
     puts = b"(K\x01" + put(2) + b"K\x02" + put(0) + b"K\x03" + put(1) + b"K\x04" + put(2)
     body = puts + b"K\x05" + put(0) + get(0) + get(1) + get(2) + b"l." + bytes(200)
-    reader = Unpickler(Storage(Held(memoryview(body), "m.pkl")), Ledger(0))
+    reader = Unpickler(Storage(MemorySource(memoryview(body), "m.pkl")), Ledger(0))
     assert reader.load() == [1, 2, 3, 4, 5, 5, 3, 4]

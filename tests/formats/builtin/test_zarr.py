@@ -18,7 +18,7 @@ import pytest
 
 import dltensor
 from dltensor.codecs.checksums import crc32c
-from dltensor.files.filesystem import DISKS, Folder
+from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.formats.builtin import zarr
 from helpers import DTYPE_NAMES, assert_holds, flip_byte, kinds, random_bits, read_all, run_python
 
@@ -210,7 +210,7 @@ def test_a_zip_members_checksum_is_compared(refused):
     assert "chunk c/0/0: the data's CRC" in refused("damaged", "convert", "a.zip", "out.npy")
 
 
-class Unlistable(type(DISKS)):
+class Unlistable(type(LOCAL)):
     def names(self, folder):
         raise dltensor.UnsupportedError("cannot list")
 

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from dltensor.files.remote.base import RemotePlace
+from dltensor.files.remote.base import RemoteFileSystem
 
 
-def remote_place(url: str) -> RemotePlace:
+def remote_filesystem(url: str) -> RemoteFileSystem:
     scheme = url.partition("://")[0].lower()
     if scheme in ("http", "https"):
-        from dltensor.files.remote.web import Web
+        from dltensor.files.remote.web import HttpFileSystem
 
-        return Web(url)
+        return HttpFileSystem(url)
     if scheme == "hf":
-        from dltensor.files.remote.web import Hub
+        from dltensor.files.remote.web import HubFileSystem
 
-        return Hub()
+        return HubFileSystem()
     if scheme in ("s3", "s3a"):
-        from dltensor.files.remote.s3 import S3
+        from dltensor.files.remote.s3 import S3Store
 
-        return S3(url)
-    from dltensor.files.remote.stores import Store
+        return S3Store(url)
+    from dltensor.files.remote.stores import ObjectStore
 
-    return Store(url)
+    return ObjectStore(url)

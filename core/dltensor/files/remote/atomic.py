@@ -21,11 +21,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from dltensor.files import syscalls
-from dltensor.files.atomic import Draft, Outlet, SpooledOutlet, lock_name
+from dltensor.files.atomic import SpooledTransaction, Staging, Transaction, lock_name
 from dltensor.files.filesystem import Folder
 from dltensor.files.output import DiskFile, already_exists
 from dltensor.files.remote.base import AT_ONCE
-from dltensor.files.remote.stores import Store, modified
+from dltensor.files.remote.stores import ObjectStore, modified
 from dltensor.model.errors import (
     DltError,
     ExistsError,
@@ -41,7 +41,7 @@ DEAD_AFTER_S = 20.0
 
 
 @contextlib.contextmanager
-def kept_alive(store: Store, path: str, every_s: float) -> Iterator[None]:
+def kept_alive(store: ObjectStore, path: str, every_s: float) -> Iterator[None]:
     """Keep rewriting a file, to show that this process lives."""
     released = threading.Event()
 
@@ -59,7 +59,7 @@ def kept_alive(store: Store, path: str, every_s: float) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(store: Store, path: str) -> Iterator[None]:
+def locked(store: ObjectStore, path: str) -> Iterator[None]:
     """Where the store cannot make a file only if it is absent, or refuses to, there is no lock."""
     fs, inner, ours = store.fs, store.inner(path), os.urandom(8)
 
@@ -91,11 +91,11 @@ _OLD, _OWNER, _PULSE = ".old", ".owner", ".pulse"
 ABANDONED_AFTER_S = 60.0
 
 
-def remote_outlet(folder: Folder, name: str, force: bool, is_one_file: bool) -> Outlet:
+def remote_transaction(folder: Folder, name: str, force: bool, is_one_file: bool) -> Transaction:
     store, path = writable(folder), folder.path_of(name)
     store.check_bucket(path)
     if not is_one_file:
-        return _StoreOutlet(folder, name, force)
+        return _StoreTransaction(folder, name, force)
 
     def send(local: str) -> None:
         with locked(store, folder.path_of(lock_name(name))):
@@ -103,20 +103,20 @@ def remote_outlet(folder: Folder, name: str, force: bool, is_one_file: bool) -> 
                 raise already_exists(path)
             store.upload(local, path, path)
 
-    return SpooledOutlet(name, send)
+    return SpooledTransaction(name, send)
 
 
-def writable(folder: Folder) -> Store:
-    if not isinstance(folder.place, Store):
+def writable(folder: Folder) -> ObjectStore:
+    if not isinstance(folder.fs, ObjectStore):
         raise UnsupportedError(
             "cannot write: only object stores, such as s3://, can be written to", folder.path
         )
-    folder.place.watch = None
-    return folder.place
+    folder.fs.changes = None
+    return folder.fs
 
 
 @dataclass(frozen=True)
-class RemoteDraft(Draft):
+class RemoteStaging(Staging):
     @contextlib.contextmanager
     def file(self, name: str) -> Iterator[DiskFile]:
         spool = f"a temporary file in {tempfile.gettempdir()}"
@@ -138,39 +138,39 @@ def _top_first(names: list[str]) -> tuple[list[str], list[str]]:
     return [name for name in names if "/" not in name], [name for name in names if "/" in name]
 
 
-class _StoreOutlet(Outlet):
+class _StoreTransaction(Transaction):
     def __init__(self, folder: Folder, name: str, force: bool) -> None:
         super().__init__(folder, name, force, sync=False)
         self._store, self._is_pinned = writable(folder), False
-        self.draft = RemoteDraft(Folder(folder.place, folder.path_of(self.draft_name)), folder)
+        self.staging = RemoteStaging(Folder(folder.fs, folder.path_of(self.staging_name)), folder)
 
     def check_room(self, nbytes: int) -> None:
         """A store does not say how much it will take."""
 
     @contextlib.contextmanager
-    def drafting(self) -> Iterator[Draft]:
+    def begin(self) -> Iterator[Staging]:
         try:
-            self._store.put_small(self.draft.path_of(_OWNER), ascii(self.name).encode())
-            with kept_alive(self._store, self.draft.path_of(_PULSE), ABANDONED_AFTER_S / 4):
-                yield self.draft
+            self._store.put_small(self.staging.path_of(_OWNER), ascii(self.name).encode())
+            with kept_alive(self._store, self.staging.path_of(_PULSE), ABANDONED_AFTER_S / 4):
+                yield self.staging
         finally:
             if not self._is_pinned:
                 with contextlib.suppress(DltError):
-                    self._delete(self.draft.folder.path, recursive=True)
+                    self._delete(self.staging.folder.path, recursive=True)
 
     def publish_file(self) -> None:
         self._move(self.name, self.name)
 
     def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
         """An old store is copied into the draft first, and put back if the new one fails."""
-        path, aside = self.folder.path_of(self.name), self.draft.path_of(_OLD)
+        path, aside = self.folder.path_of(self.name), self.staging.path_of(_OLD)
         with self._committing():
             if replaces := bool(check_old()):
                 self._copy_tree(path, aside)
             self._pin(replaces)
             try:
                 self._delete(path, recursive=True)
-                self._copy_tree(self.draft.path_of(self.name), path)
+                self._copy_tree(self.staging.path_of(self.name), path)
             except DltError as failure:
                 try:
                     self._delete(path, recursive=True)
@@ -192,7 +192,7 @@ class _StoreOutlet(Outlet):
     @contextlib.contextmanager
     def _committing(self) -> Iterator[None]:
         with locked(self._store, self.folder.path_of(lock_name(self.name))):
-            if not self._store.exists(self.draft.path_of(_OWNER)):
+            if not self._store.exists(self.staging.path_of(_OWNER)):
                 raise IoError(
                     "cannot write: the draft was removed, as another run does to one that has "
                     "long been silent; try again",
@@ -205,28 +205,30 @@ class _StoreOutlet(Outlet):
 
     def _sweep_abandoned(self) -> None:
         """Only once the new output stands, since until then the old one may live in a draft."""
-        store, pattern = self._store, rf"{re.escape(self.draft_prefix)}[0-9a-f]{{8}}\.part"
-        names = store.names_starting(self.folder.path, self.draft_prefix)
-        if others := [n for n in names if re.fullmatch(pattern, n) and n != self.draft_name]:
-            store.put_small(pulse := self.draft.path_of(_PULSE), b"")
+        store, pattern = self._store, rf"{re.escape(self.staging_prefix)}[0-9a-f]{{8}}\.part"
+        names = store.names_starting(self.folder.path, self.staging_prefix)
+        if others := [n for n in names if re.fullmatch(pattern, n) and n != self.staging_name]:
+            store.put_small(pulse := self.staging.path_of(_PULSE), b"")
             now = modified(store.info(pulse) or {})  # by the store's clock, like the other dates
-            for draft in (Folder(store, self.folder.path_of(name)) for name in others):
-                if now and self._is_abandoned(draft, now):
-                    self._delete(draft.path_of(_OWNER), recursive=False)
-                    self._delete(draft.path, recursive=True)
+            for staging in (Folder(store, self.folder.path_of(name)) for name in others):
+                if now and self._is_abandoned(staging, now):
+                    self._delete(staging.path_of(_OWNER), recursive=False)
+                    self._delete(staging.path, recursive=True)
 
-    def _is_abandoned(self, draft: Folder, now: float) -> bool:
-        if (owner := draft.open(_OWNER)) is None:
+    def _is_abandoned(self, staging: Folder, now: float) -> bool:
+        if (owner := staging.open(_OWNER)) is None:
             return True  # the rest of an interrupted sweep, or a late worker's files
         with owner:
             if owner.read(0, owner.size) != ascii(self.name).encode():
                 return False  # long names that begin alike share a prefix
-        last = self._store.info(draft.path_of(_PULSE)) or self._store.info(draft.path_of(_OWNER))
+        last = self._store.info(staging.path_of(_PULSE)) or self._store.info(
+            staging.path_of(_OWNER)
+        )
         return (modified(last or {}) or now) < now - ABANDONED_AFTER_S
 
-    def _move(self, drafted: str, final: str) -> None:
+    def _move(self, staged: str, final: str) -> None:
         """A copy: the draft goes as a whole afterwards."""
-        self._store.copy(self.draft.path_of(drafted), self.folder.path_of(final))
+        self._store.copy(self.staging.path_of(staged), self.folder.path_of(final))
 
     def _copy(self, name: str) -> None:
         self._move(name, name)

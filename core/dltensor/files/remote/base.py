@@ -20,7 +20,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeVar
 
-from dltensor.files.filesystem import Place
+from dltensor.files.filesystem import FileSystem
 from dltensor.files.remote.ranges import Blocks, RemoteFile, RemoteSource
 from dltensor.files.source import Source, changed
 from dltensor.model.errors import IoError, NotFoundError
@@ -32,7 +32,7 @@ RECENT_S = 3600.0
 _MOST_FILES = 100_000
 
 
-class Watch:
+class ChangeDetector:
     """An absent file's version is None."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Watch:
     def closed(self) -> None:
         self._saw_closing = True
 
-    def confirm(self, version_of: Callable[[str], Hashable], threads: int) -> None:
+    def check_unchanged(self, version_of: Callable[[str], Hashable], threads: int) -> None:
         def ask(path: str) -> None:
             if version_of(path) != self._versions[path]:
                 raise changed(path)
@@ -75,10 +75,10 @@ BACKOFF_S = (0.2, 0.5, 1.0, 2.0, 4.0)
 # An attempt that fails this long after the first did is the last, so that timeouts do not add up.
 GIVE_UP_S = 12.0
 AT_ONCE = 8
-PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     """A fault that another attempt may not meet. Its text is fit to show."""
 
 
@@ -87,7 +87,7 @@ def retried(attempt: Callable[[], Result], doing: str, path: str) -> Result:
     for count, wait in enumerate((*BACKOFF_S, None), 1):
         try:
             return attempt()
-        except PassingError as fault:
+        except TransientError as fault:
             if wait is None or time.monotonic() > deadline:
                 detail = f"cannot {doing}: {fault}, in each of {count} attempts"
                 raise IoError(detail, path) from None
@@ -96,14 +96,14 @@ def retried(attempt: Callable[[], Result], doing: str, path: str) -> Result:
     raise AssertionError
 
 
-class RemotePlace(Place):
-    """`watch` is None where the changes are our own."""
+class RemoteFileSystem(FileSystem):
+    """`changes` is None where the changes are our own."""
 
     def __init__(self) -> None:
         self._blocks = Blocks()
-        self.watch: Watch | None = Watch()
+        self.changes: ChangeDetector | None = ChangeDetector()
         self._callers_failure = sys.exception()
-        _places.add(self)
+        _open_filesystems.add(self)
 
     @abstractmethod
     def reach(self, path: str) -> RemoteFile:
@@ -114,14 +114,14 @@ class RemotePlace(Place):
         """The `size` and `version` that the file would have now, or None if it is absent."""
 
     def open(self, path: str) -> Source:
-        watch = self.watch or Watch()
+        changes = self.changes or ChangeDetector()
         try:
             file = self.reach(path)
         except NotFoundError:
-            watch.opened(path, None)
+            changes.opened(path, None)
             raise
-        watch.opened(path, file)
-        return RemoteSource(file, self._blocks, watch.closed)
+        changes.opened(path, file)
+        return RemoteSource(file, self._blocks, changes.closed)
 
     def absent(self, paths: list[str]) -> list[str]:
         found = run_together([partial(self.exists, path) for path in paths], AT_ONCE)
@@ -133,16 +133,16 @@ class RemotePlace(Place):
 
     def close(self) -> None:
         """Raises if the files that were read do not belong together, unless the job has failed."""
-        if self.watch and sys.exception() is self._callers_failure:
-            self.watch.confirm(self.version_of, AT_ONCE)
+        if self.changes and sys.exception() is self._callers_failure:
+            self.changes.check_unchanged(self.version_of, AT_ONCE)
 
 
-_places: weakref.WeakSet[RemotePlace] = weakref.WeakSet()
+_open_filesystems: weakref.WeakSet[RemoteFileSystem] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    for place in _places:
-        place.after_fork()
+    for fs in _open_filesystems:
+        fs.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

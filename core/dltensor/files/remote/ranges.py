@@ -53,7 +53,7 @@ class RemoteFile(ABC):
         """Exactly those bytes of this version, or an error. Threads may call it at once."""
 
     @abstractmethod
-    def confirm(self) -> None:
+    def check_unchanged(self) -> None:
         """Raise if the file has changed."""
 
     @property
@@ -167,10 +167,10 @@ class RemoteSource(Source):
     def version(self) -> object:
         return self.size, self._file.version
 
-    def confirm(self) -> None:
-        self._file.confirm()
+    def check_unchanged(self) -> None:
+        self._file.check_unchanged()
 
-    def announce(self, offset: int, nbytes: int) -> bool:
+    def prefetch(self, offset: int, nbytes: int) -> bool:
         with self._shared.lock:
             self._expect(offset, nbytes, _NEAR_BYTES)
         return True
@@ -280,4 +280,4 @@ class RemoteSource(Source):
         was_closed = self._is_closed
         self.close()
         if failure is None and not was_closed and self._file.may_have_mixed:
-            self._file.confirm()
+            self._file.check_unchanged()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dltensor.files.remote.stores import Store
+from dltensor.files.remote.stores import ObjectStore
 from dltensor.model import limits
 from dltensor.model.lazy import require
 from dltensor.threads import awaited, in_background, run_together
@@ -26,7 +26,7 @@ _PARTS_AT_ONCE = 4
 _OBJECT_BYTES = limits.Limit("the size in bytes of a file on S3", MOST_PARTS * (5 << 30))
 
 
-class S3(Store):
+class S3Store(ObjectStore):
     def _connect(self) -> Any:
         theirs = require("fsspec.config", "reading a URL").conf.get("s3", {})
         settings = {"retries": {"total_max_attempts": 1}} | theirs.get("config_kwargs", {})

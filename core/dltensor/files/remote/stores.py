@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable
 from datetime import datetime
 from typing import Any, TypeVar
 
-from dltensor.files.remote.base import PASSING_STATUSES, PassingError, RemotePlace, retried
+from dltensor.files.remote.base import TRANSIENT_STATUSES, RemoteFileSystem, TransientError, retried
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls
@@ -31,7 +31,7 @@ from dltensor.model.errors import (
 from dltensor.model.lazy import require
 
 # gcsfs raises ProxyError for a 502, and S3 can cut its reply short when it is busy.
-_PASSING = (
+_TRANSIENT = (
     r"(?i)timeout|connect|payload|incomplete|slow ?down|throttl|unavailable"
     r"|ProxyError|ResponseParser"
 )
@@ -63,9 +63,9 @@ def fault_of(error: Exception, said: str, doing: str, path: str) -> Exception:
     if isinstance(error, PermissionError) or status in (401, 403):
         number = f" ({status})" if status else ""
         return IoError(f"cannot {doing}: access denied{number}: {said}", path)
-    is_busy = status in PASSING_STATUSES or getattr(error, "errno", None) in _BUSY
-    if is_busy or re.search(_PASSING, f"{kind} {said}"):
-        return PassingError(said)
+    is_busy = status in TRANSIENT_STATUSES or getattr(error, "errno", None) in _BUSY
+    if is_busy or re.search(_TRANSIENT, f"{kind} {said}"):
+        return TransientError(said)
     return IoError(f"cannot {doing}: {said}", path)
 
 
@@ -77,15 +77,15 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "
 _WITH_BUCKETS = {*_PACKAGES, "abfs"}
 
 
-class Store(RemotePlace):
+class ObjectStore(RemoteFileSystem):
     def __init__(self, url: str) -> None:
         super().__init__()
         self._url, self._scheme = url, url.partition(":")[0]
         if not urls.is_web(url) and re.search(r"\?[^/]*=", url):
             raise UsageError(f"a {self._scheme}:// URL cannot have a query, such as a version", url)
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         # The others share one connection or one position in an archive, and take no lock.
-        self._takes_turns = not self.fs.async_impl and self._scheme not in ("file", "local")
+        self._needs_lock = not self.fs.async_impl and self._scheme not in ("file", "local")
 
     @functools.cached_property
     def fs(self) -> Any:
@@ -112,7 +112,7 @@ class Store(RemotePlace):
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         if loops := sys.modules.get("fsspec.asyn"):
             loops.reset_lock()  # older ones would go on waiting for the parent's event loop
         # Kept, since collecting it would say goodbye on the parent's connection.
@@ -133,9 +133,9 @@ class Store(RemotePlace):
     def call(self, doing: str, path: str, work: Callable[[], Result]) -> Result:
         def attempt() -> Result:
             try:
-                with self._turn if self._takes_turns else contextlib.nullcontext():
+                with self._lock if self._needs_lock else contextlib.nullcontext():
                     return work()
-            except (PassingError, IoError):
+            except (TransientError, IoError):
                 raise
             except Exception as error:
                 raise fault_of(error, self._fit_to_show(error), doing, path) from None
@@ -255,7 +255,7 @@ def _version(info: dict[str, Any]) -> Hashable:
 class _StoredFile(RemoteFile):
     """Reads through file objects, with which S3 and its like refuse a version that has gone."""
 
-    def __init__(self, store: Store, path: str) -> None:
+    def __init__(self, store: ObjectStore, path: str) -> None:
         self._store, self.path, self._fetches = store, path, 0
         self._idle: list[Any] = []
         info = store.call("read", path, self._open_one)
@@ -298,14 +298,16 @@ class _StoredFile(RemoteFile):
             data = file.read(stop - start)
             self._idle.append(file)
         if len(data) != stop - start:
-            self.confirm()
-            raise PassingError(f"a reply of {len(data):,} bytes to a request for {stop - start:,}")
+            self.check_unchanged()
+            raise TransientError(
+                f"a reply of {len(data):,} bytes to a request for {stop - start:,}"
+            )
         return bytes(data)
 
     @property
     def may_have_mixed(self) -> bool:
         return self._fetches > 1
 
-    def confirm(self) -> None:
+    def check_unchanged(self) -> None:
         if _version(self._store.info(self.path) or {}) != self.version:
             raise changed(self.path)

@@ -19,7 +19,13 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
-from dltensor.files.remote.base import AT_ONCE, PASSING_STATUSES, PassingError, RemotePlace, retried
+from dltensor.files.remote.base import (
+    AT_ONCE,
+    TRANSIENT_STATUSES,
+    RemoteFileSystem,
+    TransientError,
+    retried,
+)
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls
@@ -49,7 +55,7 @@ class _DeniedError(IoError):
     pass
 
 
-class Web(RemotePlace):
+class HttpFileSystem(RemoteFileSystem):
     """The user, password and query of the URL that was given go with each request to its host."""
 
     denial_advice = "check the credentials, or whether a signed URL has expired"
@@ -134,7 +140,7 @@ class Web(RemotePlace):
                     timeout=_TIMEOUTS_S,
                 ) as response:
                     return self._reply(response, path, start, out)
-            except (DltError, PassingError):
+            except (DltError, TransientError):
                 raise
             except Exception as error:  # their texts repeat the URL, so none is passed on
                 raise _fault(error, path) from None
@@ -162,7 +168,7 @@ class Web(RemotePlace):
                     path,
                 )
             if response.raw.length_remaining:  # urllib3 1 does not raise
-                raise PassingError("a short reply: the connection dropped")
+                raise TransientError("a short reply: the connection dropped")
             return _Reply(nbytes, nbytes, version, response.url, date)
         number = "([0-9]{1,19})"
         span = re.fullmatch(f"bytes {number}-{number}/{number}", headers.get("Content-Range", ""))
@@ -173,14 +179,14 @@ class Web(RemotePlace):
             )
         nbytes = _take_body(response, out[: last + 1 - first])
         if nbytes <= last - first:
-            raise PassingError(f"a short reply ({nbytes:,} of {last + 1 - first:,} bytes)")
+            raise TransientError(f"a short reply ({nbytes:,} of {last + 1 - first:,} bytes)")
         return _Reply(nbytes, size, version, response.url, date)
 
     def _refusal(self, status: int, path: str) -> Exception:
         phrase = next((known.phrase for known in HTTPStatus if known == status), "")
         answer = f"the server answered {status} {phrase}".strip()
-        if status in PASSING_STATUSES:
-            return PassingError(answer)
+        if status in TRANSIENT_STATUSES:
+            return TransientError(answer)
         if status in (404, 410):
             return NotFoundError(f"no such file: {answer}", path)
         if status in _DENIED:
@@ -201,9 +207,13 @@ _FAULTS: tuple[tuple[str, str, Callable[[str, str], Exception]], ...] = (
     ("TooManyRedirects", "the server redirects without end", IoError),
     ("InvalidURL|InvalidSchema|LocationParse", "this is not a valid URL", UsageError),
     ("NameResolution|gaierror", "the host name was not found", IoError),
-    ("ConnectionRefused", "the connection was refused", lambda text, _: PassingError(text)),
-    ("Timeout", "the server did not answer in time", lambda text, _: PassingError(text)),
-    ("IncompleteRead", "a short reply: the connection dropped", lambda text, _: PassingError(text)),
+    ("ConnectionRefused", "the connection was refused", lambda text, _: TransientError(text)),
+    ("Timeout", "the server did not answer in time", lambda text, _: TransientError(text)),
+    (
+        "IncompleteRead",
+        "a short reply: the connection dropped",
+        lambda text, _: TransientError(text),
+    ),
 )
 
 
@@ -215,11 +225,11 @@ def _fault(error: BaseException | None, path: str) -> Exception:
     for pattern, text, kind in _FAULTS:
         if re.search(pattern, " ".join(names)):
             return kind(f"cannot read: {text}" if kind is IoError else text, path)
-    return PassingError(f"the connection dropped ({names[-1]})")
+    return TransientError(f"the connection dropped ({names[-1]})")
 
 
 class _WebFile(RemoteFile):
-    def __init__(self, web: Web, path: str) -> None:
+    def __init__(self, web: HttpFileSystem, path: str) -> None:
         self._web, self.path = web, path
         first = memoryview(bytearray(_FIRST_BYTES))
         nbytes, self.size, self.version, url, date = web.get(path, 0, first)
@@ -243,14 +253,14 @@ class _WebFile(RemoteFile):
                 raise changed(self.path)
             start, out = start + reply.nbytes, out[reply.nbytes :]
 
-    def confirm(self) -> None:
+    def check_unchanged(self) -> None:
         self.fetch_into(0, memoryview(bytearray(min(self.size, 1))))
 
 
 _PATH = r"(?is)hf://((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/\w+/[^/]+|[^/]+))?(?:/(.*))?"
 
 
-class Hub(Web):
+class HubFileSystem(HttpFileSystem):
     denial_advice = "it may be private, gated or misspelt; set HF_TOKEN or run `hf auth login`"
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dltensor.codecs.checksums import crc32, crc32_join
-from dltensor.files.inflate import BEST_RATIO, Bookmarks, Inflated
+from dltensor.files.inflate import BEST_RATIO, Inflated, SeekPoints
 from dltensor.files.source import Source
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
@@ -159,8 +159,8 @@ class StoredMember(Source):
     def checksum(self) -> str | None:
         return "crc32"
 
-    def announce(self, offset: int, nbytes: int) -> bool:
-        return self._archive.announce(self._start + offset, nbytes)
+    def prefetch(self, offset: int, nbytes: int) -> bool:
+        return self._archive.prefetch(self._start + offset, nbytes)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data of a zip member")
@@ -184,7 +184,7 @@ class StoredMember(Source):
 
     def verify(self) -> None:
         while self._checked < self.size:
-            self.announce(self._checked, self.size - self._checked)
+            self.prefetch(self._checked, self.size - self._checked)
             self._read_from(self._checked)
         self._ahead = None
         self.was_compared = True
@@ -199,9 +199,9 @@ class StoredMember(Source):
 class DeflatedMember(Inflated):
     __slots__ = ("_crc", "_is_sound", "was_compared")
 
-    def __init__(self, archive: Source, start: int, info: Member, bookmarks: Bookmarks) -> None:
+    def __init__(self, archive: Source, start: int, info: Member, seek_points: SeekPoints) -> None:
         super().__init__(
-            archive, range(start, start + info.compress_size), info.file_size, bookmarks
+            archive, range(start, start + info.compress_size), info.file_size, seek_points
         )
         self._crc, self._is_sound, self.was_compared = info.CRC, False, False
 
@@ -209,8 +209,8 @@ class DeflatedMember(Inflated):
     def checksum(self) -> str | None:
         return "crc32"
 
-    def announce(self, offset: int, nbytes: int) -> bool:
-        return 2 * nbytes > self.size and self._file.announce(self._packed.start, len(self._packed))
+    def prefetch(self, offset: int, nbytes: int) -> bool:
+        return 2 * nbytes > self.size and self._file.prefetch(self._packed.start, len(self._packed))
 
     def _at_the_end(self, crc: int) -> None:
         self.was_compared = True
@@ -220,10 +220,10 @@ class DeflatedMember(Inflated):
     def verify(self) -> None:
         if not self._is_sound:
             self._at_the_end(self._state_at(self.size)[0].crc)
-        self.rest()
+        self.drop_cache()
 
-    def rest(self) -> None:
-        self._bookmarks.forget(self._packed)
+    def drop_cache(self) -> None:
+        self._seek_points.forget(self._packed)
         self._furthest = 0
 
 
@@ -276,8 +276,8 @@ class ZipArchive:
         return {}
 
     @functools.cached_property
-    def _bookmarks(self) -> Bookmarks:
-        return Bookmarks()
+    def _seek_points(self) -> SeekPoints:
+        return SeekPoints()
 
     def unchecked(self) -> list[Member]:
         """The members that record a CRC which no reading has compared yet."""
@@ -288,12 +288,12 @@ class ZipArchive:
         """A stand-in for a member that is not listed, where it may only have been cut off."""
         return None
 
-    def announce(self, info: Member, offset: int, nbytes: int) -> bool:
+    def prefetch(self, info: Member, offset: int, nbytes: int) -> bool:
         """Some bytes of a member, without first fetching its header to learn where they start."""
         if info.compress_type != STORED:
             offset, nbytes = 0, info.compress_size
         slack = _LOCAL_HEADER.size + len(info.filename) + _USUAL_EXTRA
-        return self.source.announce(info.header_offset + offset, nbytes + slack)
+        return self.source.prefetch(info.header_offset + offset, nbytes + slack)
 
     def open(self, info: Member) -> Source:
         member = self._opened[info.header_offset] = self._member(info)
@@ -314,7 +314,7 @@ class ZipArchive:
             raise DamagedError(
                 f"damaged: {what} claims {info.file_size:,} bytes from {info.compress_size:,}"
             )
-        return DeflatedMember(self.source, start, info, self._bookmarks)
+        return DeflatedMember(self.source, start, info, self._seek_points)
 
 
 def _described(info: Member) -> str:

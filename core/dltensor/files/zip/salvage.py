@@ -29,7 +29,7 @@ class _Lost(Source):
         raise TruncatedError("truncated: it lies past the end of the file", self.name)
 
 
-class ZipRemains(ZipArchive):
+class TruncatedZip(ZipArchive):
     """The members, found by walking their own headers from the start."""
 
     def __init__(self, source: Source) -> None:

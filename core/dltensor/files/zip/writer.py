@@ -24,7 +24,7 @@ _LOCAL_FIXED, _LOCAL_ZIP64, _DIRECTORY_FIXED, _DIRECTORY_ZIP64 = 30, 20, 46, 28
 _GATHERED_BYTES = 1 << 16
 
 
-class Piece(NamedTuple):
+class DeflatedBlock(NamedTuple):
     """A stretch of a member, ready to be appended. `nbytes` and `crc` are of the plain bytes."""
 
     data: bytes | memoryview
@@ -48,10 +48,10 @@ class ZipWriter:
         # It ends at `_position`, and spares small members their calls.
         self._unwritten = bytearray()
 
-    def prepare(self, data: bytes | memoryview) -> Piece:
+    def prepare(self, data: bytes | memoryview) -> DeflatedBlock:
         """The costly step, which any thread may do at any time."""
         packed = data if self._level is None else deflated_piece(data, self._level)
-        return Piece(packed, len(data), crc32(data))
+        return DeflatedBlock(packed, len(data), crc32(data))
 
     def begin(self, name: str) -> None:
         self._name, self._header_at = name.encode(), self._position
@@ -64,7 +64,7 @@ class ZipWriter:
         self._data_at = self._position
         self._nbytes = self._crc = 0
 
-    def append(self, piece: Piece) -> None:
+    def append(self, piece: DeflatedBlock) -> None:
         self._put(piece.data)
         self._crc = crc32_join(self._crc, piece.crc, piece.nbytes) if self._nbytes else piece.crc
         self._nbytes += piece.nbytes

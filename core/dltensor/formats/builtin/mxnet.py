@@ -35,7 +35,7 @@ from dltensor.model.dtype import DTYPES, INT64, DType
 from dltensor.model.errors import DamagedError, DltError, UnknownFormatError, located
 from dltensor.model.info import Change, Other, Shape, checked_shape
 from dltensor.model.storage import CSR, DENSE, ROW_SPARSE, StorageType
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 _T = TypeVar("_T")
 
@@ -169,9 +169,13 @@ class Writer(base.Writer):
         # MXNet loads either V3 records or older ones, by its mode, so a file must not mix them.
         self._version = _V3 if scalars else _V2
         if scalars:
-            self.warn(f"0-d tensors ({few(scalars)}) need V3 records: call mx.npx.set_np() first")
+            self.warn(
+                f"0-d tensors ({abbreviate(scalars)}) need V3 records: call mx.npx.set_np() first"
+            )
         if wide := [entry.name for entry in self._entries if entry.dtype in _ONLY_IN_MXNET_2]:
-            self.warn(f"only MXNet 2 loads the dtype of {few(wide)}; for MXNet 1, use --cast")
+            self.warn(
+                f"only MXNet 2 loads the dtype of {abbreviate(wide)}; for MXNet 1, use --cast"
+            )
 
         names = [entry.name.encode() for entry in self._entries]
         if self.contents.nameless and all(b"%d" % at == name for at, name in enumerate(names)):

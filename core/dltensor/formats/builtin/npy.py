@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dltensor.arrays.entry import Entry
-from dltensor.formats.base import Contents, EndToEnd, Input
+from dltensor.formats.base import Contents, ContiguousWriter, Input
 from dltensor.formats.shared import npy
 from dltensor.model import limits
 from dltensor.model.info import Other
-from dltensor.model.units import counted
+from dltensor.model.units import pluralize
 
 
 def read(file: Input) -> Contents:
@@ -15,7 +15,7 @@ def read(file: Input) -> Contents:
     found = [npy.parse(source)]
     while found[-1].array and (left := source.size - found[-1].end):
         if source.read(found[-1].end, min(left, len(npy.MAGIC))) != npy.MAGIC:
-            contents.others.append(Other("(trailing data)", counted(left, "byte")))
+            contents.others.append(Other("(trailing data)", pluralize(left, "byte")))
             break
         found.append(npy.parse(source, found[-1].end))
         limits.TENSORS.check(len(found))
@@ -28,7 +28,7 @@ def read(file: Input) -> Contents:
     return contents
 
 
-class Writer(EndToEnd):
+class Writer(ContiguousWriter):
     packs_sub_bytes = False
 
     def lay_out(self) -> int:

@@ -9,11 +9,11 @@ import math
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray
-from dltensor.formats.base import Contents, EndToEnd, Input
+from dltensor.formats.base import Contents, ContiguousWriter, Input
 from dltensor.model.dtype import NUMERIC, DType
 from dltensor.model.errors import TruncatedError, UnsupportedError, UsageError
 from dltensor.model.info import Shape, checked_shape, parse_dims, shape_text
-from dltensor.model.units import counted
+from dltensor.model.units import pluralize
 
 _EXAMPLE = "float32:-1x768"
 
@@ -56,19 +56,19 @@ def _fitted(dtype: DType, dims: Shape, nbytes: int, offset: int) -> Shape:
     needed = dtype.nbytes(known * count)
     if needed == nbytes:
         return tuple(count if dim == -1 else dim for dim in dims)
-    has = f"the file has {counted(nbytes, 'byte')}" + (" after the offset" if offset else "")
+    has = f"the file has {pluralize(nbytes, 'byte')}" + (" after the offset" if offset else "")
     if -1 in dims:
         raise UsageError(
-            f"{has}, which is {count:,} times {counted(known, f'{dtype} value')} "
-            f"and {counted(nbytes - needed, 'byte')} more; check --raw and --raw-offset"
+            f"{has}, which is {count:,} times {pluralize(known, f'{dtype} value')} "
+            f"and {pluralize(nbytes - needed, 'byte')} more; check --raw and --raw-offset"
         )
-    detail = f"{dtype}:{shape_text(dims)} takes {counted(needed, 'byte')} but {has}"
+    detail = f"{dtype}:{shape_text(dims)} takes {pluralize(needed, 'byte')} but {has}"
     if needed > nbytes:
         raise TruncatedError(f"{detail}; it is truncated, or --raw is wrong")
     raise UsageError(f"{detail}; check --raw, or skip a header with --raw-offset")
 
 
-class Writer(EndToEnd):
+class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         (entry,) = self.contents.entries.values()
         name, spec = entry.name, f"{entry.dtype}:{shape_text(entry.shape)}"

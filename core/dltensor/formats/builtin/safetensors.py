@@ -15,7 +15,7 @@ from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Source
 from dltensor.formats.base import (
     Contents,
-    EndToEnd,
+    ContiguousWriter,
     Input,
     as_text,
     check_nesting,
@@ -139,7 +139,7 @@ def _array(record: _Record, source: Source, start: int) -> StoredArray:
     return StoredArray(source, start + record.begin, dtype, shape, packed=True)
 
 
-class Writer(EndToEnd):
+class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         # Widest first, as the official writer has it: every tensor then starts aligned.
         self._entries = sorted(self.contents.entries.values(), key=lambda e: -e.dtype.bits)

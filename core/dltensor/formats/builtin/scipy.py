@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.base import Array, Move, Scratch
-from dltensor.arrays.derived import Assembled, Deferred, Stacked, exactly
+from dltensor.arrays.derived import Assembled, DeferredArray, Stacked, cast_lossless
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import read_slots, sparse_entry
 from dltensor.arrays.stored import MemoryArray, Zeros
@@ -101,7 +101,7 @@ def _row_and_col(name: str, shape: Shape, parts: _Parts) -> Entry:
     if rows.shape != columns.shape:
         raise _misfit(shape, parts)
     if rows.dtype != columns.dtype:
-        rows, columns = exactly(rows, INT64), exactly(columns, INT64)
+        rows, columns = cast_lossless(rows, INT64), cast_lossless(columns, INT64)
     return _coo(name, shape, parts["data"], Stacked(rows, columns))
 
 
@@ -120,7 +120,7 @@ def _dia(name: str, shape: Shape, parts: _Parts) -> Entry:
     data, offsets = parts["data"], parts["offsets"]
     if not len(shape) == len(data.shape) == 2 or offsets.shape != data.shape[:1]:
         raise _misfit(shape, parts)
-    diagonals = _Diagonals(exactly(offsets, INT64).read_all(), shape, data.shape[1])
+    diagonals = _Diagonals(cast_lossless(offsets, INT64).read_all(), shape, data.shape[1])
     values = _DiagonalValues(diagonals, _flat(data))
     return _coo(name, shape, values, _DiagonalIndices(diagonals, offsets))
 
@@ -135,7 +135,9 @@ def _flat(array: Array) -> Array:
     flat = Reshaped(array, (array.size,))
     if not flat.is_awkward:
         return flat
-    return Deferred(array, flat.shape, lambda: MemoryArray(array.read_all().ravel(), array.dtype))
+    return DeferredArray(
+        array, flat.shape, lambda: MemoryArray(array.read_all().ravel(), array.dtype)
+    )
 
 
 class _Layout(NamedTuple):
@@ -236,7 +238,7 @@ def _members(entry: Entry) -> Iterator[Member]:
     # SciPy would narrow the indices in the same way on loading them.
     index_type = DTYPES["int32"] if max(*entry.shape, entry.data.size) < 1 << 31 else INT64
     for role in entry.stype.parts[1:]:
-        part = exactly(entry.parts[role], index_type)
+        part = cast_lossless(entry.parts[role], index_type)
         if entry.stype == COO and len(entry.shape) == 2:  # older SciPy knows no `coords`
             yield Member.of_array("row", Sliced(part, 0))
             yield Member.of_array("col", _LastRow(part, 1))

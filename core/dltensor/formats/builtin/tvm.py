@@ -21,7 +21,7 @@ from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Cursor
-from dltensor.formats.base import Contents, EndToEnd, Input
+from dltensor.formats.base import Contents, ContiguousWriter, Input
 from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.model import limits
 from dltensor.model.box import Box
@@ -34,7 +34,7 @@ from dltensor.model.errors import (
 )
 from dltensor.model.info import Other, checked_shape, shape_text
 from dltensor.model.lazy import NDArray
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 _LIST_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
 _TENSOR_HEAD = "<2Q3iBBH"
@@ -72,7 +72,7 @@ def read(file: Input) -> Contents:
         )
     if doubtful := _doubtful(contents):
         contents.warnings.append(
-            f"{few(doubtful)}: type code 7 is taken as {_E3M4}, "
+            f"{abbreviate(doubtful)}: type code 7 is taken as {_E3M4}, "
             "but means float8_e5m2 if TVM 0.20 or older wrote the file"
         )
     return contents
@@ -158,13 +158,15 @@ class _ZeroOrOne(Wrapper):
         out[...] = without_spare_bits(out, BOOL)
 
 
-class Writer(EndToEnd):
+class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         entries = self.contents.entries.values()
         if doubtful := _doubtful(self.contents):
-            self.warn(f"TVM 0.20 and older would take {few(doubtful)} for float8_e5m2")
+            self.warn(f"TVM 0.20 and older would take {abbreviate(doubtful)} for float8_e5m2")
         if hollow := [entry.name for entry in entries if not entry.nbytes and entry.shape[0]]:
-            self.warn(f"TVM cannot load {few(hollow)}: an empty tensor needs a first axis of 0")
+            self.warn(
+                f"TVM cannot load {abbreviate(hollow)}: an empty tensor needs a first axis of 0"
+            )
         names = (entry.name.encode() for entry in entries)
         self.header = struct.pack("<3Q", _LIST_MAGIC, 0, len(entries))
         self.header += b"".join(struct.pack("<Q", len(name)) + name for name in names)

@@ -70,8 +70,8 @@ def sparse_group(
             raise DamagedError(f"damaged: this {stype} group has no array {role}")
         if isinstance(part, str):
             return None
-        if part.shape == (0,) and part.obstacle:
-            raise part.obstacle  # from `undescribed`, whose shape would only mislead
+        if part.shape == (0,) and part.read_error:
+            raise part.read_error  # from `undescribed`, whose shape would only mislead
         if role in MOST_INDEX_BYTES:
             check_written(part, MOST_INDEX_BYTES[role])
         parts[role] = part

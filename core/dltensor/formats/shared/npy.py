@@ -20,7 +20,7 @@ from dltensor.model import limits
 from dltensor.model.dtype import BFLOAT16, DTYPES, NUMERIC, DType
 from dltensor.model.errors import DamagedError, UnknownFormatError, UnsupportedError
 from dltensor.model.info import Change, Shape, checked_shape
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 MAGIC = b"\x93NUMPY"
 
@@ -106,7 +106,9 @@ def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
 def caveats(dtypes: Iterable[DType]) -> list[Change]:
     """What whoever loads these types with numpy has to know."""
     names = sorted({dtype.name for dtype in dtypes if not dtype.in_numpy})
-    message = f"np.load reads {few(names)} only after `import ml_dtypes`; --dtype f32 avoids that"
+    message = (
+        f"np.load reads {abbreviate(names)} only after `import ml_dtypes`; --dtype f32 avoids that"
+    )
     return [Change("compatibility", message)] if names else []
 
 

@@ -54,7 +54,7 @@ def parse(member: Source) -> npy.Parsed:
     except UnknownFormatError as error:
         raise DamagedError(f"damaged: {error.detail}") from None
     finally:
-        member.rest()
+        member.drop_cache()
 
 
 def add_dense(contents: Contents, name: str, member: Source) -> None:
@@ -71,7 +71,7 @@ def word_in(member: Source) -> str:
     MXNet 2 garbles the header of such a member, so only the header's length is used.
     """
     if member.size > 4096 or member.read(0, min(member.size, 6)) != npy.MAGIC:
-        member.rest()
+        member.drop_cache()
         return ""
     _, start = npy.data_start(member)
     word = member.read(start, max(member.size - start, 0))

@@ -12,17 +12,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Unpack
 
 from dltensor.engine.mover import Progress
-from dltensor.files.atomic import Draft
+from dltensor.files.atomic import Staging
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
-from dltensor.ops.convert.destination import Delivery, Destination, PathLike
-from dltensor.ops.convert.execute import Hands, LocalHands
+from dltensor.ops.convert.destination import Destination, PathLike, Publisher
+from dltensor.ops.convert.execute import Executor, LocalExecutor
 from dltensor.ops.convert.plan import Plan, make_plan
 from dltensor.threads import thread_count
 from dltensor.transforms.combine import Inputs
-from dltensor.transforms.edits import Edits, Step
+from dltensor.transforms.edits import Edits, TensorPlan
 from dltensor.transforms.select import Patterns
 
 
@@ -42,7 +42,7 @@ class ConvertReport:
     elapsed_ns: int
     dry_run: bool
     verified: bool
-    _steps: list[Step] = field(repr=False)
+    _steps: list[TensorPlan] = field(repr=False)
 
     @functools.cached_property
     def tensors(self) -> list[TensorInfo]:
@@ -56,7 +56,7 @@ class ConvertReport:
     def to_json(self) -> dict[str, Any]:
         """The record that `--json` prints. Long lists are iterators."""
 
-        def record(step: Step) -> dict[str, Any]:
+        def record(step: TensorPlan) -> dict[str, Any]:
             was = {"source": step.source.info.to_json()} if self.dry_run else {}
             return step.result.info.to_json() | was
 
@@ -128,10 +128,12 @@ def convert(
         with located(inputs.paths[0] if len(inputs.paths) == 1 else None):
             if scheduler is None:
                 return job.run(contents, opened)
-            from dltensor.ops.convert.dask_client import ClusterHands
+            from dltensor.ops.convert.dask_client import DaskExecutor
 
-            with ClusterHands(scheduler, inputs, contents, edits, to, job.meta, threads) as hands:
-                return job.run(contents, opened, hands)
+            with DaskExecutor(
+                scheduler, inputs, contents, edits, to, job.meta, threads
+            ) as executor:
+                return job.run(contents, opened, executor)
 
 
 class Job(NamedTuple):
@@ -145,38 +147,38 @@ class Job(NamedTuple):
     started_ns: int = 0
 
     def run(
-        self, contents: Contents, inputs: ExitStack, hands: Hands | None = None
+        self, contents: Contents, inputs: ExitStack, executor: Executor | None = None
     ) -> ConvertReport:
         """`inputs` is closed before the output is published."""
         started = self.started_ns or time.perf_counter_ns()
-        hands = hands or LocalHands(thread_count(self.threads))
+        executor = executor or LocalExecutor(thread_count(self.threads))
         plan = make_plan(contents, self.to, self.edits, self.meta)
         nbytes, losses = plan.output.nbytes, list[Change]()
         # How well the data compresses is unknown, so only a full disk can then tell.
         room = 0 if self.to.options.compression else nbytes
         with ExitStack() as resources:
-            delivery = Delivery(plan.to, list(plan.output.files), resources)
+            publisher = Publisher(plan.to, list(plan.output.files), resources)
             if self.dry_run:
-                delivery.outlet.check_room(0)
+                publisher.transaction.check_room(0)
                 try:
-                    delivery.outlet.check_room(room)
+                    publisher.transaction.check_room(room)
                 except IoError as error:  # the plan is still worth seeing
                     losses.append(Change("compatibility", error.detail))
             else:
-                delivery.outlet.sweep()
-                delivery.outlet.check_room(room)
-                draft = delivery.within(resources.enter_context(delivery.outlet.drafting()))
-                nbytes, tallies = hands.write(plan, draft, self.progress)
-                losses = list(plan.edited.losses(tallies))
-                last = _write_documents(plan, draft)
+                publisher.transaction.sweep()
+                publisher.transaction.check_room(room)
+                staging = publisher.within(resources.enter_context(publisher.transaction.begin()))
+                nbytes, cast_counts = executor.write(plan, staging, self.progress)
+                losses = list(plan.edited.losses(cast_counts))
+                last = _write_documents(plan, staging)
                 if self.verify:
-                    hands.verify(plan, draft.path_of(delivery.root), self.progress)
-                contents.confirm()
+                    executor.verify(plan, staging.path_of(publisher.root), self.progress)
+                contents.check_unchanged()
                 inputs.close()  # the output may replace an input, which Windows must not have open
-                delivery.publish(plan.output.set, last)
+                publisher.publish(plan.output.set, last)
         return ConvertReport(
-            outputs=delivery.paths,
-            removed=delivery.left_over,
+            outputs=publisher.paths,
+            removed=publisher.left_over,
             format=plan.to.format_name,
             changes=[*plan.changes, *losses],
             nbytes=nbytes,
@@ -187,14 +189,14 @@ class Job(NamedTuple):
         )
 
 
-def _write_documents(plan: Plan, draft: Draft) -> str:
+def _write_documents(plan: Plan, staging: Staging) -> str:
     """Write the index, or a store's metadata. Return the name of the last of them."""
     name = ""
     if files := plan.output.set:
-        draft.put(name := files.index_name, files.index_with(""))
+        staging.put(name := files.index_name, files.index_with(""))
     elif store := plan.output.store:
         for name, data in store.documents():
-            draft.inside(plan.to.name).put(name, data)
+            staging.inside(plan.to.name).put(name, data)
     return name
 
 

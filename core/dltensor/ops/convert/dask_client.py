@@ -17,9 +17,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from dltensor.engine.mover import Progress
-from dltensor.files.atomic import Draft, LocalDraft
+from dltensor.files.atomic import LocalStaging, Staging
 from dltensor.formats.base import Contents
-from dltensor.kernels.cast import Tally
+from dltensor.kernels.cast import CastCounts
 from dltensor.model import shared_names, urls
 from dltensor.model.errors import DltError, IoError, UsageError
 from dltensor.model.info import Metadata
@@ -28,7 +28,7 @@ from dltensor.model.storage import DENSE
 from dltensor.ops.convert import dask_worker
 from dltensor.ops.convert.dask_worker import Order, fingerprint, parts_of
 from dltensor.ops.convert.destination import Destination
-from dltensor.ops.convert.execute import Hands, Written
+from dltensor.ops.convert.execute import Executor, Written
 from dltensor.ops.convert.plan import Plan
 from dltensor.threads import core_count, ignoring_interrupts, in_background
 from dltensor.transforms.combine import Inputs
@@ -43,7 +43,7 @@ _MOST_LOCAL_WORKERS = 8
 _NAMES_IN_A_TASK = 256
 
 
-class ClusterHands(Hands):
+class DaskExecutor(Executor):
     """Connects only once there is something to write, so a dry run needs no cluster."""
 
     def __init__(
@@ -71,21 +71,21 @@ class ClusterHands(Hands):
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def write(self, plan: Plan, draft: Draft, progress: Progress | None) -> Written:
+    def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
         self._order = self._order._replace(
             fingerprint=fingerprint(plan, self._contents),
-            draft=_from_anywhere(draft.folder.path),
-            prefix=draft.prefix,
-            sync=isinstance(draft, LocalDraft) and draft.sync,
+            staging=_from_anywhere(staging.folder.path),
+            prefix=staging.prefix,
+            sync=isinstance(staging, LocalStaging) and staging.sync,
         )
-        replace(draft, prefix="").put(self._order.token, b"dlt")  # for workers to look for
+        replace(staging, prefix="").put(self._order.token, b"dlt")  # for workers to look for
         sizes = [part.nbytes for part in parts_of(plan)]
-        nbytes, tallies = 0, dict[str, Tally]()
+        nbytes, cast_counts = 0, dict[str, CastCounts]()
         for written in self._run(dask_worker.write_part, range(len(sizes)), sizes, progress):
             nbytes += written.nbytes
-            for name, tally in written.tallies.items():
-                tallies[name] = tally.plus(tallies.get(name, Tally()))
-        return Written(nbytes, tallies)
+            for name, counts in written.cast_counts.items():
+                cast_counts[name] = counts.plus(cast_counts.get(name, CastCounts()))
+        return Written(nbytes, cast_counts)
 
     def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
         starts = range(0, len(plan.steps), min(_NAMES_IN_A_TASK, -(-len(plan.steps) // 32)))

@@ -15,9 +15,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dltensor.arrays.base import Sink, Transfer
 from dltensor.arrays.views import Sliced
-from dltensor.files.atomic import Draft, LocalDraft
-from dltensor.files.filesystem import DISKS, Folder
-from dltensor.files.resolve import place_of
+from dltensor.files.atomic import LocalStaging, Staging
+from dltensor.files.filesystem import LOCAL, Folder
+from dltensor.files.resolve import resolve
 from dltensor.formats.base import Contents
 from dltensor.model.box import Box, box_shape, slab, tile_counts, tiles, whole
 from dltensor.model.errors import DltError, IoError, LimitError, NotFoundError
@@ -38,7 +38,7 @@ _MOST_PIECES = 1024
 
 
 class Order(NamedTuple):
-    """All that a worker is told. `token` names the job, and `draft` is the folder to write in.
+    """All that a worker is told. `token` names the job, and `staging` is the folder to write in.
 
     `stage` counts the job's batches of tasks: writing, then verifying.
     """
@@ -50,7 +50,7 @@ class Order(NamedTuple):
     meta: Metadata
     threads: int | None
     fingerprint: str = ""
-    draft: str = ""
+    staging: str = ""
     prefix: str = ""
     sync: bool = False
     stage: int = 0
@@ -86,7 +86,7 @@ def parts_of(plan: Plan) -> list[Part]:
 
 def _pieces(plan: Plan) -> Iterator[tuple[Any, int]]:
     yield from ((name, writer.nbytes) for name, writer in plan.output.files.items())
-    nowhere = LocalDraft(Folder(DISKS, ""), Folder(DISKS, ""))
+    nowhere = LocalStaging(Folder(LOCAL, ""), Folder(LOCAL, ""))
     transfers = plan.output.store.transfers(nowhere) if plan.output.store else ()
     for number, (_, array, sink) in enumerate(transfers):
         # A checksum over a whole member can be compared only by a task that reads all of it.
@@ -106,7 +106,7 @@ class _Shifted(Sink):
 
     def __init__(self, sink: Sink, region: Box) -> None:
         self._sink, self._region = sink, region
-        self.grid, self.takes_turns = sink.grid, sink.takes_turns
+        self.grid, self.is_ordered = sink.grid, sink.is_ordered
 
     def _moved(self, box: Box) -> Box:
         pairs = zip(box, self._region, strict=True)
@@ -133,19 +133,19 @@ class _Job:
         self.threads = (
             order.threads or require("distributed", "--scheduler").get_worker().state.nthreads
         )
-        place, final = place_of(order.to.path, resources)
-        folders = Folder(place, order.draft), Folder(place, place.split(final)[0])
+        fs, final = resolve(order.to.path, resources)
+        folders = Folder(fs, order.staging), Folder(fs, fs.split(final)[0])
         if not folders[0].has(order.token):
             raise NotFoundError("the output's folder is not the client's", folders[1].path)
-        if place is not DISKS:
-            from dltensor.files.remote.atomic import RemoteDraft
+        if fs is not LOCAL:
+            from dltensor.files.remote.atomic import RemoteStaging
 
-            self.draft: Draft = RemoteDraft(*folders, order.prefix)
+            self.staging: Staging = RemoteStaging(*folders, order.prefix)
         else:
-            self.draft = LocalDraft(*folders, order.prefix, order.sync, contested=True)
+            self.staging = LocalStaging(*folders, order.prefix, order.sync, contested=True)
 
 
-class _Desk:
+class _WorkerState:
     """One task at a time uses it, with all the worker's threads. It keeps the latest job."""
 
     lock = threading.Lock()
@@ -158,20 +158,23 @@ class _Desk:
 
 def _on_a_worker(work: Callable[[_Job, Any], Result], order: Order, part: Any) -> Result | DltError:
     """Our errors are returned, so that Dask neither logs nor retries them."""
-    with _Desk.lock:
-        if (order.token, order.stage) in _Desk.ended:
+    with _WorkerState.lock:
+        if (order.token, order.stage) in _WorkerState.ended:
             return IoError("the job has ended")
         try:
-            if _Desk.job is None or _Desk.token != order.token:
-                _clear_desk()
-                _Desk.job, _Desk.token = _Job(order, _Desk.resources), order.token
-            return work(_Desk.job, part)
+            if _WorkerState.job is None or _WorkerState.token != order.token:
+                _close_job()
+                _WorkerState.job, _WorkerState.token = (
+                    _Job(order, _WorkerState.resources),
+                    order.token,
+                )
+            return work(_WorkerState.job, part)
         except (DltError, MemoryError, OSError) as failure:
             error = _as_ours(failure)
             is_unseen = isinstance(error, NotFoundError)
             advice = "; every worker must see the same paths as the client" if is_unseen else ""
             detail = f"on the worker at {socket.gethostname()}: {error.detail}{advice}"
-            _clear_desk()
+            _close_job()
             kind = NotFoundError if is_unseen else type(error)  # the client's own file is there
             return kind(detail, error.path, error.name)
 
@@ -185,10 +188,10 @@ def _as_ours(error: DltError | MemoryError | OSError) -> DltError:
     return IoError(error.strerror or str(error), error.filename and str(error.filename))
 
 
-def _clear_desk() -> None:
-    _Desk.job = None
+def _close_job() -> None:
+    _WorkerState.job = None
     with suppress(DltError):  # the client asks whether a remote input has changed
-        _Desk.resources.close()
+        _WorkerState.resources.close()
 
 
 def write_part(order: Order, number: int) -> Written | DltError:
@@ -206,25 +209,25 @@ async def settle(token: str, stage: int) -> None:
     """
 
     def clear() -> None:
-        with _Desk.lock:
-            if _Desk.token == token:
-                _clear_desk()
+        with _WorkerState.lock:
+            if _WorkerState.token == token:
+                _close_job()
 
-    _Desk.ended.append((token, stage))
+    _WorkerState.ended.append((token, stage))
     await asyncio.to_thread(clear)
 
 
 def _write(job: _Job, number: int) -> Written:
-    plan, draft, pieces = job.plan, Measured.of(job.draft), job.parts[number].pieces
-    mover = mover_for(job.draft, job.threads, None, 0)
+    plan, staging, pieces = job.plan, Measured.of(job.staging), job.parts[number].pieces
+    mover = mover_for(job.staging, job.threads, None, 0)
     if plan.output.store:
         first, last = pieces[0][0], pieces[-1][0]
-        every = plan.output.store.transfers(draft.inside(plan.to.name))
+        every = plan.output.store.transfers(staging.inside(plan.to.name))
         transfers = list(itertools.islice(every, first, last + 1))
         mover(_within(transfers[at - first], box) for at, box in pieces)
     else:
-        write_files(plan, pieces, draft, mover)
-    return Written(draft.nbytes, plan.edited.take_tallies())
+        write_files(plan, pieces, staging, mover)
+    return Written(staging.nbytes, plan.edited.take_cast_counts())
 
 
 def _within(transfer: Transfer, box: Box | None) -> Transfer:

@@ -9,18 +9,18 @@ from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple, TypeAlias
 
 from dltensor.files.atomic import (
-    Draft,
     FileSet,
-    LocalOutlet,
-    Outlet,
-    SpooledOutlet,
+    LocalTransaction,
+    SpooledTransaction,
+    Staging,
+    Transaction,
     check_file_path,
     lock_name,
     send_to_stdout,
 )
-from dltensor.files.filesystem import DISKS, Folder
+from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.files.output import already_exists
-from dltensor.files.resolve import place_of
+from dltensor.files.resolve import resolve
 from dltensor.formats import shards
 from dltensor.formats.base import Input, ReadOptions, WriteOptions
 from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
@@ -140,8 +140,8 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
     return target, "file", path
 
 
-class Delivery:
-    """Gets one output to its destination: `check`, then write in `outlet.drafting`, `publish`.
+class Publisher:
+    """Gets one output to its destination: `check`, then write in `transaction.begin`, `publish`.
 
     `names` are the files of a set. A folder that is to hold a set is made if it is not there.
     """
@@ -149,54 +149,54 @@ class Delivery:
     def __init__(self, to: Destination, names: list[str], resources: ExitStack) -> None:
         self._to, self._names = to, names
         self.name = to.name
-        place, path = (DISKS, "") if to.path == urls.STREAM else place_of(to.path, resources)
-        self._folder = Folder(place, place.split(path)[0])
-        if place is not DISKS:
+        fs, path = (LOCAL, "") if to.path == urls.STREAM else resolve(to.path, resources)
+        self._folder = Folder(fs, fs.split(path)[0])
+        if fs is not LOCAL:
             from dltensor.files.remote.atomic import writable
 
             writable(self._folder)
         self._is_set = to.form in ("shards", "tensors")
         self._makes_folder = (
-            self._is_set and place is DISKS and not os.path.lexists(self._folder.path or ".")
+            self._is_set and fs is LOCAL and not os.path.lexists(self._folder.path or ".")
         )
         old = self._old()
-        self.outlet = self._outlet(replaces=bool(old))
+        self.transaction = self._transaction(replaces=bool(old))
         self.left_over = list(map(self._folder.path_of, sorted(old - {*names, self.root})))
 
     @property
     def paths(self) -> list[str]:
         names = [*self._names, self.root] if self._is_set else [self.name]
-        return [self._folder.place.join(self._folder.path, name) for name in names]
+        return [self._folder.fs.join(self._folder.path, name) for name in names]
 
     @property
     def root(self) -> str:
         """The name by which the whole output is opened."""
         return self.name + shards.SUFFIX if self._is_set else self.name
 
-    def _outlet(self, replaces: bool) -> Outlet:
+    def _transaction(self, replaces: bool) -> Transaction:
         to, folder = self._to, self._folder
         if to.path == urls.STREAM:
-            return SpooledOutlet(self.name, send_to_stdout)
-        if folder.place is not DISKS:
-            from dltensor.files.remote.atomic import remote_outlet
+            return SpooledTransaction(self.name, send_to_stdout)
+        if folder.fs is not LOCAL:
+            from dltensor.files.remote.atomic import remote_transaction
 
-            return remote_outlet(folder, self.name, to.force, to.form == "file")
+            return remote_transaction(folder, self.name, to.force, to.form == "file")
         where = os.path.split(folder.path) if self._makes_folder else (folder.path, self.name)
-        return LocalOutlet(*where, to.force, to.sync or replaces)
+        return LocalTransaction(*where, to.force, to.sync or replaces)
 
-    def within(self, draft: Draft) -> Draft:
+    def within(self, staging: Staging) -> Staging:
         """The part of the outlet's draft that stands for the output's own folder."""
-        return draft.inside(self.outlet.name) if self._makes_folder else draft
+        return staging.inside(self.transaction.name) if self._makes_folder else staging
 
     def publish(self, files: FileSet | None, store_root: str) -> None:
         if self._makes_folder:
-            self.outlet.publish_folder(self.root, self._check_still_absent)
+            self.transaction.publish_folder(self.root, self._check_still_absent)
         elif files:
-            self.outlet.publish_set(files, self._old)
+            self.transaction.publish_set(files, self._old)
         elif self._to.form == "store":
-            self.outlet.publish_folder(store_root, self._old)
+            self.transaction.publish_folder(store_root, self._old)
         else:
-            self.outlet.publish_file()
+            self.transaction.publish_file()
 
     def _check_still_absent(self) -> None:
         if os.path.lexists(self._folder.path):
@@ -206,12 +206,12 @@ class Delivery:
         """The names that the output replaces. Raises if it may not."""
         if self._to.path == urls.STREAM or self._makes_folder:
             return set()
-        folder, path = self._folder, self._folder.place.join(self._folder.path, self.name)
+        folder, path = self._folder, self._folder.fs.join(self._folder.path, self.name)
         if self._is_set:
             old = self._old_set()
         elif self._to.form == "store":
             old = self._old_store(path)
-        elif folder.place is DISKS:
+        elif folder.fs is LOCAL:
             check_file_path(path, self._to.force)
             old = {self.name} if os.path.lexists(path) else set()
         else:
@@ -233,7 +233,7 @@ class Delivery:
 
     def _old_set(self) -> set[str]:
         folder = self._folder
-        is_there = folder.place.is_folder(folder.path or ".")
+        is_there = folder.fs.is_folder(folder.path or ".")
         present = set(folder.names() if is_there else ())
         old = {self.root, *self._names}
         if self._to.form == "shards":
@@ -243,8 +243,8 @@ class Delivery:
             old |= {self.name, *filter(numbered.fullmatch, present)}
         if self.root in present:
             with ExitStack() as resources, suppress(DltError):
-                file = Input(folder.path_of(self.root), resources, ReadOptions(), folder.place)
+                file = Input(folder.path_of(self.root), resources, ReadOptions(), folder.fs)
                 old |= set(filter(format_by_suffix, shards.read_index(file).homes.values()))
-        for name in filter(folder.child, old & present) if folder.place is DISKS else ():
+        for name in filter(folder.child, old & present) if folder.fs is LOCAL else ():
             raise IoError("cannot write: this is a folder", folder.path_of(name))
         return old & present

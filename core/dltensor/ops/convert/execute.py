@@ -15,19 +15,19 @@ from typing import NamedTuple
 from dltensor.analysis.compare import Comparer, Pair
 from dltensor.arrays.entry import Entry
 from dltensor.engine.mover import Mover, Progress
-from dltensor.files.atomic import Draft
-from dltensor.files.filesystem import DISKS
+from dltensor.files.atomic import Staging
+from dltensor.files.filesystem import LOCAL
 from dltensor.files.output import DiskFile
 from dltensor.formats.base import ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.kernels.cast import Tally
+from dltensor.kernels.cast import CastCounts
 from dltensor.kernels.compare import Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import DamagedError, DltError, located
 from dltensor.model.info import shape_text
 from dltensor.model.storage import DENSE
-from dltensor.model.units import counted, few
+from dltensor.model.units import abbreviate, pluralize
 from dltensor.ops.convert.plan import Plan, raw_spec
 
 
@@ -35,14 +35,14 @@ class Written(NamedTuple):
     """The bytes written, and what each tensor's cast did to its values."""
 
     nbytes: int
-    tallies: dict[str, Tally]
+    cast_counts: dict[str, CastCounts]
 
 
-class Hands(ABC):
+class Executor(ABC):
     """Who moves the values: this process, or the workers of a cluster."""
 
     @abstractmethod
-    def write(self, plan: Plan, draft: Draft, progress: Progress | None) -> Written:
+    def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
         """Everything but the index and a store's metadata."""
 
     @abstractmethod
@@ -50,48 +50,48 @@ class Hands(ABC):
         """Raise unless what opens at `path` is what the plan should have produced."""
 
 
-class LocalHands(Hands):
+class LocalExecutor(Executor):
     def __init__(self, threads: int) -> None:
         self._threads = threads
 
-    def write(self, plan: Plan, draft: Draft, progress: Progress | None) -> Written:
-        mover = mover_for(draft, self._threads, progress, plan.nbytes)
-        measured = Measured.of(draft)
+    def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
+        mover = mover_for(staging, self._threads, progress, plan.nbytes)
+        measured = Measured.of(staging)
         if plan.output.store:
             mover(plan.output.store.transfers(measured.inside(plan.to.name)))
         write_files(plan, plan.output.files, measured, mover)
         if progress:
             progress(plan.nbytes, plan.nbytes)
-        return Written(measured.nbytes, plan.edited.take_tallies())
+        return Written(measured.nbytes, plan.edited.take_cast_counts())
 
     def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
 
         verify_output(plan, path, None, self._threads, progress)
 
 
-def mover_for(draft: Draft, threads: int, progress: Progress | None, total: int) -> Mover:
+def mover_for(staging: Staging, threads: int, progress: Progress | None, total: int) -> Mover:
     """One that spills beside the output, where there is known to be a real disk."""
     return Mover(
-        threads, progress, total, draft.folder.path if draft.folder.place is DISKS else None
+        threads, progress, total, staging.folder.path if staging.folder.fs is LOCAL else None
     )
 
 
-def write_files(plan: Plan, names: Iterable[str], draft: Draft, mover: Mover) -> None:
+def write_files(plan: Plan, names: Iterable[str], staging: Staging, mover: Mover) -> None:
     for name in names:
-        with draft.file(name) as file:
+        with staging.file(name) as file:
             plan.output.files[name].write(file, mover)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measured(Draft):
+class Measured(Staging):
     """A draft that notes the size of each file written through it."""
 
-    inner: Draft
+    inner: Staging
     sizes: list[int] = field(default_factory=list)
 
     @staticmethod
-    def of(draft: Draft) -> Measured:
-        return Measured(draft.folder, draft.final, inner=draft)
+    def of(staging: Staging) -> Measured:
+        return Measured(staging.folder, staging.final, inner=staging)
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +111,7 @@ def verify_output(
     plan: Plan, path: str, names: Collection[str] | None, threads: int, progress: Progress | None
 ) -> None:
     """The values of `names` are compared, or of every tensor. The list of names always is."""
-    expected = {e.name: e for layout in plan.output.layouts for e in layout.read_back()}
+    expected = {e.name: e for writer in plan.output.writers for e in writer.read_back()}
     for before, after in plan.steps:  # a small slice has not compared its source's checksum yet
         for part in before.parts.values() if names is None or after.name in names else ():
             with located(name=before.name):
@@ -142,7 +142,7 @@ def _paired(expected: dict[str, Entry], found: dict[str, Entry], is_nameless: bo
     if is_nameless and len(found) == 1:
         found = dict(zip(expected, found.values(), strict=True))
     if strays := sorted(expected.keys() ^ found.keys()):
-        raise DamagedError(f"its names are not those planned: {few(strays)}")
+        raise DamagedError(f"its names are not those planned: {abbreviate(strays)}")
     pairs = [Pair(entry, found[name]) for name, entry in expected.items()]
     for pair in pairs:
         planned, written = (f"{entry.dtype} {shape_text(entry.shape)}" for entry in pair)
@@ -154,10 +154,10 @@ def _paired(expected: dict[str, Entry], found: dict[str, Entry], is_nameless: bo
 def _compare(pairs: list[Pair], comparer: Comparer, exact: bool) -> None:
     """Text keeps values but not the bits of a NaN, and sparse indices may have been sorted."""
     doubtful = comparer.not_identical(pairs)
-    for (entry, _), gap in zip(doubtful, comparer.gaps(doubtful, Tolerance()), strict=True):
+    for (entry, _), gap in zip(doubtful, comparer.measure(doubtful, Tolerance()), strict=True):
         if gap.first is not None:
             where = list(unravelled(gap.first, entry.shape))
-            detail = f"it differs in {counted(gap.unequal, 'value')}, first at {where}"
+            detail = f"it differs in {pluralize(gap.unequal, 'value')}, first at {where}"
             raise DamagedError(detail, name=entry.name)
         if exact and entry.stype == DENSE and entry.dtype.kind in ("float", "complex", "block"):
             raise DamagedError("its values are equal but their bits are not", name=entry.name)

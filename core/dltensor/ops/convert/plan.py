@@ -15,22 +15,22 @@ from dataclasses import dataclass, field, replace
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.files.atomic import FileSet
 from dltensor.formats import shards
-from dltensor.formats.base import Contents, Layout, StoreWriter, Writer, is_unicode
+from dltensor.formats.base import BaseWriter, Contents, StoreWriter, Writer, is_unicode
 from dltensor.formats.registry import FORMATS, Format
 from dltensor.model import limits
 from dltensor.model.dtype import DType
 from dltensor.model.errors import LimitError, UnsupportedError, UsageError
 from dltensor.model.info import Change, Metadata, shape_text
 from dltensor.model.storage import COO, CSC, CSR, DENSE, StorageType
-from dltensor.model.units import few, size_text
+from dltensor.model.units import abbreviate, size_text
 from dltensor.ops.convert.destination import Destination
-from dltensor.transforms.edits import Edited, Edits, Step
+from dltensor.transforms.edits import Edited, Edits, TensorPlan
 from dltensor.transforms.metadata import carry_metadata
 from dltensor.transforms.storage import with_storage_type
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class OutputLayout:
     """Either `files`, by name, or a `store`. Several files come with an index, as a `set`."""
 
     files: dict[str, Writer] = field(default_factory=dict)
@@ -38,26 +38,26 @@ class Arrangement:
     set: FileSet | None = None
 
     @property
-    def layouts(self) -> list[Layout]:
+    def writers(self) -> list[BaseWriter]:
         return [self.store] if self.store else list(self.files.values())
 
     @property
     def nbytes(self) -> int:
-        return sum(layout.nbytes for layout in self.layouts)
+        return sum(writer.nbytes for writer in self.writers)
 
     @property
     def changes(self) -> list[Change]:
         """Each once, though every shard may report it."""
-        return list(dict.fromkeys(change for layout in self.layouts for change in layout.changes))
+        return list(dict.fromkeys(change for writer in self.writers for change in writer.changes))
 
 
-def arrange(contents: Contents, to: Destination) -> Arrangement:
+def lay_out_files(contents: Contents, to: Destination) -> OutputLayout:
     if to.form == "store":
         store = to.format.writer(contents, to.options)
         assert isinstance(store, StoreWriter)
-        return Arrangement(store=store)
+        return OutputLayout(store=store)
     if to.form == "file":
-        return Arrangement({to.name: _writer(contents, to)})
+        return OutputLayout({to.name: _writer(contents, to)})
     listed = (_shard_index if to.form == "shards" else _folder_index)(contents, to)
     groups: dict[str, dict[str, Entry]] = {}
     for name, home in listed.homes.items():
@@ -65,7 +65,7 @@ def arrange(contents: Contents, to: Destination) -> Arrangement:
     files = {
         home: _writer(replace(contents, entries=entries), to) for home, entries in groups.items()
     }
-    return Arrangement(files, set=FileSet(list(files), to.name + shards.SUFFIX, listed.to_bytes))
+    return OutputLayout(files, set=FileSet(list(files), to.name + shards.SUFFIX, listed.to_bytes))
 
 
 def _writer(contents: Contents, to: Destination) -> Writer:
@@ -127,10 +127,10 @@ class Plan:
     """Everything decided. `--dry-run` prints this, and a real run writes out `output`."""
 
     to: Destination
-    steps: list[Step]
+    steps: list[TensorPlan]
     changes: list[Change]
     edited: Edited
-    output: Arrangement
+    output: OutputLayout
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -158,18 +158,18 @@ def make_plan(source: Contents, to: Destination, edits: Edits, meta: Metadata) -
         able = stypes if entry.dtype in (target.sparse_dtypes or target.dtypes) else (DENSE,)
         if entry.stype not in able:
             entry = _in_a_layout_of(target, able, entry, changes)
-            steps[at] = Step(before, entry)
+            steps[at] = TensorPlan(before, entry)
         output.add(entry)
     _note_untied(steps, target, changes)
     changes += carry_metadata(source, output, steps, edits.geometry, target, meta)
     changes += source.caveats(edits.wants)
     if not target.one_tensor:
         changes += _wrapper_hints(source, steps)
-    arrangement = arrange(output, to)
-    return Plan(to, steps, changes + arrangement.changes, edited, arrangement)
+    layout = lay_out_files(output, to)
+    return Plan(to, steps, changes + layout.changes, edited, layout)
 
 
-def _is_for_scipy(source: Contents, steps: list[Step], to: Destination, edits: Edits) -> bool:
+def _is_for_scipy(source: Contents, steps: list[TensorPlan], to: Destination, edits: Edits) -> bool:
     """A lone, nameless sparse matrix bound for `.npz` is wanted in SciPy's layout."""
     (before, after), scipy = steps[0], FORMATS["scipy"]
     is_lone = source.nameless and len(source.entries) == 1 and not edits.renames
@@ -177,7 +177,7 @@ def _is_for_scipy(source: Contents, steps: list[Step], to: Destination, edits: E
     return to.format_name == "npz" and to.by_suffix and is_lone and fits
 
 
-def _wrapper_hints(source: Contents, steps: list[Step]) -> Iterator[Change]:
+def _wrapper_hints(source: Contents, steps: list[TensorPlan]) -> Iterator[Change]:
     """transformers loads a model whose names all have a stray prefix, with untrained weights."""
     names, prefix = [step.result.name for step in steps], ""
     while wrapper := next(
@@ -201,15 +201,15 @@ def _wrapper_hints(source: Contents, steps: list[Step]) -> Iterator[Change]:
         yield Change("compatibility", message)
 
 
-def _check_count(steps: list[Step], source: Contents, to: Destination) -> None:
+def _check_count(steps: list[TensorPlan], source: Contents, to: Destination) -> None:
     target = to.format
     if not steps:
         reason = "-i and -x leave none" if source.entries else "the input has none"
         if source.others and not source.entries:
-            reason += f", only {few([f'{name} ({kind})' for name, kind in source.others])}"
+            reason += f", only {abbreviate([f'{name} ({kind})' for name, kind in source.others])}"
         raise UsageError(f"no tensors to write: {reason}")
     if target.one_tensor and to.form == "file" and len(steps) > 1:
-        names = few([step.source.name for step in steps])
+        names = abbreviate([step.source.name for step in steps])
         raise UnsupportedError(
             f"{target.name} holds one tensor, and there are {len(steps):,} ({names}); "
             f"pick one with -i NAME, or write a folder of them with OUT/ and --to {target.name}"
@@ -270,7 +270,7 @@ def _in_a_layout_of(
     return with_storage_type(entry, stype)
 
 
-def _note_untied(steps: list[Step], target: Format, changes: list[Change]) -> None:
+def _note_untied(steps: list[TensorPlan], target: Format, changes: list[Change]) -> None:
     ties = find_ties(step.source for step in steps)
     kept = find_ties(step.result for step in steps) if ties and target.keeps_ties else {}
     for before, after in steps if ties else ():

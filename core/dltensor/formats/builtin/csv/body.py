@@ -39,7 +39,7 @@ from dltensor.model.errors import DamagedError, UsageError
 from dltensor.model.info import Other
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.limits import Limit
-from dltensor.model.units import counted
+from dltensor.model.units import pluralize
 
 _NARROW = 6
 _FRACTION, _OTHER = 1, 2  # as in kernels/_text.h
@@ -242,7 +242,7 @@ class RowFilter:
         width = self._outline.width
         return DamagedError(
             f"line {line:,}, column {min(len(cells), width) + 1:,}: the row has "
-            f"{counted(len(cells), 'cell')} where the table has {width:,}"
+            f"{pluralize(len(cells), 'cell')} where the table has {width:,}"
         )
 
 

@@ -19,7 +19,7 @@ from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, DltError, UnsupportedError
 from dltensor.model.info import Other
 from dltensor.model.lazy import NDArray, np
-from dltensor.model.units import counted
+from dltensor.model.units import pluralize
 
 # So many different words, in a tenth of a column or more, are codes rather than mistakes.
 _MANY_WORDS = 10
@@ -83,7 +83,7 @@ class Columns:
             if (texts[at] > 2 * numbers[at] or are_codes) and not is_wrapped:
                 left_out[at] = f"column of text, such as {shown(self.texts.first[at].text)}"
                 if numbers[at]:
-                    left_out[at] += f", with {counted(int(numbers[at]), 'number')} among it"
+                    left_out[at] += f", with {pluralize(int(numbers[at]), 'number')} among it"
         if self._counts_from:
             left_out.setdefault(0, "column of row numbers")
 
@@ -150,7 +150,12 @@ class Batch:
     def __init__(
         self, cells: list[str], places: NDArray, lines: Sequence[int], columns: Columns
     ) -> None:
-        self.cells, self._places, self._lines, self._columns = cells, places, lines, columns
+        self.cells, self._places, self._lines, self._columns = (
+            cells,
+            places,
+            lines,
+            columns,
+        )
         self._owners = places % columns.width
         self._found: dict[Finding, list[int]] = defaultdict(list)
 

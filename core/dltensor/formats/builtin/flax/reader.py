@@ -319,8 +319,8 @@ class _Chunks(Source):
         self.name, self.size = self._source.name, self._starts[-1]
         self.sequential = self._source.sequential
 
-    def announce(self, offset: int, nbytes: int) -> bool:
-        return sum(chunk.announce() for chunk in self._chunks) > 0
+    def prefetch(self, offset: int, nbytes: int) -> bool:
+        return sum(chunk.prefetch() for chunk in self._chunks) > 0
 
     def read_into(self, offset: int, out: memoryview) -> None:
         while out:

@@ -17,7 +17,7 @@ from dltensor.arrays.derived import Quantized
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink
 from dltensor.files.output import DiskFile
-from dltensor.formats.base import EndToEnd, as_text
+from dltensor.formats.base import ContiguousWriter, as_text
 from dltensor.formats.builtin.gguf import file_type, header
 from dltensor.formats.builtin.gguf.header import (
     ALIGNMENT_KEY,
@@ -103,7 +103,7 @@ _LARGEST_ALIGNMENT = 1 << 21
 _LAYOUT_KEY, _LAYOUT_VERSION = "general.quantization_version", 2
 
 
-class Writer(EndToEnd):
+class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         entries = self.contents.entries.values()
         metadata = {k: v for k, v in self.contents.metadata.items() if k not in SPLIT_KEYS}

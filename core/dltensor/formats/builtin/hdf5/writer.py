@@ -89,7 +89,7 @@ class _ShieldedFile(SeekableFile):
 class _ChunkSink(Sink):
     """Shuffles and deflates outside the library, whose one lock would allow only one thread."""
 
-    takes_turns = True
+    is_ordered = True
 
     def __init__(self, writer: Writer, path: str, chunk: Shape) -> None:
         self.grid = Grid(chunk=chunk)

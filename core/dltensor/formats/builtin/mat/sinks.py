@@ -33,7 +33,7 @@ class ComplexSink(Sink):
             sink.write(box, half)
 
 
-class _Piece(NamedTuple):
+class DeflatedBlock(NamedTuple):
     """A stretch of a stream, deflated by itself. `nbytes` and `adler` are of the plain bytes."""
 
     data: bytes
@@ -56,10 +56,10 @@ class Packer:
         self._waiting: list[tuple[int, int, int]] = []
         self._spilled = 0
 
-    def prepare(self, data: bytes | memoryview) -> _Piece:
-        return _Piece(deflated_piece(data, self._level), len(data), zlib.adler32(data))
+    def prepare(self, data: bytes | memoryview) -> DeflatedBlock:
+        return DeflatedBlock(deflated_piece(data, self._level), len(data), zlib.adler32(data))
 
-    def append(self, piece: _Piece) -> None:
+    def append(self, piece: DeflatedBlock) -> None:
         if self._start is None:
             self._start, self._adler = self._position, 1
             self._put(bytes(8) + _ZLIB_HEADER)
@@ -70,7 +70,7 @@ class Packer:
         if data:
             self.append(self.prepare(data))
 
-    def hold(self, piece: _Piece) -> None:
+    def hold(self, piece: DeflatedBlock) -> None:
         if self._spill is None:
             folder = os.path.dirname(self._file.name) or "."
             self._spill = self._spills.enter_context(temporary_file(folder, 0))
@@ -83,7 +83,7 @@ class Packer:
         for length, nbytes, adler in self._waiting:
             assert self._spill
             self._spill.read_into(offset, data := memoryview(bytearray(length)))
-            self.append(_Piece(bytes(data), nbytes, adler))
+            self.append(DeflatedBlock(bytes(data), nbytes, adler))
             offset += length
         self._waiting, self._spilled = [], 0
 
@@ -112,7 +112,7 @@ class PackingSink(Sink):
     """One array, with the bytes before it, between its halves and after it."""
 
     grid = STREAM
-    takes_turns = True
+    is_ordered = True
 
     def __init__(
         self, packer: Packer, before: bytes, between: bytes, after: bytes, is_last: bool
@@ -120,10 +120,10 @@ class PackingSink(Sink):
         self._packer, self._is_last = packer, is_last
         self._before, self._between, self._after = before, between, after
 
-    def encode(self, box: Box, values: NDArray) -> list[_Piece]:
+    def encode(self, box: Box, values: NDArray) -> list[DeflatedBlock]:
         return [self._packer.prepare(as_bytes(half).data) for half in _halves(values)]
 
-    def write(self, box: Box, encoded: list[_Piece]) -> None:
+    def write(self, box: Box, encoded: list[DeflatedBlock]) -> None:
         self._begin()
         self._packer.append(encoded[0])
         for imaginary in encoded[1:]:

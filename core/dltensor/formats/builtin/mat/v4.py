@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 
 from dltensor.arrays.base import Array, Scratch, Wrapper
-from dltensor.arrays.derived import Stacked, exactly
+from dltensor.arrays.derived import Stacked, cast_lossless
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import read_span, sparse_entry
 from dltensor.arrays.stored import StoredArray
@@ -83,7 +83,7 @@ def _sparse(name: str, table: StoredArray) -> Entry:
     if not lines or width not in (3, 4):
         raise DamagedError(f"damaged: a sparse matrix is stored as {shape_text(table.shape)}")
     columns = [_piece(table, at, (lines,)) for at in range(width)]
-    places = [exactly(column, INT64) for column in columns[:2]]
+    places = [cast_lossless(column, INT64) for column in columns[:2]]
     shape = checked_shape(int(read_span(axis, lines - 1, lines, Scratch())[0]) for axis in places)
     data = of_class(FLOAT64, *(_Listed(column, 0) for column in columns[2:]))
     indices = Stacked(*(_Listed(axis, 1) for axis in places))

@@ -19,11 +19,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.derived import Deferred, exactly
+from dltensor.arrays.derived import DeferredArray, cast_lossless
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
-from dltensor.files.inflate import Bookmarks, ZlibStream
+from dltensor.files.inflate import SeekPoints, ZlibStream
 from dltensor.files.source import Cursor
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.mat import variables
@@ -48,7 +48,7 @@ def read(file: Input, order: str) -> Contents:
     if source.size == variables.HEADER_NBYTES:
         raise TruncatedError("truncated or empty: the file ends after its header, with no variable")
     (objects_at,) = struct.unpack_from(f"{order}Q", file.head, 116)
-    cursor, bookmarks = Cursor(source, variables.HEADER_NBYTES), Bookmarks()
+    cursor, seek_points = Cursor(source, variables.HEADER_NBYTES), SeekPoints()
     fields = Fields(source.size)
     while (start := cursor.position) < source.size:
         what = f"the variable at byte {start:,}"
@@ -56,7 +56,7 @@ def read(file: Input, order: str) -> Contents:
         if code not in (variables.MATRIX, variables.COMPRESSED) or not nbytes:
             raise DamagedError(f"damaged: {what} is {nbytes:,} bytes of element type {code}")
         source.require(end := cursor.position + nbytes, what)
-        stream = ZlibStream(source, start + 8, nbytes, bookmarks)
+        stream = ZlibStream(source, start + 8, nbytes, seek_points)
         elements = _Elements(cursor, end, order)
         variable = _Variable(fields, f"(variable at byte {start})", nbytes)
         if start != objects_at:  # the insides of objects, each of which is listed where it stands
@@ -266,15 +266,15 @@ def _dense(name: str, head: _Head, elements: _Elements) -> Entry:
         real = elements.exact("its data", shape)
         if not head.is_complex:
             return of_class(head.dtype, real)
-        real, position = exactly(real, dtype := head.dtype), elements.position
+        real, position = cast_lossless(real, dtype := head.dtype), elements.position
 
         def imaginary() -> Array:  # its own header lies behind all of the real part
             rest = _Elements(Cursor(elements.cursor.source, position), elements.end, elements.order)
-            return exactly(rest.exact("its imaginary part", shape), dtype)
+            return cast_lossless(rest.exact("its imaginary part", shape), dtype)
 
         if not real.size:
             return of_class(dtype, real, real)
-        return of_class(dtype, real, Deferred(real, shape, imaginary))
+        return of_class(dtype, real, DeferredArray(real, shape, imaginary))
 
     return Entry.dense(name, column_major(head.shape, stored))
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.derived import Complex, exactly
+from dltensor.arrays.derived import Complex, cast_lossless
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import Transposed
 from dltensor.model import limits
@@ -64,12 +64,12 @@ def complex_type(dtype: DType) -> DType:
 def of_class(dtype: DType, real: Array, imaginary: Array | None = None) -> Array:
     """MATLAB stores values in the narrowest type that holds them; `dtype` is what they are."""
     if imaginary is None:
-        return exactly(real, dtype)
+        return cast_lossless(real, dtype)
     if dtype.is_integer and dtype.bits == 64:
         error = UnsupportedError(f"no dtype holds every value of MATLAB's complex {dtype}")
         return Unreadable(complex_type(FLOAT64), real.shape, error)
     half = COMPLEX_HALVES[complex_type(dtype)]
-    return Complex(exactly(real, half), exactly(imaginary, half))
+    return Complex(cast_lossless(real, half), cast_lossless(imaginary, half))
 
 
 class TooManyFieldsError(LimitError):

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.base import Array, Move, Sink, Transfer
-from dltensor.arrays.derived import exactly
+from dltensor.arrays.derived import cast_lossless
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.sparse import entry_of_points, is_canonical, load_points, stores_zeros
@@ -205,7 +205,10 @@ def _tensor(name: str, entry: Entry) -> list[_Run]:
         arrays = [_in_column_order(entry.data)]
     else:
         kind, room = SPARSE, min(max(entry.data.size, 1), _MOST)  # MATLAB refuses 0
-        arrays = [*(exactly(entry.parts[r], _INT32) for r in ("indices", "indptr")), entry.data]
+        arrays = [
+            *(cast_lossless(entry.parts[r], _INT32) for r in ("indices", "indptr")),
+            entry.data,
+        ]
     runs = [_Run(_tag_for(array), entry.name, array) for array in arrays]
     return _matrix(name, _as_matrix(entry.shape), (flags | kind, room), runs)
 

@@ -111,9 +111,9 @@ class _Decoded(Source):
             at, done = at + 1, done + len(part)
 
     def verify(self) -> None:
-        self.rest()
+        self.drop_cache()
 
-    def rest(self) -> None:
+    def drop_cache(self) -> None:
         self._index = self._last = None
 
     def _indexed(self) -> tuple[list[_Block], list[int]]:

@@ -13,7 +13,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
 from dltensor.arrays.views import Transposed
-from dltensor.files.filesystem import Place
+from dltensor.files.filesystem import FileSystem
 from dltensor.files.source import Source
 from dltensor.formats.base import Input
 from dltensor.formats.builtin.onnx import schema
@@ -70,18 +70,18 @@ class ExternalFiles:
             detail = f"{what} is a Git LFS pointer; run `git lfs pull`"
             return UnknownFormatError(detail, self._model.path)
         if len(self._found) >= _KEPT_OPEN:
-            return _Reopened(file.folder.place, file.path, file.source)
+            return _Reopened(file.folder.fs, file.path, file.source)
         return file.source
 
 
 class _Reopened(Source):
     """A file that is open only while it is being read."""
 
-    def __init__(self, place: Place, path: str, closed: Source) -> None:
-        self._place, self._path, self.name, self.size = place, path, closed.name, closed.size
+    def __init__(self, fs: FileSystem, path: str, closed: Source) -> None:
+        self._fs, self._path, self.name, self.size = fs, path, closed.name, closed.size
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        with self._place.open(self._path) as source:
+        with self._fs.open(self._path) as source:
             source.read_into(offset, out)
 
 

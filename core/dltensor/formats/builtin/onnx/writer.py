@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltensor.formats.base import EndToEnd, is_unicode
+from dltensor.formats.base import ContiguousWriter, is_unicode
 from dltensor.formats.builtin.onnx import schema
 from dltensor.formats.shared.protobuf import encoded
 from dltensor.model.errors import UnsupportedError
@@ -11,7 +11,7 @@ from dltensor.model.info import Change
 _PROTOBUF_BYTES = (1 << 31) - 1
 
 
-class Writer(EndToEnd):
+class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         (entry,) = self.contents.entries.values()
         if self.options.file_name.lower().endswith(".onnx"):

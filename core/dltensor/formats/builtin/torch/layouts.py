@@ -15,14 +15,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dltensor.files.source import Held
+from dltensor.files.source import MemorySource
 from dltensor.files.zip.reader import STORED, Member, ZipArchive
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.torch import legacy, nodes
 from dltensor.formats.builtin.torch.legacy import stored_for
 from dltensor.formats.builtin.torch.naming import StateNames, Walk
 from dltensor.formats.builtin.torch.pickles import Ledger, Unpickler
-from dltensor.formats.builtin.torch.storages import Deferred, Storage
+from dltensor.formats.builtin.torch.storages import DeferredSource, Storage
 from dltensor.formats.builtin.torch.tensors import Builder
 from dltensor.model.errors import (
     DamagedError,
@@ -32,7 +32,7 @@ from dltensor.model.errors import (
     UnsupportedError,
 )
 from dltensor.model.info import Other
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 _PICKLE = "data.pkl"
 _LITTER = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|\._[^/]*)", re.DOTALL)
@@ -126,11 +126,11 @@ class Checkpoint:
         return storage
 
     def _deferred(self, info: Member) -> Storage:
-        member = Deferred(
+        member = DeferredSource(
             self._archive.source.name,
             info.file_size,
             functools.partial(self._open, info),
-            functools.partial(self._archive.announce, info),
+            functools.partial(self._archive.prefetch, info),
             checksum=None if self._lacks_checksum(info) else "crc32",
         )
         return Storage(member)
@@ -159,7 +159,7 @@ def _folder_of(members: dict[str, Member]) -> str:
     outermost = min(folders, key=len)
     if not all(folder.startswith(outermost) for folder in folders):
         raise UnsupportedError(
-            f"the zip holds several checkpoints ({few(folders)}); zip each alone"
+            f"the zip holds several checkpoints ({abbreviate(folders)}); zip each alone"
         )
     return outermost
 
@@ -177,7 +177,7 @@ def recognizes(file: Input) -> bool:
     try:
         if _is_tar(file):
             return "storages" in legacy.tar_members(file.source)
-        Unpickler(Storage(Held(memoryview(file.head), file.path)), Ledger(0)).load()
+        Unpickler(Storage(MemorySource(memoryview(file.head), file.path)), Ledger(0)).load()
     except TruncatedError:
         return not _is_tar(file) or file.head.startswith((b"sys_info\0", b"././@PaxHeader"))
     except DltError:

@@ -23,7 +23,7 @@ _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 _TAR_BLOCK, _MOST_TAR_MEMBERS = 512, 32
 
 
-class _Shelf:
+class _StorageTable:
     """The storages of one saved object, which are placed only after it has been parsed."""
 
     def __init__(self) -> None:
@@ -92,14 +92,14 @@ def read_stream(reader: Unpickler) -> Any:
     if type(version := reader.load()) is not int or version != _VERSION:
         raise UnsupportedError(f"the version of this torch file is not {_VERSION}")
     reader.load()
-    shelf = _Shelf()
-    root, keys = reader.load(shelf.resolve), reader.load()
+    table = _StorageTable()
+    root, keys = reader.load(table.resolve), reader.load()
     if type(keys) is not list or not all(type(key) in (str, int) for key in keys):
         raise DamagedError("damaged: the list of storages is not a list of keys")
     for key in map(str, keys):
-        if key not in shelf.kinds:
+        if key not in table.kinds:
             raise DamagedError(f'damaged: storage "{key}" is listed, but nothing gives its type')
-        shelf.place(reader, key, *shelf.kinds[key])
+        table.place(reader, key, *table.kinds[key])
     return root
 
 
@@ -128,7 +128,7 @@ def tar_members(source: Source) -> dict[str, Storage]:
 
 
 def read_tar(storages: Unpickler, tensors: Unpickler, root: Unpickler) -> Any:
-    shelf = _Shelf()
+    table = _StorageTable()
     known: dict[str, Any] = {}
 
     def resolve(identifier: Any) -> Any:
@@ -143,7 +143,7 @@ def read_tar(storages: Unpickler, tensors: Unpickler, root: Unpickler) -> Any:
         match storages.load():
             case (int() | str() as key, _, Global(kind)):
                 key, kind = str(key), _on_the_cpu(kind)
-                known[key] = Stored(shelf.find, key, kind, shelf.place(storages, key, kind))
+                known[key] = Stored(table.find, key, kind, table.place(storages, key, kind))
             case _:
                 raise DamagedError("damaged: a storage has no key and class")
     for view in views if type(views := storages.load()) is list else [None]:

@@ -35,7 +35,7 @@ from dltensor.formats.builtin.torch.tensors import QUANTIZED, WRAPPER_SUBCLASS, 
 from dltensor.model import limits
 from dltensor.model.errors import DltError, LimitError
 from dltensor.model.info import Change, Other
-from dltensor.model.units import counted
+from dltensor.model.units import pluralize
 
 NOT_PLAIN: Any = object()
 _MADE_FROM_TEXT = ("torch.device", "torch.torch_version.TorchVersion", GET_LAYOUT)
@@ -409,9 +409,9 @@ def _is_wrapper_subclass(tensor: Tensor) -> bool:
 def _kind_of(node: Any) -> str:
     match node:
         case list() | tuple():
-            return f"list of {counted(len(node), 'item')}"
+            return f"list of {pluralize(len(node), 'item')}"
         case Call(name) if name in MAPPINGS:
-            return f"dict of {counted(len(node.items or ()) // 2, 'item')}"
+            return f"dict of {pluralize(len(node.items or ()) // 2, 'item')}"
         case Call("_codecs.encode" | "builtins.bytes" | "builtins.bytearray") | bytes():
             return "bytes"
         case Call(name):

@@ -16,7 +16,7 @@ from typing import Any
 from dltensor.arrays.base import Array
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
-from dltensor.files.source import Held
+from dltensor.files.source import MemorySource
 from dltensor.formats.builtin.torch.nodes import Call, Global, Long, counts
 from dltensor.formats.builtin.torch.storages import Latin1, Storage
 from dltensor.model.dtype import NUMERIC
@@ -86,7 +86,7 @@ class Buffers:
                 storage = Storage(source, start, length)
                 storage = Storage(Latin1(source, start, length, nbytes)) if is_text else storage
             else:
-                storage = Storage(Held(memoryview(_decoded(payload, is_text)), self._path))
+                storage = Storage(MemorySource(memoryview(_decoded(payload, is_text)), self._path))
             self._made[id(payload)] = payload, storage
         return self._made[id(payload)][1]
 

@@ -72,7 +72,7 @@ class _Sharing:
                     self._failure = error
                 self._compared = True
             if not self._unread:
-                self.source.rest()
+                self.source.drop_cache()
         if self._failure:
             raise DamagedError(self._failure.detail, self._failure.path)
 
@@ -90,8 +90,8 @@ class _Share(Source):
     def checksum(self) -> str | None:
         return self._sharing.checksum
 
-    def announce(self, offset: int, nbytes: int) -> bool:
-        return self._sharing.source.announce(offset, nbytes)
+    def prefetch(self, offset: int, nbytes: int) -> bool:
+        return self._sharing.source.prefetch(offset, nbytes)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self._sharing.source.read_into(offset, out)
@@ -106,7 +106,16 @@ class Latin1(Source):
     A byte takes one or two there, so where each block starts is noted as reading gets to it.
     """
 
-    __slots__ = ("_end", "_last", "_lock", "_places", "_text", "name", "sequential", "size")
+    __slots__ = (
+        "_end",
+        "_last",
+        "_lock",
+        "_places",
+        "_text",
+        "name",
+        "sequential",
+        "size",
+    )
     _BLOCK = 1 << 18
 
     def __init__(self, text: Source, start: int, nbytes: int, size: int | None) -> None:
@@ -155,7 +164,7 @@ class Latin1(Source):
                 self._block(len(self._places) - 1)
             return self._places[-1][0]
 
-    def rest(self) -> None:
+    def drop_cache(self) -> None:
         with self._lock:
             self._last = (-1, b"")
 
@@ -164,21 +173,21 @@ class Latin1(Source):
 
     def verify(self) -> None:
         found = self._true_size()
-        self.rest()
+        self.drop_cache()
         if found != self.size:
             raise self._miscounted(found)
         self._text.verify()
 
 
-class Deferred(Source):
+class DeferredSource(Source):
     """Opened at the first read, for a remote file, where opening each member takes a request."""
 
     __slots__ = (
-        "_announce",
         "_checksum",
         "_lock",
         "_open",
         "_opened",
+        "_prefetch",
         "name",
         "size",
     )
@@ -189,22 +198,22 @@ class Deferred(Source):
         name: str,
         size: int,
         open: Callable[[], Storage],
-        announce: Callable[[int, int], bool],
+        prefetch: Callable[[int, int], bool],
         *,
         checksum: str | None,
     ) -> None:
         self.name, self.size, self._checksum = name, size, checksum
-        self._open, self._announce, self._lock = open, announce, threading.Lock()
+        self._open, self._prefetch, self._lock = open, prefetch, threading.Lock()
         self._opened: Storage | None = None
 
     @property
     def checksum(self) -> str | None:
         return self._checksum
 
-    def announce(self, offset: int, nbytes: int) -> bool:
+    def prefetch(self, offset: int, nbytes: int) -> bool:
         if self._opened:
-            return self._opened.source.announce(self._opened.start + offset, nbytes)
-        return self._announce(offset, nbytes)
+            return self._opened.source.prefetch(self._opened.start + offset, nbytes)
+        return self._prefetch(offset, nbytes)
 
     def _storage(self) -> Storage:
         with self._lock:
@@ -219,6 +228,6 @@ class Deferred(Source):
     def verify(self) -> None:
         self._storage().source.verify()
 
-    def rest(self) -> None:
+    def drop_cache(self) -> None:
         if self._opened:
-            self._opened.source.rest()
+            self._opened.source.drop_cache()

@@ -191,7 +191,7 @@ class Builder:
             storage = self._buffers.storage_of(node.args[0])
             if id(storage) not in self._stand_ins:
                 self._stand_in(storage, self._read_inner(storage))
-                storage.source.rest()
+                storage.source.drop_cache()
             node = self._stand_ins[id(storage)][1]
         if type(node) is not Stored:
             raise DamagedError("damaged: it has no storage")

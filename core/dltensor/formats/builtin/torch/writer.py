@@ -74,7 +74,7 @@ class Writer(base.Writer):
         """Compressed layouts must be sorted and free of repeats, with indices of one type."""
         if entry.dtype == FLOAT4:
             raise UnsupportedError(f"torch has no sparse {FLOAT4}; use --stype dense or --cast")
-        if entry.stype != COO and not entry.obstacle and not is_canonical(entry):
+        if entry.stype != COO and not entry.read_error and not is_canonical(entry):
             message = "sorted its indices and added up repeats, as torch expects"
             self.changes.append(Change("stype", message, entry.name))
             entry = canonical_in_memory(entry)
@@ -114,7 +114,7 @@ class Writer(base.Writer):
         data = [self._tensor(self._keep(entry.name, p)) for p in reversed(entry.parts.values())]
         data.append(self._global("torch.Size") + _tuple(_counts(entry.shape)) + _REDUCE)
         is_small = entry.parts["indices"].nbytes <= _MOST_SORTED_BYTES
-        if entry.stype == COO and is_small and not entry.obstacle and is_canonical(entry):
+        if entry.stype == COO and is_small and not entry.read_error and is_canonical(entry):
             data.append(_TRUE)  # coalesced
         return rebuild + _tuple(layout, _tuple(*data)) + _REDUCE
 

@@ -8,10 +8,10 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.stored import Unreadable
 from dltensor.formats.builtin.zarr import codecs
 from dltensor.formats.builtin.zarr.chunks import Chunks, Files, Shards
-from dltensor.formats.builtin.zarr.codecs import Encoding
+from dltensor.formats.builtin.zarr.codecs import ChunkPipeline
 from dltensor.formats.builtin.zarr.nodes import (
-    Members,
     Node,
+    ZipFileSystem,
     chunk_shape,
     dtype_of,
     field,
@@ -37,16 +37,16 @@ def array_of(node: Node) -> Array | str:
     if isinstance(dtype, str):
         return dtype
     try:
-        encoding, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
+        pipeline, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
         # A count that no longer fits shows that another program has reshaped the array.
-        is_complete = node.ours.get("chunks") == tile_count(shape, encoding.shape)
+        is_complete = node.ours.get("chunks") == tile_count(shape, pipeline.shape)
         files, fill = files._replace(is_complete=is_complete), document.get("fill_value")
-        place = node.folder.place
-        is_zipped = isinstance(place, Members)
-        can_seek = not isinstance(place, Members) or not place.any_deflated
-        if encoding.shard and not encoding.steps and can_seek:
-            return Shards(shape, encoding, fill, files)
-        return Chunks(shape, encoding, fill, files, "crc32" if is_zipped else None)
+        fs = node.folder.fs
+        is_zipped = isinstance(fs, ZipFileSystem)
+        can_seek = not isinstance(fs, ZipFileSystem) or not fs.any_deflated
+        if pipeline.shard and not pipeline.steps and can_seek:
+            return Shards(shape, pipeline, fill, files)
+        return Chunks(shape, pipeline, fill, files, "crc32" if is_zipped else None)
     except DltError as error:
         return Unreadable(dtype, shape, error.locate(node.folder.path))
 
@@ -57,15 +57,15 @@ def _separator(settings: dict[str, Any], key: str, usual: str) -> str:
     return separator
 
 
-def _version_2(node: Node, dtype: DType, shape: Shape) -> tuple[Encoding, Files]:
+def _version_2(node: Node, dtype: DType, shape: Shape) -> tuple[ChunkPipeline, Files]:
     document = node.document
-    encoding = codecs.version_2(document, dtype, chunk_shape(document, "chunks", shape))
+    pipeline = codecs.version_2(document, dtype, chunk_shape(document, "chunks", shape))
     if document.get("dimension_separator") is None and len(shape) > 1 and node.folder.child("0"):
-        return encoding, Files(node.folder, (), "/")  # nested before the field existed
-    return encoding, Files(node.folder, (), _separator(document, "dimension_separator", "."))
+        return pipeline, Files(node.folder, (), "/")  # nested before the field existed
+    return pipeline, Files(node.folder, (), _separator(document, "dimension_separator", "."))
 
 
-def _version_3(node: Node, dtype: DType, shape: Shape) -> tuple[Encoding, Files]:
+def _version_3(node: Node, dtype: DType, shape: Shape) -> tuple[ChunkPipeline, Files]:
     document = node.document
     if document.get("storage_transformers"):
         raise UnsupportedError("storage transformers are not supported")
@@ -76,10 +76,12 @@ def _version_3(node: Node, dtype: DType, shape: Shape) -> tuple[Encoding, Files]
     grid, settings = named(document.get("chunk_grid"), "chunk_grid")
     if grid != "regular":
         raise UnsupportedError(f'the chunk grid "{grid[:80]}" is not supported, only "regular"')
-    plain = Encoding(dtype, chunk_shape(settings, "chunk_shape", shape), tuple(range(len(shape))))
-    encoding = codecs.version_3(field(document, "codecs", list), plain)
+    plain = ChunkPipeline(
+        dtype, chunk_shape(settings, "chunk_shape", shape), tuple(range(len(shape)))
+    )
+    pipeline = codecs.version_3(field(document, "codecs", list), plain)
     keys, settings = named(document.get("chunk_key_encoding"), "chunk_key_encoding")
     if keys not in ("default", "v2"):
         raise UnsupportedError(f'the chunk key encoding "{keys[:80]}" is not supported')
     prefix, usual = (("c",), "/") if keys == "default" else ((), ".")
-    return encoding, Files(node.folder, prefix, _separator(settings, "separator", usual))
+    return pipeline, Files(node.folder, prefix, _separator(settings, "separator", usual))

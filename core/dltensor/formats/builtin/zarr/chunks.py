@@ -14,14 +14,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Scratch
-from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, Piece, pieces
+from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, ChunkSlice, chunk_slices
 from dltensor.arrays.stored import StoredArray
 from dltensor.codecs import streams
 from dltensor.codecs.compressors import numcodecs_for
-from dltensor.files.filesystem import DISKS, Folder
-from dltensor.files.source import Held, Source, Window, gathered, read_view
-from dltensor.formats.builtin.zarr.codecs import Encoding, Shard
-from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, Members, fill_value
+from dltensor.files.filesystem import LOCAL, Folder
+from dltensor.files.source import MemorySource, Source, Window, coalesce_reads, read_view
+from dltensor.formats.builtin.zarr.codecs import ChunkPipeline, Shard
+from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, ZipFileSystem, fill_value
 from dltensor.kernels.bits import as_bytes, copy_array, swap_bytes, without_spare_bits
 from dltensor.model import limits
 from dltensor.model.box import Box, tile_counts, unravelled, view_of, whole
@@ -51,7 +51,7 @@ class Files(NamedTuple):
     @property
     def are_local(self) -> bool:
         """Whether listing them costs no requests."""
-        return self.folder.place is DISKS or isinstance(self.folder.place, Members)
+        return self.folder.fs is LOCAL or isinstance(self.folder.fs, ZipFileSystem)
 
     def key(self, position: Shape) -> str:
         return self.separator.join([*self.prefix, *map(str, position)]) or "0"
@@ -63,10 +63,10 @@ class Files(NamedTuple):
         def walk(folder: Folder, steps: list[str]) -> Iterator[Shape | None]:
             """None for each folder."""
             yield None
-            names = folder.names() if folder.place.is_folder(folder.path) else []
+            names = folder.names() if folder.fs.is_folder(folder.path) else []
             for name in filter(CHUNK_STEP.fullmatch, map(str.lower, names)):
                 if self.separator == "/" and len(steps) + 1 < rank:
-                    inner = Folder(folder.place, folder.place.join(folder.path, name))
+                    inner = Folder(folder.fs, folder.fs.join(folder.path, name))
                     yield from walk(inner, [*steps, name])
                 elif (
                     found := _position([*steps, *name.split(".")][len(self.prefix) :], counts)
@@ -122,27 +122,27 @@ class _OneShard(NamedTuple):
 class Chunks(ChunkedArray):
     """Reads a file at a time. `archive_sum` is a checksum that each file has as a zip member."""
 
-    __slots__ = ("_archive_sum", "_encoding", "_files", "_fill", "_known")
+    __slots__ = ("_archive_sum", "_files", "_fill", "_known", "_pipeline")
 
     def __init__(
         self,
         shape: Shape,
-        encoding: Encoding,
+        pipeline: ChunkPipeline,
         fill: Any,
         files: Files | _OneShard,
         archive_sum: str | None = None,
     ) -> None:
-        decodes_whole = not encoding.is_plain or archive_sum is not None
-        super().__init__(encoding.dtype, shape, encoding.shape, decodes_whole)
-        self._encoding, self._fill, self._files = encoding, fill, files
+        decodes_whole = not pipeline.is_plain or archive_sum is not None
+        super().__init__(pipeline.dtype, shape, pipeline.shape, decodes_whole)
+        self._pipeline, self._fill, self._files = pipeline, fill, files
         self._archive_sum, self._known = archive_sum, Cache()
-        for step in encoding.steps:
+        for step in pipeline.steps:
             CHUNK_BYTES.check(step.nbytes)
 
     @property
-    def obstacle(self) -> DltError | None:
+    def read_error(self) -> DltError | None:
         try:
-            for step in self._encoding.steps_on_values():
+            for step in self._pipeline.steps_on_values():
                 if step.codec.needs_numcodecs:
                     numcodecs_for(step.name)
         except MissingPackageError as error:
@@ -151,7 +151,7 @@ class Chunks(ChunkedArray):
 
     @property
     def checksum(self) -> str | None:
-        sums = (step.checksum for step in self._encoding.steps_on_values())
+        sums = (step.checksum for step in self._pipeline.steps_on_values())
         return next(filter(None, sums), self._archive_sum)
 
     def written_chunks(self, enough: int) -> int:
@@ -174,7 +174,7 @@ class Chunks(ChunkedArray):
         assert isinstance(self._files, Files)
         return self._files.positions(tile_counts(self.shape, self.chunk))
 
-    def read_absent(self, piece: Piece, out: NDArray) -> None:
+    def read_absent(self, piece: ChunkSlice, out: NDArray) -> None:
         out[...] = self._known.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
@@ -189,11 +189,11 @@ class Chunks(ChunkedArray):
         return source is not None
 
     def _decode(self, source: Source, box: Box, out: NDArray, scratch: Scratch) -> None:
-        if not self._encoding.shard:
-            _decode_values(self._encoding, source, box, out, scratch)
+        if not self._pipeline.shard:
+            _decode_values(self._pipeline, source, box, out, scratch)
             return
-        held = Held(_undo_steps(self._encoding, source, None), source.name)
-        bare = self._encoding._replace(steps=())
+        held = MemorySource(_undo_steps(self._pipeline, source, None), source.name)
+        bare = self._pipeline._replace(steps=())
         Shards(self.chunk, bare, self._fill, _OneShard(held)).read(box, out, scratch)
 
 
@@ -203,11 +203,11 @@ class Shards(Chunks):
     __slots__ = ("_indexes", "_shard", "_shard_shape")
 
     def __init__(
-        self, shape: Shape, encoding: Encoding, fill: Any, files: Files | _OneShard
+        self, shape: Shape, pipeline: ChunkPipeline, fill: Any, files: Files | _OneShard
     ) -> None:
-        assert encoding.shard
-        super().__init__(shape, encoding.shard.inner, fill, files)
-        self._shard, self._shard_shape, self._indexes = encoding.shard, encoding.shape, Cache()
+        assert pipeline.shard
+        super().__init__(shape, pipeline.shard.inner, fill, files)
+        self._shard, self._shard_shape, self._indexes = pipeline.shard, pipeline.shape, Cache()
         limits.HEADER_BYTES.check(self._shard.spans.nbytes)
 
     def _positions(self) -> Iterator[Shape]:
@@ -230,14 +230,14 @@ class Shards(Chunks):
         self._indexes.clear()
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        for position, _, in_box in pieces(box, self._shard_shape):
+        for position, _, in_box in chunk_slices(box, self._shard_shape):
             starts = [axis.start for axis in box]
             part = tuple(
                 slice(n + a.start, n + a.stop) for n, a in zip(starts, in_box, strict=True)
             )
             with self._files.open(position) as source:
                 spans = self._spans(position, source, part) if source else {}
-                near = source and gathered(source, spans.values())
+                near = source and coalesce_reads(source, spans.values())
                 read = functools.partial(self._read_span, near, spans)
                 self.assemble(read, part, view_of(out, in_box), scratch)
 
@@ -247,7 +247,7 @@ class Shards(Chunks):
         key = position, source.version  # a shard that was replaced has another index
         index = self._indexes.get(key, nbytes, lambda: _read_index(self._shard, source))
         spans = {}
-        for piece in pieces(box, self.chunk):
+        for piece in chunk_slices(box, self.chunk):
             span = index[tuple(map(operator.mod, piece.position, index.shape))].tolist()
             if span != _ABSENT:
                 spans[piece.position] = span[0], span[1]
@@ -281,20 +281,20 @@ def _read_index(shard: Shard, source: Source) -> NDArray:
 
 
 def _decode_values(
-    encoding: Encoding, source: Source, box: Box, out: NDArray, scratch: Scratch
+    pipeline: ChunkPipeline, source: Source, box: Box, out: NDArray, scratch: Scratch
 ) -> None:
     """`box` is the whole chunk, unless the encoding is plain."""
-    dtype, shape, axes, big_endian, steps, _ = encoding
-    if encoding.is_permuted:
+    dtype, shape, axes, big_endian, steps, _ = pipeline
+    if pipeline.is_permuted:
         stored = tuple(shape[axis] for axis in axes)
-        in_order = encoding._replace(shape=stored, axes=tuple(sorted(axes)))
+        in_order = pipeline._replace(shape=stored, axes=tuple(sorted(axes)))
         with scratch.array(stored, dtype) as values:
             _decode_values(in_order, source, whole(stored), values, scratch)
             copy_array(out.transpose(axes), values)
         return
     if steps:
         room = as_bytes(out).data
-        data = _undo_steps(encoding, source, room)
+        data = _undo_steps(pipeline, source, room)
         streams.check_size(len(data), len(room))
         if data.obj is not room.obj:
             room[:] = data
@@ -309,9 +309,9 @@ def _decode_values(
         out[...] = without_spare_bits(out, dtype)
 
 
-def _undo_steps(encoding: Encoding, source: Source, room: memoryview | None) -> memoryview:
+def _undo_steps(pipeline: ChunkPipeline, source: Source, room: memoryview | None) -> memoryview:
     """The last step to be undone is offered `room`."""
     data = read_view(source, 0, source.size)
-    for at, step in reversed(list(enumerate(encoding.steps))):
+    for at, step in reversed(list(enumerate(pipeline.steps))):
         data = step.undo(data, None if at else room)
     return data

@@ -102,7 +102,7 @@ _CODECS = {
 }
 
 
-class Step(NamedTuple):
+class CodecStep(NamedTuple):
     """One use of a codec, with the most bytes that it took and gave."""
 
     name: str
@@ -138,26 +138,26 @@ class Step(NamedTuple):
         return decoded.reshape(-1).view(np.uint8).data
 
 
-def step_for(name: str, config: Config, nbytes: int) -> Step:
+def step_for(name: str, config: Config, nbytes: int) -> CodecStep:
     """Raises if the codec is not allowed."""
     if name not in _CODECS:
         why = "would run code from the store" if name == "pickle" else "is not supported"
         raise UnsupportedError(f'the codec "{name[:80]}" {why}')
-    return Step(name, config, nbytes, _CODECS[name].growth(config, nbytes))
+    return CodecStep(name, config, nbytes, _CODECS[name].growth(config, nbytes))
 
 
 _LOSSY_WHEN_WRITING = "bitround"  # and nothing at all when reading
 _STEPS = Limit("the number of codecs in a list", 16)
 
 
-class Encoding(NamedTuple):
+class ChunkPipeline(NamedTuple):
     """Stored axis `i` is axis `axes[i]` of `shape`. The steps are in the writer's order."""
 
     dtype: DType
     shape: Shape
     axes: tuple[int, ...]
     big_endian: bool = False
-    steps: tuple[Step, ...] = ()
+    steps: tuple[CodecStep, ...] = ()
     shard: Shard | None = None
 
     @property
@@ -183,13 +183,13 @@ class Encoding(NamedTuple):
         """Whether any part of a chunk can be read by itself."""
         return not (self.steps or self.shard or self.is_permuted)
 
-    def steps_on_values(self) -> Iterator[Step]:
+    def steps_on_values(self) -> Iterator[CodecStep]:
         """All but those of a shard's index."""
         yield from self.steps
         if self.shard:
             yield from self.shard.inner.steps_on_values()
 
-    def then(self, name: str, config: Config) -> Encoding:
+    def then(self, name: str, config: Config) -> ChunkPipeline:
         if name == _LOSSY_WHEN_WRITING:
             return self
         _STEPS.check(len(self.steps) + 1)
@@ -199,80 +199,80 @@ class Encoding(NamedTuple):
 class Shard(NamedTuple):
     """`spans` is the index: an offset and a length for each inner chunk."""
 
-    inner: Encoding
-    spans: Encoding
+    inner: ChunkPipeline
+    spans: ChunkPipeline
     index_is_first: bool
 
 
-def version_2(document: dict[str, Any], dtype: DType, chunk: Shape) -> Encoding:
+def version_2(document: dict[str, Any], dtype: DType, chunk: Shape) -> ChunkPipeline:
     order, axes = document.get("order"), tuple(range(len(chunk)))
     if order not in ("C", "F"):
         raise invalid("order", order)
     big_endian = str(document["dtype"]).startswith(">")
-    encoding = Encoding(dtype, chunk, axes if order == "C" else axes[::-1], big_endian)
+    pipeline = ChunkPipeline(dtype, chunk, axes if order == "C" else axes[::-1], big_endian)
     compressor = document.get("compressor")
     for config in field(document, "filters", list, []) + ([compressor] if compressor else []):
         if not isinstance(config, dict):
             raise invalid("a codec", config)
-        encoding = encoding.then(field(config, "id", str), config)
-    return encoding
+        pipeline = pipeline.then(field(config, "id", str), config)
+    return pipeline
 
 
-def version_3(codecs: list[Any], encoding: Encoding) -> Encoding:
-    """`encoding` is what came before these codecs."""
+def version_3(codecs: list[Any], pipeline: ChunkPipeline) -> ChunkPipeline:
+    """`pipeline` is what came before these codecs."""
     is_laid_out = False
     for name, config in (named(codec, "a codec") for codec in codecs):
         name = name.removeprefix("numcodecs.")
         if name not in _LAYOUTS:
-            encoding = encoding.then(name, config)
-            if name != _LOSSY_WHEN_WRITING and encoding.steps[-1].codec.on_values == is_laid_out:
+            pipeline = pipeline.then(name, config)
+            if name != _LOSSY_WHEN_WRITING and pipeline.steps[-1].codec.on_values == is_laid_out:
                 raise invalid("at that place in the list, a codec", name)
         elif is_laid_out:
             raise invalid("after the values became bytes, a codec", name)
         else:
-            encoding, is_laid_out = _LAYOUTS[name](encoding, config), name != "transpose"
-            if encoding.steps and (encoding.is_permuted or encoding.big_endian or encoding.shard):
-                filtered = encoding.steps[0].name
+            pipeline, is_laid_out = _LAYOUTS[name](pipeline, config), name != "transpose"
+            if pipeline.steps and (pipeline.is_permuted or pipeline.big_endian or pipeline.shard):
+                filtered = pipeline.steps[0].name
                 raise UnsupportedError(f"{filtered} is supported only before little-endian bytes")
     if not is_laid_out:
         raise invalid("the list of codecs", codecs)
-    return encoding
+    return pipeline
 
 
-def _transposed(encoding: Encoding, config: Config) -> Encoding:
-    axes, order = encoding.axes, config.get("order")
+def _transposed(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
+    axes, order = pipeline.axes, config.get("order")
     if order in ("C", "F"):  # from before the specification was final
-        return encoding._replace(axes=axes if order == "C" else axes[::-1])
+        return pipeline._replace(axes=axes if order == "C" else axes[::-1])
     order = field(config, "order", list)
     if any(type(axis) is not int for axis in order) or sorted(order) != sorted(axes):
         raise invalid("the order of the axes", order)
-    return encoding._replace(axes=tuple(axes[axis] for axis in order))
+    return pipeline._replace(axes=tuple(axes[axis] for axis in order))
 
 
-def _bytes(encoding: Encoding, config: Config) -> Encoding:
+def _bytes(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
     endian = field(config, "endian", str, "little")
     if endian not in ("little", "big"):
         raise invalid("endian", endian)
-    return encoding._replace(big_endian=endian == "big")
+    return pipeline._replace(big_endian=endian == "big")
 
 
-def _sharded(encoding: Encoding, config: Config) -> Encoding:
+def _sharded(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
     """Permuting a shard comes to the same as permuting each of its chunks, and its index."""
-    dtype, shape, axes, *_ = encoding
+    dtype, shape, axes, *_ = pipeline
     stored = chunk_shape(config, "chunk_shape", shape)
     chunk = tuple(stored[axes.index(axis)] for axis in range(len(axes)))
     if any(dim % side for dim, side in zip(shape, chunk, strict=True)):
         raise invalid(f"in shards of {list(shape)}, the shape of a chunk", chunk)
     counts = (dim // side for dim, side in zip(shape, chunk, strict=True))
-    pairs = Encoding(DTYPES["uint64"], (*counts, 2), (*axes, len(axes)))
+    pairs = ChunkPipeline(DTYPES["uint64"], (*counts, 2), (*axes, len(axes)))
     index = version_3(field(config, "index_codecs", list), pairs)
     place = field(config, "index_location", str, "end")
     if index.shard or not all(step.codec.is_sum for step in index.steps):
         raise invalid("the codecs of a shard's index", config["index_codecs"])
     if place not in ("start", "end"):
         raise invalid("index_location", place)
-    inner = version_3(field(config, "codecs", list), Encoding(dtype, chunk, axes))
-    return encoding._replace(axes=tuple(sorted(axes)), shard=Shard(inner, index, place == "start"))
+    inner = version_3(field(config, "codecs", list), ChunkPipeline(dtype, chunk, axes))
+    return pipeline._replace(axes=tuple(sorted(axes)), shard=Shard(inner, index, place == "start"))
 
 
 _LAYOUTS = {"transpose": _transposed, "bytes": _bytes, "endian": _bytes}

@@ -17,7 +17,7 @@ import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from dltensor.files.filesystem import DISKS, Folder, Place
+from dltensor.files.filesystem import LOCAL, FileSystem, Folder
 from dltensor.files.source import Source
 from dltensor.files.zip.reader import Member, ZipArchive
 from dltensor.formats.base import check_nesting, parse_json
@@ -218,13 +218,13 @@ def nodes_below(folder: Folder, root: Node | None) -> dict[str, Found]:
 
 
 def _identity(folder: Folder) -> Hashable:
-    return os.path.realpath(folder.path) if folder.place is DISKS else folder.path
+    return os.path.realpath(folder.path) if folder.fs is LOCAL else folder.path
 
 
 def _inner(folder: Folder, name: str) -> Folder | None:
     """`Folder.child` for a name that came from a listing, and so may hold any character."""
-    path = folder.place.join(folder.path, name)
-    return Folder(folder.place, path) if folder.place.is_folder(path) else None
+    path = folder.fs.join(folder.path, name)
+    return Folder(folder.fs, path) if folder.fs.is_folder(path) else None
 
 
 def _listed(
@@ -236,8 +236,8 @@ def _listed(
 ) -> Iterator[tuple[str, Found]]:
     visits.note(ancestors, len(names))
     for name in (name for name in names if name not in DOCUMENTS):
-        path, at = prefix + name, folder.place.join(folder.path, name)
-        is_link = folder.place is DISKS and os.path.islink(at)
+        path, at = prefix + name, folder.fs.join(folder.path, name)
+        is_link = folder.fs is LOCAL and os.path.islink(at)
         if (inner := _inner(folder, name)) is None:
             if not name.startswith("."):
                 yield path, "dead link" if is_link and not os.path.exists(at) else "file"
@@ -276,7 +276,7 @@ def _lost(folder: Folder) -> DltError:
 
 
 def _at(folder: Folder, path: str) -> Folder:
-    return Folder(folder.place, folder.path_of(path))
+    return Folder(folder.fs, folder.path_of(path))
 
 
 def node_at(folder: Folder, path: str) -> Found:
@@ -310,7 +310,7 @@ def _unlisted(folder: Folder, root: Node | None) -> Iterator[tuple[str, Found]]:
 _FREE_JSON_BYTES, _JSON_FOR_EACH_BYTE = 16 << 20, 16
 
 
-class Members(Place):
+class ZipFileSystem(FileSystem):
     """A path is the zip's own, then a member's name. Of members with one name the last counts."""
 
     def __init__(self, archive: ZipArchive, path: str) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
-from dltensor.files.filesystem import DISKS, Folder
+from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.formats.base import Contents, Input, Origin
 from dltensor.formats.builtin.zarr import nodes
 from dltensor.formats.builtin.zarr.arrays import array_of
-from dltensor.formats.builtin.zarr.nodes import AXIS_NAMES, OURS, Found, Members, Node
+from dltensor.formats.builtin.zarr.nodes import AXIS_NAMES, OURS, Found, Node, ZipFileSystem
 from dltensor.formats.shared import groups
 from dltensor.model import limits
 from dltensor.model.errors import DltError, UnknownFormatError, located
@@ -21,7 +21,7 @@ from dltensor.model.info import Other
 def read(file: Input) -> Contents:
     """A zipped store, or the store to which one of its JSON files belongs."""
     if file.archive:
-        return read_store(Members(file.archive, file.path).top())
+        return read_store(ZipFileSystem(file.archive, file.path).top())
     if file.name not in nodes.DOCUMENTS:
         raise UnknownFormatError(
             f"not a Zarr store, which is a folder or a zip: it starts with {file.head[:12]!r}"
@@ -42,7 +42,7 @@ def read_store(folder: Folder) -> Contents:
 
 
 def _stem(folder: Folder) -> str:
-    if folder.place is DISKS:  # it may have been given as "."
+    if folder.fs is LOCAL:  # it may have been given as "."
         folder = folder._replace(path=os.path.abspath(folder.path))
     return folder.name.removesuffix(".zip").removesuffix(".zarr")
 

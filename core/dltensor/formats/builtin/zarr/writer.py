@@ -21,7 +21,7 @@ from dltensor.arrays.base import Array, Grid, Sink, Transfer
 from dltensor.arrays.chunked import choose_chunk, full_chunks
 from dltensor.codecs.compressors import numcodecs_for
 from dltensor.codecs.deflate import gzip_stream
-from dltensor.files.atomic import Draft
+from dltensor.files.atomic import Staging
 from dltensor.formats import base
 from dltensor.formats.base import Origin, as_text, is_unicode
 from dltensor.formats.builtin.zarr.nodes import AXIS_NAMES, DOCUMENTS, OURS, zarr_name
@@ -34,7 +34,7 @@ from dltensor.model.errors import CollisionError, UnsupportedError, located
 from dltensor.model.info import Change, Shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
-from dltensor.model.units import few
+from dltensor.model.units import abbreviate
 
 _STEP_BYTES = 255
 # Zarr reserves leading underscores, and takes a backslash for a slash. "C:" would be a drive.
@@ -144,9 +144,9 @@ _COMPRESSORS = {
 
 
 class _ChunkSink(Sink):
-    def __init__(self, writer: Writer, draft: Draft, path: str, chunk: Shape) -> None:
+    def __init__(self, writer: Writer, staging: Staging, path: str, chunk: Shape) -> None:
         self.grid = Grid(chunk=chunk)
-        self._compression, self._draft = writer.compression, draft
+        self._compression, self._staging = writer.compression, staging
         self._path, self._chunk = path, chunk
 
     def write(self, box: Box, encoded: NDArray) -> None:
@@ -155,10 +155,10 @@ class _ChunkSink(Sink):
             if self._compression:
                 codec, level = self._compression
                 data = _COMPRESSORS[codec].compress(level, values.reshape(-1))
-            self._draft.put("/".join([self._path, "c", *map(str, position)]), data)
+            self._staging.put("/".join([self._path, "c", *map(str, position)]), data)
 
 
-class _Placed(NamedTuple):
+class _StoreArray(NamedTuple):
     """One array of the store. `name` is the tensor that it is, or is a part of."""
 
     name: str
@@ -176,7 +176,7 @@ class Writer(base.StoreWriter):
             numcodecs_for(self.compression.codec)
         self._paths = paths_for(self.contents.entries, self.changes)
         self._taken = set(self._paths.values())
-        self._arrays: dict[str, _Placed] = {}
+        self._arrays: dict[str, _StoreArray] = {}
         # The attributes of every node, the root's under "". Those that are not arrays are groups.
         self._nodes: dict[str, dict[str, Any]] = {"": {}}
         nbytes = 0
@@ -187,7 +187,7 @@ class Writer(base.StoreWriter):
                 chunk = choose_chunk(array, self.options.chunks, _CHUNK_BYTES)
                 with located(name=name):
                     _CHUNK_LIMIT.check(chunk_nbytes := math.prod(chunk) * array.dtype.itemsize)
-                placed = self._arrays[path] = _Placed(name, array, chunk)
+                placed = self._arrays[path] = _StoreArray(name, array, chunk)
                 self._node(path)[OURS] = {"chunks": placed.chunk_count}
                 nbytes += placed.chunk_count * chunk_nbytes
         escaped = {path: name for name, path in self._paths.items() if path != name}
@@ -220,7 +220,7 @@ class Writer(base.StoreWriter):
                     attributes, name = own, own_name
             attributes[name] = plain
         if non_finite:
-            message = f"JSON has no NaN or infinity, so they are text in {few(non_finite)}"
+            message = f"JSON has no NaN or infinity, so they are text in {abbreviate(non_finite)}"
             self.warn(message)
 
     def _attributes_of(self, owner: str) -> dict[str, Any] | None:
@@ -236,9 +236,9 @@ class Writer(base.StoreWriter):
             message = f"{name} is an extension of Zarr, whose arrays zarr-python 3.1 cannot open"
             self.warn(message)
 
-    def transfers(self, draft: Draft) -> Iterator[Transfer]:
+    def transfers(self, staging: Staging) -> Iterator[Transfer]:
         for path, (name, array, chunk) in self._arrays.items():
-            yield Transfer(name, array, _ChunkSink(self, draft, path, chunk))
+            yield Transfer(name, array, _ChunkSink(self, staging, path, chunk))
 
     def documents(self) -> Iterator[tuple[str, bytes]]:
         for path, attributes in reversed(self._nodes.items()):
@@ -248,7 +248,7 @@ class Writer(base.StoreWriter):
             text = json.dumps(document, ensure_ascii=False, allow_nan=False, indent=2)
             yield f"{path}/zarr.json".removeprefix("/"), text.encode()
 
-    def _array_fields(self, placed: _Placed, attributes: dict[str, Any]) -> dict[str, Any]:
+    def _array_fields(self, placed: _StoreArray, attributes: dict[str, Any]) -> dict[str, Any]:
         _, array, chunk = placed
         codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
         if self.compression:

@@ -19,12 +19,12 @@ import numpy as np
 from h5py import Dataset, h5d, h5r, h5s, h5t
 
 from dltensor.arrays.base import STREAM, Array, Grid, Scratch
-from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, Piece, pieces
+from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, ChunkSlice, chunk_slices
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Sliced
 from dltensor.codecs import streams
-from dltensor.files.source import Source, Window, gathered, steps_of
+from dltensor.files.source import Source, Window, coalesce_reads, steps_of
 from dltensor.formats.shared.hdf5 import filters
 from dltensor.formats.shared.hdf5.filters import can_undo
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, File, address_of
@@ -93,7 +93,7 @@ class LibraryArray(MaybeUnwritten):
         self.file.source.verify()
 
     @property
-    def obstacle(self) -> DltError | None:
+    def read_error(self) -> DltError | None:
         for at, (number, _) in enumerate(self.filters):
             if not filters.is_available(number) and self._was_applied(at):
                 return filters.lack_of(number, self.file.source.name)
@@ -125,7 +125,7 @@ class LibraryArray(MaybeUnwritten):
             with self.opened() as dataset:
                 self._read_or_blame(dataset, box[:rank], out)
         except DamagedError as error:
-            raise self.obstacle or error from error.__cause__
+            raise self.read_error or error from error.__cause__
         if self.element.big_endian and self.dtype.itemsize > 1:
             swap_bytes(out, self.dtype)
 
@@ -139,7 +139,7 @@ class LibraryArray(MaybeUnwritten):
 
     def _chunk_at_fault(self, dataset: Any, box: Box) -> str | None:
         one = np.empty(self.element.axes, self.dtype.carrier)
-        for piece in pieces(box, (self.chunk or ())[: len(box)]):
+        for piece in chunk_slices(box, (self.chunk or ())[: len(box)]):
             starts = (a.start + b.start for a, b in zip(box, piece.in_box, strict=True))
             first = tuple(slice(start, start + 1) for start in starts)
             try:
@@ -254,11 +254,13 @@ class ChunkedDataset(ChunkedArray):
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         index = self._known.get("index", 0, self._index)
-        found = {piece.position: index.find(piece.position) for piece in pieces(box, self.chunk)}
-        source = gathered(self._library.file.source, (at[:2] for at in found.values() if at))
+        found = {
+            piece.position: index.find(piece.position) for piece in chunk_slices(box, self.chunk)
+        }
+        source = coalesce_reads(self._library.file.source, (at[:2] for at in found.values() if at))
         self.assemble(functools.partial(self._read_chunk, source, found), box, out, scratch)
 
-    def read_absent(self, piece: Piece, out: NDArray) -> None:
+    def read_absent(self, piece: ChunkSlice, out: NDArray) -> None:
         rank = len(self.shape) - len(self._library.element.axes)
 
         def fill_value() -> NDArray:

@@ -13,7 +13,7 @@ from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.views import Cast, Reshaped
 from dltensor.codecs.checksums import crc32_join
 from dltensor.files.output import DiskFile
-from dltensor.files.zip.writer import Piece, ZipWriter
+from dltensor.files.zip.writer import DeflatedBlock, ZipWriter
 from dltensor.formats import base
 from dltensor.formats.base import Compression
 from dltensor.kernels.cast import Caster
@@ -46,7 +46,7 @@ class TextSink(Sink):
     """Appends the text of each box to a file, which it ends once the array does."""
 
     grid = STREAM
-    takes_turns = True
+    is_ordered = True
 
     def __init__(
         self,
@@ -62,10 +62,10 @@ class TextSink(Sink):
         self._put(_GZIP_START if self._is_gzip else b"")
         self.write((), self._prepare(preamble.encode()))
 
-    def encode(self, box: Box, values: NDArray) -> Piece:
+    def encode(self, box: Box, values: NDArray) -> DeflatedBlock:
         return self._prepare(b"".join(text.encode() for text in self._text_of(box, values)))
 
-    def write(self, box: Box, encoded: Piece) -> None:
+    def write(self, box: Box, encoded: DeflatedBlock) -> None:
         self._put(encoded.data)
         self._crc = crc32_join(self._crc, encoded.crc, encoded.nbytes)
         self._nbytes += encoded.nbytes
