@@ -26,14 +26,14 @@ writer.write_tensors_to_file()
 OUR_VALUES = """
 import sys, time, numpy
 from contextlib import ExitStack
-from dltensor.arrays.derived import Dequantized
+from dltensor.arrays.formulas import dequantize
 from dltensor.formats.open import open_contents
 from dltensor.formats.base import ReadOptions
 from dltensor.engine.mover import Mover
 entries = open_contents(sys.argv[1], ReadOptions(), ExitStack()).entries
 started = time.perf_counter()
 for name, entry in entries.items():
-    Mover(1).read(name, Dequantized(entry.data))
+    Mover(1).read(name, dequantize(entry.data))
 print(time.perf_counter() - started)
 """
 PEER_VALUES = """

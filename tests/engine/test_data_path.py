@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import dltensor
-from dltensor.engine.tiling import Budget, Grid, Spill, choose_tiling
+from dltensor.arrays.base import Grid
+from dltensor.engine.tiling import Budget, Spill, choose_tiling
 from dltensor.files import syscalls
 from helpers import SAMPLES, assert_holds, assert_same_bits, random_bits, write_sparse_npz
 

@@ -24,7 +24,7 @@ from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.engine.mover import Mover, Progress
 from dltensor.kernels.compare import DiffStats, Tolerance, diff_stats, same_bits
 from dltensor.kernels.sparse import aligned, is_stored
-from dltensor.model.box import Box, c_strides
+from dltensor.model.box import Box, c_strides, whole
 from dltensor.model.errors import located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
@@ -47,7 +47,7 @@ class _PairSink(Sink):
     def __init__(self, other: Array, scratches: threading.local) -> None:
         other.check_readable()
         self.grid, self._other, self._scratches = other.grid, other, scratches
-        other.prefetch()
+        other.prefetch(whole(other.shape))
 
     def write(self, box: Box, encoded: NDArray) -> None:
         scratch = vars(self._scratches).setdefault("scratch", Scratch())

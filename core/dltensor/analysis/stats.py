@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from dltensor.arrays.base import Array, Sink, Transfer
 from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
-from dltensor.arrays.views import Transposed
+from dltensor.arrays.sparse import canonical, dense_array
 from dltensor.engine.mover import Mover, Progress
 from dltensor.kernels.stats import Moments, histogram, moments_of, real_values
 from dltensor.model.box import Box
@@ -62,18 +61,14 @@ class Stats(NamedTuple):
 
 
 def stored_values(entry: Entry) -> tuple[Array, int]:
-    """An entry's values in whatever order is cheapest, less its implicit zeros; and their count."""
-    if entry.stype != DENSE:
-        with located(name=entry.name):
-            is_plain = is_canonical(entry)
-            for part in filter(None, (entry.indices, entry.indptr) if is_plain else ()):
-                part.verify()
-            values = (entry if is_plain else canonical_in_memory(entry)).data
-        return values, math.prod(entry.shape) - values.size
-    values = dense_array(entry)
-    while isinstance(values, Transposed):
-        values = values.inner
-    return values, 0
+    """Return an entry's stored values, in the cheapest order, and its count of implicit zeros."""
+    if entry.stype == DENSE:
+        return dense_array(entry).unordered()[0], 0
+    entry = canonical(entry)
+    with located(name=entry.name):
+        for part in filter(None, (entry.indices, entry.indptr)):
+            part.verify()
+    return entry.data, math.prod(entry.shape) - entry.data.size
 
 
 class StatsSink(Sink):

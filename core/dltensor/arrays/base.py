@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from dltensor.files.source import Extent
 from dltensor.model.box import Box, whole
@@ -18,6 +18,9 @@ from dltensor.model.dtype import DType
 from dltensor.model.errors import DltError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
+
+if TYPE_CHECKING:
+    from dltensor.files.shm import SharedRange
 
 
 class Grid(NamedTuple):
@@ -39,19 +42,47 @@ class Grid(NamedTuple):
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(rank)) if self.order is None else self.order
 
+    def in_c_order(self, shape: Shape) -> bool:
+        """Return whether an array of this shape is cheap to read from first value to last."""
+        long_axes = [axis for axis in self.axes(len(shape)) if shape[axis] > 1]
+        return self.chunk is None and long_axes == sorted(long_axes)
+
 
 PLAIN, STREAM = Grid(), Grid(sequential=True)
 
 
 class DirectCopy(NamedTuple):
-    """Values that come item for item from a plain range of a file.
+    """Values that come item for item from a plain range of a local file.
 
-    `widths` are an item's bytes there and here. Without `recode(bytes, out)` they are a copy.
+    `widths` are an item's bytes in the file and in the array. `recode(bytes, out)` converts
+    them; without it they are copied.
     """
 
     extent: Extent
     widths: tuple[int, int]
     recode: Callable[[memoryview, memoryview], None] | None = None
+
+
+class Repetition(NamedTuple):
+    """How an array holds more values than its file stores.
+
+    A view has `strides`, of which some may be 0. A chunked array has `chunk`, and `written(most)`
+    lists the chunks outside which all values are equal, or gives None if there are over `most`.
+    """
+
+    strides: Shape | None = None
+    chunk: Shape | None = None
+    written: Callable[[int], list[Shape] | None] = lambda _: None
+
+    def transposed(self, axes: Shape) -> Repetition:
+        def turned(sides: Shape) -> Shape:
+            return tuple(sides[axis] for axis in axes)
+
+        def written(most: int) -> list[Shape] | None:
+            return (positions := self.written(most)) and list(map(turned, positions))
+
+        strides, chunk = (sides and turned(sides) for sides in (self.strides, self.chunk))
+        return Repetition(strides, chunk, written)
 
 
 class Scratch:
@@ -92,14 +123,33 @@ class Array(ABC):
         """Fill `out`, which has the shape of `box`. The box is never empty."""
 
     def verify(self) -> None:  # noqa: B027
-        """Called once every box has been read: the time to compare checksums."""
+        """Compare checksums, and free caches. Call it once every box has been read."""
 
-    def prefetch(self) -> bool:
-        """Say that all of it is about to be read. True if its source will fetch ahead."""
+    def prefetch(self, box: Box) -> bool:
+        """Start fetching `box`, which is about to be read. Return False if nothing will be.
+
+        That is so for a local source, and for a box that is scattered in a remote one. Raise
+        `LimitError` if the box is nearly all of a vast array that was mostly never written.
+        """
         return False
 
-    def resident(self) -> NDArray | None:
-        """A read-only view of all the values, where they are in memory that can be shared."""
+    def check_written(self, most_nbytes: int | None = None) -> None:  # noqa: B027
+        """Raise `LimitError` if reading everything would fill in too many unwritten values."""
+
+    def repetition(self) -> Repetition | None:
+        """Return how values may repeat without being stored, so that a job can skip them."""
+        return None
+
+    def unordered(self) -> tuple[Array, Shape]:
+        """Return the values with their axes as stored, and the axis there for each of ours."""
+        return self, tuple(range(len(self.shape)))
+
+    def flattened(self) -> Array:
+        """Return the same values in the same C order, in the shape that is cheapest to read."""
+        return self
+
+    def resident(self) -> SharedRange | None:
+        """Return where the values lie in shared memory, if they do."""
         return None
 
     @property
@@ -158,42 +208,10 @@ class Array(ABC):
         """Everything, on the calling thread. For parts that are small or needed whole."""
         out = np.empty(self.shape, self.dtype.carrier)
         if out.size:
-            self.prefetch()
+            self.prefetch(whole(self.shape))
             self.read(whole(self.shape), out, Scratch())
         self.verify()
         return out
-
-
-class Wrapper(Array):
-    """An array made from another, value for value."""
-
-    __slots__ = ("inner",)
-
-    def __init__(self, inner: Array, dtype: DType, shape: Shape) -> None:
-        super().__init__(dtype, shape)
-        self.inner = inner
-
-    def verify(self) -> None:
-        self.inner.verify()
-
-    def prefetch(self) -> bool:
-        return self.inner.prefetch()
-
-    @property
-    def read_error(self) -> DltError | None:
-        return self.inner.read_error
-
-    @property
-    def checksum(self) -> str | None:
-        return self.inner.checksum
-
-    @property
-    def grid(self) -> Grid:
-        return self.inner.grid
-
-    @property
-    def footprint(self) -> int:
-        return self.inner.footprint + self.dtype.itemsize
 
 
 class Sink(ABC):

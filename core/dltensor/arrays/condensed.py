@@ -9,13 +9,11 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dltensor.arrays.base import Array, Scratch
-from dltensor.arrays.derived import Assembled, Negated
-from dltensor.arrays.unwritten import MaybeUnwritten
-from dltensor.arrays.views import Cast, StridedView, Transposed
+from dltensor.arrays.derived import Derived
 from dltensor.model.box import Box, box_shape, boxes_of_run, tile_count, tile_counts, unravelled
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
@@ -45,7 +43,7 @@ class SampleRun(NamedTuple):
         return tuple(axis.start + n for axis, n in zip(self.sample.box, inside, strict=True))
 
 
-class Condensed(Assembled):
+class Condensed(Derived):
     """The samples of an array, end to end."""
 
     def __init__(self, array: Array, samples: Sequence[Sample]) -> None:
@@ -53,13 +51,11 @@ class Condensed(Assembled):
         self._samples, self._starts = samples, [0, *itertools.accumulate(sizes)]
         super().__init__((array,), array.dtype, (self._starts[-1],))
 
-    @property
-    def footprint(self) -> int:
-        return self.parts[0].footprint
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        return ()
 
-    def prefetch(self) -> bool:
-        """The limit on filling in does not apply."""
-        return False
+    def check_written(self, most_nbytes: int | None = None) -> None:
+        """Do nothing, since unwritten chunks are not filled in."""
 
     def runs(self, box: Box, values: NDArray) -> Iterator[SampleRun]:
         at, number = box[0].start, bisect.bisect_right(self._starts, box[0].start) - 1
@@ -74,7 +70,7 @@ class Condensed(Assembled):
                 pairs = zip(outer, run, strict=True)
                 inner = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs)
                 count = math.prod(shape := box_shape(run))
-                self.parts[0].read(inner, room[:count].reshape(shape), scratch)
+                self.inputs[0].read(inner, room[:count].reshape(shape), scratch)
                 room = room[count:]
 
 
@@ -91,24 +87,14 @@ def condensed(*arrays: Array) -> Sequence[Array]:
     return [Condensed(array, samples) for array in arrays] if samples else arrays
 
 
-def _core(array: Array) -> tuple[Array, Shape]:
-    """What lies under the wrappers that treat every place alike, and its axis for each of ours."""
-    axes = tuple(range(len(array.shape)))
-    while isinstance(array, Transposed | Cast | Negated):
-        if isinstance(array, Transposed):
-            axes = tuple(array.axes[axis] for axis in axes)
-        array = array.inner
-    return array, axes
-
-
 def _of_views(arrays: Sequence[Array]) -> list[Sample]:
     if arrays[0].size < _LEAST_VALUES:
         return []
     shape, moving = arrays[0].shape, set[int]()
-    for core, axes in map(_core, arrays):
-        if not isinstance(core, StridedView):
+    for found in (array.repetition() for array in arrays):
+        if not found or found.strides is None:
             return []
-        moving.update(ours for ours, its in enumerate(axes) if core.strides[its])
+        moving.update(axis for axis, stride in enumerate(found.strides) if stride)
     box = tuple(slice(0, dim if axis in moving else 1) for axis, dim in enumerate(shape))
     times = arrays[0].size // math.prod(box_shape(box))
     return [Sample(box, times)] if times >= _LEAST_GAIN else []
@@ -118,18 +104,17 @@ def _of_chunks(arrays: Sequence[Array]) -> list[Sample]:
     """Each chunk that any of them has written, and one value from the first that none has."""
     shape, size, written = arrays[0].shape, arrays[0].size, set[Shape]()
     unit = shape
-    for core, axes in map(_core, arrays):
-        if not isinstance(core, MaybeUnwritten) or not size:
+    for found in (array.repetition() for array in arrays):
+        if not found or found.chunk is None or not size:
             return []
-        chunks = tile_count(core.shape, core.unit)
+        chunks = tile_count(shape, found.chunk)
         if size < _LEAST_VALUES and chunks < _LEAST_CHUNKS:
             return []
-        positions = core.written_positions(min(chunks // _LEAST_GAIN, _MOST_BOXES))
-        its_unit = tuple(core.unit[axis] for axis in axes)
-        if positions is None or (positions and written and its_unit != unit):
+        positions = found.written(min(chunks // _LEAST_GAIN, _MOST_BOXES))
+        if positions is None or (positions and written and found.chunk != unit):
             return []
-        unit = its_unit if positions else unit
-        written.update(tuple(position[axis] for axis in axes) for position in positions)
+        unit = found.chunk if positions else unit
+        written.update(positions)
 
     def box_at(position: Shape, sides: Shape) -> Box:
         axes = zip(position, unit, sides, shape, strict=True)

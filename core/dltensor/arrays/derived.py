@@ -1,139 +1,260 @@
-"""Arrays put together from others, for files that keep one tensor's values in several places.
-
-Values whose signs are flipped as they are read: negated, conjugated or both.
-
-Arrays that cross between ggml's quantized blocks and float32 values.
-"""
+"""Arrays that are computed from other arrays: by a function, or by laying them side by side."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, TypeAlias
 
-from dltensor.arrays.base import Array, Grid, Scratch, Wrapper
-from dltensor.arrays.unwritten import check_written
-from dltensor.kernels import blocks
-from dltensor.kernels.bits import as_bytes
-from dltensor.model.box import Box, box_shape
-from dltensor.model.dtype import COMPLEX_HALVES, FLOAT32, DType
+from dltensor.arrays.base import Array, Grid, Repetition, Scratch
+from dltensor.kernels.bits import copy_array
+from dltensor.model import limits
+from dltensor.model.box import Box, box_shape, relative, view_of, whole
+from dltensor.model.dtype import DType
 from dltensor.model.errors import DamagedError, DltError
-from dltensor.model.info import Shape
-from dltensor.model.lazy import NDArray, np
+from dltensor.model.info import Shape, shape_text
+from dltensor.model.lazy import NDArray
+
+if TYPE_CHECKING:
+    from dltensor.files.shm import SharedRange
+
+Formula: TypeAlias = Callable[[Box, list[NDArray], NDArray], None]
+Region: TypeAlias = Callable[[Box], Box]
+
+# Checking a mosaic visits every corner of a tile, and their number doubles with each cut axis.
+_CUT_AXES = limits.Limit("the number of axes along which one tensor is split", 12)
 
 
-class Assembled(Array):
-    """Made from `parts`, whose obstacles and checksums are its own."""
+class Derived(Array):
+    """An array whose values come from `inputs`. Errors, checks and prefetching cover them all."""
 
-    __slots__ = ("parts",)
+    __slots__ = ("inputs",)
 
-    def __init__(self, parts: Sequence[Array], dtype: DType, shape: Shape) -> None:
+    def __init__(self, inputs: Iterable[Array], dtype: DType, shape: Shape) -> None:
         super().__init__(dtype, shape)
-        self.parts = parts
+        self.inputs = tuple(inputs)
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        """Return the boxes of the inputs that reading `box` will need. By default, the same."""
+        return ((array, box) for array in self.inputs)
+
+    def prefetch(self, box: Box) -> bool:
+        regions = () if 0 in box_shape(box) else self.regions(box)
+        return sum(array.prefetch(region) for array, region in regions) > 0
 
     def verify(self) -> None:
-        for part in self.parts:
-            part.verify()
+        for array in self.inputs:
+            array.verify()
 
-    def prefetch(self) -> bool:
-        for part in self.parts:
-            check_written(part)
-        return False
+    def check_written(self, most_nbytes: int | None = None) -> None:
+        for array in self.inputs:
+            array.check_written(most_nbytes)
 
     @property
     def read_error(self) -> DltError | None:
-        return next(filter(None, (part.read_error for part in self.parts)), None)
+        return next(filter(None, (array.read_error for array in self.inputs)), None)
 
     @property
     def checksum(self) -> str | None:
-        return self.parts[0].checksum
+        names = {array.checksum or "" for array in self.inputs}
+        return None if "" in names else ", ".join(sorted(names)) or None
 
     @property
     def grid(self) -> Grid:
-        return Grid(sequential=any(part.grid.sequential for part in self.parts))
-
-
-class Stacked(Assembled):
-    """Arrays of one dtype and shape, along a new first axis."""
-
-    __slots__ = ()
-
-    def __init__(self, *parts: Array) -> None:
-        super().__init__(parts, parts[0].dtype, (len(parts), *parts[0].shape))
+        return Grid(sequential=any(array.grid.sequential for array in self.inputs))
 
     @property
     def footprint(self) -> int:
-        return max(part.footprint for part in self.parts)
+        return max((array.footprint for array in self.inputs), default=0) + self.dtype.itemsize
 
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        for at, part in enumerate(self.parts[box[0]]):
-            part.read(box[1:], out[at, ...], scratch)
+    def _grid_shared_by(self, grids: Sequence[Grid]) -> Grid:
+        orders, chunks = {g.axes(len(self.shape)) for g in grids}, {g.chunk for g in grids}
+        order, chunk = (found.pop() if len(found) == 1 else None for found in (orders, chunks))
+        return Grid(order, chunk, any(array.grid.sequential for array in self.inputs))
 
-
-class Complex(Assembled):
-    """Real and imaginary parts of one float type and shape, joined bit for bit."""
-
-    __slots__ = ()
-
-    def __init__(self, real: Array, imaginary: Array) -> None:
-        dtype = next(whole for whole, half in COMPLEX_HALVES.items() if half == real.dtype)
-        super().__init__((real, imaginary), dtype, real.shape)
-
-    @property
-    def grid(self) -> Grid:
-        return self.parts[0].grid
-
-    @property
-    def footprint(self) -> int:
-        return self.dtype.itemsize + self.parts[0].footprint
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        for at, part in enumerate(self.parts):
-            with scratch.array(out.shape, part.dtype) as values:
-                part.read(box, values, scratch)
-                as_bytes(out).view(values.dtype)[at::2] = values.reshape(-1)
+    def _identity_with(self, key: Hashable) -> Hashable | None:
+        identities = tuple(array.identity for array in self.inputs)
+        return (key, *identities) if self.size and all(identities) else None
 
 
-class _Exact(Wrapper):
-    __slots__ = ()
+class Map(Derived):
+    """Values that `fn(box, blocks, out)` writes to `out`, from one block of each input.
 
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        with scratch.array(out.shape, self.inner.dtype) as stored, np.errstate(all="ignore"):
-            self.inner.read(box, stored, scratch)
-            np.copyto(out, stored, "unsafe")
-            if self.dtype == "bool" or (
-                stored.itemsize < 8 and np.can_cast(stored.dtype, out.dtype)
-            ):
-                return
-            # Each comparison alone can be fooled: the first by rounding, the second by wrapping.
-            changed = (out != stored) | (out.astype(stored.dtype) != stored)
-            if (changed := changed & ~(np.isnan(out) & np.isnan(stored))).any():
-                raise DamagedError(f"damaged: the stored {stored[changed][0]} is not {self.dtype}")
-
-
-def cast_lossless(array: Array, dtype: DType) -> Array:
-    """Values that a file stores in one of numpy's real types and declares to be of another.
-
-    Unlike a cast, it changes no value: one that does not fit is damage. Non-zero is true.
+    `regions` has a function for each input, which gives its part of any box: a scale's blocks, or
+    a factor's rows. Without `regions`, each input gives the box itself, and `fn` must treat all
+    positions alike. Tied inputs give tied results if there is a `key`, which must then be equal
+    only for equal functions. `temporaries` is the bytes that `fn` allocates for each item.
     """
-    return array if array.dtype == dtype else _Exact(array, dtype, array.shape)
+
+    __slots__ = ("_fn", "_key", "_regions", "_temporaries")
+
+    def __init__(
+        self,
+        fn: Formula,
+        inputs: Sequence[Array],
+        dtype: DType,
+        shape: Shape,
+        *,
+        regions: Sequence[Region] = (),
+        key: Hashable = None,
+        temporaries: int = 0,
+    ) -> None:
+        super().__init__(inputs, dtype, shape)
+        self._fn, self._regions, self._key, self._temporaries = fn, regions, key, temporaries
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        boxes = [region(box) for region in self._regions] or [box] * len(self.inputs)
+        return zip(self.inputs, boxes, strict=True)
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        with ExitStack() as lent:
+            blocks = []
+            for array, region in self.regions(box):
+                blocks.append(lent.enter_context(scratch.array(box_shape(region), array.dtype)))
+                if blocks[-1].size:
+                    array.read(region, blocks[-1], scratch)
+            self._fn(box, blocks, out)
+
+    def repetition(self) -> Repetition | None:
+        return self.inputs[0].repetition() if len(self.inputs) == 1 and not self._regions else None
+
+    @property
+    def grid(self) -> Grid:
+        """Follow the largest inputs. Chunks are scaled where an item stands for several values."""
+        largest, grids = max(array.size for array in self.inputs), []
+        for array in self.inputs if largest else ():
+            if array.size == largest and len(array.shape) == len(self.shape):
+                grid = array.grid
+                axes = zip(grid.chunk or (), self.shape, array.shape, strict=False)
+                chunk = tuple(-(-side * ours // theirs) for side, ours, theirs in axes)
+                grids.append(grid._replace(chunk=chunk or None))
+        return self._grid_shared_by(grids)
+
+    @property
+    def identity(self) -> Hashable | None:
+        return None if self._key is None else self._identity_with(self._key)
+
+    @property
+    def footprint(self) -> int:
+        held = sum(array.footprint * array.size for array in self.inputs)
+        return -(-held // max(self.size, 1)) + self.dtype.itemsize + self._temporaries
 
 
-class DeferredArray(Wrapper):
-    """An array that is costly to find or make, which waits for the first read.
+class Mosaic(Derived):
+    """Tiles of one dtype, each filling its box. Raises `DamagedError` for a gap or an overlap."""
 
-    Until then `like`, which lies in the same source, answers for it.
+    __slots__ = ("_boxes",)
+
+    def __init__(self, shape: Shape, tiles: Sequence[tuple[Box, Array]]) -> None:
+        dtype = tiles[0][1].dtype
+        for box, array in tiles:
+            inside = all(0 <= a.start <= a.stop <= n for a, n in zip(box, shape, strict=False))
+            fits = inside and len(box) == len(shape) and array.shape == box_shape(box)
+            if not fits or array.dtype != dtype:
+                raise DamagedError(
+                    f"damaged: a part of {array.dtype} {shape_text(array.shape)} at "
+                    f"{[axis.start for axis in box]} does not fit {dtype} {shape_text(shape)}"
+                )
+        self._boxes = [box for box, array in tiles if array.size]
+        _check_cover(shape, self._boxes)
+        super().__init__((array for _, array in tiles if array.size), dtype, shape)
+
+    def _overlaps(self, box: Box) -> Iterator[tuple[Array, Box, Box]]:
+        """Yield each tile that `box` touches, and their overlap as counted in each of the two."""
+        for array, tile in zip(self.inputs, self._boxes, strict=True):
+            axes = zip(box, tile, strict=True)
+            both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in axes)
+            if all(axis.start < axis.stop for axis in both):
+                yield array, relative(both, tile), relative(both, box)
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        return ((array, in_tile) for array, in_tile, _ in self._overlaps(box))
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        for array, in_tile, in_box in self._overlaps(box):
+            if (part := view_of(out, in_box)).flags.c_contiguous:
+                array.read(in_tile, part, scratch)
+                continue
+            with scratch.array(part.shape, self.dtype) as values:
+                array.read(in_tile, values, scratch)
+                copy_array(part, values)
+
+    @property
+    def grid(self) -> Grid:
+        return self._grid_shared_by([array.grid for array in self.inputs])
+
+    @property
+    def identity(self) -> Hashable | None:
+        return self._identity_with(tuple(axis.start for box in self._boxes for axis in box))
+
+
+def _check_cover(shape: Shape, boxes: list[Box]) -> None:
+    """Raise unless the boxes cover each position once.
+
+    The number of boxes over a position is a running sum of their signed corners. So the corners
+    must cancel those of the whole, and the first one that does not is the first fault.
+    """
+    steps = Counter({(0,) * len(shape): -1} if all(shape) else {})
+    for box in boxes:
+        ends = [(a.start, a.stop)[: 1 + (a.stop < dim)] for a, dim in zip(box, shape, strict=True)]
+        _CUT_AXES.check(sum(map(len, ends)) - len(ends))
+        for corner in itertools.product(*(zip(pair, (1, -1), strict=False) for pair in ends)):
+            steps[tuple(at for at, _ in corner)] += math.prod(sign for _, sign in corner)
+    if faults := [index for index, count in steps.items() if count]:
+        problem = "leave a gap" if steps[min(faults)] < 0 else "overlap"
+        raise DamagedError(f"damaged: its parts {problem} at {list(min(faults))}")
+
+
+def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """Return arrays of one dtype joined along an existing axis, as `np.concatenate` does."""
+    tiles, end, shape = [], 0, arrays[0].shape
+    for array in arrays:
+        start, end = end, end + array.shape[axis]
+        tiles.append(((*whole(shape[:axis]), slice(start, end), *whole(shape[axis + 1 :])), array))
+    return Mosaic((*shape[:axis], end, *shape[axis + 1 :]), tiles)
+
+
+class Checked(Derived):
+    """Another array's values, unchanged. `check(box, values, scratch)` raises if they are wrong."""
+
+    __slots__ = ("_check",)
+
+    def __init__(self, inner: Array, check: Callable[[Box, NDArray, Scratch], None]) -> None:
+        super().__init__((inner,), inner.dtype, inner.shape)
+        self._check = check
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self.inputs[0].read(box, out, scratch)
+        self._check(box, out, scratch)
+
+    def resident(self) -> SharedRange | None:
+        """Values in shared memory were checked when they were put there."""
+        return self.inputs[0].resident()
+
+    @property
+    def grid(self) -> Grid:
+        return self.inputs[0].grid
+
+
+class DeferredArray(Derived):
+    """An array that is costly to find or make, and so is made by `make` at the first read.
+
+    `like` lies in the same source, and supplies the dtype, the checksum and any read error.
     """
 
     __slots__ = ("_lock", "_made", "_make")
 
     def __init__(self, like: Array, shape: Shape, make: Callable[[], Array]) -> None:
-        super().__init__(like, like.dtype, shape)
+        super().__init__((like,), like.dtype, shape)
         self._make, self._lock = make, threading.Lock()
         self._made: Array | None = None
 
-    @property
-    def grid(self) -> Grid:
-        return Grid(sequential=self.inner.grid.sequential)
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        return ()
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         with self._lock:
@@ -142,91 +263,4 @@ class DeferredArray(Wrapper):
 
     def verify(self) -> None:
         self._made = None  # a conversion holds its arrays to the end
-        self.inner.verify()
-
-
-def can_negate(dtype: DType) -> bool:
-    """Some of the smallest floats have no sign bit, or keep their NaN where minus zero would be."""
-    return dtype.in_numpy if dtype.is_integer else dtype.bits >= 16
-
-
-class Negated(Wrapper):
-    """`real` and `imaginary` say which parts change sign. Integers wrap around."""
-
-    __slots__ = ("_flips",)
-
-    def __init__(self, inner: Array, *, real: bool, imaginary: bool) -> None:
-        super().__init__(inner, inner.dtype, inner.shape)
-        self._flips = (real, imaginary) if inner.dtype in COMPLEX_HALVES else (real,)
-
-    @property
-    def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, "negated", self._flips)
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        self.inner.read(box, out, scratch)
-        width = self.dtype.itemsize // len(self._flips)
-        parts = as_bytes(out).view(f"u{width}").reshape(-1, len(self._flips)).T
-        for part in (part for part, flips in zip(parts, self._flips, strict=True) if flips):
-            if self.dtype.is_integer:
-                np.negative(part, out=part)
-            else:
-                part ^= part.dtype.type(1 << 8 * width - 1)
-
-
-class Dequantized(Wrapper):
-    __slots__ = ()
-
-    def __init__(self, inner: Array) -> None:
-        super().__init__(inner, FLOAT32, inner.dtype.values_in(inner.shape))
-
-    @property
-    def read_error(self) -> DltError | None:
-        return self.inner.read_error or blocks.dequantize_error(self.inner.dtype)
-
-    @property
-    def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, "dequantized")
-
-    @property
-    def footprint(self) -> int:
-        return self.dtype.itemsize + 2
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        size, last = self.inner.dtype.block_size, box[-1]
-        cover = (*box[:-1], slice(last.start // size, -(-last.stop // size)))
-        with scratch.array(box_shape(cover), self.inner.dtype) as packed:
-            self.inner.read(cover, packed, scratch)
-            if not (last.start % size or last.stop % size):
-                blocks.dequantize(self.inner.dtype, packed, out)
-                return
-            with scratch.array(self.inner.dtype.values_in(packed.shape), FLOAT32) as values:
-                blocks.dequantize(self.inner.dtype, packed, values)
-                out[...] = values[..., last.start % size :][..., : out.shape[-1]]
-
-
-class Quantized(Wrapper):
-    """`inner` is float32, and its last axis divides into blocks."""
-
-    __slots__ = ()
-
-    def __init__(self, inner: Array, dtype: DType) -> None:
-        blocks.check_quantizes(dtype)
-        super().__init__(inner, dtype, (*inner.shape[:-1], inner.shape[-1] // dtype.block_size))
-
-    @property
-    def grid(self) -> Grid:
-        grid = self.inner.grid
-        chunk = grid.chunk and (*grid.chunk[:-1], -(-grid.chunk[-1] // self.dtype.block_size))
-        return grid._replace(chunk=chunk)
-
-    @property
-    def footprint(self) -> int:
-        return self.inner.footprint * self.dtype.block_size + self.dtype.itemsize
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        size, last = self.dtype.block_size, box[-1]
-        cover = (*box[:-1], slice(last.start * size, last.stop * size))
-        with scratch.array(box_shape(cover), FLOAT32) as values:
-            self.inner.read(cover, values, scratch)
-            blocks.quantize(self.dtype, values, out)
+        super().verify()

@@ -1,10 +1,11 @@
-"""A named tensor whose values have not been read."""
+"""A named tensor whose values have not been read, with its labels."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
 from dltensor.model.dtype import DType
@@ -12,10 +13,36 @@ from dltensor.model.errors import DltError
 from dltensor.model.info import Shape, TensorInfo
 from dltensor.model.storage import DENSE, StorageType
 
+# The attribute in which xarray keeps `dims`, where a format has no field for them.
+DIMS_ATTRIBUTE = "_ARRAY_DIMENSIONS"
+# Other attributes that hold a label for each axis. This one is HDF5's.
+_PER_AXIS_ATTRIBUTES = ("DIMENSION_LABELS",)
+
+
+class Attribute(NamedTuple):
+    """A value as JSON would hold it, with the numeric type that it had in its file, if any."""
+
+    value: Any
+    dtype: str | None = None
+
+
+class Opaque(NamedTuple):
+    """Something in a file that is not a numeric tensor. `kind` says what, as in "strings"."""
+
+    kind: str
+
+
+NO_ATTRIBUTES: Mapping[str, Attribute] = {}  # shared, since a model has very many entries
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A dense tensor is its `data`; a sparse one is the parts that `StorageType` describes."""
+    """A dense tensor is its `data`. A sparse one is the parts that `StorageType` describes.
+
+    `dims` names the axes. `source_format` is the format that stores the values in this dtype, for
+    a writer whose metadata describes that. Make an edited entry with `with_data` or `with_parts`,
+    which keep these labels true.
+    """
 
     name: str
     shape: Shape
@@ -23,10 +50,68 @@ class Entry:
     stype: StorageType = DENSE
     indices: Array | None = None
     indptr: Array | None = None
+    dims: tuple[str | None, ...] | None = None
+    attributes: Mapping[str, Attribute] = field(default_factory=lambda: NO_ATTRIBUTES)
+    source_format: str | None = None
 
     @staticmethod
     def dense(name: str, data: Array) -> Entry:
         return Entry(name, data.dtype.values_in(data.shape), data)
+
+    def with_data(self, data: Array, axes: Sequence[int | None] | None = None) -> Entry:
+        """Return a dense entry of these values, with this one's name and labels.
+
+        If the axes have changed, `axes` says which old one each new one was, or None for a new one.
+        """
+        return self.with_parts(DENSE, data.dtype.values_in(data.shape), {"data": data}, axes)
+
+    def with_parts(
+        self,
+        stype: StorageType,
+        shape: Shape,
+        parts: Mapping[str, Array],
+        axes: Sequence[int | None] | None = None,
+    ) -> Entry:
+        """Return an entry of any storage type, as `with_data` does."""
+        data, indices, indptr = parts["data"], parts.get("indices"), parts.get("indptr")
+        labels = (self.dims, self.attributes) if axes is None else self._labels_along(axes)
+        source_format = self.source_format if data.dtype == self.dtype else None
+        return Entry(self.name, shape, data, stype, indices, indptr, *labels, source_format)
+
+    def _labels_along(
+        self, axes: Sequence[int | None]
+    ) -> tuple[tuple[str | None, ...] | None, Mapping[str, Attribute]]:
+        """Return `dims` and `attributes` for new axes. Labels go if every axis is new."""
+
+        def along(labels: Sequence[Any], unnamed: Any) -> list[Any]:
+            return [unnamed if axis is None else labels[axis] for axis in axes]
+
+        are_lost, attributes = set(axes) == {None}, dict(self.attributes)
+        for name in attributes.keys() & _PER_AXIS_ATTRIBUTES:
+            if self._has_one_for_each_axis(labels := attributes[name].value):
+                attributes[name] = attributes[name]._replace(value=along(labels, ""))
+                if are_lost:
+                    del attributes[name]
+        dims = None if self.dims is None or are_lost else tuple(along(self.dims, None))
+        return dims, attributes or NO_ATTRIBUTES
+
+    def _has_one_for_each_axis(self, value: Any) -> bool:
+        return isinstance(value, list) and len(value) == len(self.shape)
+
+    def with_attributes(self, attributes: Mapping[str, Attribute]) -> Entry:
+        """Return the entry with a file's attributes, of which `_ARRAY_DIMENSIONS` gives `dims`."""
+        rest, dims = dict(attributes), None
+        names = rest.get(DIMS_ATTRIBUTE, Attribute(None)).value
+        if self._has_one_for_each_axis(names) and all(isinstance(n, str | None) for n in names):
+            dims = tuple(rest.pop(DIMS_ATTRIBUTE).value)
+        return replace(self, dims=dims, attributes=rest) if attributes else self
+
+    @property
+    def stored_attributes(self) -> Mapping[str, Attribute]:
+        """The reverse of `with_attributes`: the attributes, with `dims` among them."""
+        if self.dims is None:
+            return self.attributes
+        return {**self.attributes, DIMS_ATTRIBUTE: Attribute(list(self.dims))}
 
     @property
     def dtype(self) -> DType:

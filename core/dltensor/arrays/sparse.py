@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from dltensor.arrays.base import STREAM, Array, Grid, Scratch, Wrapper
-from dltensor.arrays.derived import Assembled
+from dltensor.arrays.base import STREAM, Array, Grid, Scratch
+from dltensor.arrays.derived import Checked, Derived
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.formulas import dequantize
 from dltensor.arrays.stored import MemoryArray
-from dltensor.arrays.unwritten import check_written
-from dltensor.arrays.views import Transposed
+from dltensor.arrays.views import Transposed, astype
 from dltensor.kernels import sparse
 from dltensor.kernels.bits import as_bytes
-from dltensor.model.box import Box, runs
+from dltensor.model.box import Box, runs, whole
+from dltensor.model.dtype import INT64
 from dltensor.model.errors import located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
@@ -35,52 +36,33 @@ def sparse_entry(name: str, stype: StorageType, shape: Shape, parts: dict[str, A
         sparse.check_layout(stype, shape, data.dtype)
         for role in stype.parts[1:]:
             sparse.check_index_type(role, parts[role].dtype)
-            check_written(parts[role])
+            parts[role].check_written()
     bounds = sparse.index_bounds(stype, shape)
-    indptr = _CheckedIndptr(parts["indptr"], count) if stype.is_compressed else None
-    return Entry(name, shape, data, stype, _CheckedIndices(indices, bounds), indptr)
+    indptr = _checked_indptr(parts["indptr"], count) if stype.is_compressed else None
+    return Entry(name, shape, data, stype, _checked_indices(indices, bounds), indptr)
 
 
-class CheckedPart(Wrapper):
-    """Gives the inner array's values unchanged, or raises."""
+def _checked_indices(indices: Array, bounds: Shape) -> Array:
+    def check(box: Box, values: NDArray, _: Scratch) -> None:
+        sparse.check_indices(values, bounds[box[0]] if values.ndim == 2 else bounds)
 
-    __slots__ = ()
-
-
-class _CheckedIndices(CheckedPart):
-    __slots__ = ("_bounds",)
-
-    def __init__(self, inner: Array, bounds: Shape) -> None:
-        super().__init__(inner, inner.dtype, inner.shape)
-        self._bounds = bounds
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        self.inner.read(box, out, scratch)
-        sparse.check_indices(out, self._bounds[box[0]] if out.ndim == 2 else self._bounds)
+    return Checked(indices, check)
 
 
-class _CheckedIndptr(CheckedPart):
-    __slots__ = ("_count",)
-
-    def __init__(self, inner: Array, count: int) -> None:
-        super().__init__(inner, inner.dtype, inner.shape)
-        self._count = count
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        # One pointer more than was asked for, so that a fall between two boxes shows too.
+def _checked_indptr(indptr: Array, count: int) -> Array:
+    def check(box: Box, values: NDArray, scratch: Scratch) -> None:
+        # The pointer before the box counts too, so that a fall between two boxes shows.
         start, stop = max(box[0].start - 1, 0), box[0].stop
-        with scratch.array((stop - start,), self.dtype) as pointers:
-            self.inner.read((slice(start, stop),), pointers, scratch)
-            out[:] = pointers[box[0].start - start :]
-            sparse.check_indptr(pointers, self._count, start == 0, stop == self.shape[0])
+        pointers = np.concatenate([read_span(indptr, start, box[0].start, scratch), values])
+        sparse.check_indptr(pointers, count, start == 0, stop == indptr.size)
+
+    return Checked(indptr, check)
 
 
 def dense_array(entry: Entry) -> Array:
     """The values of any entry as one dense array, made box by box. Blocks become float32."""
     if entry.dtype.kind == "block":
-        from dltensor.arrays.derived import Dequantized
-
-        return Dequantized(entry.data)
+        return dequantize(entry.data)
     if entry.stype == DENSE:
         return entry.data
     if entry.stype == CSC:
@@ -127,11 +109,24 @@ def csr_pieces(
             at = until
 
 
-class _Densified(Assembled):
+class _Densified(Derived):
+    """`_STREAMED` names the parts that are read in order. The others are read whole, and held."""
+
+    _STREAMED: tuple[str, ...] = ()
+
     def __init__(self, entry: Entry, shape: Shape) -> None:
-        super().__init__(list(entry.parts.values()), entry.dtype, shape)
+        super().__init__(entry.parts.values(), entry.dtype, shape)
         self._entry = entry
         self._lock = threading.Lock()
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        """Give none for less than the whole, since only the indices tell where its values lie."""
+        parts = [self._entry.parts[role] for role in self._STREAMED]
+        return [(part, whole(part.shape)) for part in parts] if box == whole(self.shape) else ()
+
+    @property
+    def footprint(self) -> int:
+        return self.dtype.itemsize
 
     def verify(self) -> None:
         super().verify()
@@ -144,6 +139,8 @@ class _DenseOfCsr(_Densified):
     Boxes that cut across them would have every line read again and again. A matrix of modest size
     is then held whole, and a larger one is a stream, which has the mover turn it on disk.
     """
+
+    _STREAMED = CSR.parts
 
     def __init__(self, entry: Entry, shape: Shape) -> None:
         super().__init__(replace(entry, shape=shape, stype=CSR), shape)
@@ -178,6 +175,8 @@ class _DenseOfCsr(_Densified):
 
 class _DenseOfRows(_Densified):
     """Holds the row numbers, and reads the rows that a box touches."""
+
+    _STREAMED = ("data",)
 
     @functools.cached_property
     def _index(self) -> tuple[NDArray, NDArray]:
@@ -252,12 +251,22 @@ def stores_zeros(entry: Entry) -> bool:
 
 
 def entry_of_points(like: Entry, stype: StorageType, points: sparse.Points) -> Entry:
-    """An entry held in memory, with the name, shape and dtype of another."""
+    """Return an entry that is held in memory, with the name, shape, dtype and labels of `like`."""
     parts = sparse.parts_of_points(stype, like.shape, points)
-    data = MemoryArray(parts.pop("data"), like.dtype)
-    indexing = {role: MemoryArray(part) for role, part in parts.items()}
-    return Entry(like.name, like.shape, data, stype, **indexing)
+    arrays = {
+        r: MemoryArray(part, like.dtype if r == "data" else None) for r, part in parts.items()
+    }
+    return like.with_parts(stype, like.shape, arrays)
 
 
-def canonical_in_memory(entry: Entry) -> Entry:
-    return entry_of_points(entry, entry.stype, load_points(entry))
+def canonical(entry: Entry) -> Entry:
+    """Return the entry itself if it is dense or canonical, or else a canonical copy in memory."""
+    with located(name=entry.name):
+        if entry.stype == DENSE or is_canonical(entry):
+            return entry
+        return entry_of_points(entry, entry.stype, load_points(entry))
+
+
+def with_int64_indices(entry: Entry) -> Entry:
+    indices, indptr = (part and astype(part, INT64) for part in (entry.indices, entry.indptr))
+    return replace(entry, indices=indices, indptr=indptr)

@@ -8,7 +8,17 @@ from collections.abc import Hashable
 from dltensor.arrays.base import PLAIN, STREAM, Array, Grid, Scratch
 from dltensor.files.source import Extent, LocalFile, Source
 from dltensor.kernels.bits import as_bytes, copy_array, group_size, swap_bytes, unpack
-from dltensor.model.box import Box, box_shape, relative, runs, slab, tiles, view_of, whole
+from dltensor.model.box import (
+    Box,
+    box_shape,
+    dense_span,
+    relative,
+    runs,
+    slab,
+    tiles,
+    view_of,
+    whole,
+)
 from dltensor.model.dtype import DType
 from dltensor.model.errors import DltError
 from dltensor.model.info import Shape
@@ -62,8 +72,13 @@ class StoredArray(Array):
     def checksum(self) -> str | None:
         return self.source.checksum
 
-    def prefetch(self) -> bool:
-        return self.source.prefetch(self.offset, self.stored_nbytes)
+    def prefetch(self, box: Box) -> bool:
+        # Every remote source is sequential, so this spares local tensors the arithmetic.
+        if not self.source.sequential or not (span := dense_span(box, self.shape)):
+            return False
+        bits = self.dtype.bits if self.packed else 8 * self.dtype.itemsize
+        start, stop = span.start * bits // 8, -(-span.stop * bits // 8)
+        return self.source.prefetch(self.offset + start, stop - start)
 
     def verify(self) -> None:
         self.source.verify()

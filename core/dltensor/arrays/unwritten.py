@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 
-from dltensor.arrays.base import Array, Wrapper
+from dltensor.arrays.base import Array, Repetition
 from dltensor.model import limits
-from dltensor.model.box import tile_count
+from dltensor.model.box import Box, box_shape, is_nearly_all, tile_count
 from dltensor.model.errors import LimitError
 from dltensor.model.info import Shape
 from dltensor.model.units import size_text
@@ -42,11 +42,16 @@ class MaybeUnwritten(Array):
         """
         return None
 
-    def prefetch(self) -> bool:
-        self.check_written(MOST_BYTES)
+    def repetition(self) -> Repetition | None:
+        return Repetition(chunk=self.unit, written=self.written_positions)
+
+    def prefetch(self, box: Box) -> bool:
+        if is_nearly_all(math.prod(box_shape(box)), self.size):
+            self.check_written()
         return False
 
-    def check_written(self, most_nbytes: int) -> None:
+    def check_written(self, most_nbytes: int | None = None) -> None:
+        most_nbytes = most_nbytes or MOST_BYTES
         chunks = tile_count(self.shape, self.unit) if self.size else 0
         if self.memory_nbytes > most_nbytes or chunks > MOST_CHUNKS:
             enough = math.ceil(chunks / _CHUNKS_FOR_EACH_WRITTEN)
@@ -56,11 +61,3 @@ class MaybeUnwritten(Array):
                     f"were written, and filling in the rest would pass the limit of "
                     f"{size_text(most_nbytes)} or {MOST_CHUNKS:,} chunks; --slice reads a part"
                 )
-
-
-def check_written(array: Array, most_nbytes: int | None = None) -> None:
-    """For a part of a tensor, which is read with no announcement of its own."""
-    while isinstance(array, Wrapper):
-        array = array.inner
-    if isinstance(array, MaybeUnwritten):
-        array.check_written(most_nbytes or MOST_BYTES)

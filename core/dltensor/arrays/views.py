@@ -1,25 +1,31 @@
-"""Arrays that wrap another: transposed, cast or sliced.
-
-The same values in C order, under another shape.
-
-Views of stored values with any strides: transposed, stepped, overlapping or repeating.
-"""
+"""Views of one array: transposed, cast, sliced, reshaped, or with any strides."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
 import threading
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from dltensor.arrays.base import Array, DirectCopy, Grid, Scratch, Wrapper
+from dltensor.arrays.base import Array, DirectCopy, Grid, Repetition, Scratch
+from dltensor.arrays.derived import Derived, concatenate
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Extent, Source
 from dltensor.kernels.bits import copy_array
 from dltensor.kernels.cast import CastCounts, Caster
-from dltensor.model.box import Box, box_shape, boxes_of_run, c_strides, runs
+from dltensor.model.box import (
+    Box,
+    box_shape,
+    boxes_of_run,
+    c_strides,
+    dense_span,
+    is_nearly_all,
+    runs,
+    tile_counts,
+)
 from dltensor.model.dtype import DType
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
@@ -27,35 +33,58 @@ from dltensor.model.lazy import NDArray, np
 _STEP_BYTES = 1 << 20
 
 
-class Transposed(Wrapper):
-    """Axis `i` is axis `axes[i]` of the inner array; by default they are reversed."""
+class _View(Derived):
+    __slots__ = ("inner",)
+
+    def __init__(self, inner: Array, dtype: DType, shape: Shape) -> None:
+        super().__init__((inner,), dtype, shape)
+        self.inner = inner
+
+
+class Transposed(_View):
+    """Axis `i` is axis `axes[i]` of the inner array. By default the axes are reversed."""
 
     __slots__ = ("axes",)
 
-    def __init__(self, inner: Array, axes: tuple[int, ...] | None = None) -> None:
+    def __init__(self, inner: Array, axes: Shape | None = None) -> None:
         self.axes = tuple(reversed(range(len(inner.shape)))) if axes is None else axes
         super().__init__(inner, inner.dtype, tuple(inner.shape[axis] for axis in self.axes))
 
     @property
     def grid(self) -> Grid:
-        grid = self.inner.grid
-        order = tuple(self.axes.index(axis) for axis in grid.axes(len(self.axes)))
-        chunk = grid.chunk and tuple(grid.chunk[axis] for axis in self.axes)
-        return Grid(order, chunk, grid.sequential)
+        return _grid_along(self.inner, self.axes)
 
     @property
     def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, self.axes)
+        return self._identity_with(("transposed", self.axes))
+
+    def repetition(self) -> Repetition | None:
+        return (found := self.inner.repetition()) and found.transposed(self.axes)
+
+    def unordered(self) -> tuple[Array, Shape]:
+        stored, axes = self.inner.unordered()
+        return stored, tuple(axes[axis] for axis in self.axes)
+
+    def regions(self, box: Box) -> list[tuple[Array, Box]]:
+        return [(self.inner, tuple(box[self.axes.index(axis)] for axis in range(len(box))))]
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        inner_box = tuple(box[self.axes.index(axis)] for axis in range(len(box)))
-        with scratch.array(box_shape(inner_box), self.dtype) as values:
-            self.inner.read(inner_box, values, scratch)
+        ((_, region),) = self.regions(box)
+        with scratch.array(box_shape(region), self.dtype) as values:
+            self.inner.read(region, values, scratch)
             copy_array(out, values.transpose(self.axes))
 
 
-class Cast(Wrapper):
-    """`counts` adds up what happened to the values read so far."""
+def _grid_along(inner: Array, axes: Sequence[int | None]) -> Grid:
+    """Return the grid of a view whose axes are these of `inner`. None is a new axis."""
+    grid, new = inner.grid, [at for at, axis in enumerate(axes) if axis is None]
+    order = (*new, *(axes.index(axis) for axis in grid.axes(len(inner.shape)) if axis in axes))
+    chunk = grid.chunk and tuple(1 if axis is None else grid.chunk[axis] for axis in axes)
+    return Grid(order, chunk, grid.sequential)
+
+
+class Cast(_View):
+    """Values cast to another dtype. `counts` adds up the losses in those read so far."""
 
     __slots__ = ("_caster", "counts")
     _lock = threading.Lock()
@@ -66,8 +95,15 @@ class Cast(Wrapper):
         self.counts: CastCounts | None = None
 
     @property
+    def grid(self) -> Grid:
+        return self.inner.grid
+
+    @property
     def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, self.dtype.name)
+        return self._identity_with(self.dtype.name)
+
+    def repetition(self) -> Repetition | None:
+        return self.inner.repetition()
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         with scratch.array(out.shape, self.inner.dtype) as values:
@@ -90,50 +126,51 @@ class Cast(Wrapper):
                 self.counts = counts.plus(self.counts or CastCounts())
 
 
-class Sliced(Wrapper):
-    """What numpy's basic indexing selects. Raises IndexError where numpy would."""
+def astype(array: Array, dtype: DType) -> Array:
+    """Return `array` as `dtype`, for a cast whose losses nobody has to count."""
+    return array if array.dtype == dtype else Cast(array, Caster(array.dtype, dtype))
 
-    __slots__ = ("_kept", "_ranges")
+
+class Sliced(_View):
+    """What numpy's basic indexing selects. Raises `IndexError` where numpy would."""
+
+    __slots__ = ("_axes", "_ranges")
 
     def __init__(self, inner: Array, index: Any) -> None:
-        self._ranges: list[range] = []
-        self._kept: list[int] = []  # the inner axes that were sliced rather than indexed
-        for axis, item in enumerate(one_per_axis(index, inner.shape)):
-            dim = inner.shape[axis]
-            if isinstance(item, slice):
-                self._kept.append(axis)
-                self._ranges.append(range(dim)[item])
-            else:
-                self._ranges.append(range(item % dim, item % dim + 1))
-        super().__init__(inner, inner.dtype, tuple(len(self._ranges[a]) for a in self._kept))
+        self._ranges, self._axes, shape = parse_basic_index(index, inner.shape)
+        super().__init__(inner, inner.dtype, shape)
 
     @property
     def grid(self) -> Grid:
-        grid, kept = self.inner.grid, self._kept
-        order = tuple(kept.index(axis) for axis in grid.axes(len(self._ranges)) if axis in kept)
-        chunk = grid.chunk and tuple(-(-grid.chunk[a] // abs(self._ranges[a].step)) for a in kept)
-        return Grid(order, chunk, grid.sequential)
+        grid = _grid_along(self.inner, self._axes)
+        steps = (1 if axis is None else abs(self._ranges[axis].step) for axis in self._axes)
+        return grid._replace(chunk=grid.chunk and tile_counts(grid.chunk, tuple(steps)))
 
     @property
     def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, *self._ranges, *self._kept)
-
-    def prefetch(self) -> bool:
-        return 20 * self.size >= 19 * self.inner.size and self.inner.prefetch()
+        return self._identity_with((*self._ranges, *self._axes))
 
     def verify(self) -> None:
-        """A checksum covers the whole, and reading the rest would defeat a small slice."""
+        """Skip a small slice: a checksum covers the whole, which would then have to be read."""
         if 2 * self.size >= self.inner.size:
             self.inner.verify()
 
+    def _ranges_of(self, box: Box) -> list[range]:
+        parts = dict(zip(self._axes, box, strict=True))
+        return [r[parts[axis]] if axis in parts else r for axis, r in enumerate(self._ranges)]
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        """Give none for a slice with steps, whose region is mostly not read."""
+        cover = _cover(self._ranges_of(box))
+        if is_nearly_all(math.prod(box_shape(box)), math.prod(box_shape(cover))):
+            yield self.inner, cover
+
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        ranges = list(self._ranges)
-        for axis, part in zip(self._kept, box, strict=True):
-            ranges[axis] = ranges[axis][part]
+        ranges = self._ranges_of(box)
         self._read_ranges(ranges, out.reshape(tuple(map(len, ranges))), scratch)
 
     def _read_ranges(self, ranges: list[range], out: NDArray, scratch: Scratch) -> None:
-        cover = tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in ranges)
+        cover = _cover(ranges)
         if all(r.step == 1 for r in ranges):
             self.inner.read(cover, out, scratch)
         elif math.prod(box_shape(cover)) <= max(out.size, _STEP_BYTES // self.dtype.itemsize):
@@ -148,36 +185,60 @@ class Sliced(Wrapper):
                 self._read_ranges(part, out[(slice(None),) * axis + (half,)], scratch)
 
 
-def one_per_axis(index: Any, shape: Shape) -> list[int | slice]:
-    """Raises what numpy would."""
-    items = _spread(index, len(shape))
-    for axis, (item, dim) in enumerate(zip(items, shape, strict=True)):
-        if isinstance(item, slice):
-            item.indices(dim)
-        elif not -dim <= item < dim:
-            raise IndexError(f"index {item} is out of range for axis {axis} of size {dim}")
-    return items
+def _cover(ranges: list[range]) -> Box:
+    return tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in ranges)
 
 
-def _spread(index: Any, rank: int) -> list[int | slice]:
+def stack(arrays: Sequence[Array]) -> Array:
+    """Return arrays of one dtype and shape along a new first axis, as `np.stack` does."""
+    return concatenate([Sliced(array, None) for array in arrays])
+
+
+class Selection(NamedTuple):
+    """What an index takes from each axis, and for each axis of the result where it came from."""
+
+    ranges: list[range]
+    axes: list[int | None]
+    shape: Shape
+
+
+def parse_basic_index(index: Any, shape: Shape) -> Selection:
+    """Apply integers, slices, `...` and None to a shape. Raise what numpy would."""
     items = list(index) if isinstance(index, tuple) else [index]
     gaps = [at for at, item in enumerate(items) if item is Ellipsis]
     if len(gaps) > 1:
         raise IndexError("an index can have only one ellipsis")
-    given = len(items) - len(gaps)
-    if given > rank:
-        raise IndexError(f"{given} indices are too many for a tensor of rank {rank}")
+    given = sum(item is not None for item in items) - len(gaps)
+    if given > len(shape):
+        raise IndexError(f"{given} indices are too many for a tensor of rank {len(shape)}")
     at = gaps[0] if gaps else len(items)
-    items[at : at + 1] = [slice(None)] * (rank - given)
-    try:
-        if not any(isinstance(item, bool) for item in items):
-            return [item if isinstance(item, slice) else operator.index(item) for item in items]
-    except TypeError:
-        pass
+    items[at : at + 1] = [slice(None)] * (len(shape) - given)
+    ranges, axes = list[range](), list[int | None]()
+    for item in items:
+        axis = len(ranges)
+        if item is None:
+            axes.append(None)
+        elif isinstance(item, slice):
+            axes.append(axis)
+            ranges.append(range(shape[axis])[item])
+        else:
+            at = _position(item, axis, shape[axis])
+            ranges.append(range(at, at + 1))
+    return Selection(ranges, axes, tuple(1 if a is None else len(ranges[a]) for a in axes))
+
+
+def _position(item: Any, axis: int, dim: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(item, bool):
+            if not -dim <= (at := operator.index(item)) < dim:
+                raise IndexError(f"index {at} is out of range for axis {axis} of size {dim}")
+            return at % dim
     raise IndexError("only integers, slices and ... can index a tensor that is still in a file")
 
 
-class Reshaped(Wrapper):
+class Reshaped(_View):
+    """The same values in C order, under another shape."""
+
     __slots__ = ()
 
     def __init__(self, inner: Array, shape: Shape) -> None:
@@ -185,23 +246,20 @@ class Reshaped(Wrapper):
         super().__init__(inner, inner.dtype, shape)
 
     @property
-    def is_awkward(self) -> bool:
-        """Whether runs in C order cut across the way that the inner array is stored."""
-        grid, shape = self.inner.grid, self.inner.shape
-        long_axes = [axis for axis in grid.axes(len(shape)) if shape[axis] > 1]
-        return grid.chunk is not None or long_axes != sorted(long_axes)
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(sequential=self.inner.grid.sequential)
-
-    @property
     def extent(self) -> Extent | None:
         return self.inner.extent
 
     @property
     def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, "reshaped", self.shape)
+        return self._identity_with(("reshaped", self.shape))
+
+    def flattened(self) -> Array:
+        return self.inner.flattened()
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        if span := dense_span(box, self.shape):
+            for part in boxes_of_run(span.start, span.stop, self.inner.shape):
+                yield self.inner, part
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         _, length, starts = runs(box, self.shape)
@@ -211,30 +269,6 @@ class Reshaped(Wrapper):
                 shape = box_shape(piece)
                 self.inner.read(piece, flat[at : at + math.prod(shape)].reshape(shape), scratch)
                 at += math.prod(shape)
-
-
-def sliced(array: Array, index: Any) -> Array:
-    """numpy's basic indexing, new axes included. Raises what numpy would."""
-    items = index if isinstance(index, tuple) else (index,)
-    part = Sliced(array, tuple(item for item in items if item is not None))
-    shape = indexed_shape(array.shape, items)
-    return part if part.shape == shape else Reshaped(part, shape)
-
-
-def indexed_shape(shape: Shape, index: tuple[Any, ...]) -> Shape:
-    """For an index that is known to fit."""
-    dims, result = iter(shape), []
-    skipped = len(shape) - sum(item is not None and item is not Ellipsis for item in index)
-    for item in index:
-        if item is None:
-            result.append(1)
-        elif item is Ellipsis:
-            result += itertools.islice(dims, skipped)
-        elif isinstance(item, slice):
-            result.append(len(range(next(dims))[item]))
-        else:
-            next(dims)
-    return (*result, *dims)
 
 
 # A gap this short costs less to read through than a second call does.
@@ -281,7 +315,7 @@ def _storage_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
     return tuple(ranked.get(axis, axis) for axis in range(len(shape)))
 
 
-class StridedView(Wrapper):
+class StridedView(_View):
     """Item `index` is item `index · strides` of the inner array, which has one axis."""
 
     __slots__ = ("strides",)
@@ -296,7 +330,18 @@ class StridedView(Wrapper):
 
     @property
     def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, self.shape, self.strides)
+        return self._identity_with((self.shape, self.strides))
+
+    def repetition(self) -> Repetition | None:
+        return Repetition(strides=self.strides)
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        if dense_span(box, self.shape):
+            first = self._offset_of(box)
+            yield self.inner, (slice(first, first + span_of(box_shape(box), self.strides)),)
+
+    def _offset_of(self, box: Box) -> int:
+        return sum(axis.start * stride for axis, stride in zip(box, self.strides, strict=True))
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         sides, strides, width = box_shape(box), self.strides, self.dtype.itemsize
@@ -312,7 +357,7 @@ class StridedView(Wrapper):
             self._read_halves(box, moving[0], out, scratch)
             return
 
-        first = sum(axis.start * stride for axis, stride in zip(box, strides, strict=True))
+        first = self._offset_of(box)
         offsets = itertools.product(*(range(0, sides[a] * strides[a], strides[a]) for a in apart))
         with scratch.array(held, self.dtype) as runs:
             for row, start in zip(runs.reshape(-1, run), map(sum, offsets), strict=True):

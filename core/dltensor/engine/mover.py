@@ -23,7 +23,7 @@ from typing import NamedTuple, TypeAlias
 from dltensor.arrays.base import Array, DirectCopy, Scratch, Sink, Transfer
 from dltensor.arrays.sinks import FileSink, MemorySink
 from dltensor.arrays.stored import StoredArray
-from dltensor.arrays.views import Reshaped, Transposed
+from dltensor.arrays.views import Transposed
 from dltensor.engine.tiling import Budget, Spill, Tiling, choose_tiling
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Extent
@@ -112,14 +112,13 @@ class _PlannedTransfer:
 
 
 def _prefetched(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
-    """Let a remote source hear of arrays early, so that it can merge and overlap its requests."""
-    waiting: deque[Transfer] = deque()
+    """Prefetch arrays well ahead, so that a remote source can merge and overlap its requests."""
+    waiting, ahead = deque[Transfer](), 0
     for transfer in transfers:
         waiting.append(transfer)
-        try:
-            ahead = _PREFETCHED_AHEAD if transfer.array.prefetch() else 0
-        except DltError as refusal:
-            raise refusal.locate(name=transfer.name) from None
+        if 0 not in (shape := transfer.array.shape):
+            with located(name=transfer.name):
+                ahead = _PREFETCHED_AHEAD if transfer.array.prefetch(whole(shape)) else 0
         while len(waiting) > ahead:
             yield waiting.popleft()
     yield from waiting
@@ -184,10 +183,9 @@ class Mover:
     ) -> Iterator[_PlannedTransfer]:
         name, array, sink = transfer
         array.check_readable(name)
-        if isinstance(array, Reshaped) and isinstance(sink, FileSink):
-            direct = FileSink(sink.file, sink.offset, array.inner)  # a range of a file has no shape
-            yield from self._plan(Transfer(name, array.inner, direct), counts, cleanup)
-            return
+        if isinstance(sink, FileSink) and (flat := array.flattened()) is not array:
+            array, sink = flat, FileSink(sink.file, sink.offset, flat)  # a file has no shape
+            transfer = Transfer(name, array, sink)
         # An encoder needs room for its output, and often for a rearranged copy of its input.
         footprint = array.footprint + (2 * array.dtype.itemsize if sink.is_ordered else 0)
         method = self._choose_method(array, sink, footprint)
@@ -212,7 +210,8 @@ class Mover:
     ) -> DirectCopy | Tiling | Spill:
         if isinstance(sink, FileSink) and (direct := array.direct_copy) and direct.extent.nbytes:
             return direct
-        is_awkward = isinstance(array, Reshaped) and array.is_awkward
+        flat = array.flattened()
+        is_awkward = flat is not array and not flat.grid.in_c_order(flat.shape)
         if is_awkward and array.size * footprint > self._budget.largest_box:
             return Spill(tuple(range(len(array.shape))))
         return choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)

@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dltensor.files import syscalls
 from dltensor.files.output import DiskFile
@@ -57,6 +58,12 @@ class Segment(LocalFile):
         if self._read_only is None:
             self._read_only = mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ)
         return self._read_only
+
+
+class SharedRange(NamedTuple):
+    segment: Segment
+    offset: int
+    nbytes: int
 
 
 def _taken(name: str) -> ExistsError:

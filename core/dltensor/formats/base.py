@@ -226,6 +226,15 @@ class BaseWriter(ABC):
     def drop_metadata(self, key: str, why: str) -> None:
         self.changes.append(Change("dropped_metadata", f'dropped metadata "{key}": {why}'))
 
+    def canonical(self, entry: Entry, reader: str) -> Entry:
+        """Return a sparse entry sorted and without repeats, and note it if that changed it."""
+        from dltensor.arrays.sparse import canonical
+
+        if (result := canonical(entry)) is not entry:
+            message = f"sorted its indices and added up repeats, as {reader} expects"
+            self.changes.append(Change("stype", message, entry.name))
+        return result
+
     def read_back(self) -> Iterable[Entry]:
         """The tensors as reading the output will show them, for `--verify`.
 

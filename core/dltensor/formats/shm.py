@@ -16,13 +16,12 @@ from typing import Any
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.shm import Segment
+from dltensor.files.shm import Segment, SharedRange
 from dltensor.formats.base import Contents, parse_json
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import DamagedError, DltError, UnknownFormatError
 from dltensor.model.info import Metadata, checked_shape
-from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE, StorageType
 
 NAME = "shm"
@@ -33,10 +32,9 @@ _MAGIC = b"dltshm01"
 class SharedArray(StoredArray):
     __slots__ = ()
 
-    def resident(self) -> NDArray:
+    def resident(self) -> SharedRange:
         assert isinstance(self.source, Segment)
-        pages = self.source.mapped_read_only()
-        return np.frombuffer(pages, self.dtype.carrier, self.size, self.offset).reshape(self.shape)
+        return SharedRange(self.source, self.offset, self.stored_nbytes)
 
 
 def read(segment: Segment) -> Contents:

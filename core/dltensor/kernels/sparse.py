@@ -286,12 +286,10 @@ def coordinates(positions: NDArray, shape: Shape, axis: int) -> NDArray:
     return found
 
 
-def sliced_points(points: Points, shape: Shape, items: Sequence[int | slice]) -> Points:
+def sliced_points(points: Points, shape: Shape, ranges: Sequence[range]) -> Points:
     positions, values = points
     moved = np.zeros(len(positions), np.int64)
-    for axis, item in enumerate(items):
-        taken = range(shape[axis])[item]
-        taken = taken if isinstance(taken, range) else range(taken, taken + 1)
+    for axis, taken in enumerate(ranges):
         along, between = np.divmod(coordinates(positions, shape, axis) - taken.start, taken.step)
         kept = (between == 0) & (along >= 0) & (along < len(taken))
         positions, values = positions[kept], values[kept]

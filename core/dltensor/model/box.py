@@ -98,6 +98,20 @@ def boxes_of_run(start: int, stop: int, shape: Shape) -> Iterator[Box]:
         start += count * strides[axis]
 
 
+def is_nearly_all(part: int, total: int) -> bool:
+    """Return whether a part is so large that it is best treated as the whole."""
+    return 20 * part >= 19 * total
+
+
+def dense_span(box: Box, shape: Shape) -> range | None:
+    """Return the flat positions from a box's first item to its last, if it holds nearly all."""
+    first, length, count = 0, 1, 1
+    for axis, dim in zip(box, shape, strict=True):
+        side = axis.stop - axis.start
+        first, length, count = first * dim + axis.start, (length - 1) * dim + side, count * side
+    return range(first, first + length) if count and is_nearly_all(count, length) else None
+
+
 class Runs(NamedTuple):
     """The unbroken stretches that a box makes in a C-order array, counted in items.
 

@@ -12,7 +12,6 @@ from dltensor.arrays.base import Transfer
 from dltensor.arrays.condensed import condensed
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.unwritten import check_written
 from dltensor.engine.mover import Mover, Progress
 from dltensor.formats.base import Contents, ReadOptions
 from dltensor.formats.open import open_contents
@@ -161,7 +160,7 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
             try:
                 dense_array(entry).check_readable()
                 (values,) = condensed(stored_values(entry)[0])
-                check_written(values)
+                values.check_written()
             except LimitError as refusal:  # the headers were sound, so this is only our limit
                 readings[entry.name] = _Reading(entry.data, 0, sampled=False)
                 readings[entry.name].on_error(UnsupportedError(refusal.detail))

@@ -141,7 +141,7 @@ def _descriptors(entry: Entry) -> dict[str, DLTensor]:
     from dltensor.model.dlpack import describe
 
     if entry.dtype.kind == "block":
-        entry = Entry.dense(entry.name, dense_array(entry))
+        entry = entry.with_data(dense_array(entry))
     return {
         role: describe(None, 0, CPU, part.dtype, part.shape, c_strides(part.shape))
         for role, part in entry.parts.items()

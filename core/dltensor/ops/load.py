@@ -8,12 +8,10 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Unpack
 
-from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.arrays.sparse import CheckedPart
 from dltensor.engine.mover import Progress
 from dltensor.files.output import DiskFile
-from dltensor.files.shm import Segment, new_segment
+from dltensor.files.shm import new_segment
 from dltensor.formats import shm
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
@@ -122,19 +120,15 @@ def _write_directory(
 
 def _attached(entries: list[Entry], device: Device) -> LoadReport | None:
     """Tensors over a kept model's own pages, if that is where all these entries are, unedited."""
-    arrays = [_unwrapped(part) for entry in entries for part in entry.parts.values()]
-    shared = [array for array in arrays if isinstance(array, shm.SharedArray)]
-    if device not in (CPU, _SHARED) or not shared or len(shared) < len(arrays):
+    arrays = [part for entry in entries for part in entry.parts.values()]
+    ranges = [shared for array in arrays if (shared := array.resident())]
+    if device not in (CPU, _SHARED) or not ranges or len(ranges) < len(arrays):
         return None
-    segment = shared[0].source
-    assert isinstance(segment, Segment)
-    pages = segment.mapped(private=device == CPU)
+    pages = ranges[0].segment.mapped(private=device == CPU)
     arena = Buffer(backend_for(device), address_of(pages), len(pages), pages)
     handles = (
-        TensorHandle._holding(
-            StridedBuffer.compact(arena.part(a.offset, a.stored_nbytes), a.dtype, a.shape)
-        )
-        for a in shared
+        TensorHandle._holding(StridedBuffer.compact(arena.part(offset, nbytes), a.dtype, a.shape))
+        for a, (_, offset, nbytes) in zip(arrays, ranges, strict=True)
     )
     tensors = {
         e.name: MXTensor._of_handles(e.stype, e.shape, {role: next(handles) for role in e.parts})
@@ -143,8 +137,3 @@ def _attached(entries: list[Entry], device: Device) -> LoadReport | None:
     ties = find_ties(entries)
     nbytes = sum(memory_nbytes(entry) for entry in entries if entry.name not in ties)
     return LoadReport(device, [entry.info for entry in entries], tensors, ties, nbytes, 0)
-
-
-def _unwrapped(array: Array) -> Array:
-    """Without the wrapper that only checks sparse indices, which were checked when kept."""
-    return array.inner if isinstance(array, CheckedPart) else array

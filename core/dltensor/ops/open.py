@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.views import sliced
+from dltensor.arrays.views import Sliced
 from dltensor.engine.mover import Mover
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
@@ -37,9 +37,11 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> NDArray:
         array = dense_array(self._entry)
-        part = array if index is Ellipsis else sliced(array, index)
-        if (resident := array.resident()) is not None:
-            return np.asarray(array.dtype.show(resident)[index])
+        part = array if index is Ellipsis else Sliced(array, index)
+        if shared := array.resident():
+            pages = shared.segment.mapped_read_only()
+            values = np.frombuffer(pages, array.dtype.carrier, array.size, shared.offset)
+            return np.asarray(array.dtype.show(values.reshape(array.shape))[index])
         with located(self._path):
             return array.dtype.show(Mover().read(self.name, part))
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sparse import canonical_in_memory, dense_array, is_canonical
+from dltensor.arrays.formulas import quantize
+from dltensor.arrays.sparse import canonical, dense_array
 from dltensor.arrays.views import Cast, Reshaped
 from dltensor.kernels import sparse
 from dltensor.kernels.cast import CastCounts, Caster, Overflow, parse_overflow
@@ -208,32 +209,29 @@ class Edited:
         values = dense_array(entry)
         values.check_readable(entry.name)
         self._note("dequantized", f"dequantized from {entry.dtype} to float32", entry.name)
-        return Entry.dense(entry.name, values)
+        return entry.with_data(values)
 
     def _quantized(self, entry: Entry, dtype: DType) -> Entry:
-        from dltensor.arrays.derived import Quantized
-
         if not _divides(entry, dtype):
             raise UnsupportedError(
                 f"{dtype} needs a last axis that divides into blocks of {dtype.block_size}, "
                 f"and the shape is {shape_text(entry.shape)}"
             )
         values = self._in_dtype(with_storage_type(entry, DENSE), FLOAT32).data
-        return Entry.dense(entry.name, Quantized(values, dtype))
+        return entry.with_data(quantize(values, dtype))
 
     def _in_dtype(self, entry: Entry, dtype: DType) -> Entry:
         if dtype == entry.dtype:
             return entry
         caster = self._caster(entry.dtype, dtype, self._edits.overflow)
         sparse.check_layout(entry.stype, entry.shape, dtype)
-        if entry.stype != DENSE and not is_canonical(entry):
-            entry = canonical_in_memory(entry)  # repeats must add up before they are rounded
+        entry = canonical(entry)  # repeats must add up before they are rounded
         # The two commute, and the mover can reshape cheaply only what it finds outermost.
         data = entry.data
-        values = data.inner if isinstance(data, Reshaped) else data
+        values = data.flattened()
         self._casts.append((entry.name, cast := Cast(values, caster)))
         data = cast if values is data else Reshaped(cast, data.shape)
-        return Entry(entry.name, entry.shape, data, entry.stype, entry.indices, entry.indptr)
+        return entry.with_parts(entry.stype, entry.shape, entry.parts | {"data": data})
 
     def _laid_out(self, entry: Entry) -> Entry:
         stype = self._edits.stype

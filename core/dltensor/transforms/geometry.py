@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from dltensor.arrays import views
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
-from dltensor.arrays.views import Reshaped, Transposed, one_per_axis
+from dltensor.arrays.views import Reshaped, Sliced, Transposed, parse_basic_index
 from dltensor.kernels.sparse import Points, sliced_points, transposed_points
 from dltensor.model import limits
 from dltensor.model.errors import UsageError, located
@@ -45,26 +45,27 @@ def parse_index(spec: Any) -> Index:
 
 def unpacked(entry: Entry) -> Entry:
     """With values in place of quantized blocks, which cannot be cut or turned."""
-    return Entry.dense(entry.name, dense_array(entry)) if entry.dtype.kind == "block" else entry
+    return entry.with_data(dense_array(entry)) if entry.dtype.kind == "block" else entry
 
 
 def sliced(entry: Entry, index: Index) -> Entry:
-    """Unlike numpy, refuses a slice that selects nothing from an axis that has something."""
+    """Index an entry as numpy would, but refuse a slice that selects nothing from a full axis."""
     shape = entry.shape
     try:
-        items = one_per_axis(tuple(item for item in index if item is not None), shape)
+        ranges, axes, result = parse_basic_index(index, shape)
     except (IndexError, TypeError, ValueError) as error:
         raise UsageError(f"cannot slice {shape_text(shape)}: {error}") from None
-    for axis, (item, dim) in enumerate(zip(items, shape, strict=True)):
-        if dim and isinstance(item, slice) and not range(dim)[item]:
+    for axis, (taken, dim) in enumerate(zip(ranges, shape, strict=True)):
+        if dim and not taken:
             raise UsageError(
                 f"cannot slice {shape_text(shape)}: the slice is empty or out of range for "
                 f"axis {axis} of size {dim}"
             )
-    limits.RANK.check(len(result := views.indexed_shape(shape, index)))
+    limits.RANK.check(len(result))
+    axes = [None] * len(axes) if None in axes else axes  # xarray has no use for some of the names
     if entry.stype == DENSE:
-        return Entry.dense(entry.name, views.sliced(entry.data, index))
-    return _sparse(entry, result, sliced_points(load_points(entry), shape, items))
+        return entry.with_data(Sliced(entry.data, index), axes)
+    return _sparse(entry, result, sliced_points(load_points(entry), shape, ranges), axes)
 
 
 class Geometry(NamedTuple):
@@ -85,13 +86,12 @@ class Geometry(NamedTuple):
             changes.append(Change("stype", message, entry.name))
         return entry
 
-    def sources_of_axes(self, shape: Shape) -> list[tuple[int, slice]] | None:
+    def sources_of_axes(self, shape: Shape) -> list[tuple[int, range]] | None:
         """For each axis of the result, which part of which axis it was; None if one is new."""
-        index = self.slices or ()
-        if self.shape is not None or any(item is None for item in index):
+        ranges, axes, _ = parse_basic_index(self.slices or (), shape)
+        kept = [(axis, ranges[axis]) for axis in axes if axis is not None]
+        if self.shape is not None or None in axes:
             return None
-        items = enumerate(one_per_axis(index, shape))
-        kept = [(axis, item) for axis, item in items if isinstance(item, slice)]
         return kept if self.axes is None else [kept[axis] for axis in self.axes]
 
     def _applied(self, entry: Entry, changes: list[Change]) -> Entry:
@@ -118,9 +118,9 @@ def transposed(entry: Entry, asked: Shape) -> Entry:
             f"{shape_text(entry.shape)}; choose tensors with -i"
         )
     if entry.stype == DENSE:
-        return Entry.dense(entry.name, Transposed(entry.data, axes))
+        return entry.with_data(Transposed(entry.data, axes), axes)
     points = transposed_points(load_points(entry), entry.shape, axes)
-    return _sparse(entry, tuple(entry.shape[axis] for axis in axes), points)
+    return _sparse(entry, tuple(entry.shape[axis] for axis in axes), points, axes)
 
 
 def _reshaped(entry: Entry, asked: Shape) -> Entry:
@@ -130,13 +130,15 @@ def _reshaped(entry: Entry, asked: Shape) -> Entry:
         raise UsageError(
             f"cannot reshape {shape_text(entry.shape)} ({size:,} values) to {shape_text(asked)}"
         )
-    shape = checked_shape(shape)
+    shape, axes = checked_shape(shape), [None] * len(shape)
     if entry.stype == DENSE:
-        return Entry.dense(entry.name, Reshaped(entry.data, shape))
-    return _sparse(entry, shape, load_points(entry))
+        return entry.with_data(Reshaped(entry.data, shape), axes)
+    return _sparse(entry, shape, load_points(entry), axes)
 
 
-def _sparse(like: Entry, shape: Shape, points: Points) -> Entry:
+def _sparse(like: Entry, shape: Shape, points: Points, axes: Sequence[int | None]) -> Entry:
     stype = like.stype if like.stype.allows_rank(len(shape)) else COO
-    entry = entry_of_points(Entry(like.name, shape or (1,), like.data), stype, points)
-    return entry if shape else Entry.dense(like.name, Reshaped(dense_array(entry), ()))
+    made = entry_of_points(Entry(like.name, shape or (1,), like.data), stype, points)
+    if not shape:
+        return like.with_data(Reshaped(dense_array(made), ()), axes)
+    return like.with_parts(stype, shape, made.parts, axes)

@@ -81,4 +81,4 @@ def _axis_names(names: list[Any], shape: Shape, geometry: Geometry) -> list[Any]
 
 def _headings(headings: list[Any], shape: Shape, geometry: Geometry) -> list[Any] | None:
     kept = geometry.sources_of_axes(shape)
-    return headings[kept[-1][1]] if kept and kept[-1][0] == 1 else None
+    return [headings[at] for at in kept[-1][1]] if kept and kept[-1][0] == 1 else None

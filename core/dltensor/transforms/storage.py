@@ -21,7 +21,7 @@ def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
     if stype == entry.stype:
         return entry
     if stype == DENSE:
-        return Entry.dense(entry.name, dense_array(entry))
+        return entry.with_data(dense_array(entry))
     with located(name=entry.name):
         sparse.check_layout(stype, entry.shape, entry.dtype)
         if (entry.stype, stype) == (DENSE, ROW_SPARSE):
@@ -60,5 +60,5 @@ def _nonzero_rows(entry: Entry) -> Entry:
     while sink.pieces:
         rows, rest, values = sink.pieces.pop()
         view_of(data, (slice(None), *rest))[np.searchsorted(indices, rows)] = values
-    parts = MemoryArray(data, entry.dtype), ROW_SPARSE, MemoryArray(indices)
-    return Entry(entry.name, entry.shape, *parts)
+    parts = {"data": MemoryArray(data, entry.dtype), "indices": MemoryArray(indices)}
+    return entry.with_parts(ROW_SPARSE, entry.shape, parts)

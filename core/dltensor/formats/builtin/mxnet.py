@@ -19,21 +19,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from dltensor.arrays.base import Array, Move, Transfer, Wrapper
+from dltensor.arrays.base import Array, Move, Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink
-from dltensor.arrays.sparse import canonical_in_memory, is_canonical, sparse_entry
+from dltensor.arrays.sparse import sparse_entry, with_int64_indices
 from dltensor.arrays.stored import StoredArray, Zeros
-from dltensor.arrays.views import Cast
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Cursor
 from dltensor.formats import base
 from dltensor.formats.base import Contents, Input
-from dltensor.kernels.cast import Caster
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES, INT64, DType
-from dltensor.model.errors import DamagedError, DltError, UnknownFormatError, located
-from dltensor.model.info import Change, Other, Shape, checked_shape
+from dltensor.model.errors import DamagedError, DltError, UnknownFormatError
+from dltensor.model.info import Other, Shape, checked_shape
 from dltensor.model.storage import CSR, DENSE, ROW_SPARSE, StorageType
 from dltensor.model.units import abbreviate
 
@@ -63,9 +61,10 @@ def read(file: Input) -> Contents:
     if magic != _LIST_MAGIC:
         raise UnknownFormatError(f"not an MXNet file: it starts with {file.head[:12]!r}")
     limits.TENSORS.check(count)
-    records = [_Record(cursor, number, count).read() for number in range(count)]
-    unfilled = (e.shape[0] for e in records if e and e.indptr and _is_unfilled(e.indptr))
-    _UNFILLED_ROWS.check(sum(unfilled))
+    records, unfilled_rows = [], 0
+    for number in range(count):
+        records.append((record := _Record(cursor, number, count)).read())
+        _UNFILLED_ROWS.check(unfilled_rows := unfilled_rows + record.unfilled_rows)
     names = _names(cursor, count)
     contents = Contents(nameless=not names)
     for name, entry in zip(names or map(str, range(count)), records, strict=True):
@@ -74,10 +73,6 @@ def read(file: Input) -> Contents:
         else:
             contents.others.append(Other(name, "placeholder with no values"))
     return contents
-
-
-def _is_unfilled(part: Array) -> bool:
-    return isinstance(part, Wrapper) and isinstance(part.inner, Zeros)
 
 
 def _names(cursor: Cursor, count: int) -> list[str]:
@@ -98,7 +93,7 @@ class _Record:
 
     def __init__(self, cursor: Cursor, number: int, count: int) -> None:
         self._cursor, self._number, self._count = cursor, number, count
-        self._what = f"array {number + 1:,} of {count:,}"
+        self._what, self.unfilled_rows = f"array {number + 1:,} of {count:,}", 0
 
     def read(self) -> Entry | None:
         version = self._cursor.integer("<I", self._what)
@@ -128,6 +123,7 @@ class _Record:
         parts |= {role: self._array(*layout) for role, layout in layouts.items()}
         if stype == CSR and shape and not stored and parts["indptr"].shape == (0,):
             parts["indptr"] = Zeros(INT64, (shape[0] + 1,))  # allocated, but never filled
+            self.unfilled_rows = shape[0]
         return sparse_entry(self._what, stype, shape, parts)
 
     def _scalar_follows(self) -> bool:
@@ -187,18 +183,7 @@ class Writer(base.Writer):
 
     def _as_mxnet_wants(self, entry: Entry) -> Entry:
         """MXNet refuses indices that are not int64, and keeps only one value of a repeated one."""
-        if entry.stype == DENSE:
-            return entry
-        with located(name=entry.name):
-            if not is_canonical(entry):
-                message = "sorted its indices and added up repeats, as MXNet expects"
-                self.changes.append(Change("stype", message, entry.name))
-                return canonical_in_memory(entry)
-        indices, indptr = (
-            Cast(part, Caster(part.dtype, INT64)) if part and part.dtype != INT64 else part
-            for part in (entry.indices, entry.indptr)
-        )
-        return replace(entry, indices=indices, indptr=indptr)
+        return entry if entry.stype == DENSE else with_int64_indices(self.canonical(entry, "MXNet"))
 
     def _preamble(self, entry: Entry) -> bytes:
         fields = struct.pack("<Ii", self._version, _STYPES.index(entry.stype))

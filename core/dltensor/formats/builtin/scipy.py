@@ -13,15 +13,16 @@ Every layout has the members `format`, `shape` and `data`, and these:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.base import Array, Move, Scratch
-from dltensor.arrays.derived import Assembled, DeferredArray, Stacked, cast_lossless
+from dltensor.arrays.derived import DeferredArray, Derived
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.formulas import cast_lossless
 from dltensor.arrays.sparse import read_slots, sparse_entry
 from dltensor.arrays.stored import MemoryArray, Zeros
-from dltensor.arrays.views import Reshaped, Sliced
+from dltensor.arrays.views import Reshaped, Sliced, stack
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.formats import base
@@ -81,7 +82,7 @@ def _csr(name: str, shape: Shape, parts: _Parts) -> Entry:
         return sparse_entry(name, CSR, shape, parts)
     row = sparse_entry(name, CSR, (1, *shape), parts)
     row.parts["indptr"].read_all()  # which checks it
-    return _coo(name, shape, row.data, Stacked(parts["indices"]))
+    return _coo(name, shape, row.data, stack([parts["indices"]]))
 
 
 def _csc(name: str, shape: Shape, parts: _Parts) -> Entry:
@@ -102,7 +103,7 @@ def _row_and_col(name: str, shape: Shape, parts: _Parts) -> Entry:
         raise _misfit(shape, parts)
     if rows.dtype != columns.dtype:
         rows, columns = cast_lossless(rows, INT64), cast_lossless(columns, INT64)
-    return _coo(name, shape, parts["data"], Stacked(rows, columns))
+    return _coo(name, shape, parts["data"], stack([rows, columns]))
 
 
 def _bsr(name: str, shape: Shape, parts: _Parts) -> Entry:
@@ -133,7 +134,7 @@ def _misfit(shape: Shape, parts: _Parts) -> DamagedError:
 def _flat(array: Array) -> Array:
     """One axis, in C order. Values in Fortran order are turned in memory."""
     flat = Reshaped(array, (array.size,))
-    if not flat.is_awkward:
+    if array.grid.in_c_order(array.shape):
         return flat
     return DeferredArray(
         array, flat.shape, lambda: MemoryArray(array.read_all().ravel(), array.dtype)
@@ -161,15 +162,18 @@ def _layout_of(word: str, has: Callable[[str], bool]) -> _Layout | None:
     return next((each for each in named if all(map(has, ("shape", "data", *each.roles)))), None)
 
 
-class _Worked(Assembled):
-    """Worked out value by value, through several int64 temporaries."""
+class _Computed(Derived):
+    """Values that are computed one by one from scattered inputs, through int64 temporaries."""
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        return ()
 
     @property
     def footprint(self) -> int:
         return 64
 
 
-class _BlockIndices(_Worked):
+class _BlockIndices(_Computed):
     """The coordinates of every value of every block."""
 
     def __init__(self, blocks: Entry, block: Shape) -> None:
@@ -179,7 +183,7 @@ class _BlockIndices(_Worked):
 
     @functools.cached_property
     def _corners(self) -> tuple[NDArray, NDArray]:
-        indices, indptr = (part.read_all().astype(np.int64) for part in self.parts)
+        indices, indptr = (part.read_all().astype(np.int64) for part in self.inputs)
         return sparse.expand_indptr(indptr) * self._block[0], indices * self._block[1]
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
@@ -206,7 +210,7 @@ class _Diagonals:
         return diagonals, numbers + self._shifts[diagonals]
 
 
-class _DiagonalIndices(_Worked):
+class _DiagonalIndices(_Computed):
     def __init__(self, diagonals: _Diagonals, offsets: Array) -> None:
         super().__init__((offsets,), INT64, (2, diagonals.count))
         self._diagonals = diagonals
@@ -216,7 +220,7 @@ class _DiagonalIndices(_Worked):
         out[:] = (columns - self._diagonals.offsets[diagonals], columns)[box[0]]
 
 
-class _DiagonalValues(_Worked):
+class _DiagonalValues(_Computed):
     def __init__(self, diagonals: _Diagonals, flat: Array) -> None:
         super().__init__((flat,), flat.dtype, (diagonals.count,))
         self._diagonals = diagonals
@@ -224,14 +228,7 @@ class _DiagonalValues(_Worked):
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         diagonals, columns = self._diagonals.places(box[0])
         slots = diagonals * self._diagonals.stored_width + columns
-        read_slots(self.parts[0], slots, (), out, scratch)
-
-
-class _LastRow(Sliced):
-    """Once it has been read so have the other rows, and the checksum of the whole can be tested."""
-
-    def verify(self) -> None:
-        self.inner.verify()
+        read_slots(self.inputs[0], slots, (), out, scratch)
 
 
 def _members(entry: Entry) -> Iterator[Member]:
@@ -241,7 +238,7 @@ def _members(entry: Entry) -> Iterator[Member]:
         part = cast_lossless(entry.parts[role], index_type)
         if entry.stype == COO and len(entry.shape) == 2:  # older SciPy knows no `coords`
             yield Member.of_array("row", Sliced(part, 0))
-            yield Member.of_array("col", _LastRow(part, 1))
+            yield Member.of_array("col", Sliced(part, 1))
         else:
             yield Member.of_array("coords" if entry.stype == COO else role, part)
     yield Member.of_word("format", entry.stype.value)

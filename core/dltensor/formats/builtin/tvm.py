@@ -15,7 +15,8 @@ import math
 import struct
 from collections.abc import Iterator
 
-from dltensor.arrays.base import Array, Scratch, Transfer, Wrapper
+from dltensor.arrays.base import Array, Scratch, Transfer
+from dltensor.arrays.derived import Checked, Map
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.stored import StoredArray, Unreadable
@@ -118,7 +119,7 @@ def _array(cursor: Cursor) -> Array | str:
         detail = f"TVM packs {dtype} in more than one way, and the file does not say which"
         return Unreadable(dtype, shape, UnsupportedError(detail, cursor.source.name))
     array = StoredArray(cursor.source, offset, dtype, shape)
-    return _SurelyBool(array, code) if dtype == BOOL else array
+    return _checked_bool(array, code) if dtype == BOOL else array
 
 
 def _doubtful(contents: Contents) -> list[str]:
@@ -129,33 +130,27 @@ def _doubtful(contents: Contents) -> list[str]:
     return [entry.name for entry in entries if entry.dtype == _E3M4]
 
 
-class _SurelyBool(Wrapper):
+def _checked_bool(array: Array, code: int) -> Array:
     """Each code of bool has also stood for another type, which only the bytes give away."""
 
-    __slots__ = ("_code",)
-
-    def __init__(self, inner: Array, code: int) -> None:
-        super().__init__(inner, BOOL, inner.shape)
-        self._code = code
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        self.inner.read(box, out, scratch)
-        if (most := int(as_bytes(out).max())) > 1:
-            other = "packed bits" if self._code == 1 else "float8_e4m3fn from TVM 0.20 or older"
+    def check(_: Box, values: NDArray, __: Scratch) -> None:
+        if (most := int(as_bytes(values).max())) > 1:
+            other = "packed bits" if code == 1 else "float8_e4m3fn from TVM 0.20 or older"
             raise UnsupportedError(
-                f"its type code {self._code} means bool, yet it holds the byte {most}, so it may "
+                f"its type code {code} means bool, yet it holds the byte {most}, so it may "
                 f"be {other}; -x leaves it out"
             )
 
+    return Checked(array, check)
 
-class _ZeroOrOne(Wrapper):
+
+def _zero_or_one(array: Array) -> Array:
     """Other formats let any byte but 0 be true; here that would look like float8."""
 
-    __slots__ = ()
+    def clear(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        out[...] = without_spare_bits(blocks[0], BOOL)
 
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        self.inner.read(box, out, scratch)
-        out[...] = without_spare_bits(out, BOOL)
+    return Map(clear, [array], BOOL, array.shape)
 
 
 class Writer(ContiguousWriter):
@@ -178,7 +173,7 @@ class Writer(ContiguousWriter):
         for entry in self.contents.entries.values():
             file.write_at(offset, preamble := _preamble(entry))
             offset += len(preamble)
-            data = _ZeroOrOne(entry.data, BOOL, entry.shape) if entry.dtype == BOOL else entry.data
+            data = _zero_or_one(entry.data) if entry.dtype == BOOL else entry.data
             yield Transfer(entry.name, data, FileSink(file, offset, data))
             offset += entry.nbytes
 

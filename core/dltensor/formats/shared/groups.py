@@ -14,7 +14,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
-from dltensor.arrays.unwritten import MOST_INDEX_BYTES, check_written
+from dltensor.arrays.unwritten import MOST_INDEX_BYTES
 from dltensor.formats.base import Contents, Origin
 from dltensor.model import limits
 from dltensor.model.dtype import UINT8
@@ -73,7 +73,7 @@ def sparse_group(
         if part.shape == (0,) and part.read_error:
             raise part.read_error  # from `undescribed`, whose shape would only mislead
         if role in MOST_INDEX_BYTES:
-            check_written(part, MOST_INDEX_BYTES[role])
+            part.check_written(MOST_INDEX_BYTES[role])
         parts[role] = part
     return sparse_entry(name, stype, checked_shape(shape), parts)
 

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import math
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
@@ -319,12 +320,19 @@ class _Chunks(Source):
         self.name, self.size = self._source.name, self._starts[-1]
         self.sequential = self._source.sequential
 
+    def _parts(self, offset: int, nbytes: int) -> Iterator[tuple[int, slice]]:
+        """Yield where each part of a range lies in the file, and which of its bytes that is."""
+        done = 0
+        while done < nbytes:
+            at = bisect.bisect_right(self._starts, offset + done) - 1
+            end = min(self._starts[at + 1] - offset, nbytes)
+            yield self._chunks[at].offset + offset + done - self._starts[at], slice(done, end)
+            done = end
+
     def prefetch(self, offset: int, nbytes: int) -> bool:
-        return sum(chunk.prefetch() for chunk in self._chunks) > 0
+        parts = self._parts(offset, nbytes)
+        return sum(self._source.prefetch(at, part.stop - part.start) for at, part in parts) > 0
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        while out:
-            at = bisect.bisect_right(self._starts, offset) - 1
-            part = out[: self._starts[at + 1] - offset]
-            self._source.read_into(self._chunks[at].offset + offset - self._starts[at], part)
-            offset, out = offset + len(part), out[len(part) :]
+        for at, part in self._parts(offset, len(out)):
+            self._source.read_into(at, out[part])

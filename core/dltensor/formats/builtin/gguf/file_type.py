@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-from dltensor.arrays.base import Array, Wrapper
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.stored import StoredArray
 
 KEY = "general.file_type"
 
@@ -43,21 +41,9 @@ _NUMBERS = {
 }
 
 
-class Untouched(StoredArray):
-    """A tensor in a GGUF file, which that file's number still describes."""
-
-    __slots__ = ()
-
-
-def _is_untouched(array: Array) -> bool:
-    while isinstance(array, Wrapper) and array.dtype == array.inner.dtype:
-        array = array.inner
-    return isinstance(array, Untouched)
-
-
 def current(declared: int | None, entries: Collection[Entry]) -> int | None:
     """The number to write, if there is one. Only the maker of a mix knows its number."""
-    if declared is not None and all(_is_untouched(entry.data) for entry in entries):
+    if declared is not None and all(entry.source_format == "gguf" for entry in entries):
         return declared
     weights = [entry for entry in entries if not entry.dtype.is_integer]
     sizes: Counter[str] = Counter()

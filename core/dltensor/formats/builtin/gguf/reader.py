@@ -15,11 +15,11 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from dltensor.arrays.base import Array, Scratch, Wrapper
+from dltensor.arrays.base import Array
+from dltensor.arrays.derived import Map
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.gguf.file_type import Untouched
 from dltensor.formats.builtin.gguf.header import (
     ALIGNMENT_KEY,
     DTYPE_OF,
@@ -71,11 +71,11 @@ def in_true_order(arrays: list[StoredArray]) -> Iterator[Array]:
         dtype = array.dtype
         if dtype.kind != "block":
             swapped = dtype != BFLOAT16 or halves is not False
-            yield Untouched(array.source, array.offset, dtype, array.shape, big_endian=swapped)
+            yield StoredArray(array.source, array.offset, dtype, array.shape, big_endian=swapped)
         elif blocks is False or dtype.name in _ONLY_BYTES or not array.size:
             yield array
         elif blocks and dtype.name in _SCALES:
-            yield SwappedScales(array, dtype, array.shape)
+            yield _with_scales_swapped(array)
         else:
             why = "has no agreed layout" if blocks else "may have its scales in either byte order"
             error = UnsupportedError(f"{dtype} in this big-endian file {why}")
@@ -104,14 +104,14 @@ def _are_swapped(arrays: Iterable[StoredArray]) -> bool | None:
     return spreads[0] == calm
 
 
-class SwappedScales(Wrapper):
-    __slots__ = ()
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        self.inner.read(box, out, scratch)
-        blocks = as_bytes(out).reshape(-1, self.dtype.itemsize)
-        for at in _SCALES[self.dtype.name]:
+def _with_scales_swapped(array: Array) -> Array:
+    def swap(_: Box, stored: list[NDArray], out: NDArray) -> None:
+        blocks = as_bytes(out).reshape(-1, array.dtype.itemsize)
+        blocks[...] = as_bytes(stored[0]).reshape(blocks.shape)
+        for at in _SCALES[array.dtype.name]:
             blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+
+    return Map(swap, [array], array.dtype, array.shape)
 
 
 _PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
@@ -222,7 +222,7 @@ def _entries(header: Header, alignment: int) -> Iterator[Entry]:
     following = dict(itertools.pairwise(offsets))
     for record in header.records:
         if record.type_id in DTYPE_OF:
-            yield Entry.dense(record.name, next(arrays))
+            yield Entry(record.name, record.shape, next(arrays), source_format="gguf")
         else:
             room = following.get(record.offset, record.offset) - record.offset
             yield Entry(record.name, record.shape, _of_unknown_type(record, room))
@@ -254,7 +254,7 @@ def _stored(header: Header, start: int, record: Record) -> StoredArray:
                 name=record.name,
             )
         shape = (*shape[:-1], shape[-1] // dtype.block_size)
-    return Untouched(header.source, start + record.offset, dtype, shape)
+    return StoredArray(header.source, start + record.offset, dtype, shape)
 
 
 def _of_unknown_type(record: Record, room: int) -> Unreadable:

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from dltensor.arrays.base import Transfer
-from dltensor.arrays.derived import Quantized
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import FileSink
 from dltensor.files.output import DiskFile
@@ -110,7 +109,7 @@ class Writer(ContiguousWriter):
         self._types = {key: origin.dtype for key, origin in self.contents.origins.items()}
         self._alignment = self._settle_alignment(metadata)
         self._settle_file_type(metadata)
-        if any(isinstance(entry.data, Quantized) for entry in entries):
+        if any(entry.dtype.kind == "block" and entry.source_format != "gguf" for entry in entries):
             metadata.setdefault(_LAYOUT_KEY, _LAYOUT_VERSION)  # the specification requires it
         pairs = [pair for key, value in metadata.items() if (pair := self._pair(key, value))]
         ARRAYS.check(len(pairs))

@@ -12,11 +12,13 @@ from __future__ import annotations
 
 import math
 
-from dltensor.arrays.base import Array, Scratch, Wrapper
-from dltensor.arrays.derived import Stacked, cast_lossless
+from dltensor.arrays.base import Array, Scratch
+from dltensor.arrays.derived import Map
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.formulas import cast_lossless
 from dltensor.arrays.sparse import read_span, sparse_entry
 from dltensor.arrays.stored import StoredArray
+from dltensor.arrays.views import Sliced, stack
 from dltensor.files.source import Cursor
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.mat.variables import TEXT, column_major, of_class
@@ -85,19 +87,13 @@ def _sparse(name: str, table: StoredArray) -> Entry:
     columns = [_piece(table, at, (lines,)) for at in range(width)]
     places = [cast_lossless(column, INT64) for column in columns[:2]]
     shape = checked_shape(int(read_span(axis, lines - 1, lines, Scratch())[0]) for axis in places)
-    data = of_class(FLOAT64, *(_Listed(column, 0) for column in columns[2:]))
-    indices = Stacked(*(_Listed(axis, 1) for axis in places))
+    data = of_class(FLOAT64, *(Sliced(column, slice(-1)) for column in columns[2:]))
+    indices = stack([_from_zero(Sliced(axis, slice(-1))) for axis in places])
     return sparse_entry(name, COO, shape, {"data": data, "indices": indices})
 
 
-class _Listed(Wrapper):
-    """A column of a sparse table without its last line, less the number that it counts from."""
+def _from_zero(indices: Array) -> Array:
+    def less_one(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        out[...] = blocks[0] - 1
 
-    def __init__(self, column: Array, origin: int) -> None:
-        super().__init__(column, column.dtype, (column.size - 1,))
-        self._origin = origin
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        self.inner.read(box, out, scratch)
-        if self._origin:
-            out -= self._origin
+    return Map(less_one, [indices], indices.dtype, indices.shape)

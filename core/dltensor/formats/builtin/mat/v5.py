@@ -19,8 +19,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.derived import DeferredArray, cast_lossless
+from dltensor.arrays.derived import DeferredArray
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.formulas import cast_lossless
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
 from dltensor.files.inflate import SeekPoints, ZlibStream

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.derived import Complex, cast_lossless
+from dltensor.arrays.formulas import cast_lossless, join_complex
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import Transposed
 from dltensor.model import limits
@@ -69,7 +69,7 @@ def of_class(dtype: DType, real: Array, imaginary: Array | None = None) -> Array
         error = UnsupportedError(f"no dtype holds every value of MATLAB's complex {dtype}")
         return Unreadable(complex_type(FLOAT64), real.shape, error)
     half = COMPLEX_HALVES[complex_type(dtype)]
-    return Complex(cast_lossless(real, half), cast_lossless(imaginary, half))
+    return join_complex(cast_lossless(real, half), cast_lossless(imaginary, half))
 
 
 class TooManyFieldsError(LimitError):

@@ -14,8 +14,8 @@ from contextlib import ExitStack
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.base import Array, Move, Sink, Transfer
-from dltensor.arrays.derived import cast_lossless
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.formulas import cast_lossless
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.sparse import entry_of_points, is_canonical, load_points, stores_zeros
 from dltensor.arrays.views import Reshaped, Transposed
@@ -220,8 +220,8 @@ def _as_matrix(shape: Shape) -> Shape:
 def _in_column_order(array: Array) -> Array:
     if not orders_differ(array.shape):
         return array
-    turned = Transposed(array)
-    return array.inner if isinstance(array, Transposed) and array.axes == turned.axes else turned
+    stored, axes = (turned := Transposed(array)).unordered()
+    return stored if list(axes) == sorted(axes) else turned
 
 
 class Writer(base.Writer):

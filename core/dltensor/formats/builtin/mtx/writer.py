@@ -7,14 +7,13 @@ from collections.abc import Iterator
 
 from dltensor.arrays.base import Array, Move, Scratch, Transfer
 from dltensor.arrays.sinks import FileSink
-from dltensor.arrays.sparse import canonical_in_memory, is_canonical
+from dltensor.arrays.sparse import canonical
 from dltensor.arrays.stored import StoredArray
-from dltensor.arrays.views import Transposed
+from dltensor.arrays.views import Transposed, astype
 from dltensor.files.output import DiskFile, temporary_file
 from dltensor.formats.builtin.mtx.reader import FIELDS
-from dltensor.formats.shared.text.printing import UINT64, TextWriter, cast, matrix_shape, steps
+from dltensor.formats.shared.text.printing import UINT64, TextWriter, matrix_shape, steps
 from dltensor.model.box import Box
-from dltensor.model.errors import located
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
 
@@ -25,10 +24,8 @@ class Writer(TextWriter):
         if self.dtype == UINT64:
             message = "written as unsigned-integer, which SciPy reads but the standard lacks"
             self.warn(message, entry.name)
-        with located(name=entry.name):
-            # A reader would add repeats in the wider type, and so get other sums.
-            if entry.stype != DENSE and entry.dtype != self.dtype and not is_canonical(entry):
-                self.entry = entry = canonical_in_memory(entry)
+        if entry.dtype != self.dtype:  # a reader would add repeats in the wider type, to other sums
+            self.entry = entry = canonical(entry)
         layout, sizes, index_nbytes = "array", shape, 0
         if entry.stype != DENSE:
             layout, sizes = "coordinate", (*shape, entry.data.size)
@@ -48,7 +45,7 @@ class Writer(TextWriter):
             move([Transfer(name, indices, FileSink(spill, 0, indices))])
             spilled = StoredArray(spill, 0, indices.dtype, indices.shape)
             text_of = functools.partial(_text_of, indices=spilled)
-            self.print(file, move, cast(self.entry.data, self.dtype), text_of, self._header)
+            self.print(file, move, astype(self.entry.data, self.dtype), text_of, self._header)
 
 
 def _text_of(box: Box, values: NDArray, indices: Array | None = None) -> Iterator[str]:

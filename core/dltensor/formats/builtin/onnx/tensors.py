@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 import re
 
-from dltensor.arrays.base import Array, Scratch, Wrapper
+from dltensor.arrays.base import Array
+from dltensor.arrays.derived import Map
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
@@ -184,26 +185,20 @@ class Tensors:
             shape = checked_shape(dims)
             sparse.check_index_type("indices", indices.dtype)
             is_flat = len(indices.shape) == 1
-            coordinates = _Unraveled(indices.data, shape) if is_flat else Transposed(indices.data)
+            coordinates = _unravel(indices.data, shape) if is_flat else Transposed(indices.data)
             found = {"data": values.data, "indices": coordinates}
             return sparse_entry(values.name, COO, shape, found)
         except DltError as error:
             raise error.locate(name=values.name) from None
 
 
-class _Unraveled(Wrapper):
-    """Positions in C order as coordinates: a row for each axis."""
+def _unravel(positions: Array, shape: Shape) -> Array:
+    """Return flat C-order positions as coordinates, with a row for each axis."""
 
-    __slots__ = ("_dense_shape",)
+    def divide(box: Box, blocks: list[NDArray], out: NDArray) -> None:
+        sparse.check_indices(blocks[0], (math.prod(shape),))
+        for row, stride, dim in zip(out, c_strides(shape)[box[0]], shape[box[0]], strict=True):
+            row[:] = blocks[0].astype(np.int64) // stride % dim
 
-    def __init__(self, inner: Array, dense_shape: Shape) -> None:
-        super().__init__(inner, INT64, (len(dense_shape), inner.size))
-        self._dense_shape = dense_shape
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        shape, (axes, points) = self._dense_shape, box
-        with scratch.array(out.shape[1:], self.inner.dtype) as positions:
-            self.inner.read((points,), positions, scratch)
-            sparse.check_indices(positions, (math.prod(shape),))
-            for row, stride, dim in zip(out, c_strides(shape)[axes], shape[axes], strict=True):
-                row[:] = positions.astype(np.int64) // stride % dim
+    sides = len(shape), positions.size
+    return Map(divide, [positions], INT64, sides, regions=[lambda box: box[1:]], temporaries=8)

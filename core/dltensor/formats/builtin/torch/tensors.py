@@ -1,6 +1,4 @@
-"""torch's affine quantized tensors, read as the float32 values that they stand for.
-
-Gives meaning to the calls that rebuild tensors. Offsets and strides count elements.
+"""Gives meaning to the calls that rebuild tensors. Offsets and strides count elements.
 
 _rebuild_tensor(storage, offset, shape, strides)
 _rebuild_tensor_v2(those four, requires_grad, hooks[, flags])
@@ -14,16 +12,17 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dltensor.arrays import unwritten
-from dltensor.arrays.base import Array, Scratch, Wrapper
-from dltensor.arrays.derived import Negated, can_negate
+from dltensor.arrays.base import Array
+from dltensor.arrays.derived import Map, Region
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sparse import read_span, sparse_entry
+from dltensor.arrays.formulas import can_negate, negate
+from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
-from dltensor.arrays.views import Cast, Sliced, span_of, strided_view
+from dltensor.arrays.views import Sliced, astype, span_of, strided_view
 from dltensor.formats.builtin.torch import nodes, numpy_objects
 from dltensor.formats.builtin.torch.nodes import (
     FLOAT4,
@@ -36,7 +35,6 @@ from dltensor.formats.builtin.torch.nodes import (
     is_count,
 )
 from dltensor.formats.builtin.torch.storages import Storage
-from dltensor.kernels.cast import Caster
 from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import FLOAT32, DType
@@ -47,60 +45,29 @@ from dltensor.model.storage import COO, ROW_SPARSE
 from dltensor.model.units import size_text
 
 
-class _Affine(Wrapper):
-    """(stored - zero point) * scale, rounded as `Tensor.dequantize` rounds it."""
-
-    __slots__ = ()
-
-    @property
-    def footprint(self) -> int:
-        return super().footprint + 16
-
-    def _terms(self, box: Box, scratch: Scratch) -> tuple[NDArray, NDArray]:
-        """The scale and the zero point, in the types that torch computes with."""
-        raise NotImplementedError
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        with scratch.array(out.shape, self.inner.dtype) as stored, np.errstate(all="ignore"):
-            scale, zero = self._terms(box, scratch)
-            self.inner.read(box, stored, scratch)
-            steps = np.subtract(stored, zero, dtype=zero.dtype, casting="unsafe")
-            out[...] = np.multiply(steps, scale, dtype=scale.dtype, casting="unsafe")
+def _affine(stored: NDArray, scale: NDArray, zero: NDArray) -> Any:
+    """Return `(stored - zero) * scale`, in the terms' types, as `Tensor.dequantize` rounds it."""
+    steps = np.subtract(stored, zero, dtype=zero.dtype, casting="unsafe")
+    return np.multiply(steps, scale, dtype=scale.dtype, casting="unsafe")
 
 
-class PerTensor(_Affine):
-    __slots__ = ("_scale", "_zero")
+def _dequantize_per_tensor(stored: Array, scale: float, zero: int) -> Array:
+    def formula(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = _affine(blocks[0], np.array(scale, np.float32), np.array(zero, np.int64))
 
-    def __init__(self, inner: Array, scale: float, zero: int) -> None:
-        super().__init__(inner, FLOAT32, inner.shape)
-        self._scale, self._zero = scale, zero
-
-    @property
-    def identity(self) -> Hashable | None:
-        return self.inner.identity and (self.inner.identity, self._scale, self._zero)
-
-    def _terms(self, box: Box, scratch: Scratch) -> tuple[NDArray, NDArray]:
-        return np.array(self._scale, np.float32), np.array(self._zero, np.int64)
+    return Map(formula, [stored], FLOAT32, stored.shape, key=(scale, zero), temporaries=16)
 
 
-class PerChannel(_Affine):
-    __slots__ = ("_axis", "_scales", "_zeros")
+def _dequantize_per_channel(stored: Array, scales: Array, zeros: Array, axis: int) -> Array:
+    def formula(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        scale, zero = (term.reshape(-1, *[1] * (out.ndim - axis - 1)) for term in blocks[1:])
+        with np.errstate(all="ignore"):
+            out[...] = _affine(blocks[0], scale, zero.astype(np.float32))
 
-    def __init__(self, inner: Array, scales: Array, zeros: Array, axis: int) -> None:
-        super().__init__(inner, FLOAT32, inner.shape)
-        self._scales, self._zeros, self._axis = scales, zeros, axis
-
-    def _terms(self, box: Box, scratch: Scratch) -> tuple[NDArray, NDArray]:
-        along, shape = box[self._axis], (-1,) + (1,) * (len(box) - self._axis - 1)
-        scales, zeros = (
-            read_span(part, along.start, along.stop, scratch).reshape(shape)
-            for part in (self._scales, self._zeros)
-        )
-        return scales, zeros.astype(np.float32)
-
-    def verify(self) -> None:
-        for part in (self.inner, self._scales, self._zeros):
-            part.verify()
+    regions: list[Region] = [tuple, *[lambda box: (box[axis],)] * 2]
+    inputs = stored, scales, zeros
+    return Map(formula, inputs, FLOAT32, stored.shape, regions=regions, temporaries=16)
 
 
 _PARAMETERS = (
@@ -251,7 +218,7 @@ class Builder:
         if flags - {"conj", "neg"} or ("neg" in flags and not can_negate(array.dtype)):
             return _unreadable(array.dtype, array.shape, f"it has the flags {sorted(flags)}")
         neg, conj = "neg" in flags, "conj" in flags and array.dtype.kind == "complex"
-        return Negated(array, real=neg, imaginary=neg != conj) if neg or conj else array
+        return negate(array, real=neg, imaginary=neg != conj) if neg or conj else array
 
     def _quantized(self, call: Call) -> Array | str:
         if len(call.args) < 5:
@@ -263,7 +230,7 @@ class Builder:
         assert isinstance(stored, Array)
         match call.args[4]:
             case (Global("torch.per_tensor_affine"), float(scale), int(zero)) if abs(zero) < 2**32:
-                return PerTensor(stored, scale, zero)
+                return _dequantize_per_tensor(stored, scale, zero)
             case (Global(scheme), Call() as scales, Call() as zeros, int(axis)) if (
                 scheme.startswith("torch.per_channel_affine") and 0 <= axis < len(shape)
             ):
@@ -272,7 +239,7 @@ class Builder:
                     raise DamagedError(f"damaged: it needs {shape[axis]:,} scales and zero points")
                 usual = ("float32", "float64", "int32", "int64")
                 if terms[0].dtype in usual[:2] and terms[1].dtype in usual:
-                    return PerChannel(stored, *terms, axis)
+                    return _dequantize_per_channel(stored, *terms, axis)
         return _unreadable(FLOAT32, shape, "its quantization scheme is unknown")
 
     def _sparse(self, call: Call) -> Entry | Array:
@@ -318,17 +285,15 @@ class Builder:
         array, dtype = self._part(call.args[0], "data"), _dtype(call.args[1])
         if dtype is None:
             return _unknown(call.args[1])
-        return array if dtype == array.dtype else Cast(array, Caster(array.dtype, dtype))
+        return astype(array, dtype)
 
     def _numpy(self, call: Call) -> Array | str:
         return numpy_objects.array_of(call, self._buffers)
 
 
 def _repeated_nbytes(view: Array) -> int:
-    stored = view
-    while isinstance(stored, Wrapper):
-        stored = stored.inner
-    return view.nbytes - stored.nbytes
+    strides = (found := view.repetition()) and found.strides
+    return view.dtype.nbytes(view.size - span_of(view.shape, strides)) if strides else 0
 
 
 def _shape(node: Any) -> Shape:

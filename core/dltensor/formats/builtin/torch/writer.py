@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import struct
-from dataclasses import replace
 
-from dltensor.arrays.base import Array, Move, Scratch, Transfer, Wrapper
+from dltensor.arrays.base import Array, Move, Transfer
+from dltensor.arrays.derived import Map
 from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.formulas import unpacked_region
 from dltensor.arrays.sinks import MemberSink
-from dltensor.arrays.sparse import canonical_in_memory, is_canonical
-from dltensor.arrays.views import Cast
+from dltensor.arrays.sparse import is_canonical, with_int64_indices
 from dltensor.files.output import DiskFile
 from dltensor.files.zip import writer
 from dltensor.files.zip.writer import ZipWriter
@@ -22,11 +22,10 @@ from dltensor.formats import base
 from dltensor.formats.builtin.torch import nodes
 from dltensor.formats.builtin.torch.nodes import FLOAT4, ORDERED_DICT, REBUILD
 from dltensor.kernels.bits import pack
-from dltensor.kernels.cast import Caster
-from dltensor.model.box import Box, box_shape, c_strides
-from dltensor.model.dtype import INT64, UINT8
+from dltensor.model.box import Box, c_strides
+from dltensor.model.dtype import UINT8, DType
 from dltensor.model.errors import UnsupportedError, located
-from dltensor.model.info import Change, Shape, shape_text
+from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import COO, DENSE
 
@@ -42,7 +41,7 @@ _EMPTY_DICT, _SET_ITEM, _PERSISTENT_ID, _TRUE, _FALSE = b"}", b"s", b"Q", b"\x88
 
 class Writer(base.Writer):
     def lay_out(self) -> int:
-        self._storages: list[tuple[str, Array]] = []
+        self._storages: list[tuple[str, Array, DType]] = []
         self._memo: dict[str, int] = {}
         ties, keys = find_ties(self.contents.entries.values()), dict[str, int]()
         pickle = bytearray(_PROTOCOL_2 + _EMPTY_DICT)
@@ -56,7 +55,7 @@ class Writer(base.Writer):
             pickle += _text(name) + value + _SET_ITEM
         self._documents = {"data.pkl": bytes(pickle + _STOP), **_SMALL_MEMBERS}
 
-        sizes = [*map(len, self._documents.values()), *(a.nbytes for _, a in self._storages)]
+        sizes = [*map(len, self._documents.values()), *(a.nbytes for _, a, _ in self._storages)]
         overhead = writer.most_overhead(f"{_FOLDER}/data/{len(sizes):04}")
         return sum(sizes) + overhead * len(sizes) + _END_NBYTES
 
@@ -66,7 +65,7 @@ class Writer(base.Writer):
             MemberSink(archive, f"{_FOLDER}/{name}", data).finish()
         move(
             Transfer(name, array, MemberSink(archive, f"{_FOLDER}/data/{key}"))
-            for key, (name, array) in enumerate(self._storages)
+            for key, (name, array, _) in enumerate(self._storages)
         )
         archive.close()
 
@@ -74,17 +73,16 @@ class Writer(base.Writer):
         """Compressed layouts must be sorted and free of repeats, with indices of one type."""
         if entry.dtype == FLOAT4:
             raise UnsupportedError(f"torch has no sparse {FLOAT4}; use --stype dense or --cast")
-        if entry.stype != COO and not entry.read_error and not is_canonical(entry):
-            message = "sorted its indices and added up repeats, as torch expects"
-            self.changes.append(Change("stype", message, entry.name))
-            entry = canonical_in_memory(entry)
+        if entry.stype != COO and not entry.read_error:
+            entry = self.canonical(entry, "torch")
         if entry.indices and entry.indptr and entry.indices.dtype == entry.indptr.dtype == "int32":
             return entry
-        return replace(entry, indices=_int64(entry.indices), indptr=_int64(entry.indptr))
+        return with_int64_indices(entry)
 
     def _keep(self, name: str, array: Array) -> int:
         """Give an array a storage of its own, and return the key."""
-        self._storages.append((name, _Pairs(array) if array.dtype == FLOAT4 else array))
+        stored = _in_pairs(array) if array.dtype == FLOAT4 else array
+        self._storages.append((name, stored, array.dtype))
         return len(self._storages) - 1
 
     def _global(self, name: str) -> bytes:
@@ -95,8 +93,7 @@ class Writer(base.Writer):
         return b"c%s\nq%c" % ("\n".join(name.rsplit(".", 1)).encode(), self._memo[name])
 
     def _tensor(self, key: int) -> bytes:
-        array = self._storages[key][1]
-        dtype = FLOAT4 if isinstance(array, _Pairs) else array.dtype
+        _, array, dtype = self._storages[key]
         typed = nodes.STORAGE_OF.get(dtype)
         rebuild = self._global(f"{REBUILD}tensor_v{2 if typed else 3}")
         kind, count = self._global(typed or nodes.UNTYPED), array.size if typed else array.nbytes
@@ -117,10 +114,6 @@ class Writer(base.Writer):
         if entry.stype == COO and is_small and not entry.read_error and is_canonical(entry):
             data.append(_TRUE)  # coalesced
         return rebuild + _tuple(layout, _tuple(*data)) + _REDUCE
-
-
-def _int64(part: Array | None) -> Array | None:
-    return Cast(part, Caster(part.dtype, INT64)) if part and part.dtype != INT64 else part
 
 
 def _tuple(*items: bytes) -> bytes:
@@ -152,25 +145,16 @@ def _text(text: str) -> bytes:
 _STORAGE, _CPU, _EMPTY_TUPLE = _text("storage"), _text("cpu"), _tuple()
 
 
-class _Pairs(Wrapper):
-    """Four-bit values as bytes, paired along the last axis."""
+def _in_pairs(array: Array) -> Array:
+    """Return four-bit values as bytes, paired along the last axis."""
+    if not array.shape or array.shape[-1] % 2:
+        raise UnsupportedError(
+            f"torch holds {array.dtype} in pairs along the last axis, which the shape "
+            f"{shape_text(array.shape)} does not allow; use --reshape, or widen it with --cast"
+        )
 
-    __slots__ = ()
+    def pair(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        out[...] = pack(blocks[0].reshape(-1), array.dtype.bits).reshape(out.shape)
 
-    def __init__(self, inner: Array) -> None:
-        if not inner.shape or inner.shape[-1] % 2:
-            raise UnsupportedError(
-                f"torch holds {inner.dtype} in pairs along the last axis, which the shape "
-                f"{shape_text(inner.shape)} does not allow; use --reshape, or widen it with --cast"
-            )
-        super().__init__(inner, UINT8, (*inner.shape[:-1], inner.shape[-1] // 2))
-
-    @property
-    def footprint(self) -> int:
-        return 2 * self.inner.footprint + 4
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        wide = (*box[:-1], slice(2 * box[-1].start, 2 * box[-1].stop))
-        with scratch.array(box_shape(wide), self.inner.dtype) as values:
-            self.inner.read(wide, values, scratch)
-            out[...] = pack(values.reshape(-1), self.inner.dtype.bits).reshape(out.shape)
+    shape = (*array.shape[:-1], array.shape[-1] // 2)
+    return Map(pair, [array], UINT8, shape, regions=[unpacked_region(2)], temporaries=3)

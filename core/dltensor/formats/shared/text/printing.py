@@ -10,15 +10,14 @@ from dataclasses import replace
 from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.views import Cast, Reshaped
+from dltensor.arrays.views import Reshaped, astype
 from dltensor.codecs.checksums import crc32_join
 from dltensor.files.output import DiskFile
 from dltensor.files.zip.writer import DeflatedBlock, ZipWriter
 from dltensor.formats import base
 from dltensor.formats.base import Compression
-from dltensor.kernels.cast import Caster
 from dltensor.model.box import Box
-from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
+from dltensor.model.dtype import DTYPES, FLOAT64, INT64
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
 
@@ -27,10 +26,6 @@ UINT64, COMPLEX128 = DTYPES["uint64"], DTYPES["complex128"]
 # Values that are Python objects at one time.
 _STEP = 1 << 13
 _GZIP_START, _LAST_DEFLATE_BLOCK = b"\x1f\x8b\x08\0\0\0\0\0\0\xff", b"\x03\x00"
-
-
-def cast(array: Array, dtype: DType) -> Array:
-    return array if array.dtype == dtype else Cast(array, Caster(array.dtype, dtype))
 
 
 def steps(count: int) -> Iterator[slice]:
@@ -110,12 +105,12 @@ class TextWriter(base.Writer):
         return {"float": 18, "complex": 36}.get(self.dtype.kind, 2 + bits // 16)
 
     def matrix(self) -> Array:
-        values = cast(dense_array(self.entry), self.dtype)
+        values = astype(dense_array(self.entry), self.dtype)
         return values if len(values.shape) == 2 else Reshaped(values, matrix_shape(values.shape))
 
     def read_back(self) -> Iterable[Entry]:
         if len(self.entry.shape) == 2:
-            return [replace(self.entry, data=cast(self.entry.data, self.dtype))]
+            return [replace(self.entry, data=astype(self.entry.data, self.dtype))]
         return [Entry.dense(self.entry.name, self.matrix())]
 
     def print(
