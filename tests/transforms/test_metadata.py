@@ -1,5 +1,7 @@
 """Metadata that describes the tensors stays true through edits."""
 
+import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import h5py
@@ -7,6 +9,8 @@ import numpy as np
 import pytest
 
 import dltensor
+from dltensor.formats.base import ReadOptions
+from dltensor.formats.open import open_contents
 from helpers import kinds
 
 
@@ -82,3 +86,45 @@ def test_saving_an_open_file_is_converting_it():
         report = dltensor.save("out.h5", file)
     assert metadata_of("out.h5") == {"t@units": "K"}
     assert [(change.kind, change.name) for change in report.changes] == [("dropped_entry", "note")]
+
+
+@pytest.mark.parametrize(
+    ("edits", "dims"),
+    [
+        ({"dtype": "f32", "rename": "s/t/u/"}, ("time", "lat", "lon")),
+        ({"stype": "coo", "transpose": "1,2,0"}, ("lat", "lon", "time")),
+        ({"stype": "row_sparse", "slice": "..., 0"}, ("time", "lat")),
+        ({"reshape": "-1"}, None),
+    ],
+)
+def test_labels_are_on_the_entry_through_every_edit(edits, dims):
+    write_grid("in.h5", _ARRAY_DIMENSIONS=["time", "lat", "lon"], level=np.int8(3))
+    dltensor.convert("in.h5", "sparse.h5", stype="coo")
+    for number, source in enumerate(("in.h5", "sparse.h5")):
+        dltensor.convert(source, target := f"{number}.h5", **edits)
+        with ExitStack() as resources:
+            (entry,) = open_contents(target, ReadOptions(), resources).entries.values()
+        assert (entry.dims, entry.attributes) == (dims, {"level": (3, "int8")})
+
+
+def test_a_tensor_that_is_saved_by_itself_brings_its_labels():
+    write_grid("in.h5", units="K", _ARRAY_DIMENSIONS=["time", "lat", "lon"])
+    with dltensor.open("in.h5") as file:
+        dltensor.save("out.zarr", {"air": file["t"]})
+    document = json.loads(Path("out.zarr/air/zarr.json").read_text())
+    assert document["dimension_names"] == ["time", "lat", "lon"]
+    assert document["attributes"]["units"] == "K"
+
+
+def test_the_axes_of_a_store_that_is_one_array_follow_a_transpose():
+    zarr = pytest.importorskip("zarr")
+    zarr.create_array("in.zarr", data=np.eye(2, 3), dimension_names=["lat", "lon"])
+    dltensor.convert("in.zarr", "out.h5", transpose="1,0")
+    assert metadata_of("out.h5") == {"_ARRAY_DIMENSIONS": ["lon", "lat"]}
+
+
+def test_meta_replaces_an_attribute_where_it_is():
+    write_grid("in.h5", units="K")
+    dltensor.convert("in.h5", "out.h5", metadata={"t@units": "degC", "t@new": 1})
+    with h5py.File("out.h5") as file:
+        assert (dict(file["t"].attrs), dict(file.attrs)) == ({"units": "degC"}, {"t@new": 1})

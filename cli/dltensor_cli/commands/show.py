@@ -75,7 +75,7 @@ def command(
     if plot is not None:
         heading = f"{os.path.basename(urls.shown(path))}: {title}"
         plot_file.save(tensor_sheet(heading, histogram, picture))
-    if note := packing_note(contents.metadata, stored.name):
+    if note := packing_note(contents.flat_metadata(), stored.name):
         stderr().warn(note)
     if as_json:
         record: dict[str, Any] = {"path": urls.shown(path), **stored.info.to_json()}

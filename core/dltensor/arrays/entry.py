@@ -58,6 +58,9 @@ class Entry:
     def dense(name: str, data: Array) -> Entry:
         return Entry(name, data.dtype.values_in(data.shape), data)
 
+    def renamed(self, name: str) -> Entry:
+        return self if name == self.name else replace(self, name=name)
+
     def with_data(self, data: Array, axes: Sequence[int | None] | None = None) -> Entry:
         """Return a dense entry of these values, with this one's name and labels.
 

@@ -14,6 +14,7 @@ Names that a reader puts together, for formats in which two things can spell the
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 from abc import ABC, abstractmethod
@@ -23,7 +24,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from dltensor.arrays.base import Move, Transfer
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Attribute, Entry
 from dltensor.arrays.sinks import FileSink, PackedFileSink
 from dltensor.files.filesystem import LOCAL, FileSystem, Folder
 from dltensor.files.output import DiskFile
@@ -134,24 +135,25 @@ class Input:
         return self.neighbours[-1]
 
 
-class Origin(NamedTuple):
-    """What a metadata value loses as JSON: its exact type, and the object that it describes.
+class FlatAttribute(NamedTuple):
+    """An attribute with its place. `owner` is a tensor or group, or None for the file itself."""
 
-    The key of a value that has an `owner` is `OWNER@NAME`.
-    """
-
-    dtype: str | None = None
-    owner: str | None = None
+    owner: str | None
+    name: str
+    attribute: Attribute
 
 
 @dataclass
 class Contents:
-    """Everything that the headers of a file say."""
+    """Everything that the headers of a file say.
+
+    A tensor's attributes are on its entry. `groups` has those of each group, by path, and the
+    file's own under "".
+    """
 
     format: str = ""
     entries: dict[str, Entry] = field(default_factory=dict)
-    metadata: Metadata = field(default_factory=dict)
-    origins: dict[str, Origin] = field(default_factory=dict)
+    groups: dict[str, dict[str, Attribute]] = field(default_factory=lambda: {"": {}})
     others: list[Other] = field(default_factory=list)
     # The names are ours, made up for a file that has none.
     nameless: bool = False
@@ -174,6 +176,30 @@ class Contents:
         for source in self.sources:
             source.check_unchanged()
 
+    def add_metadata(self, metadata: Metadata) -> None:
+        """Set attributes of the file itself that have no numeric type of their own."""
+        self.groups[""].update((key, Attribute(value)) for key, value in metadata.items())
+
+    def flat_attributes(self) -> dict[str, FlatAttribute]:
+        """Return every attribute, keyed `NAME` if it is the file's own and else `OWNER@NAME`.
+
+        A key that is spelled in two ways gets `#2` after it the second time.
+        """
+        flat = {key: FlatAttribute(None, key, found) for key, found in self.groups[""].items()}
+        groups = (item for item in self.groups.items() if item[0])
+        tensors = ((name, entry.stored_attributes) for name, entry in self.entries.items())
+        for owner, attributes in itertools.chain(groups, tensors):
+            for name, attribute in attributes.items():
+                key, number = f"{owner}@{name}", 1
+                while key in flat:
+                    key = f"{owner}@{name}#{(number := number + 1)}"
+                flat[key] = FlatAttribute(owner, name, attribute)
+        return flat
+
+    def flat_metadata(self) -> Metadata:
+        """Return the values of `flat_attributes`: what reports and flat formats call metadata."""
+        return {key: found.attribute.value for key, found in self.flat_attributes().items()}
+
     def caveats(self, is_wanted: Callable[[str], bool]) -> Iterator[Change]:
         """What anything made from these tensors should report."""
         yield from (Change("compatibility", warning) for warning in self.warnings)
@@ -183,8 +209,9 @@ class Contents:
 
     def absorb(self, other: Contents) -> None:
         """Take in all of another file but its entries. A metadata key keeps its first value."""
-        self.metadata |= {k: v for k, v in other.metadata.items() if k not in self.metadata}
-        self.origins = other.origins | self.origins
+        for path, attributes in other.groups.items():
+            for name, attribute in attributes.items():
+                self.groups.setdefault(path, {}).setdefault(name, attribute)
         self.others += other.others
         self.files += other.files
         self.sources += other.sources

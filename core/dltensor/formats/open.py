@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TypeAlias
 
 from dltensor.files.filesystem import LOCAL, FileSystem, Folder
@@ -45,7 +44,7 @@ _USUAL_NAMES = [
 _NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.pth?|.*\.txt"
 _MOST_LOOKED_INTO = 16
 # Sums over the shards, which no longer hold once tensors are cast or left out.
-_INDEX_BOOKKEEPING = ("total_size", "total_parameters")
+_INDEX_TOTALS = ("total_size", "total_parameters")
 
 ReadFile: TypeAlias = Callable[[Input], Contents]
 
@@ -125,9 +124,7 @@ class _Opener:
         listed = shards.read_index(file)
         names = list(dict.fromkeys(listed.homes.values()))
         contents = self._joined(file.folder, names if listed.format else sorted(names), listed)
-        contents.metadata |= {
-            key: value for key, value in listed.metadata.items() if key not in _INDEX_BOOKKEEPING
-        }
+        contents.add_metadata({k: v for k, v in listed.metadata.items() if k not in _INDEX_TOTALS})
         return contents
 
     def _joined(self, folder: Folder, names: list[str], listed: shards.Index) -> Contents:
@@ -154,7 +151,7 @@ class _Opener:
                     del unseen[name]
                 elif name in listed.homes:
                     continue  # a spare copy; the index says which one counts
-                joined.add(entry if name == entry.name else replace(entry, name=name))
+                joined.add(entry.renamed(name))
             joined.format = shard.format
             joined.absorb(shard)
         for name, home in unseen.items():

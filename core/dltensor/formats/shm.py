@@ -47,7 +47,7 @@ def read(segment: Segment) -> Contents:
     directory = parse_json(segment.read(end - length, length), "the directory")
     contents = Contents(NAME, file_nbytes=segment.size)
     try:
-        contents.metadata = dict(directory["metadata"])
+        contents.add_metadata(dict(directory["metadata"]))
         for record in directory["tensors"]:
             contents.add(_entry(segment, record))
     except DltError:

@@ -53,7 +53,7 @@ class NameLedger:
     def charge(self, length: int, count: int = 1) -> None:
         """`length` is that of `count` names together."""
         self._count, self._length = self._count + count, self._length + length
-        HEADER_BYTES.check(self._length)
         most = self._FREE + self._FOR_EACH * self._count
         if self._length > most:
             Limit(f"the length of {self._count:,} names together", most).check(self._length)
+        HEADER_BYTES.check(self._length)

@@ -128,7 +128,7 @@ def diff(
         different=sorted(different, key=_badness, reverse=True),
         lookalikes=lookalikes,
         not_compared=list(dict.fromkeys(other.name for file in files for other in file.others)),
-        different_metadata=_unlike_keys(files[0].metadata, files[1].metadata),
+        different_metadata=_unlike_keys(*(file.flat_metadata() for file in files)),
     )
 
 
@@ -150,7 +150,7 @@ def _chosen(
     a: Contents, b: Contents, rules: list[Rename], include: Patterns, exclude: Patterns
 ) -> tuple[dict[str, Entry], dict[str, Entry]]:
     names = renamed(list(a.entries), rules)
-    all_ours = {n: replace(e, name=n) for n, e in zip(names, a.entries.values(), strict=True)}
+    all_ours = {n: e.renamed(n) for n, e in zip(names, a.entries.values(), strict=True)}
     # Under its old name or its new, so that the flags of a conversion also serve to check it.
     known = dict(zip(a.entries, all_ours.values(), strict=True)) | b.entries | all_ours
 
@@ -162,7 +162,7 @@ def _chosen(
     # A lone tensor faces the other file's lone tensor; if nameless, whichever one was picked.
     are_lone = len(a.entries) == len(b.entries) == 1
     if len(a.entries) == len(theirs) == 1 and (a.nameless or (are_lone and not ours)):
-        ours = {name: replace(entry, name=name) for name in theirs for entry in all_ours.values()}
+        ours = {name: entry.renamed(name) for name in theirs for entry in all_ours.values()}
     elif len(b.entries) == len(ours) == 1 and (b.nameless or are_lone):
         theirs = {name: entry for name in ours for entry in b.entries.values()}
     return ours, theirs

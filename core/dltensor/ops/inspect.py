@@ -119,7 +119,7 @@ def inspect(
         format=contents.format,
         file_count=len(contents.files) or 1,
         file_nbytes=contents.file_nbytes or None,
-        metadata=contents.metadata,
+        metadata=contents.flat_metadata(),
         ties=find_ties(entries),
         tensors=[
             entry.info for entry in (sorted(entries, key=ORDERS[order]) if order else entries)

@@ -93,7 +93,7 @@ class LoadRequest(NamedTuple):
                 placement.verify(self.threads, self.progress)
             contents.check_unchanged()
             if segment:
-                _write_directory(segment, entries, report, contents.metadata)
+                _write_directory(segment, entries, report, contents.flat_metadata())
         return report
 
     def _target(self) -> Device:

@@ -72,7 +72,7 @@ class TensorFile(Mapping[str, LazyTensor]):
             self._resources = resources.pop_all()
         self._contents, self._entries = contents, contents.entries
         self.format: str = contents.format
-        self.metadata: Metadata = contents.metadata
+        self.metadata: Metadata = contents.flat_metadata()
         self.others: list[Other] = contents.others
 
     def __getitem__(self, name: str) -> LazyTensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from dltensor.arrays.entry import Entry
@@ -66,7 +65,7 @@ def _contents_of(tensors: Mapping[str, Any]) -> Contents:
 
 def _entry_of(name: str, tensor: Any) -> Entry:
     if isinstance(tensor, LazyTensor):
-        return replace(tensor._entry, name=name)
+        return tensor._entry.renamed(name)
     if isinstance(tensor, Mapping) and not hasattr(tensor, "tocoo"):  # as SciPy's dok has
         raise UsageError('it is a mapping; flatten it into names such as "model.weight"')
     if type(tensor) in (np.ndarray, np.memmap):  # directly, so that no byte order needs a copy

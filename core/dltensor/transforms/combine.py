@@ -44,9 +44,11 @@ def _merged(opened: list[tuple[str, Contents]]) -> Contents:
             homes[name] = path
             merged.add(entry)
         merged.absorb(contents)
-        merged.others += (
-            Other(key, f"metadata of {path} that an earlier input has too")
-            for key, value in contents.metadata.items()
-            if str(merged.metadata[key]) != str(value)
-        )
+    kept = merged.flat_metadata()
+    merged.others += (
+        Other(key, f"metadata of {path} that an earlier input has too")
+        for path, contents in opened
+        for key, value in contents.flat_metadata().items()
+        if str(kept.get(key)) != str(value)
+    )
     return merged

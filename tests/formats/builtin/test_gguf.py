@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.base import Contents, Origin, WriteOptions
+from dltensor.arrays.entry import Attribute
+from dltensor.formats.base import Contents, WriteOptions
 from dltensor.formats.builtin.gguf import Writer, header, writer
 from helpers import assert_holds, assert_same_bits, kinds, random_bits, read_all, run_python
 
@@ -249,8 +250,8 @@ def test_text_in_place_of_a_number_takes_its_type():
 def test_metadata_that_ggml_cannot_load_is_dropped():
     bad = {"": 1, "a\0b": 1, "k" * 70_000: 1, "lone": "\ud800"}
     for alignment in (0, 48, -32, "wide", 64.0, True, 1 << 29):
-        contents = Contents(metadata=bad | {"general.alignment": alignment})
-        contents.origins["general.alignment"] = Origin("uint32")
+        contents = Contents(groups={"": {"general.alignment": Attribute(alignment, "uint32")}})
+        contents.add_metadata(bad)
         writer = Writer(contents, WriteOptions())
         assert [change.kind for change in writer.changes] == ["dropped_metadata"] * 5
         assert writer.nbytes == 32

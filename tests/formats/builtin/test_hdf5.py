@@ -324,4 +324,8 @@ def test_enum_labels_and_clashing_attributes_are_not_lost_in_silence():
         file.create_dataset("a", data=[1], dtype=h5py.enum_dtype({"cat": 0, "dog": 1}))
         file.attrs["a@n"], file["a"].attrs["n"] = 1, 2
     report = dltensor.convert("in.h5", "out.h5")
-    assert kinds(report) == [("dropped_entry", "a@n"), ("dropped_entry", "a@labels")]
+    assert kinds(report) == [("dropped_entry", "a@labels")]
+    with h5py.File("out.h5") as file:
+        assert (dict(file.attrs), dict(file["a"].attrs)) == ({"a@n": 1}, {"n": 2})
+    with dltensor.open("in.h5") as file:
+        assert file.metadata == {"a@n": 1, "a@n#2": 2}

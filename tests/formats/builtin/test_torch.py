@@ -156,7 +156,7 @@ def test_a_training_checkpoint_gives_tensors_metadata_and_wrappers():
     step = np.array(3, "f4")
     assert_holds(path, {"model.fc.weight": VALUES.reshape(4, 6), "optimizer.state.0.step": step})
     contents = contents_of(path)
-    assert contents.metadata == {
+    assert contents.flat_metadata() == {
         "optimizer.groups.0.betas": [0.9, 1.0],
         "epoch": 7,
         "loss": 0.25,
@@ -194,7 +194,7 @@ def test_a_module_gives_its_state_dict_and_lists_its_other_tensors():
     contents = contents_of(write_zip({"ema": root}))
     assert list(contents.entries) == ["ema.a.w", "ema.b.w"]
     assert contents.others == [("ema.mask", "tensor that is not in the state dict")]
-    assert (contents.wrappers, contents.metadata) == (["ema."], {})
+    assert (contents.wrappers, contents.flat_metadata()) == (["ema."], {})
 
 
 def test_a_wrapper_subclass_is_unreadable_but_its_parts_are_read(refused):

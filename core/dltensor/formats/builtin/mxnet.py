@@ -16,7 +16,6 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TypeVar
 
 from dltensor.arrays.base import Array, Move, Transfer
@@ -69,7 +68,7 @@ def read(file: Input) -> Contents:
     contents = Contents(nameless=not names)
     for name, entry in zip(names or map(str, range(count)), records, strict=True):
         if entry:
-            contents.add(replace(entry, name=name))
+            contents.add(entry.renamed(name))
         else:
             contents.others.append(Other(name, "placeholder with no values"))
     return contents

@@ -88,7 +88,8 @@ def read(file: Input) -> Contents:
     limits.TENSORS.check(len(header))
     _check_ranges(header, source, 8 + length)
 
-    contents = Contents(metadata=metadata)
+    contents = Contents()
+    contents.add_metadata(metadata)
     for name, record in header.items():
         if record.code not in _DTYPE_OF:
             contents.others.append(Other(name, f"tensor of unknown dtype {record.code}"))
@@ -162,7 +163,7 @@ class Writer(ContiguousWriter):
 
     def _metadata(self) -> dict[str, str]:
         metadata = {"format": "pt"}  # transformers 4 refuses a file that does not say
-        for key, value in self.contents.metadata.items():
+        for key, value in self.contents.flat_metadata().items():
             if is_unicode(key + (text := as_text(value))):
                 metadata[key] = text
             else:

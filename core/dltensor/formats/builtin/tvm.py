@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from dltensor.arrays.base import Array, Scratch, Transfer
 from dltensor.arrays.derived import Checked, Map
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.files.output import DiskFile
@@ -63,8 +63,8 @@ def read(file: Input) -> Contents:
             found = _array(cursor)
         except DltError as error:
             raise error.locate(name=name) from None
-        if isinstance(found, str):
-            contents.others.append(Other(name, found))
+        if isinstance(found, Opaque):
+            contents.others.append(Other(name, found.kind))
         else:
             contents.add(Entry.dense(name, found))
     if extra := file.source.size - cursor.position:
@@ -91,7 +91,7 @@ def _names(cursor: Cursor) -> list[str]:
     return names
 
 
-def _array(cursor: Cursor) -> Array | str:
+def _array(cursor: Cursor) -> Array | Opaque:
     """The next tensor, or what it is instead."""
     start = cursor.position
     magic, _, _, _, rank, code, bits, lanes = cursor.unpack(_TENSOR_HEAD, "its header")
@@ -109,7 +109,7 @@ def _array(cursor: Cursor) -> Array | str:
         )
     offset = cursor.skip(nbytes, "the data")
     if (dtype := _DTYPE_OF.get((code, bits))) is None:
-        return f"tensor of unknown type code {code} with {bits} bits"
+        return Opaque(f"tensor of unknown type code {code} with {bits} bits")
     if lanes > 1:
         shape = checked_shape((*shape, lanes))
     if nbytes < needed * lanes:

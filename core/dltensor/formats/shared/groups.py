@@ -11,15 +11,15 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from typing import Any
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Attribute, Entry, Opaque
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.unwritten import MOST_INDEX_BYTES
-from dltensor.formats.base import Contents, Origin
+from dltensor.formats.base import Contents
 from dltensor.model import limits
 from dltensor.model.dtype import UINT8
 from dltensor.model.errors import CollisionError, DamagedError, DltError
-from dltensor.model.info import Other, checked_shape
+from dltensor.model.info import checked_shape
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE
 
 _ENCODINGS = {
@@ -57,9 +57,9 @@ def sparse_attributes(entry: Entry) -> dict[str, Any]:
 
 
 def sparse_group(
-    name: str, attributes: Mapping[str, Any], part_named: Callable[[str], Array | str | None]
+    name: str, attributes: Mapping[str, Any], part_named: Callable[[str], Array | Opaque | None]
 ) -> Entry | None:
-    """The tensor that a group stands for. `part_named` gives words for a part that is no tensor."""
+    """Return the sparse tensor that a group stands for, or None if it is a plain group."""
     stype = _STYPE_OF.get(str(attributes.get("encoding-type", attributes.get("h5sparse_format"))))
     shape = attributes.get("shape", attributes.get("h5sparse_shape"))
     if stype is None or not isinstance(shape, list):
@@ -68,7 +68,7 @@ def sparse_group(
     for role in stype.parts:
         if (part := part_named(role)) is None:
             raise DamagedError(f"damaged: this {stype} group has no array {role}")
-        if isinstance(part, str):
+        if isinstance(part, Opaque):
             return None
         if part.shape == (0,) and part.read_error:
             raise part.read_error  # from `undescribed`, whose shape would only mislead
@@ -106,9 +106,13 @@ def check_not_inside(path: str, tensors: Container[str], title: str) -> None:
         )
 
 
-def keep_attribute(contents: Contents, name: str, value: Any, origin: Origin) -> None:
-    key = name if origin.owner is None else f"{origin.owner}@{name}"
-    if key in contents.metadata:
-        contents.others.append(Other(key, "attribute hidden by another of this name"))
-    else:
-        contents.metadata[key], contents.origins[key] = value, origin
+def add_node(
+    contents: Contents, path: str, tensor: Entry | None, attributes: dict[str, Attribute]
+) -> None:
+    """Add a tensor with its attributes, or else the attributes of the group at `path`."""
+    if tensor:
+        bookkeeping = () if tensor.stype == DENSE else SPARSE_KEYS
+        own = {name: found for name, found in attributes.items() if name not in bookkeeping}
+        contents.add(tensor.with_attributes(own))
+    elif attributes:
+        contents.groups[path] = attributes | contents.groups.get(path, {})

@@ -25,7 +25,7 @@ from dltensor.model.storage import COO, CSC, CSR, DENSE, StorageType
 from dltensor.model.units import abbreviate, size_text
 from dltensor.ops.convert.destination import Destination
 from dltensor.transforms.edits import Edited, Edits, TensorPlan
-from dltensor.transforms.metadata import carry_metadata
+from dltensor.transforms.metadata import carry_metadata, set_metadata
 from dltensor.transforms.storage import with_storage_type
 
 
@@ -161,7 +161,8 @@ def make_plan(source: Contents, to: Destination, edits: Edits, meta: Metadata) -
             steps[at] = TensorPlan(before, entry)
         output.add(entry)
     _note_untied(steps, target, changes)
-    changes += carry_metadata(source, output, steps, edits.geometry, target, meta)
+    changes += carry_metadata(source, output, steps, edits.geometry)
+    changes += set_metadata(output, meta, target)
     changes += source.caveats(edits.wants)
     if not target.one_tensor:
         changes += _wrapper_hints(source, steps)

@@ -74,9 +74,10 @@ def read(file: Input) -> Contents:
     kept, others = body.columns.choose(body.decimal)
     data = body.array(kept, body.columns.dtype(kept))
 
-    contents = Contents(nameless=True, metadata=_words_above(sample, outline))
+    contents = Contents(nameless=True)
+    contents.add_metadata(_words_above(sample, outline))
     if any(headings := list(itertools.compress(outline.header, kept))):
-        contents.metadata["columns"] = headings
+        contents.add_metadata({"columns": headings})
     if outline.header[:1] == [""] and kept[0] and kept[1:].any():
         contents.warnings.append(
             "column 1 has no heading, so it may be an index; --slice ':,1:' leaves it out"

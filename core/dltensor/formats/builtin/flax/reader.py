@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Cursor, Source
 from dltensor.formats.base import Contents, DistinctNames, Input
@@ -42,12 +42,6 @@ from dltensor.model.info import Other, checked_shape, shape_text
 _VALUES = limits.Limit("the number of values in the tree", 2 * limits.TENSORS.most)
 _VALUES_LOOKED_AT = limits.Limit("the number of values before the first array", 10_000)
 _WHAT = "the tree"
-
-
-class Opaque(NamedTuple):
-    """A leaf that is neither a numeric array nor a value that metadata can hold."""
-
-    kind: str
 
 
 class Scalar(NamedTuple):
@@ -265,7 +259,7 @@ class _Flattener:
             return
         contents, name = self.contents, self._names.claim(".".join(path))
         if is_value or _is_plain(node):
-            contents.metadata[name] = node
+            contents.add_metadata({name: node})
             return
         if isinstance(node, dict):
             with located(name=name):
@@ -278,7 +272,7 @@ class _Flattener:
             contents.others.append(Other(name, "placeholder for an array kept outside this file"))
         else:
             value = _value_of(node.array) if isinstance(node, Scalar) else node
-            contents.metadata[name] = str(value) if isinstance(value, complex) else value
+            contents.add_metadata({name: str(value) if isinstance(value, complex) else value})
 
 
 def _value_of(scalar: StoredArray) -> Any:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
+from dltensor.arrays.entry import Attribute
 from dltensor.files.source import Source
-from dltensor.formats.base import Origin
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import (
@@ -18,7 +18,7 @@ from dltensor.model.errors import (
     UnknownFormatError,
     UnsupportedError,
 )
-from dltensor.model.info import Metadata, Shape, checked_shape
+from dltensor.model.info import Shape, checked_shape
 from dltensor.model.limits import Limit
 
 MAGIC = b"GGUF"
@@ -83,12 +83,11 @@ class Record(NamedTuple):
 
 
 class Header:
-    """`nbytes` is its size without the padding. A key's origin names its type, if numeric."""
+    """`nbytes` is its size without the padding."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.metadata: Metadata = {}
-        self.origins: dict[str, Origin] = {}
+        self.attributes: dict[str, Attribute] = {}
         self._held, self._start, self._at = b"", 0, 0
         self._what = "the header"
         self._values = self._arrays = 0
@@ -118,16 +117,16 @@ class Header:
         self._what = "the metadata"
         key = self._strings(1)[0]
         self._what = f'the metadata "{key[:100]}"'
-        if key in self.metadata:
+        if key in self.attributes:
             raise DamagedError(f"damaged: {self._what} is there twice")
         (type_id,) = self._unpack("I")
         if type_id == ARRAY:
             type_id, count = self._unpack("IQ")
-            self.metadata[key] = self._items(type_id, count, 1)
+            value = self._items(type_id, count, 1)
         else:
-            self.metadata[key] = self._items(type_id, 1, 0)[0]
-        if type_id in _NUMBER_OF:
-            self.origins[key] = Origin(_NUMBER_OF[type_id].name)
+            value = self._items(type_id, 1, 0)[0]
+        number = _NUMBER_OF.get(type_id)
+        self.attributes[key] = Attribute(value, number.name if number else None)
 
     def _items(self, type_id: int, count: int, depth: int) -> list[Any]:
         limits.NESTING.check(depth)

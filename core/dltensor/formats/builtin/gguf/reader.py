@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.derived import Map
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Attribute, Entry
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.gguf.header import (
@@ -119,20 +119,19 @@ _PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
 
 def read(file: Input) -> Contents:
     contents, promised = file.contents, -1
+    attributes = contents.groups[""]
     for part in _parts(file):
         with located(part.source.name):
-            alignment = _alignment(part, contents.metadata.get(ALIGNMENT_KEY))
+            alignment = _alignment(part, attributes.get(ALIGNMENT_KEY, Attribute(None)).value)
             for entry in _entries(part, alignment):
                 if entry.name in contents.entries:
                     raise DamagedError("damaged: two tensors have this name", name=entry.name)
                 contents.add(entry)
             if _integer(part, "split.count", 0) > 1:
                 promised = _integer(part, "split.tensors.count", promised)
-        for key in part.metadata.keys() & (contents.metadata.keys() | SPLIT_KEYS):
-            del part.metadata[key]
-            part.origins.pop(key, None)
-        contents.metadata |= part.metadata
-        contents.origins |= part.origins
+        for key, attribute in part.attributes.items():
+            if key not in SPLIT_KEYS:
+                attributes.setdefault(key, attribute)
     if promised not in (-1, len(contents.entries)):
         raise DamagedError(
             f"damaged: the parts hold {len(contents.entries):,} tensors, and should hold "
@@ -142,7 +141,7 @@ def read(file: Input) -> Contents:
 
 
 def _integer(header: Header, key: str, default: int) -> int:
-    value = header.metadata.get(key, default)
+    value = header.attributes.get(key, Attribute(default)).value
     if type(value) is not int:
         raise DamagedError(f"damaged: {key} is {str(value)[:40]!r}, not an integer")
     return value
@@ -194,7 +193,7 @@ def _alignment(header: Header, of_first: int | None) -> int:
     alignment = _integer(header, ALIGNMENT_KEY, USUAL_ALIGNMENT)
     if alignment < 1:
         raise DamagedError(f"damaged: {ALIGNMENT_KEY} is {alignment}")
-    if ALIGNMENT_KEY in header.metadata or of_first is None:
+    if ALIGNMENT_KEY in header.attributes or of_first is None:
         return alignment
     end = max(map(_end, header.records), default=0)
     size = padded(header.nbytes, of_first) + padded(end, of_first)

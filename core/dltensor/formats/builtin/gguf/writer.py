@@ -105,8 +105,9 @@ _LAYOUT_KEY, _LAYOUT_VERSION = "general.quantization_version", 2
 class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         entries = self.contents.entries.values()
-        metadata = {k: v for k, v in self.contents.metadata.items() if k not in SPLIT_KEYS}
-        self._types = {key: origin.dtype for key, origin in self.contents.origins.items()}
+        flat = self.contents.flat_attributes()
+        metadata = {k: found.attribute.value for k, found in flat.items() if k not in SPLIT_KEYS}
+        self._types = {key: found.attribute.dtype for key, found in flat.items()}
         self._alignment = self._settle_alignment(metadata)
         self._settle_file_type(metadata)
         if any(entry.dtype.kind == "block" and entry.source_format != "gguf" for entry in entries):

@@ -13,21 +13,14 @@ from typing import Any
 from h5py import h5d, h5g, h5t
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Attribute, Entry, Opaque
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Source, steps_of
 from dltensor.files.zip.reader import ZipArchive
-from dltensor.formats.base import Contents, Input, Origin, check_nesting, parse_json
+from dltensor.formats.base import Contents, Input, check_nesting, parse_json
 from dltensor.formats.shared import groups
-from dltensor.formats.shared.hdf5 import (
-    Attribute,
-    File,
-    address_of,
-    array_of,
-    links_of,
-    open_file,
-    text,
-)
+from dltensor.formats.shared.hdf5 import File, address_of, links_of, open_file, text
+from dltensor.formats.shared.hdf5.datasets import open_dataset
 from dltensor.formats.shared.hdf5.library import is_bare_dimension, read_attributes
 from dltensor.formats.shared.hdf5.types import LABEL
 from dltensor.model import limits
@@ -78,10 +71,10 @@ def _keep_document(contents: Contents, name: str, member: Source) -> None:
     text = member.read(0, member.size)
     member.verify()
     if name == "config.json":  # as text, like the `model_config` of the older layout
-        contents.metadata["config"] = text.decode(errors="replace")
+        contents.add_metadata({"config": text.decode(errors="replace")})
     elif isinstance(document := parse_json(text, name), dict):
         check_nesting(document)
-        contents.metadata |= document
+        contents.add_metadata(document)
 
 
 Attributes = dict[str, Attribute | None]
@@ -104,7 +97,7 @@ class _Walker:
     def walk(self, prefix: str) -> None:
         root = self._file.root
         with self._file.explaining():
-            self._keep(prefix.removesuffix("/") or None, dict(read_attributes(root)))
+            self._add(prefix.removesuffix("/"), None, dict(read_attributes(root)))
             self._enter(root, prefix, (address_of(root),))
 
     def _enter(
@@ -123,60 +116,54 @@ class _Walker:
                 self._contents.add(Entry.dense(name, groups.undescribed(error)))
 
     def _visit(self, target: Any, name: str, ancestors: tuple[Hashable, ...]) -> None:
-        if isinstance(target, str):
-            self._contents.others.append(Other(name, target))
+        if isinstance(target, Opaque):
+            self._contents.others.append(Other(name, target.kind))
         elif isinstance(target, h5d.DatasetID):
             with located(name=name):
                 self._add_dataset(target, name)
         elif isinstance(target, h5g.GroupID) and address_of(target) not in ancestors:
             attributes = dict(read_attributes(target))
             with located(name=name):
-                parts = self._add_if_sparse(target, name, attributes)
-            self._keep(name, attributes)
+                sparse = self._sparse(target, name, attributes)
+            self._add(name, sparse, attributes)
+            parts = sparse.stype.parts if sparse else ()
             self._enter(target, f"{name}/", (*ancestors, address_of(target)), parts)
 
     def _add_dataset(self, dataset: Any, name: str) -> None:
         attributes, others = dict(read_attributes(dataset)), self._contents.others
         found = self._array(dataset, attributes)
-        if isinstance(found, str):
-            others.append(Other(name, found))
+        if isinstance(found, Opaque):
+            others.append(Other(name, found.kind))
         elif is_bare_dimension(dataset):
             others.append(Other(name, f"NetCDF dimension of {found.size:,}, with no values"))
         else:
-            self._contents.add(Entry.dense(name, found))
-            self._keep(name, attributes)
+            self._add(name, Entry.dense(name, found), attributes)
             if found.dtype != "bool" and dataset.get_type().get_class() == h5t.ENUM:
                 others.append(Other(f"{name}@labels", "names of an enum's values"))
 
-    def _array(self, dataset: Any, attributes: Attributes) -> Array | str:
+    def _array(self, dataset: Any, attributes: Attributes) -> Array | Opaque:
         label = attributes.get(LABEL)
-        found = array_of(dataset, self._file, label and label.value)
-        if label and not isinstance(found, str) and not found.dtype.in_numpy:
+        found = open_dataset(dataset, self._file, label and label.value)
+        if label and isinstance(found, Array) and not found.dtype.in_numpy:
             del attributes[LABEL]  # it has become the dtype, and a cast would make it false
         return found
 
-    def _add_if_sparse(self, group: Any, name: str, attributes: Attributes) -> tuple[str, ...]:
-        """Add the sparse tensor that a group stands for, and return the links that this used."""
-
-        def part_named(role: str) -> Array | str | None:
+    def _sparse(self, group: Any, name: str, attributes: Attributes) -> Entry | None:
+        def part_named(role: str) -> Array | Opaque | None:
             dataset = self._file.follow(group, role.encode())
             if not isinstance(dataset, h5d.DatasetID):
                 return None
             return self._array(dataset, dict(read_attributes(dataset)))
 
         values = {key: attribute.value for key, attribute in attributes.items() if attribute}
-        if (entry := groups.sparse_group(name, values, part_named)) is None:
-            return ()
-        self._contents.add(entry)
-        for key in groups.SPARSE_KEYS:
-            attributes.pop(key, None)
-        return entry.stype.parts
+        return groups.sparse_group(name, values, part_named)
 
-    def _keep(self, owner: str | None, attributes: Attributes) -> None:
-        for name, found in attributes.items():
-            self._names.charge(len(owner or ""))
-            if found:
-                groups.keep_attribute(self._contents, name, found.value, Origin(found.dtype, owner))
-            else:
-                key = name if owner is None else f"{owner}@{name}"
-                self._contents.others.append(Other(key, "attribute that is not numbers or text"))
+    def _add(self, path: str, tensor: Entry | None, attributes: Attributes) -> None:
+        self._names.charge(len(path) * len(attributes), len(attributes))
+        kept = {name: found for name, found in attributes.items() if found}
+        groups.add_node(self._contents, path, tensor, kept)
+        self._contents.others += (
+            Other(f"{path}@{name}" if path else name, "attribute that is not numbers or text")
+            for name in attributes
+            if name not in kept
+        )

@@ -23,7 +23,7 @@ from dltensor.codecs.deflate import zlib_stream
 from dltensor.files.output import DiskFile
 from dltensor.files.source import SeekableFile
 from dltensor.formats import base
-from dltensor.formats.base import Origin, as_text
+from dltensor.formats.base import FlatAttribute, as_text
 from dltensor.formats.shared import groups
 from dltensor.formats.shared.hdf5 import library
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, limit_cache
@@ -131,23 +131,25 @@ class Writer(base.Writer):
                 self._check_name(name)
                 for part in entry.parts.values():
                     _CHUNK_LIMIT.check(math.prod(self._chunk_for(part)) * part.dtype.itemsize)
-        self._metadata = dict(self._metadata_that_fits())
+        self._attributes = dict(self._attributes_that_fit())
         own = (entry for entry in entries.values() if entry.name not in self._ties)
         arrays = (part for entry in own for part in entry.parts.values())
         nbytes = sum(array.memory_nbytes + _BYTES_PER_OBJECT for array in arrays)
-        return nbytes + len(as_text(self._metadata)) + 4096
+        return nbytes + len(as_text(self._attributes)) + 4096
 
-    def _metadata_that_fits(self) -> Iterator[tuple[str, Any]]:
+    def _attributes_that_fit(self) -> Iterator[tuple[str, FlatAttribute]]:
         counts = Counter[str | None]()
-        for key, value in self.contents.metadata.items():
-            owner = self._owner_of(key)
-            if not library.can_hold(key, value):
+        for key, (owner, name, attribute) in self.contents.flat_attributes().items():
+            # A group of a Zarr store may have a path that HDF5 cannot hold.
+            if not (owner and _is_path(owner)) or groups.tensor_above(owner, self.contents.entries):
+                owner, name = None, key
+            if not library.can_hold(key, attribute.value):
                 reason = "an HDF5 attribute cannot hold it"
             elif counts[owner] >= library.MOST_ON_AN_OBJECT:
                 reason = f"an HDF5 object holds {library.MOST_ON_AN_OBJECT:,} attributes at most"
             else:
                 counts[owner] += 1
-                yield key, value
+                yield key, FlatAttribute(owner, name, attribute)
                 continue
             self.drop_metadata(key, reason)
 
@@ -168,7 +170,7 @@ class Writer(base.Writer):
                 limit_cache(self.root)
                 entries = self.contents.entries.values()
                 places = [place for entry in entries for place in self._create(entry)]
-                self._write_metadata()
+                self._write_attributes()
                 offsets = [at if isinstance(at, int) else self._allocate(at) for at in places]
                 self.root.flush()
                 self.shield.check()
@@ -229,22 +231,12 @@ class Writer(base.Writer):
         dataset.write(h5s.create_simple((1,)), space, np.zeros(h5type.get_size(), "u1"), h5type)
         return int(dataset.get_offset())
 
-    def _write_metadata(self) -> None:
-        for key, value in self._metadata.items():
-            dtype, owner = self.contents.origins.get(key, Origin()).dtype, self._owner_of(key)
-            target, name = self.root, key
-            if owner is not None:
-                target = self.root[owner] if owner in self.root else self._group(owner)
-                name = key[len(owner) + 1 :]
-                if name in target.attrs:  # one of ours, or already written under a tied name
-                    target, name = self.root, key
-            target.attrs[name] = library.to_attribute(value, dtype)
-
-    def _owner_of(self, key: str) -> str | None:
-        """None for the root. A group of a Zarr store may have a name that HDF5 cannot hold."""
-        path = self.contents.origins.get(key, Origin()).owner
-        fits = path and _is_path(path) and groups.tensor_above(path, self.contents.entries) is None
-        return path if fits else None
+    def _write_attributes(self) -> None:
+        for key, (owner, name, attribute) in self._attributes.items():
+            target = self._group(owner or "")
+            if name in target.attrs:  # one of ours, or already written under a tied name
+                target, name = self.root, key
+            target.attrs[name] = library.to_attribute(*attribute)
 
     def _transfers(self, file: DiskFile, offsets: Iterator[int]) -> Iterator[Transfer]:
         for entry in self.contents.entries.values():

@@ -16,7 +16,7 @@ import h5py
 from h5py import h5d, h5g, h5r
 
 from dltensor.arrays.base import Array, Grid, Scratch
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.sparse import read_span, sparse_entry
 from dltensor.arrays.stored import Unreadable, Zeros
 from dltensor.arrays.unwritten import MaybeUnwritten
@@ -70,36 +70,42 @@ class _Walker:
 
     def visit(self, name: str, target: Any, depth: int) -> None:
         with located(name=name):
-            found = target if isinstance(target, str) else self._value(name, target, depth)
+            found = target if isinstance(target, Opaque) else self._value(name, target, depth)
         if isinstance(found, Entry):
             self.contents.add(found)
         elif found:
-            self.contents.others.append(Other(name, found))
+            self.contents.others.append(Other(name, found.kind))
 
-    def _value(self, name: str, target: Any, depth: int) -> Entry | str | None:
-        """A tensor, or words for what is there; None for a struct, whose fields are visited."""
+    def _value(self, name: str, target: Any, depth: int) -> Entry | Opaque | None:
+        """Return a tensor or what is there instead, or visit a struct's fields and return None."""
         attributes = _attributes(target)
         word = str(attributes.get("MATLAB_class", ""))
         if isinstance(target, h5g.GroupID) and word in ("struct", ""):
             return self._struct(name, target, depth + 1)
         if word and word not in _NUMBERS:
-            return _NOT_NUMBERS.get(word, f"{word} object")
+            return Opaque(_NOT_NUMBERS.get(word, f"{word} object"))
         if isinstance(target, h5g.GroupID):
             return self._sparse(name, target, _NUMBERS[word], attributes.get("MATLAB_sparse"))
         if not isinstance(target, h5d.DatasetID):
-            return "named HDF5 type"
+            return Opaque("named HDF5 type")
         values = self._values(target, _NUMBERS.get(word), attributes.get("MATLAB_empty"))
-        return values if isinstance(values, str) else Entry.dense(name, values)
+        return values if isinstance(values, Opaque) else Entry.dense(name, values)
 
-    def _values(self, dataset: Any, dtype: DType | None, is_empty: object = False) -> Array | str:
+    def _values(
+        self, dataset: Any, dtype: DType | None, is_empty: object = False
+    ) -> Array | Opaque:
         """`dtype` is None for a dataset that another program added."""
-        stored = hdf5.array_of(dataset, self._file)
+        stored = hdf5.open_dataset(dataset, self._file)
         if dtype is None:
-            return stored if isinstance(stored, str) else Transposed(stored)
-        if isinstance(stored, str) and _is_in_this_file(dataset) and dataset.dtype.names == _HALVES:
+            return stored if isinstance(stored, Opaque) else Transposed(stored)
+        if (
+            isinstance(stored, Opaque)
+            and _is_in_this_file(dataset)
+            and dataset.dtype.names == _HALVES
+        ):
             values = of_class(dtype, *(_Half(self._file, dataset, half) for half in _HALVES))
-        elif isinstance(stored, str):
-            error = UnsupportedError(f"its {dtype} values cannot be read: {stored}")
+        elif isinstance(stored, Opaque):
+            error = UnsupportedError(f"its {dtype} values cannot be read: {stored.kind}")
             values = Unreadable(dtype, checked_shape(dataset.shape or ()), error)
         elif is_empty:
             limits.RANK.check(stored.size)
@@ -124,12 +130,12 @@ class _Walker:
 
     def _part(self, group: Any, link: bytes, dtype: DType) -> Array:
         dataset = self._file.follow(group, link)
-        part = self._values(dataset, dtype) if isinstance(dataset, h5d.DatasetID) else ""
-        if isinstance(part, str) or len(part.shape) != 1:
+        part = self._values(dataset, dtype) if isinstance(dataset, h5d.DatasetID) else None
+        if not isinstance(part, Array) or len(part.shape) != 1:
             raise DamagedError(f"damaged: this sparse matrix has no list {link.decode()}")
         return part
 
-    def _struct(self, name: str, group: Any, depth: int) -> str | None:
+    def _struct(self, name: str, group: Any, depth: int) -> Opaque | None:
         limits.NESTING.check(depth)
         links = hdf5.links_of(group)
         members = [self._file.follow(group, link) for link in links]
@@ -139,7 +145,7 @@ class _Walker:
             raise DamagedError("damaged: the fields of this struct array differ in shape")
         names = self._fields.names(name, shape := shapes.pop(), list(map(hdf5.text, links)))
         if not members or 0 in shape:
-            return variables.EMPTY_STRUCT
+            return Opaque(variables.EMPTY_STRUCT)
         if (address := hdf5.address_of(group)) in self._structs:
             self._revisits += len(links) * math.prod(shape)
             _REVISITS.check(self._revisits)

@@ -242,7 +242,7 @@ def read(file: Input) -> Contents:
     contents = Contents(nameless=True)
     contents.add((_sparse if header.is_sparse else _dense)(file, header, entries))
     if header.comments:
-        contents.metadata["comments"] = header.comments
+        contents.add_metadata({"comments": header.comments})
     return contents
 
 

@@ -14,7 +14,6 @@ import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from dltensor.arrays.entry import Entry
@@ -154,7 +153,7 @@ def read(file: Input) -> Contents:
             walk.model()
         finally:  # for `check`, which wants to know what came before a cut
             _name_all(walk.found, contents)
-    contents.metadata = _metadata(tensors.wire, is_model=kind != "tensor")
+    contents.add_metadata(_metadata(tensors.wire, is_model=kind != "tensor"))
     return contents
 
 
@@ -162,7 +161,7 @@ def _add(contents: Contents, name: str, item: Entry | Other) -> None:
     if isinstance(item, Other):
         contents.others.append(Other(name, item.kind))
     else:
-        contents.add(item if item.name == name else replace(item, name=name))
+        contents.add(item.renamed(name))
 
 
 def _name_all(found: list[_Found], contents: Contents) -> None:

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dltensor.arrays.entry import Entry
-from dltensor.formats.base import Contents, DistinctNames, Origin
+from dltensor.arrays.entry import Attribute, Entry, Opaque
+from dltensor.formats.base import Contents, DistinctNames
 from dltensor.formats.builtin.torch import numpy_objects
 from dltensor.formats.builtin.torch.nodes import (
     DICT,
@@ -290,13 +290,12 @@ class Walk:
         """What the walk has come to so far."""
         contents = Contents(others=self._others, wrappers=self._wrappers)
         # The epoch and the loss come before the optimizer's settings.
-        contents.metadata = dict(sorted(_told_apart(self._values), key=lambda v: "." in v[0]))
+        contents.add_metadata(dict(sorted(_told_apart(self._values), key=lambda v: "." in v[0])))
         for name, entry in _told_apart(self._entries):
-            contents.add(entry if entry.name == name else replace(entry, name=name))
             if id(entry) in self._quantized:
-                contents.metadata[f"{name}@quantized"] = "read as float32"
+                entry = replace(entry, attributes={"quantized": Attribute("read as float32")})
                 contents.changes.append(Change("dequantized", "dequantized to float32", name))
-                contents.origins[f"{name}@quantized"] = Origin(owner=name)
+            contents.add(entry.renamed(name))
         return contents
 
     def _visit(self, path: str | None, node: Any, mode: int, depth: int) -> None:
@@ -376,8 +375,8 @@ class Walk:
             made = self._builder.build(tensor, name)
         except DltError as error:
             raise error.locate(name=name) from None
-        if isinstance(made, str):
-            self._others.append(Other(name, made))
+        if isinstance(made, Opaque):
+            self._others.append(Other(name, made.kind))
             return
         self._entries.append((name, made))
         limits.TENSORS.check(len(self._entries))

@@ -14,6 +14,7 @@ import struct
 from typing import Any
 
 from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
 from dltensor.files.source import MemorySource
@@ -109,7 +110,7 @@ def objects_in(node: Call) -> list[Any] | None:
     return None
 
 
-def array_of(node: Call, buffers: Buffers) -> Array | str:
+def array_of(node: Call, buffers: Buffers) -> Array | Opaque:
     """An array, or what kind of thing the node is instead."""
     match node:
         case Call(state=(*_, dims, element, fortran_order, data)):
@@ -120,7 +121,7 @@ def array_of(node: Call, buffers: Buffers) -> Array | str:
             raise DamagedError("damaged: a numpy array without its shape, dtype and data")
     descr = _descr(element)
     if (dtype := _DTYPE_OF.get(descr[1:])) is None:
-        return f"numpy array of {_NOT_TENSORS.get(descr[1:2], descr[1:])}"
+        return Opaque(f"numpy array of {_NOT_TENSORS.get(descr[1:2], descr[1:])}")
     if (shape := counts(dims)) is None or (axes and sorted(axes) != list(range(len(shape)))):
         raise DamagedError("damaged: its shape is not a shape")
     nbytes = math.prod(checked_shape(shape)) * dtype.itemsize

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from dltensor.arrays import unwritten
 from dltensor.arrays.base import Array
 from dltensor.arrays.derived import Map, Region
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.formulas import can_negate, negate
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
@@ -100,7 +100,7 @@ class Builder:
         self._buffers = numpy_objects.Buffers(path)
         self._repeated_nbytes = 0
         # By `id`, so each keeps its node alive.
-        self._built: dict[int, tuple[Any, Entry | str]] = {}
+        self._built: dict[int, tuple[Any, Entry | Opaque]] = {}
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def tensor_in(self, node: Any) -> Tensor | None:
@@ -135,12 +135,12 @@ class Builder:
     def has_built(self, tensor: Tensor) -> bool:
         return id(tensor.core) in self._built
 
-    def build(self, tensor: Tensor, name: str = "") -> Entry | str:
+    def build(self, tensor: Tensor, name: str = "") -> Entry | Opaque:
         """An entry, which may have any name, or what kind of thing is there instead."""
         core = tensor.core
         if (built := self._built.get(id(core))) is None:
             made = self._whole(core) if isinstance(core, Stored) else _MAKERS[core.name](self, core)
-            entry = made if isinstance(made, (Entry, str)) else Entry.dense(name, made)
+            entry = made if isinstance(made, (Entry, Opaque)) else Entry.dense(name, made)
             built = self._built[id(core)] = core, entry
         return built[1]
 
@@ -164,11 +164,11 @@ class Builder:
             raise DamagedError("damaged: it has no storage")
         return node
 
-    def _whole(self, node: Any) -> Array | str:
+    def _whole(self, node: Any) -> Array | Opaque:
         stored = self._stored(node)
         return self._view(Call("", (stored, 0, (stored.count,), (1,))))
 
-    def _view(self, call: Call, element: Any = None) -> Array | str:
+    def _view(self, call: Call, element: Any = None) -> Array | Opaque:
         """From the first four arguments. `element` is the dtype, where the storage is untyped."""
         if len(call.args) < 4 or not is_count(offset := call.args[1]):
             raise DamagedError("damaged: it needs a storage, an offset, a shape and strides")
@@ -206,13 +206,13 @@ class Builder:
         source, start = storage.view(start, span * width, min(size, span) * width)
         return strided_view(source, start, dtype, shape, strides, big_endian=self._big_endian)
 
-    def _dense(self, call: Call) -> Array | str:
+    def _dense(self, call: Call) -> Array | Opaque:
         more = list(call.args[6:8])
         is_untyped = call.name.endswith("v3")
         if is_untyped and not (more and type(more[0]) is Global):
             raise DamagedError("damaged: it has no dtype")
         array = self._view(call, more.pop(0) if is_untyped else None)
-        if isinstance(array, str) or not more:
+        if isinstance(array, Opaque) or not more:
             return array
         flags = {flag for flag, is_set in fields(more[0], 16).items() if is_set}
         if flags - {"conj", "neg"} or ("neg" in flags and not can_negate(array.dtype)):
@@ -220,7 +220,7 @@ class Builder:
         neg, conj = "neg" in flags, "conj" in flags and array.dtype.kind == "complex"
         return negate(array, real=neg, imaginary=neg != conj) if neg or conj else array
 
-    def _quantized(self, call: Call) -> Array | str:
+    def _quantized(self, call: Call) -> Array | Opaque:
         if len(call.args) < 5:
             raise DamagedError("damaged: it is quantized, but has no scale")
         shape, kind = _shape(call.args[2]), self._stored(call.args[0]).kind
@@ -268,7 +268,7 @@ class Builder:
             error.name = None  # the caller knows it
             raise
 
-    def _without_values(self, call: Call) -> Array | str:
+    def _without_values(self, call: Call) -> Array | Opaque:
         reason = "it is a meta tensor, which has no values"
         args = call.args[:3]
         if call.name == WRAPPER_SUBCLASS:
@@ -278,7 +278,7 @@ class Builder:
         dtype = _dtype(args[0])
         return _unreadable(dtype, _shape(args[1]), reason) if dtype else _unknown(args[0])
 
-    def _from_device(self, call: Call) -> Array | str:
+    def _from_device(self, call: Call) -> Array | Opaque:
         """Devices without storages save a copy from the CPU, which may be of a wider dtype."""
         if len(call.args) < 2:
             raise DamagedError("damaged: it needs values and a dtype")
@@ -287,7 +287,7 @@ class Builder:
             return _unknown(call.args[1])
         return astype(array, dtype)
 
-    def _numpy(self, call: Call) -> Array | str:
+    def _numpy(self, call: Call) -> Array | Opaque:
         return numpy_objects.array_of(call, self._buffers)
 
 
@@ -324,10 +324,9 @@ def _dtype(node: Any) -> DType | None:
     return nodes.DTYPE_OF.get(node.name) if type(node) is Global else None
 
 
-def _unknown(dtype: Any) -> str:
-    return (
-        f"tensor of unknown dtype {dtype.name}" if type(dtype) is Global else "tensor of no dtype"
-    )
+def _unknown(dtype: Any) -> Opaque:
+    what = f"unknown dtype {dtype.name}" if type(dtype) is Global else "no dtype"
+    return Opaque(f"tensor of {what}")
 
 
 def _unreadable(dtype: DType, shape: Shape, reason: str) -> Array:
@@ -335,7 +334,7 @@ def _unreadable(dtype: DType, shape: Shape, reason: str) -> Array:
 
 
 _FROM_BYTES = "torch.storage._load_from_bytes"
-_Maker = Callable[[Builder, Call], Entry | Array | str]
+_Maker = Callable[[Builder, Call], Entry | Array | Opaque]
 _PLAIN_MAKERS: dict[str, _Maker] = {
     **{f"{REBUILD}tensor{version}": Builder._dense for version in ("", "_v2", "_v3")},
     **dict.fromkeys(numpy_objects.ARRAYS, Builder._numpy),

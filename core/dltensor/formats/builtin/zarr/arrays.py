@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Opaque
 from dltensor.arrays.stored import Unreadable
 from dltensor.formats.builtin.zarr import codecs
 from dltensor.formats.builtin.zarr.chunks import Chunks, Files, Shards
@@ -27,14 +28,14 @@ _FIELDS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chun
 _FIELDS |= {"fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
 
 
-def array_of(node: Node) -> Array | str:
-    """The values, or words for why they are not a numeric tensor."""
+def open_array(node: Node) -> Array | Opaque:
+    """Return the array's values, or what it holds instead of numbers."""
     if node.attributes.get("encoding-type") == "null":
-        return "AnnData's placeholder for None"
+        return Opaque("AnnData's placeholder for None")
     document = node.document
     shape = checked_shape(field(document, "shape", list))
     dtype = dtype_of(document.get("dtype" if node.version == 2 else "data_type"))
-    if isinstance(dtype, str):
+    if isinstance(dtype, Opaque):
         return dtype
     try:
         pipeline, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)

@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from dltensor.arrays.entry import Opaque
 from dltensor.codecs import checksums, compressors, streams
 from dltensor.codecs.compressors import Config, numcodecs_for
 from dltensor.formats.builtin.zarr.nodes import chunk_shape, dtype_of, field, invalid, named
@@ -61,7 +62,7 @@ def _retyped(config: Config, nbytes: int) -> int:
     plain = config.get("dtype", config.get("decode_dtype"))
     stored = config.get("astype") or config.get("encode_dtype") or plain
     before, after = dtype_of(plain), dtype_of(stored)
-    if isinstance(before, str) or isinstance(after, str):
+    if isinstance(before, Opaque) or isinstance(after, Opaque):
         raise invalid("a filter's types", [plain, stored])
     return nbytes // before.itemsize * after.itemsize
 

@@ -17,6 +17,7 @@ import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from dltensor.arrays.entry import Opaque
 from dltensor.files.filesystem import LOCAL, FileSystem, Folder
 from dltensor.files.source import Source
 from dltensor.files.zip.reader import Member, ZipArchive
@@ -39,9 +40,6 @@ Kind = TypeVar("Kind")
 
 # The attribute in which our writer says what the format cannot.
 OURS = "dltensor"
-# Where xarray keeps the names of the axes in version 2, which has no field for them.
-AXIS_NAMES = "_ARRAY_DIMENSIONS"
-
 _ZARR_NAMES = {"complex32": "complex_float16", "bcomplex32": "complex_bfloat16"}
 _BY_NAME = {dtype.name: dtype for dtype in NUMERIC}
 _BY_NAME |= {theirs: DTYPES[ours] for ours, theirs in _ZARR_NAMES.items()}
@@ -92,17 +90,17 @@ def zarr_name(dtype: DType) -> str:
     return _ZARR_NAMES.get(dtype.name, dtype.name)
 
 
-def dtype_of(spec: object) -> DType | str:
-    """A type by its name or numpy's code, or words for what it is instead of a number."""
+def dtype_of(spec: object) -> DType | Opaque:
+    """Return a type by its name or numpy's code, or what it is instead of a number."""
     if isinstance(spec, list):
-        return "records"
+        return Opaque("records")
     name, _ = named(spec, "the data type")
     if code := re.fullmatch(r"[<>|]?([iufc])(\d\d?)", name):
         found = _BY_NAME.get(f"{_NUMPY_KINDS[code[1]]}{int(code[2]) * 8}")
     else:
         found = _BY_NAME.get("bool" if name[1:] == "b1" else name)
     words = (words for pattern, words in _NOT_NUMBERS.items() if re.fullmatch(pattern, name))
-    return found or next(words, f'values of the unknown type "{name[:80]}"')
+    return found or Opaque(next(words, f'values of the unknown type "{name[:80]}"'))
 
 
 def fill_value(value: Any, dtype: DType) -> NDArray:
@@ -157,8 +155,8 @@ class Node(NamedTuple):
         return [path for path in paths if isinstance(path, str)] if isinstance(paths, list) else []
 
 
-# At each path: a node, why it cannot be read, or words for something else that is there.
-Found: TypeAlias = Node | DltError | str
+# At each path: a node, why it cannot be read, or something else that is there.
+Found: TypeAlias = Node | DltError | Opaque
 
 
 def _load(folder: Folder, name: str) -> dict[str, Any] | None:
@@ -240,13 +238,13 @@ def _listed(
         is_link = folder.fs is LOCAL and os.path.islink(at)
         if (inner := _inner(folder, name)) is None:
             if not name.startswith("."):
-                yield path, "dead link" if is_link and not os.path.exists(at) else "file"
+                yield path, Opaque("dead link" if is_link and not os.path.exists(at) else "file")
             continue
         if (identity := _identity(inner)) in ancestors:
             continue
         found = _tried(inner)
         if found is None and is_link:
-            yield path, "link to a folder that is neither a group nor an array"
+            yield path, Opaque("link to a folder that is neither a group nor an array")
         elif found is None and name.startswith("."):
             continue  # such as a version control system's
         elif found is None and _holds_chunks(inner):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import DIMS_ATTRIBUTE, NO_ATTRIBUTES, Attribute, Entry, Opaque
 from dltensor.files.filesystem import LOCAL, Folder
-from dltensor.formats.base import Contents, Input, Origin
+from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.zarr import nodes
-from dltensor.formats.builtin.zarr.arrays import array_of
-from dltensor.formats.builtin.zarr.nodes import AXIS_NAMES, OURS, Found, Node, ZipFileSystem
+from dltensor.formats.builtin.zarr.arrays import open_array
+from dltensor.formats.builtin.zarr.nodes import OURS, Found, Node, ZipFileSystem
 from dltensor.formats.shared import groups
 from dltensor.model import limits
 from dltensor.model.errors import DltError, UnknownFormatError, located
@@ -47,12 +48,12 @@ def _stem(folder: Folder) -> str:
     return folder.name.removesuffix(".zip").removesuffix(".zarr")
 
 
-def _described(found: Found | None) -> Array | str | None:
+def _described(found: Found | None) -> Array | Opaque | None:
     if isinstance(found, DltError):
         return groups.undescribed(found)
     if not isinstance(found, Node):
         return found
-    return array_of(found) if found.is_array else None
+    return open_array(found) if found.is_array else None
 
 
 class _Listing:
@@ -63,7 +64,11 @@ class _Listing:
         self._keys = limits.NameLedger()
 
     def add_root(self, root: Node, stem: str) -> None:
-        self.contents.nameless = self._add_tensor(stem, root, "", owner=None)
+        self._add_node(stem, root, "")
+        if self.contents.entries:  # the root is the tensor, and its attributes are the file's
+            (entry,) = self.contents.entries.values()
+            self.contents.entries[stem] = replace(entry, dims=None, attributes=NO_ATTRIBUTES)
+            self.contents.groups[""], self.contents.nameless = dict(entry.stored_attributes), True
         if isinstance(names := root.ours.get("names"), dict):
             self._names = names
         in_order: dict[str, Found] = {}
@@ -74,7 +79,7 @@ class _Listing:
             elif root.folder.has(path):
                 in_order[path] = nodes.node_at(root.folder, path)
             else:  # removed whole, which a person may have meant
-                in_order[path] = "array that was written with the store, but is gone"
+                in_order[path] = Opaque("array that was written with the store, but is gone")
         self._below = in_order | self._below
 
     def add_the_rest(self) -> None:
@@ -82,45 +87,42 @@ class _Listing:
             name = str(self._names.get(path, path))
             if path in self._parts:
                 continue
-            if isinstance(found, str):
-                self.contents.others.append(Other(name, found))
+            if isinstance(found, Opaque):
+                self.contents.others.append(Other(name, found.kind))
             elif isinstance(found, DltError):
                 self.contents.add(Entry.dense(name, groups.undescribed(found)))
             else:
                 try:
-                    self._add_tensor(name, found, f"{path}/", owner=name)
+                    self._add_node(name, found, f"{path}/")
                 except DltError as error:
                     error.locate(found.folder.path)
                     self.contents.add(Entry.dense(name, groups.undescribed(error)))
 
-    def _add_tensor(self, name: str, node: Node, prefix: str, owner: str | None) -> bool:
-        """Keep a node's attributes, and the tensor that it stands for. False if there is none."""
-        attributes = {key: value for key, value in node.attributes.items() if key != OURS}
+    def _add_node(self, name: str, node: Node, prefix: str) -> None:
+        """Add a tensor, or a group's attributes. `prefix` starts the paths of its children."""
+        values = {key: value for key, value in node.attributes.items() if key != OURS}
         with located(name=name):
-            found = array_of(node) if node.is_array else self._sparse(name, node, prefix)
-        if isinstance(found, str):
-            self.contents.others.append(Other(name, found))
-            return False
-        if isinstance(found, Entry):
-            self.contents.add(found)
-            self._parts.update(prefix + role for role in found.parts)
-            attributes = {k: v for k, v in attributes.items() if k not in groups.SPARSE_KEYS}
-        elif found:
-            self.contents.add(Entry.dense(name, found))
+            found = open_array(node) if node.is_array else self._sparse(name, node, prefix)
+        if isinstance(found, Opaque):
+            self.contents.others.append(Other(name, found.kind))
+            return
+        if isinstance(found, Array):
+            found = Entry.dense(name, found)
             if isinstance(axes := node.document.get("dimension_names"), list) and any(axes):
-                attributes.setdefault(AXIS_NAMES, axes)
+                values.setdefault(DIMS_ATTRIBUTE, axes)
             # In version 2 this is where xarray records which number stands for a missing one.
             fill = node.document.get("fill_value") if node.version == 2 else None
-            if fill not in (None, "NaN") and (fill not in (0, [0, 0]) or AXIS_NAMES in attributes):
-                attributes.setdefault("_FillValue", fill)
-        for key, value in attributes.items():
-            self._keys.charge(len(owner or ""))
-            groups.keep_attribute(self.contents, key, value, Origin(owner=owner))
-        return found is not None
+            if fill not in (None, "NaN") and (fill not in (0, [0, 0]) or DIMS_ATTRIBUTE in values):
+                values.setdefault("_FillValue", fill)
+        elif found:
+            self._parts.update(prefix + role for role in found.parts)
+        self._keys.charge(len(name) * len(values), len(values))
+        attributes = {key: Attribute(value) for key, value in values.items()}
+        groups.add_node(self.contents, name if prefix else "", found, attributes)
 
     def _sparse(self, name: str, group: Node, prefix: str) -> Entry | None:
-        def part_named(role: str) -> Array | str | None:
+        def part_named(role: str) -> Array | Opaque | None:
             found = self._below.get(prefix + role)
-            return None if isinstance(found, str) else _described(found)
+            return None if isinstance(found, Opaque) else _described(found)
 
         return groups.sparse_group(name, group.attributes, part_named)

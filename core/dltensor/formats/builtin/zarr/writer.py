@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array, Grid, Sink, Transfer
 from dltensor.arrays.chunked import choose_chunk, full_chunks
+from dltensor.arrays.entry import DIMS_ATTRIBUTE
 from dltensor.codecs.compressors import numcodecs_for
 from dltensor.codecs.deflate import gzip_stream
 from dltensor.files.atomic import Staging
 from dltensor.formats import base
-from dltensor.formats.base import Origin, as_text, is_unicode
-from dltensor.formats.builtin.zarr.nodes import AXIS_NAMES, DOCUMENTS, OURS, zarr_name
+from dltensor.formats.base import as_text, is_unicode
+from dltensor.formats.builtin.zarr.nodes import DOCUMENTS, OURS, zarr_name
 from dltensor.formats.shared import groups
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
@@ -206,19 +207,16 @@ class Writer(base.StoreWriter):
 
     def _place_metadata(self) -> None:
         non_finite = []
-        for key, value in self.contents.metadata.items():
+        for key, (owner, name, (value, _)) in self.contents.flat_attributes().items():
             if key == OURS or not is_unicode(key + as_text(value)):
                 self.drop_metadata(key, "a Zarr attribute cannot hold it")
                 continue
             if (plain := _finite(value)) != value:
                 non_finite.append(key)
-            attributes, name = self._nodes[""], key
-            owner = self.contents.origins.get(key, Origin()).owner
-            if owner is not None and (own := self._attributes_of(owner)) is not None:
-                own_name = key[len(owner) + 1 :]
-                if own_name not in own and own_name != OURS:
-                    attributes, name = own, own_name
-            attributes[name] = plain
+            own = None if owner is None else self._attributes_of(owner)
+            if own is None or name in own or name == OURS:
+                own, name = self._nodes[""], key
+            own[name] = plain
         if non_finite:
             message = f"JSON has no NaN or infinity, so they are text in {abbreviate(non_finite)}"
             self.warn(message)
@@ -249,7 +247,7 @@ class Writer(base.StoreWriter):
             yield f"{path}/zarr.json".removeprefix("/"), text.encode()
 
     def _array_fields(self, placed: _StoreArray, attributes: dict[str, Any]) -> dict[str, Any]:
-        _, array, chunk = placed
+        name, array, chunk = placed
         codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
         if self.compression:
             codec, level = self.compression
@@ -264,11 +262,9 @@ class Writer(base.StoreWriter):
             "fill_value": _zero_bits(array.dtype),
             "codecs": codecs,
         }
-        axes = attributes.get(AXIS_NAMES)
-        is_list = isinstance(axes, list) and all(isinstance(axis, str | None) for axis in axes)
-        if is_list and len(attributes[AXIS_NAMES]) == len(chunk):
-            rest = {key: value for key, value in attributes.items() if key != AXIS_NAMES}
-            fields |= {"dimension_names": axes, "attributes": rest}
+        if self.contents.entries[name].dims is not None and DIMS_ATTRIBUTE in attributes:
+            rest = dict(attributes)
+            fields |= {"dimension_names": rest.pop(DIMS_ATTRIBUTE), "attributes": rest}
         return fields
 
 

@@ -2,17 +2,16 @@
 
     file = open_file(source, resources)     # any Source; closed with `resources`
     with file.explaining():                 # turns h5py's exceptions into ours
-        target = file.follow(file.root, b"a/b")     # a low-level id, or words for why not
-        values = array_of(target, file)             # an Array, or words for why not
+        target = file.follow(file.root, b"a/b")     # a low-level id, or an Opaque
+        values = open_dataset(target, file)             # an Array, or an Opaque
 
 `file.handle` is the `h5py.File`. Indexing it by name follows links into other files, which
 `follow` never does. Arrays are in HDF5's own axis order, keep no dataset open, and stay readable
 until `resources` closes.
 """
 
-from dltensor.formats.shared.hdf5.datasets import array_of
+from dltensor.formats.shared.hdf5.datasets import open_dataset
 from dltensor.formats.shared.hdf5.library import (
-    Attribute,
     File,
     address_of,
     links_of,
@@ -22,11 +21,10 @@ from dltensor.formats.shared.hdf5.library import (
 )
 
 __all__ = [
-    "Attribute",
     "File",
     "address_of",
-    "array_of",
     "links_of",
+    "open_dataset",
     "open_file",
     "read_attributes",
     "text",

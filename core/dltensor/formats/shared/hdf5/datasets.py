@@ -20,6 +20,7 @@ from h5py import Dataset, h5d, h5r, h5s, h5t
 
 from dltensor.arrays.base import STREAM, Array, Grid, Scratch
 from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, ChunkSlice, chunk_slices
+from dltensor.arrays.entry import Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Sliced
@@ -310,18 +311,18 @@ def is_elsewhere(settings: Any) -> bool:
     return bool(settings.get_layout() == h5d.VIRTUAL or settings.get_external_count())
 
 
-def array_of(dataset: Any, file: File, label: object = None) -> Array | str:
-    """The values of an `h5py.Dataset` or its id, or words for why it is not a numeric tensor.
+def open_dataset(dataset: Any, file: File, label: object = None) -> Array | Opaque:
+    """Return the values of an `h5py.Dataset` or its id, or what it holds instead of numbers.
 
     `label` names the dtype of opaque bytes. Call this within `file.explaining()`.
     """
     dataset = dataset.id if isinstance(dataset, Dataset) else dataset
     element, settings = element_of(dataset.get_type(), label), dataset.get_create_plist()
     if is_elsewhere(settings):  # first, since even a virtual dataset's shape comes from them
-        return "dataset stored in other files, which are not followed"
+        return Opaque("dataset stored in other files, which are not followed")
     if dataset.shape is None:
-        return "dataset with no dataspace"
-    if isinstance(element, str):
+        return Opaque("dataset with no dataspace")
+    if isinstance(element, Opaque):
         return element
     layout = settings.get_layout()
     shape = checked_shape(dataset.shape + element.axes)

@@ -11,12 +11,13 @@ import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 from h5py import h5, h5g, h5l, h5o, h5r
 
+from dltensor.arrays.entry import Attribute, Opaque
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import as_text, is_unicode
 from dltensor.model.errors import (
@@ -135,7 +136,7 @@ class File:
             yield self._open[1]
 
     def follow(self, group: Any, path: bytes) -> Any:
-        """The id of the object at a path from `group`, or words for why there is none.
+        """Return the id of the object at a path from `group`, or an `Opaque` for a bad link.
 
         Soft links are resolved here, since the library would follow one on into another file.
         """
@@ -143,14 +144,14 @@ class File:
         while steps:
             step = steps.pop()
             if not isinstance(group, h5g.GroupID) or not group.links.exists(step):
-                return "dead link"
+                return Opaque("dead link")
             kind = group.links.get_info(step).type
             if kind == h5l.TYPE_HARD:
                 group = h5o.open(group, step)
             elif kind != h5l.TYPE_SOFT:
-                return "link to another file, which is not followed"
+                return Opaque("link to another file, which is not followed")
             elif (hops := hops + 1) > _MOST_SOFT_LINKS:
-                return "loop of links"
+                return Opaque("loop of links")
             else:
                 target = group.links.get_val(step)
                 group = self.root if target.startswith(b"/") else group
@@ -176,13 +177,6 @@ _BOOKKEEPING |= {"_NCProperties", "_nc3_strict"}
 # An object's attributes are numbered in 16 bits; this leaves room for our own. Tests shrink it.
 MOST_ON_AN_OBJECT = 65_000
 _MOST_AXES = 32
-
-
-class Attribute(NamedTuple):
-    """`value` is as JSON holds it, and `dtype` is its numeric type, if any."""
-
-    value: Any
-    dtype: str | None = None
 
 
 def text(raw: str | bytes) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from h5py import h5t
 
+from dltensor.arrays.entry import Opaque
 from dltensor.model.dtype import DTYPES, NUMERIC, DType
 from dltensor.model.info import Shape
 
@@ -51,14 +52,14 @@ class Element(NamedTuple):
     axes: Shape = ()
 
 
-def element_of(h5type: Any, label: object) -> Element | str:
-    """The element, or words for what the dataset holds instead of numbers."""
+def element_of(h5type: Any, label: object) -> Element | Opaque:
+    """Return the element, or what the dataset holds instead of numbers."""
     kind, size = h5type.get_class(), h5type.get_size()
     found: Element | None = None
     if kind == h5t.ARRAY:
         inner = element_of(h5type.get_super(), label)
-        if isinstance(inner, str) or not inner.verbatim:
-            return "arrays of values that are not plain numbers"
+        if isinstance(inner, Opaque) or not inner.verbatim:
+            return Opaque("arrays of values that are not plain numbers")
         return inner._replace(axes=(*h5type.get_array_dims(), *inner.axes))
     if kind == h5t.ENUM:
         pair = range(2) if (size, h5type.get_nmembers()) == (1, 2) else ()
@@ -77,7 +78,7 @@ def element_of(h5type: Any, label: object) -> Element | str:
     elif kind == h5t.OPAQUE and isinstance(label, str):
         named = DTYPES.get(label)
         found = Element(named) if named and named in NUMERIC and named.itemsize == size else None
-    return found or _NOT_TENSORS.get(kind, "values of an unusual type")
+    return found or Opaque(_NOT_TENSORS.get(kind, "values of an unusual type"))
 
 
 def _integer(h5type: Any, is_bitfield: bool) -> Element | None:
@@ -110,7 +111,7 @@ def _pair(h5type: Any) -> Element | None:
     if [h5type.get_member_name(i).lower() for i in members] not in _COMPLEX_FIELDS:
         return None
     real, imag = (element_of(h5type.get_member_type(i), None) for i in members)
-    if isinstance(real, str) or real != imag or real.axes or not real.verbatim:
+    if isinstance(real, Opaque) or real != imag or real.axes or not real.verbatim:
         return None
     name = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}
     width = real.dtype.itemsize
