@@ -53,7 +53,7 @@ def formats():
         holds = ["one tensor"] * found.one_tensor + ["ties"] * found.keeps_ties
         holds += [f"{found.metadata} metadata"] * (found.metadata != "none")
         holds += [f"rank up to {found.max_rank}"] * (found.max_rank < 64)
-        holds += ["shards"] * found.shards + ["chunks"] * found.chunked
+        holds += ["shards"] * bool(found.shard_name) + ["chunks"] * found.chunked
         return [
             code([found.name]),
             code(found.suffixes),

@@ -5,6 +5,7 @@ import os
 import shlex
 import struct
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -221,3 +222,19 @@ def test_integers_that_a_cast_rounds_are_counted(values, dtype, count):
     np.save("ids.npy", values)
     report = dltensor.convert("ids.npy", "out.h5", dtype=dtype)
     assert sum(change.count for change in report.changes if change.kind == "rounded") == count
+
+
+@pytest.mark.parametrize(
+    ("patterns", "listed"),
+    [
+        ({"include": "l.[0-11].*"}, ["l.1.label", "l.10.label"]),
+        ({"include": "l.[10,12].*"}, ["l.10.label", "l.12.label"]),
+        ({"exclude": "l.[0-11].*"}, ["l.12.label"]),
+    ],
+)
+def test_patterns_mean_the_same_for_entries_that_are_not_tensors(patterns, listed):
+    with h5py.File("in.h5", "w") as file:
+        for number in (1, 10, 12):
+            file[f"l.{number}.weight"], file[f"l.{number}.label"] = np.ones(2), "text"
+    report = dltensor.convert("in.h5", "out.npz", **patterns)
+    assert kinds(report) == [("dropped_entry", name) for name in listed]

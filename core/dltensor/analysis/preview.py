@@ -24,7 +24,7 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate
 from dltensor.transforms.geometry import parse_index, sliced, unpacked
-from dltensor.transforms.select import Patterns, select
+from dltensor.transforms.select import Patterns, select_entries
 
 # As numpy prints: all of up to 1000 values, and otherwise three from each end of every axis.
 _WHOLE_UP_TO, _EDGE = 1000, 3
@@ -34,8 +34,10 @@ _MOST_ELIDED, _MOST_IN_FULL = 50_000, 10_000_000
 
 def pick(contents: Contents, name: str | None, include: Patterns, exclude: Patterns) -> Entry:
     """The one tensor that was meant."""
-    chosen = select(contents.entries, include, exclude)
-    chosen = select({entry.name: entry for entry in chosen}, () if name is None else name, ())
+    chosen = select_entries(contents.entries, include, exclude)
+    chosen = select_entries(
+        {entry.name: entry for entry in chosen}, () if name is None else name, ()
+    )
     if not chosen:
         raise UsageError("there is no tensor to show")
     if len(chosen) > 1:

@@ -18,7 +18,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from dltensor.files import syscalls
@@ -38,19 +38,28 @@ def lock_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Staging(ABC):
-    """Files being written. Threads, and other machines, may write different ones.
+    """A hidden folder of files being written. Threads and other machines may write different ones.
 
     A name may have several steps, joined by `/`. Writing a name again replaces it. The files can
-    be read meanwhile in `folder`; messages name them as they will be in `final`.
+    be read meanwhile in `folder`; messages name them as they will be in `final`. `sizes` gets the
+    size of each file that is written through this object, or one `inside` it.
     """
 
     folder: Folder
     final: Folder
     prefix: str = ""
+    sync: bool = False
+    sizes: list[int] = field(default_factory=list)
 
     @abstractmethod
-    def file(self, name: str) -> AbstractContextManager[DiskFile]:
-        """A file to write by position. It is part of the draft once the block has ended well."""
+    def _open(self, name: str) -> AbstractContextManager[DiskFile]: ...
+
+    @contextlib.contextmanager
+    def file(self, name: str) -> Iterator[DiskFile]:
+        """Open a file to write by position. It is staged once the block has ended well."""
+        with self._open(name) as file:
+            yield file
+            self.sizes.append(os.fstat(file.fd).st_size)
 
     def put(self, name: str, data: bytes | memoryview) -> None:
         with self.file(name) as file:
@@ -159,11 +168,10 @@ _PIN, _OLD = ".in-use", ".old"
 class LocalStaging(Staging):
     """`contested` is for a draft in which two processes may write one name at once."""
 
-    sync: bool = False
     contested: bool = False
 
     @contextlib.contextmanager
-    def file(self, name: str) -> Iterator[DiskFile]:
+    def _open(self, name: str) -> Iterator[DiskFile]:
         path, final = self.path_of(name), self.final.path_of(self.prefix + name)
         written = os.path.join(self.folder.path, os.urandom(8).hex()) if self.contested else path
         with writing(final):
@@ -333,11 +341,7 @@ def whole_file(path: str, force: bool) -> Iterator[DiskFile]:
 
 
 def check_file_path(path: str, force: bool) -> None:
-    """Refuse a path that one file cannot, or may not, take."""
-    if os.path.isdir(path) or not os.path.basename(path):
-        raise IoError("cannot write: this is a folder; name the output file", path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise IoError("cannot write: this is a device or pipe, not a regular file", path)
-    if os.path.lexists(path) and not force:
+    """Refuse a local path that one file cannot, or may not, take."""
+    if LOCAL.is_taken(path) and not force:
         raise already_exists(path)
     LocalTransaction(*os.path.split(path), force, False).check_room(0)

@@ -1,17 +1,33 @@
-"""Where paths lead. Formats reach other files only through a `Folder`, so URLs work as paths do."""
+"""File systems, local and remote. Formats reach other files only through a `Folder`."""
 
 from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dltensor.files.source import LocalFile, Source
-from dltensor.model.errors import DamagedError, NotFoundError, from_os_error
+from dltensor.model.errors import (
+    DamagedError,
+    IoError,
+    NotFoundError,
+    UnsupportedError,
+    from_os_error,
+)
+
+if TYPE_CHECKING:
+    from dltensor.files.atomic import Staging, Transaction
 
 
 class FileSystem(ABC):
-    """This machine's disks, or one remote service. Threads may share it."""
+    """The local disks, one remote service, or an archive. Threads may share it."""
+
+    # Whether a folder exists by itself, rather than as the start of its files' names.
+    has_folders = False
+    # Whether listing a folder costs no requests, and whether a file can be read from its middle.
+    lists_cheaply, seeks_cheaply = False, True
+    # The name of a checksum that every file has.
+    checksum: str | None = None
 
     @abstractmethod
     def open(self, path: str) -> Source:
@@ -37,8 +53,43 @@ class FileSystem(ABC):
         folder, _, name = path.rpartition("/")
         return folder + "/" * folder.endswith(":/"), name
 
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def absolute(self, path: str) -> str:
+        return path
+
+    def real_path(self, path: str) -> str:
+        """Return a path that is the same for every link to one file or folder."""
+        return path
+
+    def spill_folder(self, folder: str) -> str | None:
+        """Return where to put temporary files for output to `folder`. None is the system's."""
+        return None
+
+    def check_writable(self, path: str) -> None:
+        """Raise unless this file system can be written to. Call it before anything below."""
+        detail = "cannot write: only object stores, such as s3://, can be written to"
+        raise UnsupportedError(detail, path)
+
+    def is_taken(self, path: str) -> bool:
+        """Return whether a new file would replace something. Raise if a file cannot go there."""
+        return self.exists(path)
+
+    def transaction(
+        self, folder: str, name: str, *, force: bool, sync: bool, is_one_file: bool
+    ) -> Transaction:
+        """Return the means to make `name` appear in `folder` whole or not at all."""
+        raise NotImplementedError
+
+    def join_staging(self, folder: str, final: str, prefix: str, sync: bool) -> Staging:
+        """Return the staging folder of another process's transaction, to write in as well."""
+        raise NotImplementedError
+
 
 class _LocalFileSystem(FileSystem):
+    has_folders = lists_cheaply = True
+
     def open(self, path: str) -> Source:
         return LocalFile(path)
 
@@ -60,6 +111,42 @@ class _LocalFileSystem(FileSystem):
     def split(self, path: str) -> tuple[str, str]:
         return os.path.split(path)
 
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
+
+    def absolute(self, path: str) -> str:
+        return os.path.abspath(path)
+
+    def real_path(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    def spill_folder(self, folder: str) -> str | None:
+        return folder  # the temporary folder is often small, or in memory
+
+    def check_writable(self, path: str) -> None:
+        pass
+
+    def is_taken(self, path: str) -> bool:
+        if os.path.isdir(path) or not os.path.basename(path):
+            raise IoError("cannot write: this is a folder; name the output file", path)
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise IoError("cannot write: this is a device or pipe, not a regular file", path)
+        return os.path.lexists(path)
+
+    def transaction(
+        self, folder: str, name: str, *, force: bool, sync: bool, is_one_file: bool
+    ) -> Transaction:
+        from dltensor.files.atomic import LocalTransaction
+
+        return LocalTransaction(folder, name, force, sync)
+
+    def join_staging(self, folder: str, final: str, prefix: str, sync: bool) -> Staging:
+        from dltensor.files.atomic import LocalStaging
+
+        return LocalStaging(
+            Folder(self, folder), Folder(self, final), prefix, sync=sync, contested=True
+        )
+
 
 LOCAL = _LocalFileSystem()
 
@@ -72,7 +159,7 @@ class Folder(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.fs.split(self.path.rstrip("/" + os.sep))[1]
+        return self.fs.split(self.fs.absolute(self.path).rstrip("/"))[1]
 
     def path_of(self, name: str) -> str:
         """Only the text is judged, because the files of a Hugging Face cache are all symlinks."""
@@ -98,6 +185,6 @@ class Folder(NamedTuple):
         try:
             return self.fs.open(self.path_of(name))
         except NotFoundError:
-            if self.fs is LOCAL and os.path.islink(self.path_of(name)):
+            if self.fs.is_link(self.path_of(name)):
                 raise  # a dead link is a file that was lost, not one that was never written
             return None

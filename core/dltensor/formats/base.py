@@ -152,6 +152,7 @@ class Contents:
     """
 
     format: str = ""
+    path: str = ""
     entries: dict[str, Entry] = field(default_factory=dict)
     groups: dict[str, dict[str, Attribute]] = field(default_factory=lambda: {"": {}})
     others: list[Other] = field(default_factory=list)
@@ -200,12 +201,16 @@ class Contents:
         """Return the values of `flat_attributes`: what reports and flat formats call metadata."""
         return {key: found.attribute.value for key, found in self.flat_attributes().items()}
 
-    def caveats(self, is_wanted: Callable[[str], bool]) -> Iterator[Change]:
-        """What anything made from these tensors should report."""
+    def caveats(self, select: Callable[[set[str]], set[str]]) -> Iterator[Change]:
+        """Yield what a job should report. `select` gives those of some names that it wants."""
         yield from (Change("compatibility", warning) for warning in self.warnings)
-        yield from (change for change in self.changes if is_wanted(change.name or ""))
-        # In a nameless file, they are parts of the one tensor, such as columns.
-        yield from (each.dropped() for each in self.others if self.nameless or is_wanted(each.name))
+        if self.changes or self.others:
+            wanted = select({*self.entries, *(other.name for other in self.others)})
+            yield from (change for change in self.changes if change.name in wanted)
+            # In a nameless file, they are parts of the one tensor, such as columns.
+            yield from (
+                each.dropped() for each in self.others if self.nameless or each.name in wanted
+            )
 
     def absorb(self, other: Contents) -> None:
         """Take in all of another file but its entries. A metadata key keeps its first value."""

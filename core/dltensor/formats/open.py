@@ -2,47 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TypeAlias
 
-from dltensor.files.filesystem import LOCAL, FileSystem, Folder
+from dltensor.files.filesystem import FileSystem, Folder
 from dltensor.files.resolve import resolve
 from dltensor.formats import shards
 from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.detect import detect
-from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
-from dltensor.model import shared_names
+from dltensor.formats.model_folder import weights_in
+from dltensor.formats.registry import FORMATS, Format, format_named
+from dltensor.model import shared_names, urls
 from dltensor.model.errors import (
     DamagedError,
-    DltError,
     MissingPartError,
     NotFoundError,
-    UnknownFormatError,
-    UnsupportedError,
     UsageError,
     located,
 )
 from dltensor.model.units import abbreviate
 
-# In a folder with several sets of weights, the first of these is what its library would load.
-_USUAL_NAMES = [
-    name + ending
-    for name in (
-        "model.safetensors",
-        "diffusion_pytorch_model.safetensors",
-        "pytorch_model.bin",
-        "diffusion_pytorch_model.bin",
-        "flax_model.msgpack",
-        "tf_model.h5",
-    )
-    for ending in ("", shards.SUFFIX)
-] + [shards.OF_A_FOLDER]
-# What lies beside weights under a suffix that could be theirs.
-_NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.pth?|.*\.txt"
-_MOST_LOOKED_INTO = 16
 # Sums over the shards, which no longer hold once tensors are cast or left out.
 _INDEX_TOTALS = ("total_size", "total_parameters")
 
@@ -65,10 +46,26 @@ def open_contents(
     if options.format_name is not None:
         format_named(options.format_name)
     if path.startswith(shared_names.SCHEME):
-        return _open_kept(path, resources)
-    fs, path = resolve(path, resources)
-    with located(path):
-        return _Opener(fs, options, resources, read).anything(path)
+        contents = _open_kept(path, resources)
+    else:
+        fs, resolved = resolve(path, resources)
+        with located(resolved):
+            contents = _Opener(fs, options, resources, read).anything(resolved)
+    contents.path = urls.shown(path)
+    return contents
+
+
+def open_inputs(paths: Iterable[str], options: ReadOptions, resources: ExitStack) -> list[Contents]:
+    """Open a conversion's inputs. Refuse options for text that could be meant for its output."""
+    inputs = [open_contents(path, options, resources) for path in paths]
+    rows = [FORMATS[contents.format] for contents in inputs if contents.format in FORMATS]
+    is_for_tables = (options.delimiter, options.decimal, options.header) != (None, None, None)
+    if is_for_tables and not any(row.is_delimited for row in rows):
+        raise UsageError(
+            "--delimiter, --decimal and --header say how to read text, and no input is text; "
+            "text is written with commas, or as --to tsv or --to txt"
+        )
+    return inputs
 
 
 def _open_kept(url: str, resources: ExitStack) -> Contents:
@@ -115,7 +112,7 @@ class _Opener:
         for row in FORMATS.values():
             if any(map(folder.has, row.store_marks)):
                 return row.read_store(folder)
-        names = _weights_in(folder)
+        names = weights_in(folder)
         if len(names) == 1:
             return self.anything(folder.path_of(names[0]))
         return self._joined(folder, names, shards.Index({}, {}))
@@ -160,43 +157,3 @@ class _Opener:
                 raise error
             joined.faults.append(error)
         return joined
-
-
-def _weights_in(folder: Folder) -> list[str]:
-    """One file or index, or else all the files of one set."""
-    try:
-        names = [name for name in folder.names() if not name.startswith(".")]
-    except UnsupportedError:  # a web server does not list its folders
-        names = next(([name] for name in _USUAL_NAMES if folder.has(name)), [])
-    indexes = [name for name in names if name.endswith(shards.SUFFIX)]
-    files = [name for name in names if format_by_suffix(name)]
-    found = (
-        [name for name in _USUAL_NAMES if name in names][:1]
-        or [name for name in indexes if "safetensors" in name]
-        or indexes
-        or [name for name in files if not re.fullmatch(_NOT_WEIGHTS, name)]
-    )
-    if not found:
-        raise _nothing_in(folder, names)
-    matches = [re.fullmatch(shards.NUMBERED_SHARD, name) for name in found]
-    if all(matches) and len(sets := {match.group(1, 3, 4) for match in matches if match}) == 1:
-        stem, count, suffix = sets.pop()
-        first = 0 if found[0].startswith(f"{stem}-00000-") else 1
-        numbers = range(first, max(first + int(count), len(found)))
-        return [shards.shard_name(stem, number, int(count), suffix) for number in numbers]
-    if len(found) > 1 and {os.path.splitext(name)[1] for name in found} != {".npy"}:
-        raise UsageError(
-            f"this is a folder with several tensor files; name one: {abbreviate(found)}"
-        )
-    return found
-
-
-def _nothing_in(folder: Folder, names: list[str]) -> DltError:
-    inner = (folder.child(name) for name in names[:_MOST_LOOKED_INTO])
-    if models := [each.name for each in inner if each and any(map(each.has, _USUAL_NAMES))]:
-        return UsageError(
-            f"the weights are in folders within this one; name one: {abbreviate(models, 6)}"
-        )
-    if folder.fs is LOCAL:
-        return UnknownFormatError("this is a folder with no shard index or tensor file in it")
-    return NotFoundError("not found: there is no store, shard index or model file here")

@@ -27,10 +27,9 @@ class Levels(NamedTuple):
 
 
 class Format(NamedTuple):
-    """`name` is also the module's. The fields from `dtypes` on say what writing can keep.
+    """What is known of a format without importing its module, `formats/builtin/NAME`.
 
-    `read_suffixes` are kinds of the format that are read but not written. A format with
-    `store_marks` is a folder, which holds one of those files.
+    The fields from `dtypes` on say what writing can keep. Jobs ask the row, and name no format.
     """
 
     name: str
@@ -51,9 +50,19 @@ class Format(NamedTuple):
     may_crash: Signature = (
         signatures.never
     )  # whether a C library, and not our code, parses the file
-    shards: bool = False
-    read_suffixes: tuple[str, ...] = ()
-    store_marks: tuple[str, ...] = ()
+    shard_name: str = ""  # what loaders look for in a model folder, if the format can be sharded
+    read_suffixes: tuple[str, ...] = ()  # kinds of the format that are read but not written
+    store_marks: tuple[str, ...] = ()  # for a format that is a folder: it holds one of these files
+    is_delimited: bool = False  # whether --delimiter, --decimal and --header apply
+    is_headerless: bool = False  # whether reading needs to be told the dtype and shape
+    marks_arguments: bool = False  # whether names start with "arg:" or "aux:"
+    lone_sparse_format: str = ""  # the format that this suffix means for one nameless sparse matrix
+
+    @property
+    def usual_suffix(self) -> str:
+        """The first suffix, or that of the format whose suffix this one shares."""
+        sharing = (row for row in FORMATS.values() if row.lone_sparse_format == self.name)
+        return (self.suffixes or next(sharing).suffixes)[0]
 
     @property
     def module(self) -> ModuleType:
@@ -84,7 +93,7 @@ class Format(NamedTuple):
         codec, colon, level = spec.lower().partition(":")
         codec = "gzip" if codec in ("deflate", "zlib") else codec
         if not self.codecs:
-            able = ", ".join(row.name for row in FORMATS.values() if row.codecs)
+            able = ", ".join(row.name for row in formats_with("codecs"))
             raise UsageError(f"{self.name} has no compression; these formats have: {able}")
         if codec not in self.codecs:
             raise UsageError(f'{self.name} has no codec "{codec}"; use {", ".join(self.codecs)}')
@@ -114,7 +123,7 @@ FORMATS = {
             signatures.safetensors,
             dtypes_named(f"{_PLAIN} complex64 {_FLOAT8} {_SUB_BYTE_FLOATS}"),
             metadata="text",
-            shards=True,
+            shard_name="model.safetensors",
         ),
         Format("npy", "NumPy array", (".npy",), matches(b"\x93NUMPY"), NUMERIC, one_tensor=True),
         Format(
@@ -125,6 +134,7 @@ FORMATS = {
             dtypes_named(_PLAIN),
             stypes=(DENSE, CSR, ROW_SPARSE),
             scalars_beside_sparse=False,
+            marks_arguments=True,
         ),
         Format(
             "tvm",
@@ -153,7 +163,7 @@ FORMATS = {
             dtypes_named(f"{_PLAIN} {_COMPLEX} complex32 {_FLOAT8} float4_e2m1fn"),
             stypes=(DENSE, CSR, CSC, COO),
             keeps_ties=True,
-            shards=True,
+            shard_name="pytorch_model.bin",
             read_suffixes=(".pkl", ".pickle"),
         ),
         Format(
@@ -174,6 +184,7 @@ FORMATS = {
             NUMERIC,
             stypes=_ANY_LAYOUT,
             codecs=_GZIP,
+            lone_sparse_format="scipy",
         ),
         Format(
             "zarr",
@@ -255,6 +266,7 @@ FORMATS = {
             one_tensor=True,
             codecs=_GZIP,
             is_text=True,
+            is_delimited=True,
         ),
         Format(
             "raw",
@@ -263,6 +275,7 @@ FORMATS = {
             signatures.never,
             NUMERIC,
             one_tensor=True,
+            is_headerless=True,
         ),
     )
 }
@@ -279,3 +292,13 @@ def format_named(name: str) -> Format:
 def format_by_suffix(path: str) -> Format | None:
     name = path.lower().rstrip("/")
     return next((r for r in FORMATS.values() if name.endswith(r.suffixes + r.read_suffixes)), None)
+
+
+def format_implied_by(path: str) -> Format | None:
+    """Return the format of a path's suffix, unless that is `.bin`, which anything may have."""
+    return format_by_suffix(path.removesuffix(".bin"))
+
+
+def formats_with(feature: str) -> list[Format]:
+    """Return the rows in which that field is set. The first is the one to suggest."""
+    return [row for row in FORMATS.values() if getattr(row, feature)]

@@ -36,12 +36,13 @@ from dltensor.model.errors import (
 from dltensor.model.info import Change, Shape, TensorInfo, checked_shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSR, DENSE, ROW_SPARSE, StorageType
-from dltensor.ops.convert.api import ConvertReport, Job
+from dltensor.ops.convert.api import ConvertReport, run_plan
 from dltensor.ops.convert.destination import Destination
+from dltensor.ops.convert.execute import LocalExecutor
+from dltensor.ops.convert.plan import Request, make_plan
 from dltensor.ops.placement import LoadReport, Placement, entry_of_tensor, memory_nbytes
 from dltensor.tensor.pass_resource import ARG, AUX
-from dltensor.transforms.edits import Edits
-from dltensor.transforms.select import Patterns, select
+from dltensor.transforms.select import Patterns, select_entries
 
 WORDS = ("zeros", "ones", "uniform", "normal", "arange")
 
@@ -205,16 +206,16 @@ class AllocRequest(NamedTuple):
         return infos
 
     def _name(self, name: str) -> str:
-        """As in a PassResource, a tensor is an argument unless named `aux:`; MXNet is told so."""
-        for_mxnet = self.output is not None and self.output.format.name == "mxnet"
-        return ARG + name if for_mxnet and not name.startswith((ARG, AUX)) else name
+        """Mark a tensor as an argument unless it is named `aux:`, if the output marks them."""
+        is_marked = self.output is not None and self.output.format.marks_arguments
+        return ARG + name if is_marked and not name.startswith((ARG, AUX)) else name
 
     def _stand_ins(
         self, path: str, stype: StorageType | None, changes: list[Change]
     ) -> list[TensorInfo]:
         with ExitStack() as resources, located(path):
             entries = open_contents(path, ReadOptions(), resources).entries
-            infos = [entry.info for entry in select(entries, self.include, self.exclude)]
+            infos = [entry.info for entry in select_entries(entries, self.include, self.exclude)]
         for at, info in enumerate(infos):
             if info.dtype.kind == "block":
                 changes.append(
@@ -257,8 +258,8 @@ class AllocRequest(NamedTuple):
             if not entries:
                 return None
         contents = Contents(entries={entry.name: entry for entry in entries})
-        job = Job(Edits(), self.output, {}, self.threads, self.progress, dry_run)
-        return job.run(contents, ExitStack())
+        plan = make_plan(Request(self.output), [contents])
+        return run_plan(plan, LocalExecutor(self.threads), self.progress, dry_run)
 
 
 def parse_spec(spec: str, default_name: str) -> TensorInfo:

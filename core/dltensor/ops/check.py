@@ -29,7 +29,7 @@ from dltensor.model.errors import (
 )
 from dltensor.model.storage import DENSE
 from dltensor.model.units import pluralize, size_text
-from dltensor.transforms.select import Patterns, select
+from dltensor.transforms.select import Patterns, select_entries
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
 # These say nothing against the file, only that we could not look.
@@ -121,7 +121,7 @@ def check(
         for fault in contents.faults:
             report.add(fault)
         is_sound = report.ok
-        entries = select(contents.entries, include, exclude) if contents.entries else []
+        entries = select_entries(contents.entries, include, exclude) if contents.entries else []
         readings = _read(entries, Mover(threads, progress, nbytes_of_values(entries)))
         for entry in entries:
             _judge(entry.name, readings[entry.name], report, allow_nonfinite, is_sound)

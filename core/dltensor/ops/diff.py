@@ -14,7 +14,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions, as_text
 from dltensor.formats.open import open_contents
-from dltensor.formats.registry import format_by_suffix, format_named
+from dltensor.formats.registry import format_implied_by, format_named
 from dltensor.kernels.compare import DiffStats, Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
@@ -142,7 +142,7 @@ def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:
     if options.format_name is None:
         return options
     fitting = (None, format_named(options.format_name))
-    needy = [p for p in paths if format_by_suffix(urls.shown(p).removesuffix(".bin")) in fitting]
+    needy = [p for p in paths if format_implied_by(urls.shown(p)) in fitting]
     return options if path in needy or not needy else ReadOptions()
 
 

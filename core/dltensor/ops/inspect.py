@@ -16,7 +16,7 @@ from dltensor.model.device import CPU
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Other, TensorInfo
 from dltensor.model.units import size_text
-from dltensor.transforms.select import Patterns, select
+from dltensor.transforms.select import Patterns, select_entries
 
 if TYPE_CHECKING:
     from dltensor.analysis.stats import Stats
@@ -100,7 +100,7 @@ def inspect(
         raise UsageError(f'--sort is "{order}"; choose from {", ".join(ORDERS)}')
     with ExitStack() as resources, located(path):
         contents = open_contents(path, ReadOptions.of(reading), resources)
-        entries = select(contents.entries, include, exclude)
+        entries = select_entries(contents.entries, include, exclude)
         hashes = stats = None
         read_errors = ((entry.name, entry.read_error) for entry in entries)
         unreadable = {name: read_error.detail for name, read_error in read_errors if read_error}

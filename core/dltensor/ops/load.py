@@ -28,8 +28,9 @@ from dltensor.model.storage import StorageType
 from dltensor.ops.placement import LoadReport, Placement, memory_nbytes
 from dltensor.tensor.handle import TensorHandle
 from dltensor.tensor.mxtensor import MXTensor
-from dltensor.transforms.edits import Edited, Edits
+from dltensor.transforms.edits import Edits, PlanContext
 from dltensor.transforms.select import Patterns
+from dltensor.transforms.stages import plan_tensors
 
 _SHARED = Device("cpu_shared")
 
@@ -78,8 +79,8 @@ class LoadRequest(NamedTuple):
                 segment = resources.enter_context(new_segment(self.keep, self.force))
                 backend = SegmentBackend(segment.fd)
             contents = open_contents(self.path, self.reading, resources)
-            edited = Edited(contents.entries, self.edits, keeps=NUMERIC)
-            entries = [step.result for step in edited.steps]
+            context = PlanContext(self.edits, NUMERIC)
+            entries = [plan.result for plan in plan_tensors(contents.entries.values(), context)]
 
             placement = None
             if segment or not (report := _attached(entries, backend.device)):
@@ -87,8 +88,8 @@ class LoadRequest(NamedTuple):
                 placement.fill(self.threads, self.progress)
                 report = placement.report
             report.elapsed_ns = time.perf_counter_ns() - started
-            report.changes = [*edited.changes, *edited.losses(edited.take_cast_counts())]
-            report.changes += contents.caveats(self.edits.wants)
+            report.changes = [*context.changes, *context.cast_losses(context.take_cast_counts())]
+            report.changes += contents.caveats(self.edits.selected)
             if self.verify and placement:
                 placement.verify(self.threads, self.progress)
             contents.check_unchanged()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 from dltensor.arrays.entry import Entry
@@ -11,13 +10,14 @@ from dltensor.arrays.stored import MemoryArray
 from dltensor.formats.base import Contents
 from dltensor.model.errors import UsageError, located
 from dltensor.model.lazy import np
-from dltensor.ops.convert.api import ConvertReport, Job, plain_metadata
+from dltensor.ops.convert.api import ConvertReport, plain_metadata, run_plan
 from dltensor.ops.convert.destination import Destination, PathLike
+from dltensor.ops.convert.execute import LocalExecutor
+from dltensor.ops.convert.plan import Request, make_plan
 from dltensor.ops.open import LazyTensor, TensorFile
 from dltensor.ops.placement import entry_of_tensor
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.tensor.pass_resource import PassResource
-from dltensor.transforms.edits import Edits
 
 
 def save(
@@ -48,11 +48,15 @@ def save(
         sync=sync,
     )
     if isinstance(tensors, PassResource):
-        tensors = tensors._named(for_mxnet=destination.format.name == "mxnet")
+        tensors = tensors._named(marked=destination.format.marks_arguments)
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise UsageError('tensors must map names to tensors, as in {"weight": array}')
     contents = tensors._contents if isinstance(tensors, TensorFile) else _contents_of(tensors)
-    return Job(Edits(), destination, plain_metadata(metadata), threads).run(contents, ExitStack())
+    executor, request = (
+        LocalExecutor(threads),
+        Request(destination, metadata=plain_metadata(metadata)),
+    )
+    return run_plan(make_plan(request, [contents]), executor)
 
 
 def _contents_of(tensors: Mapping[str, Any]) -> Contents:

@@ -63,11 +63,11 @@ class PassResource:
         tensor = table[name.removeprefix(prefix)] = MXTensor._of_handles(stype, shape, handles)
         return tensor
 
-    def _named(self, for_mxnet: bool) -> dict[str, MXTensor]:
+    def _named(self, marked: bool) -> dict[str, MXTensor]:
         """Prefixed for MXNet; elsewhere, only where a name is in both maps."""
         both = self.args.keys() & self.aux.keys()
         return {
-            prefix + name if for_mxnet or name in both else name: tensor
+            prefix + name if marked or name in both else name: tensor
             for prefix, table in ((ARG, self.args), (AUX, self.aux))
             for name, tensor in table.items()
         }

@@ -7,13 +7,13 @@ import fnmatch
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from dltensor.arrays.entry import Entry
 from dltensor.model.errors import CollisionError, NoSuchNameError, NotFoundError, UsageError
 from dltensor.model.units import abbreviate
 
 Patterns: TypeAlias = str | Iterable[str]
+Item = TypeVar("Item")
 
 # Comparing names for likeness is slow, so suggestions come from this many at most.
 _MOST_COMPARED = 5000
@@ -32,17 +32,18 @@ def included(patterns: Patterns | None) -> list[str]:
     return found
 
 
-def matching(pattern: str, names: Collection[str]) -> set[str]:
-    """The names that a glob matches. An exact name matches itself, whatever its characters.
+def matching(pattern: str, names: Collection[str], required: bool = True) -> set[str]:
+    """Return the names that a glob matches. Raise if there are none, and some are `required`.
 
-    `[0-11]` means those numbers, as `dlt inspect` prints folded layers.
+    An exact name matches itself, whatever its characters. `[0-11]` means those numbers, as
+    `dlt inspect` prints folded layers.
     """
     if pattern in names:
         return {pattern}
     found = _matching_numbers(pattern, names) or set(
         filter(re.compile(fnmatch.translate(pattern)).match, names)
     )
-    if not found:
+    if required and not found:
         raise no_such_tensor(pattern, names)
     return found
 
@@ -75,7 +76,8 @@ def no_such_tensor(pattern: str, names: Collection[str]) -> NotFoundError:
     return NoSuchNameError(f'no tensor matches "{pattern}"; {hint}')
 
 
-def select(entries: Mapping[str, Entry], include: Patterns, exclude: Patterns) -> list[Entry]:
+def select_entries(entries: Mapping[str, Item], include: Patterns, exclude: Patterns) -> list[Item]:
+    """Return what `-i` and `-x` leave, in order. Raise for a pattern that matches nothing."""
     wanted = [matching(pattern, entries) for pattern in as_list(include)]
     kept: Collection[str] = set().union(*wanted) if wanted else entries
     dropped = set().union(*(matching(pattern, entries) for pattern in as_list(exclude)))

@@ -204,11 +204,11 @@ def test_finished_parts_are_let_go_so_that_none_is_run_again(shared):
 )
 def test_a_workers_own_trouble_is_named_and_an_ended_job_starts_nothing(failure, kind, monkeypatch):
     monkeypatch.setattr(dask_worker, "_Job", start := Mock(side_effect=failure))
-    order = dask_worker.Order(os.urandom(4).hex(), *[None] * 5)
-    error = pickle.loads(pickle.dumps(dask_worker.write_part(order, 0)))
+    args = dask_worker.TaskArgs(os.urandom(4).hex(), None, None)
+    error = pickle.loads(pickle.dumps(dask_worker.write_part(args, 0)))
     assert (error.kind, error.detail.startswith("on the worker at")) == (kind, True)
-    asyncio.run(dask_worker.settle(order.token, order.stage))
-    assert "has ended" in str(dask_worker.write_part(order, 1))
+    asyncio.run(dask_worker.settle(args.token, args.batch))
+    assert "has ended" in str(dask_worker.write_part(args, 1))
     assert start.call_count == 1
 
 

@@ -31,7 +31,6 @@ from dltensor.model.errors import (
     ExistsError,
     IoError,
     NotFoundError,
-    UnsupportedError,
     from_os_error,
 )
 from dltensor.threads import in_background, run_together, uninterrupted
@@ -92,7 +91,7 @@ ABANDONED_AFTER_S = 60.0
 
 
 def remote_transaction(folder: Folder, name: str, force: bool, is_one_file: bool) -> Transaction:
-    store, path = writable(folder), folder.path_of(name)
+    store, path = _store_of(folder), folder.path_of(name)
     store.check_bucket(path)
     if not is_one_file:
         return _StoreTransaction(folder, name, force)
@@ -106,19 +105,15 @@ def remote_transaction(folder: Folder, name: str, force: bool, is_one_file: bool
     return SpooledTransaction(name, send)
 
 
-def writable(folder: Folder) -> ObjectStore:
-    if not isinstance(folder.fs, ObjectStore):
-        raise UnsupportedError(
-            "cannot write: only object stores, such as s3://, can be written to", folder.path
-        )
-    folder.fs.changes = None
+def _store_of(folder: Folder) -> ObjectStore:
+    assert isinstance(folder.fs, ObjectStore)
     return folder.fs
 
 
 @dataclass(frozen=True)
 class RemoteStaging(Staging):
     @contextlib.contextmanager
-    def file(self, name: str) -> Iterator[DiskFile]:
+    def _open(self, name: str) -> Iterator[DiskFile]:
         spool = f"a temporary file in {tempfile.gettempdir()}"
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -129,7 +124,7 @@ class RemoteStaging(Staging):
                 finally:
                     os.close(fd)
                 final = self.final.path_of(self.prefix + name)
-                writable(self.folder).upload(local, self.path_of(name), final)
+                _store_of(self.folder).upload(local, self.path_of(name), final)
         except OSError as error:
             raise from_os_error(error, "write", spool) from error
 
@@ -141,7 +136,7 @@ def _top_first(names: list[str]) -> tuple[list[str], list[str]]:
 class _StoreTransaction(Transaction):
     def __init__(self, folder: Folder, name: str, force: bool) -> None:
         super().__init__(folder, name, force, sync=False)
-        self._store, self._is_pinned = writable(folder), False
+        self._store, self._is_pinned = _store_of(folder), False
         self.staging = RemoteStaging(Folder(folder.fs, folder.path_of(self.staging_name)), folder)
 
     def check_room(self, nbytes: int) -> None:

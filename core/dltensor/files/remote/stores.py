@@ -17,6 +17,8 @@ from collections.abc import Callable, Hashable
 from datetime import datetime
 from typing import Any, TypeVar
 
+from dltensor.files.atomic import Staging, Transaction
+from dltensor.files.filesystem import Folder
 from dltensor.files.remote.base import TRANSIENT_STATUSES, RemoteFileSystem, TransientError, retried
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
@@ -181,6 +183,21 @@ class ObjectStore(RemoteFileSystem):
     def files_under(self, path: str) -> list[str]:
         """A name that is empty or ends in a slash is an object that stands for a folder."""
         return [name[len(self.inner(path)) + 1 :] for name in self._afresh(path, self.fs.find)]
+
+    def check_writable(self, path: str) -> None:
+        self.changes = None  # from here on, they are our own
+
+    def transaction(
+        self, folder: str, name: str, *, force: bool, sync: bool, is_one_file: bool
+    ) -> Transaction:
+        from dltensor.files.remote.atomic import remote_transaction
+
+        return remote_transaction(Folder(self, folder), name, force, is_one_file)
+
+    def join_staging(self, folder: str, final: str, prefix: str, sync: bool) -> Staging:
+        from dltensor.files.remote.atomic import RemoteStaging
+
+        return RemoteStaging(Folder(self, folder), Folder(self, final), prefix)
 
     def check_bucket(self, path: str) -> None:
         """Whoever may write under one prefix need not be allowed to ask about the bucket."""

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Unpack
+from dataclasses import dataclass, field, replace
+from typing import Any, Unpack
 
 from dltensor.engine.mover import Progress
 from dltensor.files.atomic import Staging
-from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
+from dltensor.formats.base import ReadKeywords, ReadOptions
+from dltensor.formats.open import open_inputs
 from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
 from dltensor.ops.convert.destination import Destination, PathLike, Publisher
 from dltensor.ops.convert.execute import Executor, LocalExecutor
-from dltensor.ops.convert.plan import Plan, make_plan
-from dltensor.threads import thread_count
-from dltensor.transforms.combine import Inputs
+from dltensor.ops.convert.plan import Plan, Request, make_plan
 from dltensor.transforms.edits import Edits, TensorPlan
 from dltensor.transforms.select import Patterns
 
@@ -42,23 +42,22 @@ class ConvertReport:
     elapsed_ns: int
     dry_run: bool
     verified: bool
-    _steps: list[TensorPlan] = field(repr=False)
+    _steps: list[tuple[TensorInfo, TensorInfo]] = field(repr=False)
 
     @functools.cached_property
     def tensors(self) -> list[TensorInfo]:
-        return [step.result.info for step in self._steps]
+        return [result for _, result in self._steps]
 
     @property
     def sources(self) -> list[TensorInfo]:
         """What each of `tensors` was in the input."""
-        return [step.source.info for step in self._steps]
+        return [source for source, _ in self._steps]
 
     def to_json(self) -> dict[str, Any]:
         """The record that `--json` prints. Long lists are iterators."""
 
-        def record(step: TensorPlan) -> dict[str, Any]:
-            was = {"source": step.source.info.to_json()} if self.dry_run else {}
-            return step.result.info.to_json() | was
+        def record(source: TensorInfo, result: TensorInfo) -> dict[str, Any]:
+            return result.to_json() | ({"source": source.to_json()} if self.dry_run else {})
 
         return {
             "outputs": self.outputs,
@@ -68,7 +67,7 @@ class ConvertReport:
             "verified": self.verified,
             "nbytes": self.nbytes,
             "elapsed_ns": self.elapsed_ns,
-            "tensors": map(record, self._steps),
+            "tensors": itertools.starmap(record, self._steps),
             "changes": map(Change.to_json, self.changes),
         }
 
@@ -110,10 +109,10 @@ def convert(
     edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype)
     edits = edits.with_geometry(slice, transpose, reshape)
     sources = [source] if isinstance(source, str | os.PathLike) else source
-    inputs = Inputs([os.fspath(path) for path in sources], ReadOptions.of(reading))
-    with ExitStack() as opened:
-        contents = inputs.open(opened)
-        to = Destination.parse(
+    paths, options = tuple(os.fspath(path) for path in sources), ReadOptions.of(reading)
+    with ExitStack() as cluster, ExitStack() as opened:
+        inputs = open_inputs(paths, options, opened)
+        output = Destination.parse(
             target,
             to_format,
             compress=compress,
@@ -122,81 +121,79 @@ def convert(
             force=force,
             sync=sync,
         )
-        job = Job(
-            edits, to, plain_metadata(metadata), threads, progress, dry_run, verify, started_ns
-        )
-        with located(inputs.paths[0] if len(inputs.paths) == 1 else None):
+        request = Request(output, paths, options, edits, plain_metadata(metadata))
+        with located(paths[0] if len(paths) == 1 else None):
             if scheduler is None:
-                return job.run(contents, opened)
-            from dltensor.ops.convert.dask_client import DaskExecutor
-
-            with DaskExecutor(
-                scheduler, inputs, contents, edits, to, job.meta, threads
-            ) as executor:
-                return job.run(contents, opened, executor)
-
-
-class Job(NamedTuple):
-    edits: Edits
-    to: Destination
-    meta: Metadata
-    threads: int | None = None
-    progress: Progress | None = None
-    dry_run: bool = False
-    verify: bool = False
-    started_ns: int = 0
-
-    def run(
-        self, contents: Contents, inputs: ExitStack, executor: Executor | None = None
-    ) -> ConvertReport:
-        """`inputs` is closed before the output is published."""
-        started = self.started_ns or time.perf_counter_ns()
-        executor = executor or LocalExecutor(thread_count(self.threads))
-        plan = make_plan(contents, self.to, self.edits, self.meta)
-        nbytes, losses = plan.output.nbytes, list[Change]()
-        # How well the data compresses is unknown, so only a full disk can then tell.
-        room = 0 if self.to.options.compression else nbytes
-        with ExitStack() as resources:
-            publisher = Publisher(plan.to, list(plan.output.files), resources)
-            if self.dry_run:
-                publisher.transaction.check_room(0)
-                try:
-                    publisher.transaction.check_room(room)
-                except IoError as error:  # the plan is still worth seeing
-                    losses.append(Change("compatibility", error.detail))
+                executor: Executor = LocalExecutor(threads)
             else:
-                publisher.transaction.sweep()
-                publisher.transaction.check_room(room)
-                staging = publisher.within(resources.enter_context(publisher.transaction.begin()))
-                nbytes, cast_counts = executor.write(plan, staging, self.progress)
-                losses = list(plan.edited.losses(cast_counts))
-                last = _write_documents(plan, staging)
-                if self.verify:
-                    executor.verify(plan, staging.path_of(publisher.root), self.progress)
-                contents.check_unchanged()
-                inputs.close()  # the output may replace an input, which Windows must not have open
-                publisher.publish(plan.output.set, last)
-        return ConvertReport(
-            outputs=publisher.paths,
-            removed=publisher.left_over,
-            format=plan.to.format_name,
-            changes=[*plan.changes, *losses],
-            nbytes=nbytes,
-            elapsed_ns=time.perf_counter_ns() - started,
-            dry_run=self.dry_run,
-            verified=self.verify and not self.dry_run,
-            _steps=plan.steps,
-        )
+                from dltensor.ops.convert.dask_client import DaskExecutor
+
+                executor = cluster.enter_context(DaskExecutor(scheduler, request, threads))
+            plan = make_plan(request, inputs)
+            report = run_plan(plan, executor, progress, dry_run, verify, opened.close)
+    return replace(report, elapsed_ns=time.perf_counter_ns() - started_ns)
+
+
+def run_plan(
+    plan: Plan,
+    executor: Executor,
+    progress: Progress | None = None,
+    dry_run: bool = False,
+    verify: bool = False,
+    close_inputs: Callable[[], object] = lambda: None,
+) -> ConvertReport:
+    """Write a plan to a staging folder and publish it, or with `dry_run` check that we could."""
+    started_ns = time.perf_counter_ns()
+    nbytes, losses = plan.layout.nbytes, list[Change]()
+    # How well the data compresses is unknown, so only a full disk can then tell.
+    room = 0 if plan.output.options.compression else nbytes
+    with ExitStack() as resources:
+        publisher = Publisher(plan.output, list(plan.layout.files), resources)
+        transaction = publisher.transaction
+        if dry_run:
+            transaction.check_room(0)
+            try:
+                transaction.check_room(room)
+            except IoError as error:  # the plan is still worth seeing
+                losses.append(Change("compatibility", error.detail))
+        else:
+            transaction.sweep()
+            transaction.check_room(room)
+            staging = publisher.within(resources.enter_context(transaction.begin()))
+            nbytes, cast_counts = executor.write(plan, staging, progress)
+            losses = list(plan.context.cast_losses(cast_counts))
+            last = _write_documents(plan, staging)
+            if verify:
+                executor.verify(plan, staging.path_of(publisher.root), progress)
+            plan.source.check_unchanged()
+            close_inputs()  # the output may replace an input, which Windows must not have open
+            publisher.publish(plan.layout.set, last)
+    return ConvertReport(
+        outputs=publisher.paths,
+        removed=publisher.left_over,
+        format=plan.output.format_name,
+        changes=[*plan.context.changes, *losses],
+        nbytes=nbytes,
+        elapsed_ns=time.perf_counter_ns() - started_ns,
+        dry_run=dry_run,
+        verified=verify and not dry_run,
+        _steps=list(map(_before_and_after, plan.tensors)),
+    )
+
+
+def _before_and_after(plan: TensorPlan) -> tuple[TensorInfo, TensorInfo]:
+    after = plan.result.info
+    return after if plan.source is plan.result else plan.source.info, after
 
 
 def _write_documents(plan: Plan, staging: Staging) -> str:
     """Write the index, or a store's metadata. Return the name of the last of them."""
     name = ""
-    if files := plan.output.set:
+    if files := plan.layout.set:
         staging.put(name := files.index_name, files.index_with(""))
-    elif store := plan.output.store:
+    elif store := plan.layout.store:
         for name, data in store.documents():
-            staging.inside(plan.to.name).put(name, data)
+            staging.inside(plan.output.name).put(name, data)
     return name
 
 

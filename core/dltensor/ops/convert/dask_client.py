@@ -17,22 +17,18 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from dltensor.engine.mover import Progress
-from dltensor.files.atomic import LocalStaging, Staging
-from dltensor.formats.base import Contents
+from dltensor.files.atomic import Staging
+from dltensor.formats.registry import formats_with
 from dltensor.kernels.cast import CastCounts
 from dltensor.model import shared_names, urls
 from dltensor.model.errors import DltError, IoError, UsageError
-from dltensor.model.info import Metadata
 from dltensor.model.lazy import require
 from dltensor.model.storage import DENSE
 from dltensor.ops.convert import dask_worker
-from dltensor.ops.convert.dask_worker import Order, fingerprint, parts_of
-from dltensor.ops.convert.destination import Destination
+from dltensor.ops.convert.dask_worker import TaskArgs, fingerprint, parts_of
 from dltensor.ops.convert.execute import Executor, Written
-from dltensor.ops.convert.plan import Plan
+from dltensor.ops.convert.plan import Plan, Request
 from dltensor.threads import core_count, ignoring_interrupts, in_background
-from dltensor.transforms.combine import Inputs
-from dltensor.transforms.edits import Edits
 
 Result = TypeVar("Result")
 
@@ -46,24 +42,14 @@ _NAMES_IN_A_TASK = 256
 class DaskExecutor(Executor):
     """Connects only once there is something to write, so a dry run needs no cluster."""
 
-    def __init__(
-        self,
-        address: str,
-        inputs: Inputs,
-        contents: Contents,
-        edits: Edits,
-        to: Destination,
-        meta: Metadata,
-        threads: int | None,
-    ) -> None:
-        _check_divisible(inputs, edits, to)
+    def __init__(self, address: str, request: Request, threads: int | None) -> None:
+        _check_divisible(request)
         self._address, self._shown = address, urls.shown(address)
         self._resources = contextlib.ExitStack()
         self._client: Any = None
-        inputs = inputs._replace(paths=list(map(_from_anywhere, inputs.paths)))
-        to = to._replace(path=_from_anywhere(to.path))
-        self._order = Order(os.urandom(8).hex(), inputs, edits, to, meta, threads)
-        self._contents = contents
+        output = request.output._replace(path=_from_anywhere(request.output.path))
+        request = request._replace(inputs=tuple(map(_from_anywhere, request.inputs)), output=output)
+        self._args = TaskArgs(os.urandom(8).hex(), request, threads)
 
     def __enter__(self) -> Self:
         return self
@@ -72,13 +58,13 @@ class DaskExecutor(Executor):
         self._resources.close()
 
     def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
-        self._order = self._order._replace(
-            fingerprint=fingerprint(plan, self._contents),
+        self._args = self._args._replace(
+            fingerprint=fingerprint(plan),
             staging=_from_anywhere(staging.folder.path),
             prefix=staging.prefix,
-            sync=isinstance(staging, LocalStaging) and staging.sync,
+            sync=staging.sync,
         )
-        replace(staging, prefix="").put(self._order.token, b"dlt")  # for workers to look for
+        replace(staging, prefix="").put(self._args.token, b"dlt")  # for workers to look for
         sizes = [part.nbytes for part in parts_of(plan)]
         nbytes, cast_counts = 0, dict[str, CastCounts]()
         for written in self._run(dask_worker.write_part, range(len(sizes)), sizes, progress):
@@ -88,9 +74,9 @@ class DaskExecutor(Executor):
         return Written(nbytes, cast_counts)
 
     def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
-        starts = range(0, len(plan.steps), min(_NAMES_IN_A_TASK, -(-len(plan.steps) // 32)))
+        starts = range(0, len(plan.tensors), min(_NAMES_IN_A_TASK, -(-len(plan.tensors) // 32)))
         spans = [(_from_anywhere(path), start, start + starts.step) for start in starts]
-        sizes = [sum(s.result.nbytes for s in plan.steps[start:stop]) for _, start, stop in spans]
+        sizes = [sum(s.result.nbytes for s in plan.tensors[start:stop]) for _, start, stop in spans]
         for _ in self._run(dask_worker.verify_part, spans, sizes, progress):
             pass
 
@@ -112,20 +98,20 @@ class DaskExecutor(Executor):
 
     def _run(
         self,
-        task: Callable[[Order, Any], Result | DltError],
+        task: Callable[[TaskArgs, Any], Result | DltError],
         parts: Sequence[Any],
         sizes: list[int],
         progress: Progress | None,
     ) -> Iterator[Result]:
         client = self._client = self._client or self._connect()
-        self._order = self._order._replace(stage=self._order.stage + 1)
-        order, done, total = self._order, 0, sum(sizes)
-        keys = [f"dlt-{task.__name__}-{order.token}-{at}" for at in range(len(parts))]
+        self._args = self._args._replace(batch=self._args.batch + 1)
+        args, done, total = self._args, 0, sum(sizes)
+        keys = [f"dlt-{task.__name__}-{args.token}-{at}" for at in range(len(parts))]
         size_of = dict(zip(keys, sizes, strict=True))
         futures: list[Any] = []
         finished = queue.SimpleQueue[Any]()
         try:
-            futures += client.map(partial(task, order), parts, key=keys)
+            futures += client.map(partial(task, args), parts, key=keys)
             for future in futures:
                 future.add_done_callback(finished.put)
             for future in (self._next(client, finished) for _ in futures):
@@ -149,7 +135,7 @@ class DaskExecutor(Executor):
                 _ignoring_faults(lambda: client.cancel(futures))
                 _ignoring_faults(
                     lambda: client.run(
-                        dask_worker.settle, order.token, order.stage, on_error="ignore"
+                        dask_worker.settle, args.token, args.batch, on_error="ignore"
                     )
                 )
 
@@ -196,19 +182,17 @@ def _local_cluster(distributed: Any) -> Any:
         ) from error
 
 
-def _check_divisible(inputs: Inputs, edits: Edits, to: Destination) -> None:
-    if to.form == "file":
-        advice = (
-            "add --shard-size"
-            if to.format.shards
-            else "write .zarr, or safetensors with --shard-size"
-        )
+def _check_divisible(request: Request) -> None:
+    if (to := request.output).form == "file":
+        store, sharded = formats_with("store_marks")[0], formats_with("shard_name")[0]
+        advice = f"write {store.usual_suffix}, or {sharded.name} with --shard-size"
+        advice = "add --shard-size" if to.format.shard_name else advice
         raise UsageError(f"workers cannot share one {to.format_name} file; {advice}", to.path)
-    if edits.stype not in (None, DENSE):
+    if request.edits.stype not in (None, DENSE):
         raise UsageError(
             "--scheduler plans from headers, and a sparse size is in none; drop --stype"
         )
-    for path in inputs.paths:
+    for path in request.inputs:
         if path == urls.STREAM or path.startswith(shared_names.SCHEME):
             raise UsageError("workers cannot read this; --scheduler needs shared storage", path)
 

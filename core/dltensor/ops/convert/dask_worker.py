@@ -11,24 +11,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dltensor.arrays.base import Sink, Transfer
 from dltensor.arrays.views import Sliced
-from dltensor.files.atomic import LocalStaging, Staging
+from dltensor.files.atomic import LocalStaging
 from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.files.resolve import resolve
-from dltensor.formats.base import Contents
+from dltensor.formats.open import open_inputs
 from dltensor.model.box import Box, box_shape, slab, tile_counts, tiles, whole
 from dltensor.model.errors import DltError, IoError, LimitError, NotFoundError
-from dltensor.model.info import Metadata
 from dltensor.model.lazy import NDArray, require
 from dltensor.model.version import VERSION
-from dltensor.ops.convert.destination import Destination
-from dltensor.ops.convert.execute import Measured, Written, mover_for, verify_output, write_files
-from dltensor.ops.convert.plan import Plan, make_plan
-from dltensor.transforms.combine import Inputs
-from dltensor.transforms.edits import Edits
+from dltensor.ops.convert.execute import Written, mover_for, verify_output, write_files
+from dltensor.ops.convert.plan import Plan, Request, make_plan
 
 Result = TypeVar("Result")
 
@@ -37,23 +34,20 @@ PART_BYTES = 256 << 20
 _MOST_PIECES = 1024
 
 
-class Order(NamedTuple):
+class TaskArgs(NamedTuple):
     """All that a worker is told. `token` names the job, and `staging` is the folder to write in.
 
-    `stage` counts the job's batches of tasks: writing, then verifying.
+    `batch` counts the job's batches of tasks: writing, then verifying.
     """
 
     token: str
-    inputs: Inputs
-    edits: Edits
-    to: Destination
-    meta: Metadata
+    request: Request
     threads: int | None
     fingerprint: str = ""
     staging: str = ""
     prefix: str = ""
     sync: bool = False
-    stage: int = 0
+    batch: int = 0
 
 
 class Part(NamedTuple):
@@ -63,11 +57,11 @@ class Part(NamedTuple):
     nbytes: int
 
 
-def fingerprint(plan: Plan, contents: Contents) -> str:
+def fingerprint(plan: Plan) -> str:
     """Equal wherever the same version of dlt has planned the same job from the same files."""
-    versions = [source.version for source in contents.sources]
-    digest = hashlib.sha256(repr((VERSION, versions, plan.output.nbytes)).encode())
-    for _, entry in plan.steps:
+    versions = [source.version for source in plan.source.sources]
+    digest = hashlib.sha256(repr((VERSION, versions, plan.layout.nbytes)).encode())
+    for _, entry in plan.tensors:
         digest.update(ascii((entry.name, entry.dtype, entry.shape, entry.nbytes)).encode())
     return digest.hexdigest()
 
@@ -76,7 +70,7 @@ def parts_of(plan: Plan) -> list[Part]:
     """A shard is a part by itself; smaller pieces are gathered."""
     parts: list[Part] = []
     for piece, nbytes in _pieces(plan):
-        is_full = not parts or plan.to.form == "shards" or len(parts[-1].pieces) >= _MOST_PIECES
+        is_full = not parts or plan.output.form == "shards" or len(parts[-1].pieces) >= _MOST_PIECES
         if is_full or parts[-1].nbytes + nbytes > PART_BYTES:
             parts.append(Part([], 0))
         parts[-1].pieces.append(piece)
@@ -85,9 +79,9 @@ def parts_of(plan: Plan) -> list[Part]:
 
 
 def _pieces(plan: Plan) -> Iterator[tuple[Any, int]]:
-    yield from ((name, writer.nbytes) for name, writer in plan.output.files.items())
+    yield from ((name, writer.nbytes) for name, writer in plan.layout.files.items())
     nowhere = LocalStaging(Folder(LOCAL, ""), Folder(LOCAL, ""))
-    transfers = plan.output.store.transfers(nowhere) if plan.output.store else ()
+    transfers = plan.layout.store.transfers(nowhere) if plan.layout.store else ()
     for number, (_, array, sink) in enumerate(transfers):
         # A checksum over a whole member can be compared only by a task that reads all of it.
         if array.nbytes <= PART_BYTES or (array.checksum and not array.grid.chunk):
@@ -122,27 +116,22 @@ class _Shifted(Sink):
 class _Job:
     """A worker's own plan, with the inputs open."""
 
-    def __init__(self, order: Order, resources: ExitStack) -> None:
-        contents = order.inputs.open(resources)
-        self.plan = make_plan(contents, order.to, order.edits, order.meta)
-        if fingerprint(self.plan, contents) != order.fingerprint:
+    def __init__(self, args: TaskArgs, resources: ExitStack) -> None:
+        request = args.request
+        self.plan = make_plan(request, open_inputs(request.inputs, request.reading, resources))
+        if fingerprint(self.plan) != args.fingerprint:
             raise IoError(
                 f"it sees other input files than the client, or runs another dlt ({VERSION})"
             )
         self.parts = parts_of(self.plan)
         self.threads = (
-            order.threads or require("distributed", "--scheduler").get_worker().state.nthreads
+            args.threads or require("distributed", "--scheduler").get_worker().state.nthreads
         )
-        fs, final = resolve(order.to.path, resources)
-        folders = Folder(fs, order.staging), Folder(fs, fs.split(final)[0])
-        if not folders[0].has(order.token):
-            raise NotFoundError("the output's folder is not the client's", folders[1].path)
-        if fs is not LOCAL:
-            from dltensor.files.remote.atomic import RemoteStaging
-
-            self.staging: Staging = RemoteStaging(*folders, order.prefix)
-        else:
-            self.staging = LocalStaging(*folders, order.prefix, order.sync, contested=True)
+        fs, path = resolve(request.output.path, resources)
+        fs.check_writable(final := fs.split(path)[0])
+        self.staging = fs.join_staging(args.staging, final, args.prefix, args.sync)
+        if not self.staging.folder.has(args.token):
+            raise NotFoundError("the output's folder is not the client's", final)
 
 
 class _WorkerState:
@@ -156,18 +145,18 @@ class _WorkerState:
     ended: ClassVar[deque[tuple[str, int]]] = deque(maxlen=64)
 
 
-def _on_a_worker(work: Callable[[_Job, Any], Result], order: Order, part: Any) -> Result | DltError:
+def _on_a_worker(
+    work: Callable[[_Job, Any], Result], args: TaskArgs, part: Any
+) -> Result | DltError:
     """Our errors are returned, so that Dask neither logs nor retries them."""
     with _WorkerState.lock:
-        if (order.token, order.stage) in _WorkerState.ended:
+        if (args.token, args.batch) in _WorkerState.ended:
             return IoError("the job has ended")
         try:
-            if _WorkerState.job is None or _WorkerState.token != order.token:
+            if _WorkerState.job is None or _WorkerState.token != args.token:
                 _close_job()
-                _WorkerState.job, _WorkerState.token = (
-                    _Job(order, _WorkerState.resources),
-                    order.token,
-                )
+                _WorkerState.job = _Job(args, _WorkerState.resources)
+                _WorkerState.token = args.token
             return work(_WorkerState.job, part)
         except (DltError, MemoryError, OSError) as failure:
             error = _as_ours(failure)
@@ -194,15 +183,15 @@ def _close_job() -> None:
         _WorkerState.resources.close()
 
 
-def write_part(order: Order, number: int) -> Written | DltError:
-    return _on_a_worker(_write, order, number)
+def write_part(args: TaskArgs, number: int) -> Written | DltError:
+    return _on_a_worker(_write, args, number)
 
 
-def verify_part(order: Order, span: tuple[str, int, int]) -> DltError | None:
-    return _on_a_worker(_verify, order, span)
+def verify_part(args: TaskArgs, span: tuple[str, int, int]) -> DltError | None:
+    return _on_a_worker(_verify, args, span)
 
 
-async def settle(token: str, stage: int) -> None:
+async def settle(token: str, batch: int) -> None:
     """Stop the tasks that wait, see out the one at hand, and let go of the job's files.
 
     Dask runs this on the worker's event loop, which must stay free for heartbeats and other jobs.
@@ -213,21 +202,21 @@ async def settle(token: str, stage: int) -> None:
             if _WorkerState.token == token:
                 _close_job()
 
-    _WorkerState.ended.append((token, stage))
+    _WorkerState.ended.append((token, batch))
     await asyncio.to_thread(clear)
 
 
 def _write(job: _Job, number: int) -> Written:
-    plan, staging, pieces = job.plan, Measured.of(job.staging), job.parts[number].pieces
+    plan, staging, pieces = job.plan, replace(job.staging, sizes=[]), job.parts[number].pieces
     mover = mover_for(job.staging, job.threads, None, 0)
-    if plan.output.store:
+    if plan.layout.store:
         first, last = pieces[0][0], pieces[-1][0]
-        every = plan.output.store.transfers(staging.inside(plan.to.name))
+        every = plan.layout.store.transfers(staging.inside(plan.output.name))
         transfers = list(itertools.islice(every, first, last + 1))
         mover(_within(transfers[at - first], box) for at, box in pieces)
     else:
         write_files(plan, pieces, staging, mover)
-    return Written(staging.nbytes, plan.edited.take_cast_counts())
+    return Written(sum(staging.sizes), plan.context.take_cast_counts())
 
 
 def _within(transfer: Transfer, box: Box | None) -> Transfer:
@@ -237,5 +226,5 @@ def _within(transfer: Transfer, box: Box | None) -> Transfer:
 
 def _verify(job: _Job, span: tuple[str, int, int]) -> None:
     path, start, stop = span
-    names = {step.result.name for step in job.plan.steps[start:stop]}
+    names = {step.result.name for step in job.plan.tensors[start:stop]}
     verify_output(job.plan, path, names, job.threads, None)

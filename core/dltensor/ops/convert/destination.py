@@ -10,11 +10,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from dltensor.files.atomic import (
     FileSet,
-    LocalTransaction,
     SpooledTransaction,
     Staging,
     Transaction,
-    check_file_path,
     lock_name,
     send_to_stdout,
 )
@@ -23,7 +21,7 @@ from dltensor.files.output import already_exists
 from dltensor.files.resolve import resolve
 from dltensor.formats import shards
 from dltensor.formats.base import Input, ReadOptions, WriteOptions
-from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
+from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named, formats_with
 from dltensor.model import urls
 from dltensor.model.errors import DltError, ExistsError, IoError, UsageError, located
 from dltensor.model.info import parse_dims
@@ -31,9 +29,6 @@ from dltensor.model.units import parse_size
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Form: TypeAlias = Literal["file", "store", "shards", "tensors"]
-
-# What transformers looks for in a folder.
-_NAME_IN_A_FOLDER = {"safetensors": "model.safetensors", "torch": "pytorch_model.bin"}
 
 
 class Destination(NamedTuple):
@@ -71,7 +66,7 @@ class Destination(NamedTuple):
         with located(path):
             target, form, final = _settle(path, to_format, shard_size is not None)
             if chunks is not None and not target.chunked:
-                able = " and ".join(row.name for row in FORMATS.values() if row.chunked)
+                able = " and ".join(row.name for row in formats_with("chunked"))
                 raise UsageError(f"{target.name} has no chunks; {able} have")
         options = WriteOptions(
             _file_name(final, target, to_format, form),
@@ -88,7 +83,7 @@ def _file_name(path: str, target: Format, to_format: str | None, form: Form) -> 
     """The name that the writer goes by. `--to tsv` stands for that suffix."""
     name, asked = os.path.basename(urls.shown(path)), f".{(to_format or '').lower().lstrip('.')}"
     if form == "tensors":
-        return "x" + (asked if asked in target.suffixes else (*target.suffixes, ".npz")[0])
+        return "x" + (asked if asked in target.suffixes else target.usual_suffix)
     if asked in target.suffixes[1:]:
         return "x" + asked + ".gz" * (name.endswith(".gz") and not asked.endswith(".gz"))
     return name
@@ -115,11 +110,11 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
     is_folder = path.endswith(("/", os.sep))
     if sharded:
         is_folder = is_folder or by_suffix is None or os.path.isdir(path)
-        target = target or FORMATS["safetensors"]
-        if not target.shards:
-            able = " and ".join(row.name for row in FORMATS.values() if row.shards)
+        target = target or formats_with("shard_name")[0]
+        if not target.shard_name:
+            able = " and ".join(row.name for row in formats_with("shard_name"))
             raise UsageError(f"--shard-size is for {able}, not {target.name}")
-        return target, "shards", f"{bare}/{_NAME_IN_A_FOLDER[target.name]}" if is_folder else bare
+        return target, "shards", f"{bare}/{target.shard_name}" if is_folder else bare
     if target and target.store_marks:
         return target, "store", bare
     if is_folder and target and target.one_tensor:
@@ -127,7 +122,8 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
     if is_folder or os.path.isdir(path):
         raise IoError(
             "cannot write: this names a folder; name a file in it, or add --shard-size 5GB for a "
-            "model folder, or end with / and add --to npy for a file for each tensor"
+            f"model folder, or end with / and add --to {formats_with('one_tensor')[0].name} for a "
+            "file for each tensor"
         )
     if target is None:
         suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values() if row.suffixes)
@@ -151,14 +147,9 @@ class Publisher:
         self.name = to.name
         fs, path = (LOCAL, "") if to.path == urls.STREAM else resolve(to.path, resources)
         self._folder = Folder(fs, fs.split(path)[0])
-        if fs is not LOCAL:
-            from dltensor.files.remote.atomic import writable
-
-            writable(self._folder)
+        fs.check_writable(self._folder.path)
         self._is_set = to.form in ("shards", "tensors")
-        self._makes_folder = (
-            self._is_set and fs is LOCAL and not os.path.lexists(self._folder.path or ".")
-        )
+        self._makes_folder = self._is_set and fs.has_folders and not self._has_folder()
         old = self._old()
         self.transaction = self._transaction(replaces=bool(old))
         self.left_over = list(map(self._folder.path_of, sorted(old - {*names, self.root})))
@@ -177,12 +168,13 @@ class Publisher:
         to, folder = self._to, self._folder
         if to.path == urls.STREAM:
             return SpooledTransaction(self.name, send_to_stdout)
-        if folder.fs is not LOCAL:
-            from dltensor.files.remote.atomic import remote_transaction
+        where = folder.fs.split(folder.path) if self._makes_folder else (folder.path, self.name)
+        sync, is_one_file = to.sync or replaces, to.form == "file"
+        return folder.fs.transaction(*where, force=to.force, sync=sync, is_one_file=is_one_file)
 
-            return remote_transaction(folder, self.name, to.force, to.form == "file")
-        where = os.path.split(folder.path) if self._makes_folder else (folder.path, self.name)
-        return LocalTransaction(*where, to.force, to.sync or replaces)
+    def _has_folder(self) -> bool:
+        fs, path = self._folder
+        return fs.exists(path or ".") or fs.is_link(path)
 
     def within(self, staging: Staging) -> Staging:
         """The part of the outlet's draft that stands for the output's own folder."""
@@ -199,7 +191,7 @@ class Publisher:
             self.transaction.publish_file()
 
     def _check_still_absent(self) -> None:
-        if os.path.lexists(self._folder.path):
+        if self._has_folder():
             raise ExistsError("something else made it meanwhile", self._folder.path)
 
     def _old(self) -> set[str]:
@@ -211,11 +203,8 @@ class Publisher:
             old = self._old_set()
         elif self._to.form == "store":
             old = self._old_store(path)
-        elif folder.fs is LOCAL:
-            check_file_path(path, self._to.force)
-            old = {self.name} if os.path.lexists(path) else set()
         else:
-            old = {self.name} if folder.has(self.name) else set()
+            old = {self.name} if folder.fs.is_taken(path) else set()
         if old and not self._to.force:
             raise already_exists(folder.path_of(self.root if self.root in old else min(old)))
         return old
@@ -245,6 +234,6 @@ class Publisher:
             with ExitStack() as resources, suppress(DltError):
                 file = Input(folder.path_of(self.root), resources, ReadOptions(), folder.fs)
                 old |= set(filter(format_by_suffix, shards.read_index(file).homes.values()))
-        for name in filter(folder.child, old & present) if folder.fs is LOCAL else ():
+        for name in filter(folder.child, old & present) if folder.fs.has_folders else ():
             raise IoError("cannot write: this is a folder", folder.path_of(name))
         return old & present

@@ -1,23 +1,17 @@
-"""Carries out a plan into a draft, and checks the draft against the plan.
-
-`convert --verify`: opens a draft as any reader would, and compares it with the plan.
-"""
+"""Writes a plan to a staging folder, and for `--verify` reads it back as any reader would."""
 
 from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from dltensor.analysis.compare import Comparer, Pair
 from dltensor.arrays.entry import Entry
 from dltensor.engine.mover import Mover, Progress
 from dltensor.files.atomic import Staging
-from dltensor.files.filesystem import LOCAL
-from dltensor.files.output import DiskFile
 from dltensor.formats.base import ReadOptions
 from dltensor.formats.open import open_contents
 from dltensor.kernels.cast import CastCounts
@@ -29,6 +23,7 @@ from dltensor.model.info import shape_text
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate, pluralize
 from dltensor.ops.convert.plan import Plan, raw_spec
+from dltensor.threads import thread_count
 
 
 class Written(NamedTuple):
@@ -39,11 +34,11 @@ class Written(NamedTuple):
 
 
 class Executor(ABC):
-    """Who moves the values: this process, or the workers of a cluster."""
+    """Writes a plan's tensors to a staging folder, here or on Dask workers."""
 
     @abstractmethod
     def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
-        """Everything but the index and a store's metadata."""
+        """Write everything but the index and a store's metadata."""
 
     @abstractmethod
     def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
@@ -51,18 +46,17 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int | None) -> None:
+        self._threads = thread_count(threads)
 
     def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
         mover = mover_for(staging, self._threads, progress, plan.nbytes)
-        measured = Measured.of(staging)
-        if plan.output.store:
-            mover(plan.output.store.transfers(measured.inside(plan.to.name)))
-        write_files(plan, plan.output.files, measured, mover)
+        if plan.layout.store:
+            mover(plan.layout.store.transfers(staging.inside(plan.output.name)))
+        write_files(plan, plan.layout.files, staging, mover)
         if progress:
             progress(plan.nbytes, plan.nbytes)
-        return Written(measured.nbytes, plan.edited.take_cast_counts())
+        return Written(sum(staging.sizes), plan.context.take_cast_counts())
 
     def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
 
@@ -70,72 +64,47 @@ class LocalExecutor(Executor):
 
 
 def mover_for(staging: Staging, threads: int, progress: Progress | None, total: int) -> Mover:
-    """One that spills beside the output, where there is known to be a real disk."""
-    return Mover(
-        threads, progress, total, staging.folder.path if staging.folder.fs is LOCAL else None
-    )
+    return Mover(threads, progress, total, staging.folder.fs.spill_folder(staging.folder.path))
 
 
 def write_files(plan: Plan, names: Iterable[str], staging: Staging, mover: Mover) -> None:
     for name in names:
         with staging.file(name) as file:
-            plan.output.files[name].write(file, mover)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Measured(Staging):
-    """A draft that notes the size of each file written through it."""
-
-    inner: Staging
-    sizes: list[int] = field(default_factory=list)
-
-    @staticmethod
-    def of(staging: Staging) -> Measured:
-        return Measured(staging.folder, staging.final, inner=staging)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(self.sizes)
-
-    def file(self, name: str) -> AbstractContextManager[DiskFile]:
-        return self._measuring(self.prefix + name)
-
-    @contextmanager
-    def _measuring(self, name: str) -> Iterator[DiskFile]:
-        with self.inner.file(name) as file:
-            yield file
-            self.sizes.append(os.fstat(file.fd).st_size)
+            plan.layout.files[name].write(file, mover)
 
 
 def verify_output(
     plan: Plan, path: str, names: Collection[str] | None, threads: int, progress: Progress | None
 ) -> None:
-    """The values of `names` are compared, or of every tensor. The list of names always is."""
-    expected = {e.name: e for writer in plan.output.writers for e in writer.read_back()}
-    for before, after in plan.steps:  # a small slice has not compared its source's checksum yet
-        for part in before.parts.values() if names is None or after.name in names else ():
-            with located(name=before.name):
-                part.verify()
+    """Raise unless `path` has the planned names, and the values of `names` or of all tensors."""
+    expected = {e.name: e for writer in plan.layout.writers for e in writer.read_back()}
+    for sources, result in plan.tensors:  # a small slice has not compared its source's checksum yet
+        for source in sources if names is None or result.name in names else ():
+            with located(name=source.name):
+                for part in source.parts.values():
+                    part.verify()
     try:
         with ExitStack() as resources:
             found = open_contents(path, _how_to_read(plan, expected), resources).entries
-            pairs = _paired(expected, found, plan.to.format.one_tensor and plan.to.form == "file")
+            pairs = _paired(
+                expected, found, plan.output.format.one_tensor and plan.output.form == "file"
+            )
             comparer = Comparer(
                 threads, progress, None if urls.is_url(path) else os.path.dirname(path)
             )
             chosen = [pair for pair in pairs if names is None or pair.a.name in names]
-            _compare(chosen, comparer, exact=not plan.to.format.is_text)
+            _compare(chosen, comparer, exact=not plan.output.format.is_text)
     except DltError as error:
         if error.path is None or error.path.startswith(os.path.dirname(urls.shown(path))):
-            error.path = urls.shown(plan.to.path)
+            error.path = urls.shown(plan.output.path)
             error.detail = f"verification failed, so nothing was written: {error.detail}"
         raise
 
 
 def _how_to_read(plan: Plan, expected: dict[str, Entry]) -> ReadOptions:
-    if plan.to.format_name == "raw" and plan.to.form == "file":
+    if plan.output.format.is_headerless and plan.output.form == "file":
         return ReadOptions(raw=raw_spec(*expected.values()))
-    return ReadOptions(plan.to.format_name)
+    return ReadOptions(plan.output.format_name)
 
 
 def _paired(expected: dict[str, Entry], found: dict[str, Entry], is_nameless: bool) -> list[Pair]:

@@ -1,6 +1,6 @@
-"""Deals a plan's tensors out to the files of its destination, and lays each file out.
+"""Plans a conversion from the headers: edits, then what the target can hold, then its files.
 
-Fits edited tensors to a target format, refusing whatever would be lost. Writes nothing.
+Nothing is written. Whatever the headers show would be lost is refused, or listed as a change.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.files.atomic import FileSet
 from dltensor.formats import shards
-from dltensor.formats.base import BaseWriter, Contents, StoreWriter, Writer, is_unicode
+from dltensor.formats.base import BaseWriter, Contents, ReadOptions, StoreWriter, Writer, is_unicode
 from dltensor.formats.registry import FORMATS, Format
 from dltensor.model import limits
 from dltensor.model.dtype import DType
@@ -24,8 +25,10 @@ from dltensor.model.info import Change, Metadata, shape_text
 from dltensor.model.storage import COO, CSC, CSR, DENSE, StorageType
 from dltensor.model.units import abbreviate, size_text
 from dltensor.ops.convert.destination import Destination
-from dltensor.transforms.edits import Edited, Edits, TensorPlan
+from dltensor.transforms.combine import merge
+from dltensor.transforms.edits import Edits, PlanContext, TensorPlan
 from dltensor.transforms.metadata import carry_metadata, set_metadata
+from dltensor.transforms.stages import plan_tensors
 from dltensor.transforms.storage import with_storage_type
 
 
@@ -102,7 +105,7 @@ def _folder_index(contents: Contents, to: Destination) -> shards.Index:
         suffix = suffix.removesuffix(".gz") + ".gz"
     homes = shards.file_names(contents.entries, suffix)
     raw = {homes[name]: raw_spec(entry) for name, entry in contents.entries.items()}
-    return shards.Index(homes, {}, to.format_name, raw if to.format_name == "raw" else None)
+    return shards.Index(homes, {}, to.format_name, raw if to.format.is_headerless else None)
 
 
 def raw_spec(entry: Entry) -> str:
@@ -122,65 +125,85 @@ _ROOMIER = {
 }
 
 
+class Request(NamedTuple):
+    """What a conversion is asked to do, as plain data. A Dask worker plans from this alone."""
+
+    output: Destination
+    inputs: tuple[str, ...] = ()
+    reading: ReadOptions = ReadOptions()
+    edits: Edits = Edits()
+    metadata: Metadata | None = None
+
+
 @dataclass(frozen=True)
 class Plan:
-    """Everything decided. `--dry-run` prints this, and a real run writes out `output`."""
+    """Everything decided. `--dry-run` prints this, and a real run writes out `layout`.
 
-    to: Destination
-    steps: list[TensorPlan]
-    changes: list[Change]
-    edited: Edited
-    output: OutputLayout
+    `output` is the request's, with its format settled. `source` is the inputs, merged.
+    """
+
+    output: Destination
+    source: Contents
+    tensors: list[TensorPlan]
+    context: PlanContext
+    layout: OutputLayout
 
     @functools.cached_property
     def nbytes(self) -> int:
         """How much is to be moved."""
-        return sum(step.result.nbytes for step in self.steps)
+        return sum(plan.result.nbytes for plan in self.tensors)
 
 
-def make_plan(source: Contents, to: Destination, edits: Edits, meta: Metadata) -> Plan:
-    edited = Edited(source.entries, edits, to.format.dtypes)
-    changes = edited.changes
-    _check_count(edited.steps, source, to)
-    if _is_for_scipy(source, edited.steps, to, edits):
-        to = to._replace(format_name="scipy")
-    target = to.format
-    stypes = target.stypes
-    if not target.scalars_beside_sparse and any(not step.result.shape for step in edited.steps):
+def make_plan(request: Request, inputs: list[Contents]) -> Plan:
+    source, edits = merge(inputs), request.edits
+    context = PlanContext(edits, request.output.format.dtypes)
+    tensors = plan_tensors(source.entries.values(), context)
+    _check_count(tensors, source, request.output)
+    to = _with_format_settled(request, source, tensors[0])
+    tensors = _fit(tensors, to.format, context)
+    entries = {plan.result.name: plan.result for plan in tensors}
+    output = Contents(to.format_name, entries=entries, nameless=source.nameless)
+    context.changes += _untied(tensors, to.format)
+    context.changes += carry_metadata(source, output, tensors, edits.geometry)
+    context.changes += set_metadata(output, request.metadata or {}, to.format)
+    context.changes += source.caveats(edits.selected)
+    if not to.format.one_tensor:
+        context.changes += _wrapper_hints(source, list(entries))
+    layout = lay_out_files(output, to)
+    context.changes += layout.changes
+    return Plan(to, source, tensors, context, layout)
+
+
+def _fit(tensors: list[TensorPlan], target: Format, context: PlanContext) -> list[TensorPlan]:
+    """Refuse what the target cannot hold, and change the storage types that it lacks."""
+    stypes, asked = target.stypes, context.edits.stype
+    if not target.scalars_beside_sparse and any(not plan.result.shape for plan in tensors):
         stypes = (DENSE,)
-    if edits.stype and edits.stype not in stypes:
-        raise UnsupportedError(f"{_lack_of(edits.stype, target)}; change or drop --stype")
-
-    output = Contents(target.name, nameless=source.nameless)
-    steps = edited.steps
-    for at, (before, entry) in enumerate(steps):
-        _check_fits(entry, before.name, target)
+    if asked and asked not in stypes:
+        raise UnsupportedError(f"{_lack_of(asked, target)}; change or drop --stype")
+    fitted = []
+    for plan in tensors:
+        _check_fits(entry := plan.result, plan.source.name, target)
         able = stypes if entry.dtype in (target.sparse_dtypes or target.dtypes) else (DENSE,)
         if entry.stype not in able:
-            entry = _in_a_layout_of(target, able, entry, changes)
-            steps[at] = TensorPlan(before, entry)
-        output.add(entry)
-    _note_untied(steps, target, changes)
-    changes += carry_metadata(source, output, steps, edits.geometry)
-    changes += set_metadata(output, meta, target)
-    changes += source.caveats(edits.wants)
-    if not target.one_tensor:
-        changes += _wrapper_hints(source, steps)
-    layout = lay_out_files(output, to)
-    return Plan(to, steps, changes + layout.changes, edited, layout)
+            entry = _in_a_layout_of(target, able, entry, context.changes)
+        fitted.append(plan.with_result(entry))
+    return fitted
 
 
-def _is_for_scipy(source: Contents, steps: list[TensorPlan], to: Destination, edits: Edits) -> bool:
-    """A lone, nameless sparse matrix bound for `.npz` is wanted in SciPy's layout."""
-    (before, after), scipy = steps[0], FORMATS["scipy"]
-    is_lone = source.nameless and len(source.entries) == 1 and not edits.renames
-    fits = before.stype != DENSE and after.stype in scipy.stypes and after.dtype in scipy.dtypes
-    return to.format_name == "npz" and to.by_suffix and is_lone and fits
+def _with_format_settled(request: Request, source: Contents, first: TensorPlan) -> Destination:
+    """Switch formats where the suffix means another for a lone, nameless sparse matrix."""
+    to, result = request.output, first.result
+    other = FORMATS.get(to.format.lone_sparse_format) if to.by_suffix else None
+    is_lone = source.nameless and len(source.entries) == 1 and not request.edits.renames
+    fits = other and result.stype in other.stypes and result.dtype in other.dtypes
+    is_wanted = is_lone and fits and first.source.stype != DENSE
+    return to._replace(format_name=to.format.lone_sparse_format) if is_wanted else to
 
 
-def _wrapper_hints(source: Contents, steps: list[TensorPlan]) -> Iterator[Change]:
+def _wrapper_hints(source: Contents, names: list[str]) -> Iterator[Change]:
     """transformers loads a model whose names all have a stray prefix, with untrained weights."""
-    names, prefix = [step.result.name for step in steps], ""
+    prefix = ""
     while wrapper := next(
         (
             wrapper
@@ -202,17 +225,17 @@ def _wrapper_hints(source: Contents, steps: list[TensorPlan]) -> Iterator[Change
         yield Change("compatibility", message)
 
 
-def _check_count(steps: list[TensorPlan], source: Contents, to: Destination) -> None:
+def _check_count(tensors: list[TensorPlan], source: Contents, to: Destination) -> None:
     target = to.format
-    if not steps:
+    if not tensors:
         reason = "-i and -x leave none" if source.entries else "the input has none"
         if source.others and not source.entries:
             reason += f", only {abbreviate([f'{name} ({kind})' for name, kind in source.others])}"
         raise UsageError(f"no tensors to write: {reason}")
-    if target.one_tensor and to.form == "file" and len(steps) > 1:
-        names = abbreviate([step.source.name for step in steps])
+    if target.one_tensor and to.form == "file" and len(tensors) > 1:
+        names = abbreviate([plan.source.name for plan in tensors])
         raise UnsupportedError(
-            f"{target.name} holds one tensor, and there are {len(steps):,} ({names}); "
+            f"{target.name} holds one tensor, and there are {len(tensors):,} ({names}); "
             f"pick one with -i NAME, or write a folder of them with OUT/ and --to {target.name}"
         )
 
@@ -271,10 +294,10 @@ def _in_a_layout_of(
     return with_storage_type(entry, stype)
 
 
-def _note_untied(steps: list[TensorPlan], target: Format, changes: list[Change]) -> None:
-    ties = find_ties(step.source for step in steps)
-    kept = find_ties(step.result for step in steps) if ties and target.keeps_ties else {}
-    for before, after in steps if ties else ():
-        if before.name in ties and after.name not in kept:
-            message = f'written as a copy, no longer tied to "{ties[before.name]}"'
-            changes.append(Change("untied", message, after.name))
+def _untied(tensors: list[TensorPlan], target: Format) -> Iterator[Change]:
+    ties = find_ties(plan.source for plan in tensors)
+    kept = find_ties(plan.result for plan in tensors) if ties and target.keeps_ties else {}
+    for plan in tensors if ties else ():
+        if plan.source.name in ties and plan.result.name not in kept:
+            message = f'written as a copy, no longer tied to "{ties[plan.source.name]}"'
+            yield Change("untied", message, plan.result.name)

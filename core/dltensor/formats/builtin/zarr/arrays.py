@@ -12,7 +12,6 @@ from dltensor.formats.builtin.zarr.chunks import Chunks, Files, Shards
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline
 from dltensor.formats.builtin.zarr.nodes import (
     Node,
-    ZipFileSystem,
     chunk_shape,
     dtype_of,
     field,
@@ -43,11 +42,9 @@ def open_array(node: Node) -> Array | Opaque:
         is_complete = node.ours.get("chunks") == tile_count(shape, pipeline.shape)
         files, fill = files._replace(is_complete=is_complete), document.get("fill_value")
         fs = node.folder.fs
-        is_zipped = isinstance(fs, ZipFileSystem)
-        can_seek = not isinstance(fs, ZipFileSystem) or not fs.any_deflated
-        if pipeline.shard and not pipeline.steps and can_seek:
+        if pipeline.shard and not pipeline.steps and fs.seeks_cheaply:
             return Shards(shape, pipeline, fill, files)
-        return Chunks(shape, pipeline, fill, files, "crc32" if is_zipped else None)
+        return Chunks(shape, pipeline, fill, files, fs.checksum)
     except DltError as error:
         return Unreadable(dtype, shape, error.locate(node.folder.path))
 

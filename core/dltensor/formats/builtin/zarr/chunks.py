@@ -18,10 +18,10 @@ from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, ChunkSlice
 from dltensor.arrays.stored import StoredArray
 from dltensor.codecs import streams
 from dltensor.codecs.compressors import numcodecs_for
-from dltensor.files.filesystem import LOCAL, Folder
+from dltensor.files.filesystem import Folder
 from dltensor.files.source import MemorySource, Source, Window, coalesce_reads, read_view
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline, Shard
-from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, ZipFileSystem, fill_value
+from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, fill_value
 from dltensor.kernels.bits import as_bytes, copy_array, swap_bytes, without_spare_bits
 from dltensor.model import limits
 from dltensor.model.box import Box, tile_counts, unravelled, view_of, whole
@@ -47,11 +47,6 @@ class Files(NamedTuple):
     prefix: tuple[str, ...] = ("c",)
     separator: str = "/"
     is_complete: bool = False
-
-    @property
-    def are_local(self) -> bool:
-        """Whether listing them costs no requests."""
-        return self.folder.fs is LOCAL or isinstance(self.folder.fs, ZipFileSystem)
 
     def key(self, position: Shape) -> str:
         return self.separator.join([*self.prefix, *map(str, position)]) or "0"
@@ -162,7 +157,7 @@ class Chunks(ChunkedArray):
 
     def written_positions(self, most: int) -> list[Shape] | None:
         files = self._files
-        if not isinstance(files, Files) or files.is_complete or not files.are_local:
+        if not isinstance(files, Files) or files.is_complete or not files.folder.fs.lists_cheaply:
             return None
         try:
             found = list(itertools.islice(self._positions(), most + 1))

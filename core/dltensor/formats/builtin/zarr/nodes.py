@@ -12,13 +12,12 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dltensor.arrays.entry import Opaque
-from dltensor.files.filesystem import LOCAL, FileSystem, Folder
+from dltensor.files.filesystem import FileSystem, Folder
 from dltensor.files.source import Source
 from dltensor.files.zip.reader import Member, ZipArchive
 from dltensor.formats.base import check_nesting, parse_json
@@ -212,11 +211,7 @@ def nodes_below(folder: Folder, root: Node | None) -> dict[str, Found]:
         names = folder.names()
     except UnsupportedError:
         return dict(_unlisted(folder, root))
-    return dict(_listed(folder, names, "", (_identity(folder),), groups.Visits()))
-
-
-def _identity(folder: Folder) -> Hashable:
-    return os.path.realpath(folder.path) if folder.fs is LOCAL else folder.path
+    return dict(_listed(folder, names, "", (folder.fs.real_path(folder.path),), groups.Visits()))
 
 
 def _inner(folder: Folder, name: str) -> Folder | None:
@@ -235,12 +230,12 @@ def _listed(
     visits.note(ancestors, len(names))
     for name in (name for name in names if name not in DOCUMENTS):
         path, at = prefix + name, folder.fs.join(folder.path, name)
-        is_link = folder.fs is LOCAL and os.path.islink(at)
+        is_link = folder.fs.is_link(at)
         if (inner := _inner(folder, name)) is None:
             if not name.startswith("."):
-                yield path, Opaque("dead link" if is_link and not os.path.exists(at) else "file")
+                yield path, Opaque("dead link" if is_link and not folder.fs.exists(at) else "file")
             continue
-        if (identity := _identity(inner)) in ancestors:
+        if (identity := folder.fs.real_path(at)) in ancestors:
             continue
         found = _tried(inner)
         if found is None and is_link:
@@ -311,6 +306,8 @@ _FREE_JSON_BYTES, _JSON_FOR_EACH_BYTE = 16 << 20, 16
 class ZipFileSystem(FileSystem):
     """A path is the zip's own, then a member's name. Of members with one name the last counts."""
 
+    lists_cheaply, checksum = True, "crc32"
+
     def __init__(self, archive: ZipArchive, path: str) -> None:
         self._archive, self._path = archive, path
         self._files: dict[str, Member] = {}
@@ -330,7 +327,7 @@ class ZipFileSystem(FileSystem):
         limits.Limit("the size in bytes of its JSON", most).check(
             sum(d.file_size for d in documents)
         )
-        self.any_deflated = any(info.compress_type for info in self._files.values())
+        self.seeks_cheaply = not any(info.compress_type for info in self._files.values())
 
     def top(self) -> Folder:
         """Past any folders that only wrap another, as when a store's folder was zipped."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from typing import Any
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import DIMS_ATTRIBUTE, NO_ATTRIBUTES, Attribute, Entry, Opaque
-from dltensor.files.filesystem import LOCAL, Folder
+from dltensor.files.filesystem import Folder
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.zarr import nodes
 from dltensor.formats.builtin.zarr.arrays import open_array
@@ -37,15 +36,9 @@ def read_store(folder: Folder) -> Contents:
         raise UnknownFormatError("not a Zarr store: it has no zarr.json, .zgroup or .zarray")
     listing = _Listing(below)
     if root:
-        listing.add_root(root, _stem(folder))
+        listing.add_root(root, folder.name.removesuffix(".zip").removesuffix(".zarr"))
     listing.add_the_rest()
     return listing.contents
-
-
-def _stem(folder: Folder) -> str:
-    if folder.fs is LOCAL:  # it may have been given as "."
-        folder = folder._replace(path=os.path.abspath(folder.path))
-    return folder.name.removesuffix(".zip").removesuffix(".zarr")
 
 
 def _described(found: Found | None) -> Array | Opaque | None:

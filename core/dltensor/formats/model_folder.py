@@ -1,0 +1,75 @@
+"""Finds the weights in a folder: the one file or index that its own library would load."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from dltensor.files.filesystem import Folder
+from dltensor.formats import shards
+from dltensor.formats.registry import format_by_suffix
+from dltensor.model.errors import (
+    DltError,
+    NotFoundError,
+    UnknownFormatError,
+    UnsupportedError,
+    UsageError,
+)
+from dltensor.model.units import abbreviate
+
+# In a folder with several sets of weights, the first of these is what its library would load.
+_USUAL_NAMES = [
+    name + ending
+    for name in (
+        "model.safetensors",
+        "diffusion_pytorch_model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.bin",
+        "flax_model.msgpack",
+        "tf_model.h5",
+    )
+    for ending in ("", shards.SUFFIX)
+] + [shards.OF_A_FOLDER]
+# What lies beside weights under a suffix that could be theirs.
+_NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.pth?|.*\.txt"
+_MOST_LOOKED_INTO = 16
+
+
+def weights_in(folder: Folder) -> list[str]:
+    """Return the name of one file or index, or else those of all the files of one set."""
+    try:
+        names = [name for name in folder.names() if not name.startswith(".")]
+    except UnsupportedError:  # a web server does not list its folders
+        names = next(([name] for name in _USUAL_NAMES if folder.has(name)), [])
+    indexes = [name for name in names if name.endswith(shards.SUFFIX)]
+    files = [name for name in names if format_by_suffix(name)]
+    found = (
+        [name for name in _USUAL_NAMES if name in names][:1]
+        or [name for name in indexes if "safetensors" in name]
+        or indexes
+        or [name for name in files if not re.fullmatch(_NOT_WEIGHTS, name)]
+    )
+    if not found:
+        raise _nothing_in(folder, names)
+    matches = [re.fullmatch(shards.NUMBERED_SHARD, name) for name in found]
+    if all(matches) and len(sets := {match.group(1, 3, 4) for match in matches if match}) == 1:
+        stem, count, suffix = sets.pop()
+        first = 0 if found[0].startswith(f"{stem}-00000-") else 1
+        numbers = range(first, max(first + int(count), len(found)))
+        return [shards.shard_name(stem, number, int(count), suffix) for number in numbers]
+    if len(found) > 1 and {os.path.splitext(name)[1] for name in found} != {".npy"}:
+        raise UsageError(
+            f"this is a folder with several tensor files; name one: {abbreviate(found)}"
+        )
+    return found
+
+
+def _nothing_in(folder: Folder, names: list[str]) -> DltError:
+    inner = (folder.child(name) for name in names[:_MOST_LOOKED_INTO])
+    if models := [each.name for each in inner if each and any(map(each.has, _USUAL_NAMES))]:
+        return UsageError(
+            f"the weights are in folders within this one; name one: {abbreviate(models, 6)}"
+        )
+    if folder.fs.has_folders:
+        return UnknownFormatError("this is a folder with no shard index or tensor file in it")
+    return NotFoundError("not found: there is no store, shard index or model file here")
