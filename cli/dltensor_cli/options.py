@@ -148,6 +148,7 @@ _OPTIONS = {
     "header": _option(
         bool | None, "--header/--no-header", None, "Text: whether the first row is headings."
     ),
+    "encoding": _option(str | None, "--encoding", "NAME", "Text: the encoding, as in cp1251."),
     "raw": _option(str | None, "--raw", "DTYPE:SHAPE", "Read bare bytes, as in f32:-1x768."),
     "raw_offset": _option(int, "--raw-offset", "N", "Raw: bytes to skip.", show_default=False),
     "byte_order": _option(
@@ -165,9 +166,12 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     added = [
         inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_OPTIONS[name]
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=getattr(ReadOptions(), name),
+            annotation=kind,
         )
-        for name, default in ReadOptions._field_defaults.items()
+        for name, kind in _OPTIONS.items()
     ]
 
     @functools.wraps(command)

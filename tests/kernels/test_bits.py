@@ -1,11 +1,8 @@
-import zlib
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dltensor.codecs.checksums import crc32_join
 from dltensor.kernels.bits import copy_array, pack, unpack
 
 
@@ -17,13 +14,6 @@ def test_packing_starts_at_the_lowest_bit(bits, data):
     packed = pack(np.array(values, np.uint8), bits)
     assert packed.tobytes() == number.to_bytes((len(values) * bits + 7) // 8, "little")
     assert unpack(packed, bits)[: len(values)].tolist() == values
-
-
-@given(st.binary(), st.binary(), st.integers(0, 100_000))
-def test_crcs_join(first, second, zeros):
-    second += bytes(zeros)
-    joined = crc32_join(zlib.crc32(first), zlib.crc32(second), len(second))
-    assert joined == zlib.crc32(first + second)
 
 
 @pytest.mark.parametrize("shape", [(700, 600), (3, 50_000), (50_000, 3), (30, 70, 90)])

@@ -4,7 +4,6 @@ import csv
 import functools
 import itertools
 import random
-import zlib
 
 import numpy as np
 import pytest
@@ -100,10 +99,9 @@ def test_cells_of_text():
                 assert sort == 2 or sort == ("." in cell or "e" in cell)
 
 
-def test_crc32_and_clear():
+def test_clear():
     for nbytes, skew in itertools.product([*range(300), *range(8190, 8330)], SKEWS):
         data = placed(random.Random(nbytes).randbytes(nbytes), skew)
-        assert native.crc32(data, 7) in (None, zlib.crc32(data, 7))
         native.clear(data)
         assert data.base.tobytes() == bytes([FENCE] * skew) + bytes(nbytes)
 

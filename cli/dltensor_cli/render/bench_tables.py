@@ -8,10 +8,10 @@ from dltensor.bench.labels import device_label, grouped
 from dltensor.bench.records import Report, Result
 from dltensor.bench.timing import METHOD
 from dltensor.model.units import duration_text, figure, pluralize, size_text
+from dltensor_cli.render.figures import bar
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.screen import Screen, Span
 
-_EIGHTHS = " ▏▎▍▌▋▊▉█"
 _LONGEST_BAR = 24
 _VERDICT_STYLES = {"faster": "green", "slower": "red", "same": "dim"}
 _FIGURES = ("size", "time", "GB/s", "allocate", "free", "touch GB/s")
@@ -110,17 +110,10 @@ def _draw_with_bars(
     room = min(_LONGEST_BAR, (screen.width or 200) - Columns(headings, rows).width - 2)
     if room >= 3 and max(rates):
         for row, rate in zip(rows, rates, strict=True):
-            row.append((_bar(screen, rate / max(rates) * room), "cyan"))
+            row.append((bar(screen, rate / max(rates) * room), "cyan"))
     screen.line()
     screen.line((title, "bold blue"))
     Columns((*headings, ""), rows, right=_FIGURES).draw(screen)
-
-
-def _bar(screen: Screen, cells: float) -> str:
-    if not (screen.stream.encoding or "").lower().startswith("utf"):
-        return "#" * round(cells)
-    full, rest = divmod(round(cells * 8), 8)
-    return (_EIGHTHS[-1] * full + _EIGHTHS[rest]).rstrip()
 
 
 def _draw_matrices(screen: Screen, report: Report) -> None:

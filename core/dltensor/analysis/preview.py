@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dltensor.analysis.stats import stats_of, stored_values
-from dltensor.arrays.base import Array, Scratch, Sink, Transfer
+from dltensor.arrays.base import Array, Scratch, Transfer
 from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.sinks import CallbackSink
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.engine.mover import Mover, Progress
 from dltensor.formats.base import Contents
@@ -108,16 +108,6 @@ def _side_by_side(spans: list[slice]) -> list[slice]:
     return [slice(start, stop) for start, stop in zip([0, *ends], ends, strict=False)]
 
 
-class _Adding(Sink):
-    """Adds up what a function makes of each box."""
-
-    def __init__(self, add: Callable[[Box, NDArray], None]) -> None:
-        self._add = add
-
-    def write(self, box: Box, encoded: NDArray) -> None:
-        self._add(box, encoded)
-
-
 class Histogram(NamedTuple):
     """Of the finite values. There is one more edge than there are counts."""
 
@@ -151,7 +141,7 @@ def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogra
             with lock:
                 counts[:] += found * times
 
-    Mover(None, progress, values.nbytes)([Transfer(entry.name, values, _Adding(add))])
+    Mover(None, progress, values.nbytes)([Transfer(entry.name, values, CallbackSink(add))])
     edges = [low * (1 - at / bins) + high * (at / bins) for at in range(bins + 1)]
     return Histogram(moments, edges, counts.tolist())
 
@@ -225,4 +215,4 @@ def _add_cells(
             with lock:
                 sums[np.ix_(cells, columns)] += found
 
-    Mover(None, progress, array.nbytes)([Transfer(name, array, _Adding(add))])
+    Mover(None, progress, array.nbytes)([Transfer(name, array, CallbackSink(add))])

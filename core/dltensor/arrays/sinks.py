@@ -1,19 +1,19 @@
-"""Sinks that several formats and jobs share. Bytes are written little-endian, in C order.
-
-A sink that makes an array one member of a zip.
-"""
+"""Sinks that several formats and jobs share. Bytes are written little-endian, in C order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from dltensor.arrays.base import STREAM, Array, Sink
+from dltensor.arrays.base import PLAIN, STREAM, Array, Grid, Sink
 from dltensor.files.output import DiskFile
-from dltensor.files.zip.writer import DeflatedBlock, ZipWriter
 from dltensor.kernels.bits import as_bytes, copy_array, group_size, pack
 from dltensor.model.box import Box, runs, view_of
 from dltensor.model.lazy import NDArray, np
+
+if TYPE_CHECKING:
+    from dltensor.codecs.deflate import BlockJoiner, DeflatedBlock
+    from dltensor.files.zip.writer import ZipWriter
 
 
 class FileSink(Sink):
@@ -68,40 +68,37 @@ class MemorySink(Sink):
         copy_array(view_of(self._target, box), encoded)
 
 
-class StreamSink(Sink):
-    """Hands the values to a function, one run after another in C order."""
+class CallbackSink(Sink):
+    """Calls `take(box, values)`. With the grid `STREAM`, the boxes come one by one in C order."""
 
-    grid = STREAM
-
-    def __init__(self, take: Callable[[NDArray], Any]) -> None:
-        self._take = take
+    def __init__(self, take: Callable[[Box, NDArray], object], grid: Grid = PLAIN) -> None:
+        self._take, self.grid = take, grid
 
     def write(self, box: Box, encoded: NDArray) -> None:
-        self._take(encoded)
+        self._take(box, encoded)
 
 
 class MemberSink(Sink):
-    """The member holds `preamble`, then the values."""
+    """One member of a zip, which holds `preamble` and then the values."""
 
     grid = STREAM
     is_ordered = True
 
     def __init__(self, archive: ZipWriter, name: str, preamble: bytes = b"") -> None:
-        self._archive, self._name, self._preamble, self._begun = archive, name, preamble, False
+        self._archive, self._name, self._preamble = archive, name, preamble
+        self._data: BlockJoiner | None = None
 
     def encode(self, box: Box, values: NDArray) -> DeflatedBlock:
-        return self._archive.prepare(as_bytes(values).data)
+        return self._archive.deflater.block(as_bytes(values).data)
 
     def write(self, box: Box, encoded: DeflatedBlock) -> None:
-        self._begin()
-        self._archive.append(encoded)
+        self._begun().append(encoded)
 
     def finish(self) -> None:
-        self._begin()
-        self._archive.end()
+        self._archive.end(self._begun())
 
-    def _begin(self) -> None:
-        if not self._begun:
-            self._archive.begin(self._name)
-            self._archive.append(self._archive.prepare(self._preamble))
-            self._begun = True
+    def _begun(self) -> BlockJoiner:
+        if self._data is None:
+            self._data = self._archive.begin(self._name)
+            self._data.append(self._archive.deflater.block(self._preamble))
+        return self._data

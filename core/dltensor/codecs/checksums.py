@@ -1,88 +1,41 @@
-"""CRC-32, and joining those of adjacent stretches so that threads can each checksum their own.
-
-The checksums of chunked formats that zlib lacks.
-"""
+"""The checksums that formats record. Each library is imported on first use."""
 
 from __future__ import annotations
 
-import functools
-import zlib
+from typing import TYPE_CHECKING
 
-from dltensor.kernels import native
-from dltensor.model.lazy import NDArray, np
+from dltensor.model.lazy import LazyModule, np
 
-# Polynomials over GF(2) in zip's reflected form: bit 31 is the constant term.
-_MODULUS = 0xEDB88320
-_ONE = 1 << 31
-_X_TO_THE_8 = _ONE >> 8
-_WORTH_FOLDING_BYTES = 8 << 10
+if TYPE_CHECKING:
+    import google_crc32c
+    from zlib_ng import zlib_ng
+else:
+    google_crc32c, zlib_ng = LazyModule("google_crc32c"), LazyModule("zlib_ng.zlib_ng")
 
-
-def crc32(data: bytes | memoryview, before: int = 0) -> int:
-    """`zlib.crc32`, which on long data would be slower than reading and writing it."""
-    if len(data) >= _WORTH_FOLDING_BYTES and native.chosen() == "avx2":
-        from dltensor.kernels import _native
-
-        if (folded := _native.crc32(data, before)) is not None:
-            return folded
-    return zlib.crc32(data, before)
-
-
-def crc32_join(first: int, second: int, second_nbytes: int) -> int:
-    """The CRC of two stretches in a row, given the CRC of each."""
-    return _product(first, _shift_by(second_nbytes)) ^ second if first else second
-
-
-def _product(a: int, b: int) -> int:
-    result = 0
-    for power in range(32):
-        if a & (_ONE >> power):
-            result ^= b
-        b = (b >> 1) ^ (_MODULUS if b & 1 else 0)
-    return result
-
-
-@functools.lru_cache(maxsize=1024)
-def _shift_by(nbytes: int) -> int:
-    """x to the power 8 * nbytes, by which appending that many bytes multiplies a CRC."""
-    if nbytes == 0:
-        return _ONE
-    root = _shift_by(nbytes // 2)
-    square = _product(root, root)
-    return _product(square, _X_TO_THE_8) if nbytes % 2 else square
-
-
-_CASTAGNOLI = 0x82F63B78
-_ROW, _ROWS_AT_ONCE = 256, 256
+_ADLER_MODULUS = 65521
 _FLETCHER_WORDS = 1 << 15
 
 
+def crc32(data: bytes | memoryview, before: int = 0) -> int:
+    """Return `zlib.crc32`, which itself would be slower than reading and writing the data."""
+    return zlib_ng.crc32(data, before)
+
+
+def crc32_combine(first: int, second: int, second_nbytes: int) -> int:
+    """Return the CRC of two runs of bytes in a row, given the CRC of each."""
+    return zlib_ng.crc32_combine(first, second, second_nbytes) if first else second
+
+
+def adler32_combine(first: int, second: int, second_nbytes: int) -> int:
+    """The low half is 1 plus the sum of the bytes, and the high half the sum of its history."""
+    carried = (first & 0xFFFF) - 1
+    low = (carried + (second & 0xFFFF)) % _ADLER_MODULUS
+    high = ((first >> 16) + (second >> 16) + carried * second_nbytes) % _ADLER_MODULUS
+    return high << 16 | low
+
+
 def crc32c(data: bytes | memoryview) -> int:
-    """A CRC is linear: that of a row is the XOR of a table entry for each byte and its place."""
-    table, (first, second, third, fourth, last) = _crc_tables()
-    crc, lead = 0xFFFFFFFF, len(data) % _ROW
-    for byte in data[:lead]:
-        crc = crc >> 8 ^ last[crc & 0xFF ^ byte]
-    rows = np.frombuffer(data, np.uint8)[lead:].reshape(-1, _ROW)
-    places = np.arange(_ROW) * 256
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        entries = table.take(rows[start : start + _ROWS_AT_ONCE] + places)
-        for row in np.bitwise_xor.reduce(entries, axis=1).tolist():
-            low = first[crc & 0xFF] ^ second[crc >> 8 & 0xFF]
-            crc = row ^ low ^ third[crc >> 16 & 0xFF] ^ fourth[crc >> 24]
-    return crc ^ 0xFFFFFFFF
-
-
-@functools.cache
-def _crc_tables() -> tuple[NDArray, list[list[int]]]:
-    """The table for every place in a row, and as lists those for the first four and the last."""
-    last = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        last = last >> 1 ^ (last & 1) * np.uint32(_CASTAGNOLI)
-    table = np.tile(last, (_ROW, 1))
-    for place in range(_ROW - 2, -1, -1):
-        table[place] = table[place + 1] >> 8 ^ last[table[place + 1] & 0xFF]
-    return table.reshape(-1), table[[0, 1, 2, 3, -1]].tolist()
+    return int(google_crc32c.value(bytes(data)))
 
 
 class Fletcher32:

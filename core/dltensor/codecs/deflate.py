@@ -1,9 +1,9 @@
-"""Deflate that does not search for repeats where there are none.
+"""Writes deflate streams from blocks that threads compress apart, in any of three framings.
 
-zlib spends most of its time on numbers in that search, which in the low bytes of floats finds
-nothing, and in the high bytes does worse than Huffman codes alone. So each segment is sampled,
-and then searched at the level asked for, only Huffman-coded, or stored. The result is one
-ordinary stream, and depends on nothing but the input and zlib.
+zlib spends most of its time on numbers searching for repeats, which in the low bytes of floats
+finds nothing, and in the high bytes does worse than Huffman codes alone. So each segment is
+sampled, and then searched at the level asked for, only Huffman-coded, or stored. The result is
+one ordinary stream, and depends on nothing but the input and zlib.
 """
 
 from __future__ import annotations
@@ -11,40 +11,101 @@ from __future__ import annotations
 import functools
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from dltensor.model.lazy import NDArray
+from dltensor.codecs.checksums import adler32_combine, crc32, crc32_combine
+from dltensor.model.lazy import NDArray, np
 
 _SEGMENT, _WINDOW, _SAMPLE = 1 << 18, 1 << 15, 1 << 12
 _BOTH_WAYS = (zlib.Z_HUFFMAN_ONLY, zlib.Z_DEFAULT_STRATEGY)
 _FINAL_BLOCK = b"\x03\x00"
-_GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"  # no name and no time
+
+
+class Framing(NamedTuple):
+    """What surrounds the deflated data. `trailer` is given the checksum and the plain size."""
+
+    header: bytes
+    trailer: Callable[[int, int], bytes]
+    checksum: Callable[[bytes | memoryview], int] = crc32
+    combine: Callable[[int, int, int], int] = crc32_combine
+
+
+ZIP = Framing(b"", lambda *_: b"")
+GZIP = Framing(  # with no name and no time
+    b"\x1f\x8b\x08\0\0\0\0\0\0\xff", lambda crc, nbytes: struct.pack("<2I", crc, nbytes % 2**32)
+)
+ZLIB = Framing(
+    b"\x78\x9c", lambda adler, _: struct.pack(">I", adler), zlib.adler32, adler32_combine
+)
+
+
+class DeflatedBlock(NamedTuple):
+    """Part of a stream. `nbytes` and `checksum` are those of the plain bytes."""
+
+    data: bytes | memoryview
+    nbytes: int
+    checksum: int
+
+
+class Deflater(NamedTuple):
+    """Makes blocks, on any thread. With no `level`, they are plain bytes with a checksum."""
+
+    framing: Framing
+    level: int | None
+
+    def block(self, data: bytes | memoryview) -> DeflatedBlock:
+        packed = data if self.level is None else b"".join(_segments(data, self.level))
+        return DeflatedBlock(packed, len(data), self.framing.checksum(data))
+
+    def whole(self, parts: Iterable[bytes | memoryview]) -> bytes:
+        """Return a complete stream. Each part should hold bytes of one kind, as after a shuffle."""
+        pieces: list[bytes | memoryview] = []
+        joiner = BlockJoiner(self, pieces.append)
+        for part in parts:
+            joiner.append(self.block(part))
+        joiner.end()
+        return b"".join(pieces)
+
+
+class BlockJoiner:
+    """Passes one stream to `put`: its header now, then its blocks, and its trailer at the `end`."""
+
+    def __init__(self, deflater: Deflater, put: Callable[[bytes | memoryview], object]) -> None:
+        self._framing, self._put, self._is_framed = (
+            deflater.framing,
+            put,
+            deflater.level is not None,
+        )
+        self.nbytes, self.checksum = 0, self._framing.checksum(b"")
+        if self._is_framed:
+            put(self._framing.header)
+
+    def append(self, block: DeflatedBlock) -> None:
+        self._put(block.data)
+        self.checksum = self._framing.combine(self.checksum, block.checksum, block.nbytes)
+        self.nbytes += block.nbytes
+
+    def end(self) -> None:
+        if self._is_framed:
+            self._put(_FINAL_BLOCK + self._framing.trailer(self.checksum, self.nbytes))
 
 
 def zlib_stream(planes: NDArray, level: int) -> bytes:
-    """Compress rows of bytes, each of which holds bytes of one kind, as after a shuffle."""
+    """Compress the rows of a matrix of bytes. Short rows are not worth treating apart."""
     if not level or planes.shape[1] < 4 * _SAMPLE:
         return zlib.compress(planes.data, level)
-    check = struct.pack(">I", zlib.adler32(planes.data))
-    return b"".join([b"\x78\x9c", *_blocks(planes, level), check])
+    return Deflater(ZLIB, level).whole(plane.data for plane in planes)
 
 
-def gzip_stream(data: NDArray, level: int) -> bytes:
-    """Compress a flat array of bytes."""
-    check = struct.pack("<II", zlib.crc32(data.data), len(data) & 0xFFFFFFFF)
-    return b"".join([_GZIP_HEADER, *_blocks([data], level), check])
-
-
-def _blocks(planes: Iterable[NDArray], level: int) -> Iterator[bytes]:
-    for plane in planes:
-        step = -(-len(plane) // -(-len(plane) // _SEGMENT))
-        for start in range(0, len(plane), step):
-            segment, history = plane[start : start + step], plane[max(start - _WINDOW, 0) : start]
-            if level and segment[0] == segment[-1] and (segment == segment[0]).all():
-                yield _constant(int(segment[0]), len(segment))
-            else:
-                yield _deflate(segment.data, *_method(segment, level), history.data)
-    yield _FINAL_BLOCK
+def _segments(data: bytes | memoryview, level: int) -> Iterator[bytes]:
+    plane, count = np.frombuffer(data, np.uint8), -(-len(data) // _SEGMENT)
+    for start in range(0, len(plane), step := -(-len(plane) // count) if count else 1):
+        segment, history = plane[start : start + step], plane[max(start - _WINDOW, 0) : start]
+        if level and segment[0] == segment[-1] and (segment == segment[0]).all():
+            yield _constant(int(segment[0]), len(segment))
+        else:
+            yield _deflate(segment.data, *_method(segment, level), history.data)
 
 
 @functools.lru_cache(maxsize=64)

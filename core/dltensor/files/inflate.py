@@ -16,16 +16,9 @@ from dltensor.files.source import Source
 from dltensor.model.errors import DamagedError
 
 BEST_RATIO = 1032
-LAST_BLOCK = b"\x03\x00"
 _STEP, _INPUT_STEP = 1 << 20, 1 << 16
 _LANDMARKS_IN_A_STREAM = 64
 _SYNC_FLUSH = b"\0\0\xff\xff"
-
-
-def deflated_piece(data: bytes | memoryview, level: int) -> bytes:
-    """It ends on a byte boundary, so pieces joined and then `LAST_BLOCK` make one stream."""
-    deflater = zlib.compressobj(level, zlib.DEFLATED, -zlib.MAX_WBITS)
-    return deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)
 
 
 @dataclass(slots=True, eq=False)

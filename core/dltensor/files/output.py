@@ -40,6 +40,11 @@ class DiskFile(Source):
         except OSError as error:
             raise from_os_error(error, "write", self.name) from error
 
+    def append(self, data: bytes | bytearray | memoryview) -> None:
+        """Write after the last `append` or `truncate`. It is for one thread at a time."""
+        self.write_at(self.size, data)
+        self.size += len(data)
+
     def copy_from(self, extent: Extent, offset: int) -> None:
         file, start, nbytes = extent
         done = syscalls.copy_in_kernel(file.fd, start, self.fd, offset, nbytes)

@@ -42,8 +42,7 @@ class _StandardInput(FileSystem):
         file = self._resources.enter_context(temporary_file(None, 0))
         try:
             while data := sys.stdin.buffer.read(_STEP):
-                file.write_at(file.size, data)
-                file.size += len(data)
+                file.append(data)
         except OSError as error:
             raise from_os_error(error, "read", _STDIN) from error
         if not file.size:

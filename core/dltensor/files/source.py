@@ -1,7 +1,4 @@
-"""Byte sources: anything that has a size and can be read by range.
-
-Sources that are a stretch of another, read through or held in memory.
-"""
+"""Byte sources: anything that has a size and can be read by range."""
 
 from __future__ import annotations
 
@@ -16,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 from dltensor.files import syscalls
+from dltensor.model import limits
 from dltensor.model.errors import (
     IoError,
     NoSuchFileError,
@@ -71,6 +69,11 @@ class Source(ABC):
                 self.name,
                 needed=end,
             )
+
+    def view(self, start: int, size: int, what: str) -> SourceView:
+        """Return a range as a source of its own. Raise if it passes the end."""
+        self.require(start + size, what)
+        return SourceView(self, start, size)
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
         """Say that a range is about to be read. True if it will be fetched ahead."""
@@ -154,23 +157,40 @@ class Extent(NamedTuple):
 
 
 class Cursor:
-    """Reads the small fields of a header one after another, a page or so at a time."""
+    """Reads the small fields of a header in turn, further ahead the longer it goes without a leap.
 
-    _AHEAD = 1 << 13
+    `held` has the bytes from offset `base` on. A hot loop may index it, and then set `position`.
+    """
+
+    least_ahead, most_ahead = 1 << 13, 1 << 22
 
     def __init__(self, source: Source, position: int = 0) -> None:
-        self.source = source
-        self.position = position
-        self._start, self._held = 0, b""
+        self.source, self.position = source, position
+        self.held, self.base, self._ahead = b"", 0, 0
+
+    @property
+    def left(self) -> int:
+        return max(self.source.size - self.position, 0)
+
+    def hold(self, nbytes: int, what: str) -> int:
+        """Make sure that `held` has so many bytes from `position`, and return their index in it."""
+        at = self.position - self.base
+        if 0 <= at <= len(self.held) - nbytes:
+            return at
+        goes_on = 0 <= at <= len(self.held) + self.least_ahead
+        self._ahead = min(max(4 * self._ahead * goes_on, self.least_ahead), self.most_ahead)
+        kept = self.held[at:] if at >= 0 else b""  # a compressed source is slow to go back in
+        more = max(nbytes, min(self._ahead, self.left)) - len(kept)
+        self.held = kept + self.source.read(self.position + len(kept), more, what)
+        self.base = self.position
+        return 0
 
     def take(self, nbytes: int, what: str) -> bytes:
-        at = self.position - self._start
-        if at < 0 or at + nbytes > len(self._held):
-            ahead = min(self._AHEAD, self.source.size - self.position)
-            self._held = self.source.read(self.position, max(nbytes, ahead), what)
-            self._start, at = self.position, 0
+        at = self.position - self.base
+        if at < 0 or at + nbytes > len(self.held):
+            at = self.hold(nbytes, what)
         self.position += nbytes
-        return self._held[at : at + nbytes]
+        return self.held[at : at + nbytes]
 
     def unpack(self, layout: str, what: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.take(struct.calcsize(layout), what))
@@ -183,6 +203,16 @@ class Cursor:
         self.source.require(self.position + nbytes, what)
         self.position += nbytes
         return self.position - nbytes
+
+    def take_names(self, count: int) -> list[str]:
+        """Read names that each follow a u64 length. Bytes not in UTF-8 become lone surrogates."""
+        names, start, what = [], self.position, "the list of names"
+        for _ in range(count):
+            length = self.integer("<Q", what)
+            self.source.require(self.position + length, what)
+            limits.HEADER_BYTES.check(self.position + length - start)
+            names.append(self.take(length, what).decode(errors="surrogateescape"))
+        return names
 
 
 class SeekableFile(io.RawIOBase):
@@ -231,22 +261,21 @@ _STEP = 1 << 20
 _MOST_GATHERED = 32 << 20
 
 
-class Window(Source):
-    """`size` bytes from `start`, counted from 0."""
+class SourceView(Source):
+    """`size` bytes of another source from `start`, counted from 0; by default, all of it."""
 
-    __slots__ = ("_inner", "_start", "name", "sequential", "size")
+    __slots__ = ("inner", "name", "sequential", "size", "start")
 
-    def __init__(self, inner: Source, start: int, size: int, what: str) -> None:
-        inner.require(start + size, what)
-        self._inner, self._start, self.name, self.size = inner, start, inner.name, size
-        self.sequential = inner.sequential
+    def __init__(self, inner: Source, start: int = 0, size: int | None = None) -> None:
+        self.inner, self.start, self.size = inner, start, inner.size if size is None else size
+        self.name, self.sequential = inner.name, inner.sequential
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
-        return self._inner.prefetch(self._start + offset, nbytes)
+        return self.inner.prefetch(self.start + offset, nbytes)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data")
-        self._inner.read_into(self._start + offset, out)
+        self.inner.read_into(self.start + offset, out)
 
 
 class MemorySource(Source):
@@ -262,21 +291,18 @@ class MemorySource(Source):
         out[:] = self._data[offset : offset + len(out)]
 
 
-class _Coalesced(Source):
-    """The same bytes as `inner`, of which one stretch has been fetched in one read."""
-
-    __slots__ = ("_held", "_inner", "_start", "name", "size")
+class _Coalesced(SourceView):
+    """The same bytes as `inner`, of which one range has been fetched in one read."""
 
     def __init__(self, inner: Source, start: int, stop: int) -> None:
-        self._inner, self._start, self.name, self.size = inner, start, inner.name, inner.size
-        self._held = read_view(inner, start, stop - start)
+        super().__init__(inner)
+        self._held_at, self._held = start, read_view(inner, start, stop - start)
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        at = offset - self._start
-        if 0 <= at <= len(self._held) - len(out):
+        if 0 <= (at := offset - self._held_at) <= len(self._held) - len(out):
             out[:] = self._held[at : at + len(out)]
         else:
-            self._inner.read_into(offset, out)
+            self.inner.read_into(offset, out)
 
 
 def coalesce_reads(source: Source, spans: Iterable[tuple[int, int]]) -> Source:

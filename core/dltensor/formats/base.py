@@ -23,7 +23,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
-from dltensor.arrays.base import Move, Transfer
+from dltensor.arrays.base import Array, Move, Transfer
 from dltensor.arrays.entry import Attribute, Entry
 from dltensor.arrays.sinks import FileSink, PackedFileSink
 from dltensor.files.filesystem import LOCAL, FileSystem, Folder
@@ -48,6 +48,7 @@ class ReadKeywords(TypedDict, total=False):
     raw: str | None
     raw_offset: int
     byte_order: Literal["little", "big"]
+    encoding: str | None
 
 
 class ReadOptions(NamedTuple):
@@ -60,6 +61,7 @@ class ReadOptions(NamedTuple):
     raw: str | None = None
     raw_offset: int = 0
     byte_order: Literal["little", "big"] = "little"
+    encoding: str | None = None
 
     @staticmethod
     def of(keywords: ReadKeywords) -> ReadOptions:
@@ -328,27 +330,32 @@ def is_unicode(text: str) -> bool:
 
 
 class ContiguousWriter(Writer):
-    """`lay_out` sets `header`, and returns the exact size."""
+    """For a format that is plain bytes and arrays, end to end. `lay_out` returns the exact size."""
 
     header: bytes | bytearray = b""
     packs_sub_bytes = True
 
+    def parts(self) -> Iterable[bytes | tuple[str, Array]]:
+        """Return what follows `header`: bytes, and arrays with the names of their tensors."""
+        return ((name, entry.data) for name, entry in self.contents.entries.items())
+
     def write(self, file: DiskFile, move: Move) -> None:
         file.truncate(self.nbytes)
         file.write_at(0, self.header)
-        move(self.transfers(file))
+        move(self._transfers(file, len(self.header)))
 
-    def in_order(self) -> Iterable[Entry]:
-        return self.contents.entries.values()
-
-    def transfers(self, file: DiskFile) -> Iterator[Transfer]:
-        """Override this where anything lies between the tensors."""
-        offset = len(self.header)
-        for entry in self.in_order():
-            data, is_packed = entry.data, self.packs_sub_bytes and entry.dtype.bits < 8
-            sink = PackedFileSink if is_packed else FileSink
-            yield Transfer(entry.name, data, sink(file, offset, data))
-            offset += data.nbytes if is_packed else data.memory_nbytes
+    def _transfers(self, file: DiskFile, offset: int) -> Iterator[Transfer]:
+        for part in self.parts():
+            if isinstance(part, bytes):
+                file.write_at(offset, part)
+                offset += len(part)
+                continue
+            name, array = part
+            is_packed = self.packs_sub_bytes and array.dtype.bits < 8
+            yield Transfer(
+                name, array, (PackedFileSink if is_packed else FileSink)(file, offset, array)
+            )
+            offset += array.nbytes if is_packed else array.memory_nbytes
 
 
 class DistinctNames:

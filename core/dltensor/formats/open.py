@@ -65,6 +65,8 @@ def open_inputs(paths: Iterable[str], options: ReadOptions, resources: ExitStack
             "--delimiter, --decimal and --header say how to read text, and no input is text; "
             "text is written with commas, or as --to tsv or --to txt"
         )
+    if options.encoding and not any(row.is_text for row in rows):
+        raise UsageError("--encoding says how to read text, and no input is text")
     return inputs
 
 

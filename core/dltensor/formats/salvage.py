@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from dltensor.files.source import Source
+from dltensor.files.source import SourceView
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.open import format_of, read_file
 from dltensor.model.errors import DltError, TruncatedError
@@ -15,23 +15,21 @@ if TYPE_CHECKING:
     from dltensor.files.zip.reader import ZipArchive
 
 
-class _TruncatedSource(Source):
+class _TruncatedSource(SourceView):
     """Lets a header promise more than the file has. Reading there still fails."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self.name, self.size = source, source.name, source.size
-        self.sequential, self.promised = source.sequential, 0
+    promised = 0
 
     def require(self, end: int, what: str) -> None:
         self.promised = max(self.promised, end)
 
     def read(self, offset: int, nbytes: int, what: str = "the header") -> bytes:
-        self._source.require(offset, what)
-        return self._source.read(offset, nbytes, what)
+        self.inner.require(offset, what)
+        return self.inner.read(offset, nbytes, what)
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        self._source.require(offset + len(out), "the data")
-        self._source.read_into(offset, out)
+        self.inner.require(offset + len(out), "the data")
+        self.inner.read_into(offset, out)
 
 
 class Salvage:

@@ -3,7 +3,6 @@
 
 #include "_casts.h"
 #include "_blocks.h"
-#include "_crc.h"
 #include "_float8.h"
 #include "_stats.h"
 #include "_text.h"
@@ -195,7 +194,6 @@ static PyMethodDef METHODS[] = {
     {"dequantize", dequantize, METH_VARARGS, "Blocks to float32; false if the type has no loop."},
     {"quantize", quantize, METH_VARARGS, "float32 to blocks; false too if a block does not fit."},
     {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},
-    {"crc32", folded_crc32, METH_VARARGS, "As zlib.crc32, or None where zlib has to do it."},
     {"parse_rows", parse_rows, METH_VARARGS, "Plain rows of numbers to float64; -1 if not plain."},
     {"parse_cells", parse_cells, METH_VARARGS, "Rows with other cells among the plain numbers."},
     {"clear", clear, METH_VARARGS, "Zero a buffer that is too large to stay in cache."},

@@ -156,3 +156,8 @@ def from_os_error(error: OSError, doing: str, path: str) -> DltError:
         return error
     reason = error.strerror or str(error)
     return IoError(f"cannot {doing}: {reason[:1].lower()}{reason[1:]}", path)
+
+
+def wrong_format(expected: str, head: bytes, advice: str = "") -> UnknownFormatError:
+    """Return the error for a file that starts with `head`, and is not "a GGUF file" or the like."""
+    return UnknownFormatError(f"not {expected}: it starts with {head[:12]!r}{advice}")

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dltensor.model.errors import MissingPackageError
 
-__all__ = ["NDArray", "np", "require"]
+__all__ = ["LazyModule", "NDArray", "np", "require"]
 
 
-class _LazyModule:
+class LazyModule:
     def __init__(self, name: str) -> None:
         self._module_name = name
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 else:
-    np = _LazyModule("numpy")
+    np = LazyModule("numpy")
     NDArray = Any
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dltensor.arrays.base import STREAM, Sink, Transfer
+from dltensor.arrays.base import STREAM, Transfer
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sinks import StreamSink
+from dltensor.arrays.sinks import CallbackSink
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
 from dltensor.arrays.stored import MemoryArray
 from dltensor.engine.mover import Mover
 from dltensor.kernels import sparse
 from dltensor.model.box import Box, view_of
-from dltensor.model.dtype import DType
 from dltensor.model.errors import located
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE, ROW_SPARSE, StorageType
@@ -32,33 +31,25 @@ def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
 
 def _nonzero_points(entry: Entry) -> sparse.Points:
     collector = sparse.Collector(entry.dtype)
-    Mover()([Transfer(entry.name, entry.data, StreamSink(collector.take))])
+    sink = CallbackSink(lambda _, values: collector.take(values), STREAM)
+    Mover()([Transfer(entry.name, entry.data, sink)])
     return collector.points()
-
-
-class _RowSink(Sink):
-    """Keeps the rows, or pieces of rows, that are not all zero."""
-
-    grid = STREAM
-
-    def __init__(self, dtype: DType) -> None:
-        self._dtype = dtype
-        self.pieces: list[tuple[NDArray, Box, NDArray]] = []
-
-    def write(self, box: Box, encoded: NDArray) -> None:
-        is_stored = sparse.is_stored(encoded, self._dtype).reshape(len(encoded), -1)
-        if len(rows := np.flatnonzero(is_stored.any(axis=1))):
-            self.pieces.append((rows + box[0].start, box[1:], encoded[rows]))
 
 
 def _nonzero_rows(entry: Entry) -> Entry:
     """Not by way of points, whose positions would take more memory than the rows do."""
-    sink = _RowSink(entry.dtype)
-    Mover()([Transfer(entry.name, entry.data, sink)])
-    indices = np.unique(np.concatenate([np.empty(0, np.int64), *(p[0] for p in sink.pieces)]))
+    pieces: list[tuple[NDArray, Box, NDArray]] = []
+
+    def keep(box: Box, values: NDArray) -> None:
+        is_stored = sparse.is_stored(values, entry.dtype).reshape(len(values), -1)
+        if len(rows := np.flatnonzero(is_stored.any(axis=1))):
+            pieces.append((rows + box[0].start, box[1:], values[rows]))
+
+    Mover()([Transfer(entry.name, entry.data, CallbackSink(keep, STREAM))])
+    indices = np.unique(np.concatenate([np.empty(0, np.int64), *(p[0] for p in pieces)]))
     data = sparse.zero_rows(len(indices), entry.shape, np.dtype(entry.dtype.carrier))
-    while sink.pieces:
-        rows, rest, values = sink.pieces.pop()
+    while pieces:
+        rows, rest, values = pieces.pop()
         view_of(data, (slice(None), *rest))[np.searchsorted(indices, rows)] = values
     parts = {"data": MemoryArray(data, entry.dtype), "indices": MemoryArray(indices)}
     return entry.with_parts(ROW_SPARSE, entry.shape, parts)

@@ -17,7 +17,7 @@ TABLE = [[1.5, -2000.0], [0.25, 4.0]]
 @pytest.fixture(params=["whole", "in blocks"])
 def _any_blocks(request, monkeypatch):
     if request.param == "in blocks":
-        monkeypatch.setattr(parsing, "BLOCK_BYTES", 8)
+        monkeypatch.setattr(parsing, "BLOCK_BYTES", 16)
         monkeypatch.setattr(parsing, "MEMORY_BYTES", 16)
 
 
@@ -369,3 +369,31 @@ def test_a_first_row_that_may_be_headings_is_warned_of(text, is_warned, dlt):
     found = dlt("inspect", "t.csv", "--json").json
     assert (found["tensors"][0]["shape"], bool(found["warnings"])) == ([2, 3], is_warned)
     assert dlt("inspect", "t.csv", "--no-header", "--json").json["warnings"] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("heading", ["°C", "µm", "€", "größe", "±", "m²"])
+def test_the_encoding_of_a_short_file(encoding, heading):
+    Path("t.csv").write_bytes(f"{heading};b\n–1;2\n3;4\n".encode(encoding))
+    with dltensor.open("t.csv") as file:
+        assert file["t"][...].tolist() == [[-1, 2], [3, 4]]
+        assert file.metadata == {"columns": [heading, "b"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_file_that_is_ascii_until_far_down(encoding):
+    Path("t.csv").write_bytes(("1;2\n" * 100_000 + "€5;1\xa0000\n").encode(encoding))
+    assert read_all("t.csv")["t"][-2:].tolist() == [[1, 2], [5, 1000]]
+
+
+def test_an_encoding_can_be_given(dlt, refused):
+    Path("t.csv").write_bytes("вес,рост\n1,2\n".encode("cp1251"))
+    report = dlt("inspect", "t.csv", "--encoding", "cp1251", "--json").json
+    assert report["metadata"] == {"columns": ["вес", "рост"]}
+    assert "not utf-8 text" in refused("usage", "inspect", "t.csv", "--encoding", "utf-8")
+    for name in ("klingon", "base64"):
+        assert f'"{name}" is unknown' in refused("usage", "inspect", "t.csv", "--encoding", name)
+    np.save("x.npy", np.ones(2))
+    assert "no input is text" in refused(
+        "usage", "convert", "x.npy", "x.csv", "--encoding", "utf-16"
+    )

@@ -117,8 +117,8 @@ def test_types_survive_hdf5():
 
 
 def test_strings_that_straddle_the_reads(monkeypatch):
-    monkeypatch.setattr(header, "_FIRST_READ", 5)
-    monkeypatch.setattr(header, "_LARGEST_READ", 37)
+    monkeypatch.setattr(header.Header, "least_ahead", 5)
+    monkeypatch.setattr(header.Header, "most_ahead", 37)
     tokens = ["é" * (length % 31) for length in range(300)]
     build("a.gguf", keys=[("tokens", ARRAY, (TEXT, tokens)), ("after", U8, 9)])
     assert metadata_of("a.gguf") == {"tokens": tokens, "after": 9}

@@ -17,9 +17,9 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dltensor.codecs.checksums import crc32, crc32_join
+from dltensor.codecs.checksums import crc32, crc32_combine
 from dltensor.files.inflate import BEST_RATIO, Inflated, SeekPoints
-from dltensor.files.source import Source
+from dltensor.files.source import Source, SourceView
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
 
@@ -131,40 +131,25 @@ def _apply_fields(member: Member, raw_name: bytes, extra: bytes) -> None:
 _STEP = 1 << 20
 
 
-class StoredMember(Source):
+class StoredMember(SourceView):
     """Checksums what is read as it goes by, in whatever order threads deliver it."""
 
-    __slots__ = (
-        "_ahead",
-        "_archive",
-        "_checked",
-        "_crc",
-        "_running",
-        "_start",
-        "name",
-        "sequential",
-        "size",
-        "was_compared",
-    )
+    __slots__ = ("_ahead", "_checked", "_crc", "_running", "was_compared")
+
     _MOST_AHEAD = 256
     _lock = threading.Lock()  # shared: it is held only briefly, and members can number millions
 
     def __init__(self, archive: Source, start: int, info: Member) -> None:
-        self._archive, self._start, self._crc = archive, start, info.CRC
-        self.name, self.size, self.was_compared = archive.name, info.file_size, False
-        self.sequential, self._checked, self._running = archive.sequential, 0, 0
+        super().__init__(archive, start, info.file_size)
+        self._crc, self._checked, self._running, self.was_compared = info.CRC, 0, 0, False
         self._ahead: dict[int, tuple[int, int]] | None = None
 
     @property
     def checksum(self) -> str | None:
         return "crc32"
 
-    def prefetch(self, offset: int, nbytes: int) -> bool:
-        return self._archive.prefetch(self._start + offset, nbytes)
-
     def read_into(self, offset: int, out: memoryview) -> None:
-        self.require(offset + len(out), "the data of a zip member")
-        self._archive.read_into(self._start + offset, out)
+        super().read_into(offset, out)
         if offset < self._checked:  # such as the page that a header parser read ahead
             skip = min(self._checked - offset, len(out))
             offset, out = offset + skip, out[skip:]
@@ -178,7 +163,7 @@ class StoredMember(Source):
             ahead[offset] = (nbytes, crc)
             while self._checked in ahead:
                 nbytes, crc = ahead.pop(self._checked)
-                self._running = crc32_join(self._running, crc, nbytes)
+                self._running = crc32_combine(self._running, crc, nbytes)
                 self._checked += nbytes
             self._ahead = ahead or None
 

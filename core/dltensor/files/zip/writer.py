@@ -8,10 +8,8 @@ they are filled in afterwards. Dates are fixed, so equal content gives equal byt
 from __future__ import annotations
 
 import struct
-from typing import NamedTuple
 
-from dltensor.codecs.checksums import crc32, crc32_join
-from dltensor.files.inflate import LAST_BLOCK, deflated_piece
+from dltensor.codecs.deflate import ZIP, BlockJoiner, Deflater
 from dltensor.files.output import DiskFile
 from dltensor.files.zip.reader import DEFLATED, SEE_ZIP64, STORED
 
@@ -24,14 +22,6 @@ _LOCAL_FIXED, _LOCAL_ZIP64, _DIRECTORY_FIXED, _DIRECTORY_ZIP64 = 30, 20, 46, 28
 _GATHERED_BYTES = 1 << 16
 
 
-class DeflatedBlock(NamedTuple):
-    """A stretch of a member, ready to be appended. `nbytes` and `crc` are of the plain bytes."""
-
-    data: bytes | memoryview
-    nbytes: int
-    crc: int
-
-
 def most_overhead(name: str) -> int:
     """An upper bound on what a stored member adds to an archive besides its data."""
     local = _LOCAL_FIXED + _LOCAL_ZIP64 + 6 + _ALIGNMENT
@@ -39,21 +29,16 @@ def most_overhead(name: str) -> int:
 
 
 class ZipWriter:
-    """Call `begin`, `append` and `end` for each member in turn, then `close`."""
+    """For each member in turn, call `begin`, append blocks to what it returns, and call `end`."""
 
     def __init__(self, file: DiskFile, deflate_level: int | None) -> None:
-        self._file, self._level = file, deflate_level
+        self._file, self._level, self.deflater = file, deflate_level, Deflater(ZIP, deflate_level)
         self._position = self._count = 0
         self._directory = bytearray()
         # It ends at `_position`, and spares small members their calls.
         self._unwritten = bytearray()
 
-    def prepare(self, data: bytes | memoryview) -> DeflatedBlock:
-        """The costly step, which any thread may do at any time."""
-        packed = data if self._level is None else deflated_piece(data, self._level)
-        return DeflatedBlock(packed, len(data), crc32(data))
-
-    def begin(self, name: str) -> None:
+    def begin(self, name: str) -> BlockJoiner:
         self._name, self._header_at = name.encode(), self._position
         nbytes = _LOCAL_FIXED + len(self._name) + _LOCAL_ZIP64
         self._padding = b""
@@ -62,21 +47,17 @@ class ZipWriter:
             self._padding = struct.pack("<3H", _PADDING_FIELD, spare + 2, _ALIGNMENT) + bytes(spare)
         self._put(bytes(nbytes + len(self._padding)))
         self._data_at = self._position
-        self._nbytes = self._crc = 0
+        return BlockJoiner(self.deflater, self._put)
 
-    def append(self, piece: DeflatedBlock) -> None:
-        self._put(piece.data)
-        self._crc = crc32_join(self._crc, piece.crc, piece.nbytes) if self._nbytes else piece.crc
-        self._nbytes += piece.nbytes
-
-    def end(self) -> None:
-        if self._level is not None:
-            self._put(LAST_BLOCK)
+    def end(self, data: BlockJoiner) -> None:
+        data.end()
         method = STORED if self._level is None else DEFLATED
-        common = struct.pack("<5HI", _VERSION, _UTF8_NAMES, method, 0, _FIRST_OF_1980, self._crc)
+        common = struct.pack(
+            "<5HI", _VERSION, _UTF8_NAMES, method, 0, _FIRST_OF_1980, data.checksum
+        )
         name, packed = self._name, self._position - self._data_at
 
-        extra = struct.pack("<2H2Q", 1, 16, self._nbytes, packed) + self._padding
+        extra = struct.pack("<2H2Q", 1, 16, data.nbytes, packed) + self._padding
         lengths = struct.pack("<2I2H", SEE_ZIP64, SEE_ZIP64, len(name), len(extra))
         header = b"PK\x03\x04" + common + lengths + name + extra
         if (at := self._header_at - self._position + len(self._unwritten)) >= 0:
@@ -84,7 +65,7 @@ class ZipWriter:
         else:
             self._file.write_at(self._header_at, header)
 
-        numbers, extra = (self._nbytes, packed, self._header_at), b""
+        numbers, extra = (data.nbytes, packed, self._header_at), b""
         if max(numbers) >= SEE_ZIP64:
             numbers, extra = (SEE_ZIP64,) * 3, struct.pack("<2H3Q", 1, 24, *numbers)
         nbytes, packed, offset = numbers

@@ -18,18 +18,15 @@ import struct
 from collections.abc import Iterator
 from typing import TypeVar
 
-from dltensor.arrays.base import Array, Move, Transfer
+from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.sparse import sparse_entry, with_int64_indices
 from dltensor.arrays.stored import StoredArray, Zeros
-from dltensor.files.output import DiskFile
 from dltensor.files.source import Cursor
-from dltensor.formats import base
-from dltensor.formats.base import Contents, Input
+from dltensor.formats.base import Contents, ContiguousWriter, Input
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES, INT64, DType
-from dltensor.model.errors import DamagedError, DltError, UnknownFormatError
+from dltensor.model.errors import DamagedError, DltError, wrong_format
 from dltensor.model.info import Other, Shape, checked_shape
 from dltensor.model.storage import CSR, DENSE, ROW_SPARSE, StorageType
 from dltensor.model.units import abbreviate
@@ -58,7 +55,7 @@ def read(file: Input) -> Contents:
     cursor = Cursor(file.source)
     magic, _, count = cursor.unpack("<3Q", "the header")
     if magic != _LIST_MAGIC:
-        raise UnknownFormatError(f"not an MXNet file: it starts with {file.head[:12]!r}")
+        raise wrong_format("an MXNet file", file.head)
     limits.TENSORS.check(count)
     records, unfilled_rows = [], 0
     for number in range(count):
@@ -78,13 +75,7 @@ def _names(cursor: Cursor, count: int) -> list[str]:
     named = cursor.integer("<Q", "the name count")
     if named not in (0, count):
         raise DamagedError(f"damaged: there are {count:,} arrays but {named:,} names")
-    names, start = [], cursor.position
-    for _ in range(named):
-        length = cursor.integer("<Q", "the list of names")
-        cursor.source.require(cursor.position + length, "the list of names")
-        limits.HEADER_BYTES.check(cursor.position + length - start)
-        names.append(cursor.take(length, "the list of names").decode(errors="surrogateescape"))
-    return names
+    return cursor.take_names(named)
 
 
 class _Record:
@@ -157,7 +148,7 @@ class _Record:
         return StoredArray(self._cursor.source, offset, dtype, shape)
 
 
-class Writer(base.Writer):
+class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         self._entries = [self._as_mxnet_wants(entry) for entry in self.contents.entries.values()]
         scalars = [entry.name for entry in self._entries if not entry.shape]
@@ -178,7 +169,8 @@ class Writer(base.Writer):
         self._footer = struct.pack("<Q", len(names))
         self._footer += b"".join(struct.pack("<Q", len(name)) + name for name in names)
         records = sum(len(self._preamble(entry)) + entry.nbytes for entry in self._entries)
-        return 24 + records + len(self._footer)
+        self.header = struct.pack("<3Q", _LIST_MAGIC, 0, len(self._entries))
+        return len(self.header) + records + len(self._footer)
 
     def _as_mxnet_wants(self, entry: Entry) -> Entry:
         """MXNet refuses indices that are not int64, and keeps only one value of a repeated one."""
@@ -193,21 +185,12 @@ class Writer(base.Writer):
             fields += struct.pack("<i", _DTYPES.index(INT64)) + _packed(entry.parts[role].shape)
         return fields
 
-    def write(self, file: DiskFile, move: Move) -> None:
-        file.truncate(self.nbytes)
-        file.write_at(0, struct.pack("<3Q", _LIST_MAGIC, 0, len(self._entries)))
-        move(self._transfers(file))
-        file.write_at(self.nbytes - len(self._footer), self._footer)
-
-    def _transfers(self, file: DiskFile) -> Iterator[Transfer]:
-        offset = 24
+    def parts(self) -> Iterator[bytes | tuple[str, Array]]:
         for entry in self._entries:
-            file.write_at(offset, preamble := self._preamble(entry))
-            offset += len(preamble)
+            yield self._preamble(entry)
             for role in ("data", *_INDEX_ARRAYS[entry.stype]):
-                part = entry.parts[role]
-                yield Transfer(entry.name, part, FileSink(file, offset, part))
-                offset += part.nbytes
+                yield entry.name, entry.parts[role]
+        yield self._footer
 
 
 def _packed(shape: Shape) -> bytes:

@@ -8,8 +8,10 @@ Specification: https://github.com/huggingface/safetensors#format
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Source
@@ -26,9 +28,9 @@ from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import (
     DamagedError,
-    DltError,
-    UnknownFormatError,
     UnsupportedError,
+    located,
+    wrong_format,
 )
 from dltensor.model.info import Other, checked_shape, shape_text
 
@@ -76,7 +78,7 @@ def read(file: Input) -> Contents:
     source = file.source
     length = int.from_bytes(source.read(0, 8, "the header's length"), "little")
     if file.head[8:].lstrip()[:1] not in (b"{", b""):
-        raise UnknownFormatError(f"not a safetensors file: it starts with {file.head[:12]!r}")
+        raise wrong_format("a safetensors file", file.head)
     limits.HEADER_BYTES.check(length)
     header = parse_json(source.read(8, length), "the header", object_hook=_compact)
     if not isinstance(header, dict):
@@ -94,10 +96,8 @@ def read(file: Input) -> Contents:
         if record.code not in _DTYPE_OF:
             contents.others.append(Other(name, f"tensor of unknown dtype {record.code}"))
             continue
-        try:
+        with located(name=name):
             contents.add(Entry.dense(name, _array(record, source, 8 + length)))
-        except DltError as error:
-            raise error.locate(name=name) from None
     return contents
 
 
@@ -170,8 +170,8 @@ class Writer(ContiguousWriter):
                 self.drop_metadata(key, "it is not valid Unicode")
         return metadata
 
-    def in_order(self) -> list[Entry]:
-        return self._entries
+    def parts(self) -> Iterable[tuple[str, Array]]:
+        return ((entry.name, entry.data) for entry in self._entries)
 
 
 def _check_writable(entry: Entry) -> None:

@@ -15,12 +15,10 @@ import math
 import struct
 from collections.abc import Iterator
 
-from dltensor.arrays.base import Array, Scratch, Transfer
+from dltensor.arrays.base import Array, Scratch
 from dltensor.arrays.derived import Checked, Map
 from dltensor.arrays.entry import Entry, Opaque
-from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.stored import StoredArray, Unreadable
-from dltensor.files.output import DiskFile
 from dltensor.files.source import Cursor
 from dltensor.formats.base import Contents, ContiguousWriter, Input
 from dltensor.kernels.bits import as_bytes, without_spare_bits
@@ -29,9 +27,9 @@ from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, DTYPES, NUMERIC
 from dltensor.model.errors import (
     DamagedError,
-    DltError,
-    UnknownFormatError,
     UnsupportedError,
+    located,
+    wrong_format,
 )
 from dltensor.model.info import Other, checked_shape, shape_text
 from dltensor.model.lazy import NDArray
@@ -53,16 +51,16 @@ _E3M4 = DTYPES["float8_e3m4"]
 def read(file: Input) -> Contents:
     cursor = Cursor(file.source)
     if not struct.pack("<Q", _LIST_MAGIC).startswith(file.head[:8]):
-        raise UnknownFormatError(f"not a TVM file: it starts with {file.head[:12]!r}")
-    names = _names(cursor)
+        raise wrong_format("a TVM file", file.head)
+    _, _, named = cursor.unpack("<3Q", "the header")
+    limits.TENSORS.check(named)
+    names = cursor.take_names(named)
     if (count := cursor.integer("<Q", "the tensor count")) != len(names):
         raise DamagedError(f"damaged: there are {count:,} tensors but {len(names):,} names")
     contents = file.contents
     for name in names:
-        try:
+        with located(name=name):
             found = _array(cursor)
-        except DltError as error:
-            raise error.locate(name=name) from None
         if isinstance(found, Opaque):
             contents.others.append(Other(name, found.kind))
         else:
@@ -77,18 +75,6 @@ def read(file: Input) -> Contents:
             "but means float8_e5m2 if TVM 0.20 or older wrote the file"
         )
     return contents
-
-
-def _names(cursor: Cursor) -> list[str]:
-    _, _, count = cursor.unpack("<3Q", "the header")
-    limits.TENSORS.check(count)
-    names = []
-    for _ in range(count):
-        length = cursor.integer("<Q", "the list of names")
-        cursor.source.require(cursor.position + length, "the list of names")
-        limits.HEADER_BYTES.check(cursor.position + length)
-        names.append(cursor.take(length, "the list of names").decode(errors="surrogateescape"))
-    return names
 
 
 def _array(cursor: Cursor) -> Array | Opaque:
@@ -168,14 +154,10 @@ class Writer(ContiguousWriter):
         self.header += struct.pack("<Q", len(entries))
         return len(self.header) + sum(len(_preamble(entry)) + entry.nbytes for entry in entries)
 
-    def transfers(self, file: DiskFile) -> Iterator[Transfer]:
-        offset = len(self.header)
-        for entry in self.contents.entries.values():
-            file.write_at(offset, preamble := _preamble(entry))
-            offset += len(preamble)
-            data = _zero_or_one(entry.data) if entry.dtype == BOOL else entry.data
-            yield Transfer(entry.name, data, FileSink(file, offset, data))
-            offset += entry.nbytes
+    def parts(self) -> Iterator[bytes | tuple[str, Array]]:
+        for name, entry in self.contents.entries.items():
+            yield _preamble(entry)
+            yield name, _zero_or_one(entry.data) if entry.dtype == BOOL else entry.data
 
 
 def _preamble(entry: Entry) -> bytes:

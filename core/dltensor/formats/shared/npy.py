@@ -18,7 +18,7 @@ from dltensor.arrays.views import Transposed
 from dltensor.files.source import Source
 from dltensor.model import limits
 from dltensor.model.dtype import BFLOAT16, DTYPES, NUMERIC, DType
-from dltensor.model.errors import DamagedError, UnknownFormatError, UnsupportedError
+from dltensor.model.errors import DamagedError, UnsupportedError, wrong_format
 from dltensor.model.info import Change, Shape, checked_shape
 from dltensor.model.units import abbreviate
 
@@ -61,7 +61,7 @@ def data_start(source: Source, start: int = 0) -> tuple[int, int]:
     """Where the header's text and the data begin."""
     lead = source.read(start, 10)
     if not lead.startswith(MAGIC):
-        raise UnknownFormatError(f"not an npy array: it starts with {lead!r}")
+        raise wrong_format("an npy array", lead)
     if lead[6] not in (1, 2, 3):
         raise UnsupportedError(f"npy version {lead[6]}.{lead[7]} is unknown")
     field = lead[8:] if lead[6] == 1 else source.read(start + 8, 4)

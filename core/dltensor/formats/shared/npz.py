@@ -18,7 +18,7 @@ from dltensor.formats.base import Compression, Contents, Input
 from dltensor.formats.shared import npy
 from dltensor.model import limits
 from dltensor.model.dtype import INT64, UINT8
-from dltensor.model.errors import DamagedError, UnknownFormatError
+from dltensor.model.errors import DamagedError, UnknownFormatError, wrong_format
 from dltensor.model.info import Other, Shape, checked_shape
 
 END_NBYTES = 128  # at most, for the records that close a zip
@@ -28,7 +28,7 @@ _NOTHING = Zeros(UINT8, (0,))
 def open_members(file: Input, contents: Contents) -> list[tuple[str, Source]]:
     """The `.npy` members, named without that suffix. The rest go to `contents.others`."""
     if file.archive is None:
-        raise UnknownFormatError(f"not an npz archive: it starts with {file.head[:12]!r}")
+        raise wrong_format("an npz archive", file.head)
     members = []
     for info in file.archive.members:
         member = file.archive.open(info) if info.filename.endswith(".npy") else None

@@ -13,7 +13,7 @@ import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple, TypeAlias
 
-from dltensor.files.source import Source
+from dltensor.files.source import Cursor, Source
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError
 
@@ -26,7 +26,6 @@ STREAK_BYTES = 1 << 15
 # A tag, and where its value starts and ends. Plain tuples, since a graph has millions.
 Field: TypeAlias = tuple[int, int, int]
 
-_LEAST_AHEAD, _MOST_AHEAD = 1 << 13, 1 << 20
 _FIELD_HEAD = 2 * LONGEST_VARINT
 _VALUE_PATTERNS = {VARINT: rb"[\x80-\xff]{0,9}[\0-\x7f]", FIXED64: b".{8}", FIXED32: b".{4}"}
 
@@ -67,12 +66,12 @@ def _streak(key: int) -> re.Pattern[bytes]:
 
 
 class Wire:
-    """The messages of one source. It reads further ahead the longer it goes without a leap."""
+    """Reads the messages of one source."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.whole = Span(0, source.size)
-        self._start, self._held, self._text_nbytes = 0, b"", 0
+        self._cursor, self._text_nbytes = Cursor(source), 0
 
     def fields(
         self, start: int, end: int, streaks: Container[int] = (), *, cut: bool = False
@@ -132,14 +131,10 @@ class Wire:
         )
 
     def _hold(self, start: int, nbytes: int) -> tuple[bytes, int]:
-        """Bytes that cover as much of this range as the file has, and where they start."""
-        left, held_end = self.source.size - start, self._start + len(self._held)
-        if start < self._start or start + min(nbytes, left) > held_end:
-            goes_on = self._start <= start <= held_end + _LEAST_AHEAD
-            ahead = min(2 * len(self._held), _MOST_AHEAD) if goes_on else 0
-            self._held = self.source.read(start, min(max(nbytes, ahead, _LEAST_AHEAD), left))
-            self._start = start
-        return self._held, self._start
+        """Return bytes that cover as much of this range as the file has, and where they start."""
+        self._cursor.position = start
+        self._cursor.hold(min(nbytes, self._cursor.left), "the field")
+        return self._cursor.held, self._cursor.base
 
     def take(self, start: int, end: int) -> bytes:
         held, base = self._hold(start, end - start)

@@ -34,8 +34,8 @@ from dltensor.model.errors import (
     DltError,
     LimitError,
     TruncatedError,
-    UnknownFormatError,
     located,
+    wrong_format,
 )
 from dltensor.model.info import Other, checked_shape, shape_text
 
@@ -218,7 +218,7 @@ _LETTERS = {
 
 def read(file: Input) -> Contents:
     if MARKERS.get(file.head[0], ("", 0))[0] not in ("map", "list", "extension"):
-        raise UnknownFormatError(f"not a Flax file: it starts with {file.head[:12]!r}")
+        raise wrong_format("a Flax file", file.head)
     unpacker = Unpacker(file.source)
     try:
         root = unpacker.tree()

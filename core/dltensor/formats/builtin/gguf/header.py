@@ -9,14 +9,14 @@ import struct
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Attribute
-from dltensor.files.source import Source
+from dltensor.files.source import Cursor, Source
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import (
     DamagedError,
-    DltError,
-    UnknownFormatError,
     UnsupportedError,
+    located,
+    wrong_format,
 )
 from dltensor.model.info import Shape, checked_shape
 from dltensor.model.limits import Limit
@@ -68,7 +68,6 @@ def padded(nbytes: int, alignment: int) -> int:
 
 
 _NUMBER_OF = {number.id: number for number in NUMBERS}
-_FIRST_READ, _LARGEST_READ = 1 << 16, 1 << 22
 # The fewest bytes that one of each can take.
 _KEY_BYTES, _TENSOR_BYTES, _STRING_BYTES, _ARRAY_BYTES = 13, 24, 8, 12
 
@@ -82,13 +81,12 @@ class Record(NamedTuple):
     offset: int
 
 
-class Header:
+class Header(Cursor):
     """`nbytes` is its size without the padding."""
 
     def __init__(self, source: Source) -> None:
-        self.source = source
+        super().__init__(source)
         self.attributes: dict[str, Attribute] = {}
-        self._held, self._start, self._at = b"", 0, 0
         self._what = "the header"
         self._values = self._arrays = 0
         self.big_endian = self._is_big_endian()
@@ -102,11 +100,11 @@ class Header:
             self._read_key()
         self._what = "the tensor table"
         self.records = [self._record() for _ in range(tensors)]
-        self.nbytes, self._held = self._start + self._at, b""
+        self.nbytes, self.held = self.position, b""
 
     def _is_big_endian(self) -> bool:
         if not MAGIC.startswith(head := self.source.read(0, min(4, self.source.size))):
-            raise UnknownFormatError(f"not a GGUF file: it starts with {head!r}")
+            raise wrong_format("a GGUF file", head)
         word = self._take(8)[4:]
         big_endian = word[:2] == bytes(2)
         if (version := int.from_bytes(word, "big" if big_endian else "little")) not in (2, 3):
@@ -148,29 +146,27 @@ class Header:
     def _strings(self, count: int) -> list[str]:
         """A vocabulary is most of a header, so this loop makes no calls that it can avoid."""
         found: list[str] = []
-        held, at, length_at = self._held, self._at, self._length_at
+        held, at, length_at = self.held, self.position - self.base, self._length_at
         size = len(held)
         for _ in range(count):
             start = at + 8
             if start <= size and (end := start + length_at(held, at)[0]) <= size:
                 text, at = held[start:end], end
             else:
-                self._at = at
+                self.position = self.base + at
                 text = self._take(*self._unpack("Q"))
-                held, at, size = self._held, self._at, len(self._held)
+                held, at, size = self.held, self.position - self.base, len(self.held)
             found.append(text.decode("utf-8", "surrogateescape"))
-        self._at = at
+        self.position = self.base + at
         return found
 
     def _record(self) -> Record:
         name = self._strings(1)[0]
-        try:
+        with located(name=name[:200]):
             (rank,) = self._unpack("I")
             limits.RANK.check(rank)
             *dims, type_id, offset = self._unpack(f"{rank}QIQ")
             return Record(name, checked_shape(dims[::-1]), type_id, offset)
-        except DltError as error:
-            raise error.locate(name=name[:200]) from None
 
     def _count(self, values: int, arrays: int) -> None:
         self._values += values
@@ -179,7 +175,7 @@ class Header:
         ARRAYS.check(self._arrays)
 
     def _check_room(self, nbytes: int) -> None:
-        end = self._start + self._at + nbytes
+        end = self.position + nbytes
         self.source.require(end, self._what)
         limits.HEADER_BYTES.check(end)
 
@@ -188,12 +184,6 @@ class Header:
         return struct.unpack(layout, self._take(struct.calcsize(layout)))
 
     def _take(self, nbytes: int) -> bytes:
-        """Reads grow with the header, whose length is unknown, so a remote file needs few."""
-        if self._at + nbytes > len(self._held):
+        if self.position + nbytes > self.base + len(self.held):
             self._check_room(nbytes)
-            self._start, self._at = self._start + self._at, 0
-            ahead = min(max(_FIRST_READ, 3 * self._start), _LARGEST_READ)
-            ahead = min(ahead, self.source.size - self._start)
-            self._held = self.source.read(self._start, max(nbytes, ahead))
-        self._at += nbytes
-        return self._held[self._at - nbytes : self._at]
+        return self.take(nbytes, self._what)

@@ -12,10 +12,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from dltensor.arrays.base import Transfer
+from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sinks import FileSink
-from dltensor.files.output import DiskFile
 from dltensor.formats.base import ContiguousWriter, as_text
 from dltensor.formats.builtin.gguf import file_type, header
 from dltensor.formats.builtin.gguf.header import (
@@ -175,12 +173,11 @@ class Writer(ContiguousWriter):
         self.warn(message)
         return pair
 
-    def transfers(self, file: DiskFile) -> Iterator[Transfer]:
-        offset = len(self.header)
-        for entry in self.contents.entries.values():
-            offset = padded(offset, self._alignment)
-            yield Transfer(entry.name, entry.data, FileSink(file, offset, entry.data))
-            offset += entry.data.nbytes
+    def parts(self) -> Iterator[bytes | tuple[str, Array]]:
+        before = len(self.header)
+        for name, entry in self.contents.entries.items():
+            yield from (bytes(-before % self._alignment), (name, entry.data))
+            before = entry.data.nbytes
 
 
 def _count_in(value: Any) -> int | None:

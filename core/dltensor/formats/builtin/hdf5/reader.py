@@ -57,10 +57,9 @@ def _seekable(member: Source, resources: ExitStack) -> Source:
     """Keras stores its weights, but a zip made again may deflate them, and HDF5 jumps about."""
     if not member.sequential:
         return member
-    file, offset = resources.enter_context(temporary_file(None, member.size)), 0
+    file = resources.enter_context(temporary_file(None, 0))
     for piece in steps_of(member):
-        file.write_at(offset, piece)
-        offset += len(piece)
+        file.append(piece)
     file.name = member.name
     return file
 

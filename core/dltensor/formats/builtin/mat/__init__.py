@@ -11,7 +11,7 @@ from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.mat import v4, v5
 from dltensor.formats.builtin.mat.variables import HEADER_NBYTES
 from dltensor.formats.builtin.mat.writer import Writer
-from dltensor.model.errors import DamagedError, UnknownFormatError
+from dltensor.model.errors import DamagedError, UnknownFormatError, wrong_format
 
 __all__ = ["Writer", "read"]
 
@@ -33,4 +33,4 @@ def read(file: Input) -> Contents:
         raise DamagedError("damaged: the MATLAB header names no known version")
     if file.head.startswith(b"# Created by Octave"):
         raise UnknownFormatError("this is Octave's text format; save it again with `save -v7`")
-    raise UnknownFormatError(f"not a MATLAB file: it starts with {file.head[:12]!r}")
+    raise wrong_format("a MATLAB file", file.head)

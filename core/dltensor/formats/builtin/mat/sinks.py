@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import struct
-import zlib
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from dltensor.arrays.base import STREAM, Sink
-from dltensor.files.inflate import LAST_BLOCK, deflated_piece
+from dltensor.codecs.deflate import ZLIB, BlockJoiner, DeflatedBlock, Deflater
 from dltensor.files.output import DiskFile, temporary_file
 from dltensor.formats.builtin.mat import variables
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box
 from dltensor.model.lazy import NDArray
-
-_ZLIB_HEADER = b"\x78\x9c"
-_ADLER_MODULUS = 65521
 
 
 def _halves(values: NDArray) -> list[NDArray]:
@@ -33,79 +29,51 @@ class ComplexSink(Sink):
             sink.write(box, half)
 
 
-class DeflatedBlock(NamedTuple):
-    """A stretch of a stream, deflated by itself. `nbytes` and `adler` are of the plain bytes."""
-
-    data: bytes
-    nbytes: int
-    adler: int
-
-
 class Packer:
-    """Appends compressed variables to a file, from pieces that any thread may prepare.
+    """Appends compressed variables to a file, from blocks that any thread may deflate.
 
     Imaginary parts follow all the real ones, so they wait in a temporary file. That way the input
     is read once, and what a cast did to it is counted once.
     """
 
-    def __init__(self, file: DiskFile, position: int, level: int, spills: ExitStack) -> None:
-        self._file, self._position, self._level, self._spills = file, position, level, spills
-        self._start: int | None = None
-        self._adler = 1
-        self._spill: DiskFile | None = None
-        self._waiting: list[tuple[int, int, int]] = []
-        self._spilled = 0
+    def __init__(self, file: DiskFile, level: int, spills: ExitStack) -> None:
+        self._file, self._spills, self.deflater = file, spills, Deflater(ZLIB, level)
+        self._variable: BlockJoiner | None = None
+        self._waiting: list[tuple[int, int, int, int]] = []
 
-    def prepare(self, data: bytes | memoryview) -> DeflatedBlock:
-        return DeflatedBlock(deflated_piece(data, self._level), len(data), zlib.adler32(data))
-
-    def append(self, piece: DeflatedBlock) -> None:
-        if self._start is None:
-            self._start, self._adler = self._position, 1
-            self._put(bytes(8) + _ZLIB_HEADER)
-        self._put(piece.data)
-        self._adler = _adler_join(self._adler, piece.adler, piece.nbytes)
+    def append(self, block: DeflatedBlock) -> None:
+        if self._variable is None:
+            self._start = self._file.size
+            self._file.append(bytes(8))  # for its tag
+            self._variable = BlockJoiner(self.deflater, self._file.append)
+        self._variable.append(block)
 
     def append_bytes(self, data: bytes) -> None:
         if data:
-            self.append(self.prepare(data))
+            self.append(self.deflater.block(data))
 
-    def hold(self, piece: DeflatedBlock) -> None:
-        if self._spill is None:
-            folder = os.path.dirname(self._file.name) or "."
-            self._spill = self._spills.enter_context(temporary_file(folder, 0))
-        self._spill.write_at(self._spilled, piece.data)
-        self._spilled += len(piece.data)
-        self._waiting.append((len(piece.data), piece.nbytes, piece.adler))
+    @functools.cached_property
+    def _spill(self) -> DiskFile:
+        folder = os.path.dirname(self._file.name) or "."
+        return self._spills.enter_context(temporary_file(folder, 0))
+
+    def hold(self, block: DeflatedBlock) -> None:
+        self._waiting.append((self._spill.size, len(block.data), block.nbytes, block.checksum))
+        self._spill.append(block.data)
 
     def append_held(self) -> None:
-        offset = 0
-        for length, nbytes, adler in self._waiting:
-            assert self._spill
-            self._spill.read_into(offset, data := memoryview(bytearray(length)))
-            self.append(DeflatedBlock(bytes(data), nbytes, adler))
-            offset += length
-        self._waiting, self._spilled = [], 0
+        for offset, length, *rest in self._waiting:
+            self.append(DeflatedBlock(self._spill.read(offset, length), *rest))
+        if self._waiting:
+            self._spill.truncate(0)
+        self._waiting = []
 
     def end_variable(self) -> None:
-        assert self._start is not None
-        self._put(LAST_BLOCK + self._adler.to_bytes(4, "big"))
-        tag = struct.pack("<2I", variables.COMPRESSED, self._position - self._start - 8)
+        assert self._variable
+        self._variable.end()
+        tag = struct.pack("<2I", variables.COMPRESSED, self._file.size - self._start - 8)
         self._file.write_at(self._start, tag)
-        self._file.truncate(self._position)
-        self._start = None
-
-    def _put(self, data: bytes) -> None:
-        self._file.write_at(self._position, data)
-        self._position += len(data)
-
-
-def _adler_join(first: int, second: int, second_nbytes: int) -> int:
-    """The low half is 1 plus the sum of the bytes, and the high half the sum of its history."""
-    carried = (first & 0xFFFF) - 1
-    low = (carried + (second & 0xFFFF)) % _ADLER_MODULUS
-    high = ((first >> 16) + (second >> 16) + carried * second_nbytes) % _ADLER_MODULUS
-    return high << 16 | low
+        self._variable = None
 
 
 class PackingSink(Sink):
@@ -121,7 +89,7 @@ class PackingSink(Sink):
         self._before, self._between, self._after = before, between, after
 
     def encode(self, box: Box, values: NDArray) -> list[DeflatedBlock]:
-        return [self._packer.prepare(as_bytes(half).data) for half in _halves(values)]
+        return [self._packer.deflater.block(as_bytes(half).data) for half in _halves(values)]
 
     def write(self, box: Box, encoded: list[DeflatedBlock]) -> None:
         self._begin()

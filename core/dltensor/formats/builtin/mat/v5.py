@@ -74,11 +74,13 @@ def read(file: Input, order: str) -> Contents:
 class _InflatingCursor(Cursor):
     """Damage in what was only read ahead must not hide the headers before it."""
 
+    most_ahead = Cursor.least_ahead  # what is read ahead has to be inflated
+
     def take(self, nbytes: int, what: str) -> bytes:
         try:
             return super().take(nbytes, what)
         except DamagedError:
-            self._AHEAD = 0
+            self.least_ahead = self.most_ahead = 0
             return super().take(nbytes, what)
 
 

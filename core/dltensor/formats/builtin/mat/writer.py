@@ -272,10 +272,10 @@ class Writer(base.Writer):
             yield entry
 
     def write(self, file: DiskFile, move: Move) -> None:
-        file.write_at(0, _HEADER)
+        file.append(_HEADER)
         if self.compression:
             with ExitStack() as spills:
-                move(self._packed(Packer(file, len(_HEADER), self.compression.level, spills)))
+                move(self._packed(Packer(file, self.compression.level, spills)))
         else:
             file.truncate(self.nbytes)
             move(self._plain(file))

@@ -25,7 +25,12 @@ from dltensor.formats.builtin.onnx.tensors import Tensors
 from dltensor.formats.shared.protobuf import FIXED32, FIXED64, VARINT, Field, Span, Wire, tag
 from dltensor.model import limits
 from dltensor.model.dtype import FLOAT32, INT64
-from dltensor.model.errors import DamagedError, TruncatedError, UnknownFormatError, located
+from dltensor.model.errors import (
+    DamagedError,
+    TruncatedError,
+    located,
+    wrong_format,
+)
 from dltensor.model.info import Metadata, Other
 
 _FIELDS_LOOKED_AT = 100
@@ -138,10 +143,8 @@ class _Found(NamedTuple):
 def read(file: Input) -> Contents:
     kind = kind_of(file)
     if kind is None:
-        raise UnknownFormatError(
-            f"not an ONNX model or tensor: it starts with {file.head[:12]!r}"
-            + "; TensorFlow's .pb files are another format" * file.name.lower().endswith(".pb")
-        )
+        advice = "; TensorFlow's .pb files are another format" * file.name.lower().endswith(".pb")
+        raise wrong_format("an ONNX model or tensor", file.head, advice)
     tensors, contents = Tensors(file), file.contents
     if kind == "tensor":
         item = tensors.dense(tensors.wire.whole)

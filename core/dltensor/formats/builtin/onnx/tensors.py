@@ -30,6 +30,7 @@ from dltensor.model.errors import (
     NotFoundError,
     UnknownFormatError,
     UnsupportedError,
+    located,
 )
 from dltensor.model.info import Other, Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray, np
@@ -181,15 +182,13 @@ class Tensors:
         indices = parts.get(_SPARSE_INDICES, Entry.dense("", Zeros(INT64, (0,))))
         if values is None or isinstance(indices, Other):
             raise DamagedError(f"damaged: the sparse tensor at byte {span.start:,} lacks a part")
-        try:
+        with located(name=values.name):
             shape = checked_shape(dims)
             sparse.check_index_type("indices", indices.dtype)
             is_flat = len(indices.shape) == 1
             coordinates = _unravel(indices.data, shape) if is_flat else Transposed(indices.data)
             found = {"data": values.data, "indices": coordinates}
             return sparse_entry(values.name, COO, shape, found)
-        except DltError as error:
-            raise error.locate(name=values.name) from None
 
 
 def _unravel(positions: Array, shape: Shape) -> Array:

@@ -30,6 +30,7 @@ from dltensor.model.errors import (
     TruncatedError,
     UnknownFormatError,
     UnsupportedError,
+    wrong_format,
 )
 from dltensor.model.info import Other
 from dltensor.model.units import abbreviate
@@ -238,10 +239,8 @@ def _read_tar(file: Input, ledger: Ledger) -> Contents:
 def _read_stream(file: Input, ledger: Ledger) -> Contents:
     """Objects that were saved one after another are read as a list."""
     if file.head[:1] not in _PICKLE_STARTS:
-        raise UnknownFormatError(
-            f"not a torch checkpoint: it starts with {file.head[:12]!r}; "
-            "if it is bare values, pass --raw DTYPE:SHAPE"
-        )
+        advice = "; if it is bare values, pass --raw DTYPE:SHAPE"
+        raise wrong_format("a torch checkpoint", file.head, advice)
     reader = Unpickler(Storage(file.source), ledger, is_the_file=True)
     try:
         roots = [legacy.read_stream(reader)]

@@ -157,7 +157,9 @@ def read_tar(storages: Unpickler, tensors: Unpickler, root: Unpickler) -> Any:
             case (int() | str() as key, storage, _):
                 rank = int.from_bytes(tensors.take(8, "a tensor's rank")[:4], "little")
                 limits.RANK.check(rank)
-                *sides, offset = struct.unpack(f"<{2 * rank + 1}q", tensors.take(16 * rank + 8))
+                *sides, offset = struct.unpack(
+                    f"<{2 * rank + 1}q", tensors.take(16 * rank + 8, "a shape")
+                )
                 shape, strides = (sides[:rank], sides[rank:]) if rank else ([0], [1])
                 args = resolve(storage), offset, shape, strides
                 known[str(key)] = Call(f"{nodes.REBUILD}tensor", args)

@@ -33,7 +33,7 @@ from dltensor.formats.builtin.torch.nodes import (
 from dltensor.formats.builtin.torch.pickles import Ledger
 from dltensor.formats.builtin.torch.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
 from dltensor.model import limits
-from dltensor.model.errors import DltError, LimitError
+from dltensor.model.errors import LimitError, located
 from dltensor.model.info import Change, Other
 from dltensor.model.units import pluralize
 
@@ -371,10 +371,8 @@ class Walk:
                 self._seen[id(tensor.core)] = None
                 self._others.append(Other(name, "tensor that is not in the state dict"))
             return
-        try:
+        with located(name=name):
             made = self._builder.build(tensor, name)
-        except DltError as error:
-            raise error.locate(name=name) from None
         if isinstance(made, Opaque):
             self._others.append(Other(name, made.kind))
             return

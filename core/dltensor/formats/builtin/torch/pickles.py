@@ -14,11 +14,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from dltensor.formats.builtin.torch.field_reader import FieldReader
+from dltensor.files.source import Cursor, SourceView
 from dltensor.formats.builtin.torch.nodes import DICT, Call, Global, Long
 from dltensor.formats.builtin.torch.storages import Storage
 from dltensor.model import limits
-from dltensor.model.errors import DamagedError, DltError, LimitError
+from dltensor.model.errors import DamagedError, DltError, LimitError, TruncatedError
 
 # Says what a persistent id stands for.
 Resolver: TypeAlias = Callable[[Any], Any]
@@ -27,6 +27,7 @@ Resolver: TypeAlias = Callable[[Any], Any]
 _SHORT_BYTES = 1024
 _BYTES_PER_STEP, _USUAL_TEXT_BYTES = 32, 128
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_WHAT = "the pickle"
 _STOP = ord(".")
 # NONE, NEWTRUE, NEWFALSE and EMPTY_TUPLE
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
@@ -47,12 +48,27 @@ class Ledger:
         self.limit = limits.Limit("the pickle's step count", min(2**20 + 4 * file_nbytes, 10**8))
 
 
-class Unpickler(FieldReader):
+class _Member(SourceView):
+    """A part of the file, whose own end says nothing of how much the file lacks."""
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise TruncatedError(f"truncated: {what} ends at byte {end:,} of {self.size:,}")
+
+
+class Unpickler(Cursor):
     """Reads pickles, and the raw fields between them, one after another from `storage`."""
 
     def __init__(self, storage: Storage, ledger: Ledger, *, is_the_file: bool = False) -> None:
-        super().__init__(storage, is_the_file)
-        self.ledger = ledger
+        source = storage.source
+        super().__init__(source if is_the_file else _Member(source, storage.start, storage.nbytes))
+        self.storage, self.ledger, self.skipped_nbytes = storage, ledger, 0
+
+    def peek(self) -> bytes:
+        """Return the next byte, if there is one."""
+        byte = self.take(1, _WHAT) if self.left else b""
+        self.position -= len(byte)
+        return byte
 
     def load(self, resolve: Resolver | None = None) -> Any:
         self._stack: list[Any] = []
@@ -67,8 +83,9 @@ class Unpickler(FieldReader):
                 ledger.steps += 1
                 if ledger.steps > ledger.limit.most:
                     ledger.limit.check(ledger.steps)
-                if (at := self._at) < len(self._held):
-                    code, self._at = self._held[at], at + 1
+                if (at := self.position - self.base) < len(self.held):
+                    code = self.held[at]
+                    self.position += 1
                 else:
                     code = self._byte()
                 if code == _STOP:
@@ -92,7 +109,8 @@ class Unpickler(FieldReader):
         It stops before anything else, and before a fault, which `_OPCODES` then meets again. So a
         branch must fail before it changes anything.
         """
-        held, at, stack, outer, memo = self._held, self._at, self._stack, self._outer, self._memo
+        held, at = self.held, self.position - self.base
+        stack, outer, memo = self._stack, self._outer, self._memo
         end = len(held) - 5 - _USUAL_TEXT_BYTES  # whatever starts before it is held whole
         steps, is_dense = 0, not self._scattered
         try:
@@ -144,25 +162,23 @@ class Unpickler(FieldReader):
                 steps += 1
         except (LookupError, ValueError, TypeError):
             pass
-        self._at, self._stack = at, stack
+        self.position, self._stack = self.base + at, stack
         self.ledger.steps += steps
 
     def _byte(self) -> int:
-        return self.take(1)[0]
+        return self.take(1, _WHAT)[0]
 
     def _number(self, width: int, signed: bool = False) -> int:
-        return int.from_bytes(self.take(width), "little", signed=signed)
+        return int.from_bytes(self.take(width, _WHAT), "little", signed=signed)
 
     def _line(self, most: int = _SHORT_BYTES) -> bytes:
-        while (end := self._held.find(b"\n", self._at)) < 0:
-            have = max(len(self._held) - self._at, 0)
-            if have > most:
-                break
-            self._hold(max(min(2 * have, self.left), have + 1), "the pickle")
-        if not 0 <= end - self._at <= most:
+        at = self.hold(1, _WHAT)
+        while (end := self.held.find(b"\n", at)) < 0 and (have := len(self.held) - at) <= most:
+            at = self.hold(max(min(2 * have, self.left), have + 1), _WHAT)
+        if not 0 <= end - at <= most:
             raise LimitError(f"a line of the pickle is over the limit of {most:,} bytes")
-        self.ledger.steps += (end - self._at) // _BYTES_PER_STEP
-        return self.take(end + 1 - self._at)[:-1].removesuffix(b"\r")
+        self.ledger.steps += (end - at) // _BYTES_PER_STEP
+        return self.take(end + 1 - at, _WHAT)[:-1].removesuffix(b"\r")
 
     def _long_line(self) -> bytes:
         """Protocol 0 spells text and arrays so, with no length by which to step over them."""
@@ -190,10 +206,11 @@ class Unpickler(FieldReader):
     def _counted(self, width: int, kind: str, decode: Callable[[bytes], Any]) -> None:
         nbytes = self._number(width)
         if nbytes > _SHORT_BYTES:
-            self._push(Long(kind, self.storage, self.skip(nbytes, "the pickle"), nbytes))
+            self._push(Long(kind, self.storage, self.skip(nbytes, _WHAT), nbytes))
+            self.skipped_nbytes += nbytes
         else:
             self.ledger.steps += nbytes // _BYTES_PER_STEP
-            self._push(decode(self.take(nbytes)))
+            self._push(decode(self.take(nbytes, _WHAT)))
 
     def _text_integer(self) -> None:
         line = self._line()
@@ -282,8 +299,8 @@ _integer = partial(int.from_bytes, byteorder="little", signed=True)
 
 # By pickletools' names. Sets become lists.
 _BY_CHARACTER: dict[str, Callable[[Unpickler], object]] = {
-    "\x80": lambda u: u.take(1),  # PROTO
-    "\x95": lambda u: u.take(8),  # FRAME
+    "\x80": lambda u: u.take(1, _WHAT),  # PROTO
+    "\x95": lambda u: u.take(8, _WHAT),  # FRAME
     "(": Unpickler._mark,  # MARK
     "0": lambda u: u._stack.pop() if u._stack else u._marked(),  # POP
     "1": Unpickler._marked,  # POP_MARK
@@ -299,7 +316,7 @@ _BY_CHARACTER: dict[str, Callable[[Unpickler], object]] = {
     "\x8a": _counted(1, "integer", _integer),  # LONG1
     "\x8b": _counted(4, "integer", _integer),  # LONG4
     "F": lambda u: u._push(float(u._line())),  # FLOAT
-    "G": lambda u: u._push(*struct.unpack(">d", u.take(8))),  # BINFLOAT
+    "G": lambda u: u._push(*struct.unpack(">d", u.take(8, _WHAT))),  # BINFLOAT
     "S": Unpickler._quoted,  # STRING
     "U": _counted(1, "bytes", _old_text),  # SHORT_BINSTRING
     "T": _counted(4, "bytes", _old_text),  # BINSTRING

@@ -6,7 +6,7 @@ import bisect
 import threading
 from collections.abc import Callable
 
-from dltensor.files.source import Source
+from dltensor.files.source import Source, SourceView
 from dltensor.model.errors import DamagedError, DltError
 
 # So few bytes are read for a checksum's sake alone.
@@ -77,24 +77,18 @@ class _Sharing:
             raise DamagedError(self._failure.detail, self._failure.path)
 
 
-class _Share(Source):
+class _Share(SourceView):
     """A source as one of its views sees it."""
 
-    __slots__ = ("_sharing", "name", "sequential", "size", "used")
+    __slots__ = ("_sharing", "used")
 
     def __init__(self, sharing: _Sharing, used: int) -> None:
-        self._sharing, self.used, source = sharing, used, sharing.source
-        self.name, self.size, self.sequential = source.name, source.size, source.sequential
+        super().__init__(sharing.source)
+        self._sharing, self.used = sharing, used
 
     @property
     def checksum(self) -> str | None:
         return self._sharing.checksum
-
-    def prefetch(self, offset: int, nbytes: int) -> bool:
-        return self._sharing.source.prefetch(offset, nbytes)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self._sharing.source.read_into(offset, out)
 
     def verify(self) -> None:
         self._sharing.done_with(self)
@@ -182,15 +176,7 @@ class Latin1(Source):
 class DeferredSource(Source):
     """Opened at the first read, for a remote file, where opening each member takes a request."""
 
-    __slots__ = (
-        "_checksum",
-        "_lock",
-        "_open",
-        "_opened",
-        "_prefetch",
-        "name",
-        "size",
-    )
+    __slots__ = ("_checksum", "_lock", "_open", "_opened", "_prefetch", "name", "size")
     sequential = True
 
     def __init__(

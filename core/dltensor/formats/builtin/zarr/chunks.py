@@ -19,7 +19,7 @@ from dltensor.arrays.stored import StoredArray
 from dltensor.codecs import streams
 from dltensor.codecs.compressors import numcodecs_for
 from dltensor.files.filesystem import Folder
-from dltensor.files.source import MemorySource, Source, Window, coalesce_reads, read_view
+from dltensor.files.source import MemorySource, Source, coalesce_reads, read_view
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline, Shard
 from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, fill_value
 from dltensor.kernels.bits import as_bytes, copy_array, swap_bytes, without_spare_bits
@@ -261,7 +261,7 @@ class Shards(Chunks):
             return False
         counts = self._shard.spans.shape
         with streams.naming(lambda: f"inner chunk {list(map(operator.mod, position, counts))}"):
-            self._decode(Window(source, *spans[position], "it"), box, out, scratch)
+            self._decode(source.view(*spans[position], "it"), box, out, scratch)
         return True
 
 
@@ -269,7 +269,7 @@ def _read_index(shard: Shard, source: Source) -> NDArray:
     nbytes = shard.spans.encoded_nbytes
     with streams.naming(lambda: "the shard's index"):
         start = 0 if shard.index_is_first else max(source.size - nbytes, 0)
-        window = Window(source, start, nbytes, "it")
+        window = source.view(start, nbytes, "it")
         index = np.empty(shard.spans.shape, np.uint64)
         _decode_values(shard.spans, window, whole(index.shape), index, Scratch())
     return index

@@ -14,7 +14,7 @@ from dltensor.formats.builtin.zarr.arrays import open_array
 from dltensor.formats.builtin.zarr.nodes import OURS, Found, Node, ZipFileSystem
 from dltensor.formats.shared import groups
 from dltensor.model import limits
-from dltensor.model.errors import DltError, UnknownFormatError, located
+from dltensor.model.errors import DltError, UnknownFormatError, located, wrong_format
 from dltensor.model.info import Other
 
 
@@ -23,9 +23,7 @@ def read(file: Input) -> Contents:
     if file.archive:
         return read_store(ZipFileSystem(file.archive, file.path).top())
     if file.name not in nodes.DOCUMENTS:
-        raise UnknownFormatError(
-            f"not a Zarr store, which is a folder or a zip: it starts with {file.head[:12]!r}"
-        )
+        raise wrong_format("a Zarr store, which is a folder or a zip", file.head)
     return read_store(file.folder)
 
 

@@ -21,7 +21,7 @@ from dltensor.arrays.base import Array, Grid, Sink, Transfer
 from dltensor.arrays.chunked import choose_chunk, full_chunks
 from dltensor.arrays.entry import DIMS_ATTRIBUTE
 from dltensor.codecs.compressors import numcodecs_for
-from dltensor.codecs.deflate import gzip_stream
+from dltensor.codecs.deflate import GZIP, Deflater
 from dltensor.files.atomic import Staging
 from dltensor.formats import base
 from dltensor.formats.base import as_text, is_unicode
@@ -138,7 +138,7 @@ _COMPRESSORS = {
     "blosc": _Compressor(_blosc_settings, _blosc),
     "gzip": _Compressor(
         lambda level, _: {"level": level},
-        lambda level, chunk: gzip_stream(as_bytes(chunk), level),
+        lambda level, chunk: Deflater(GZIP, level).whole([as_bytes(chunk).data]),
         needs_numcodecs=False,
     ),
 }

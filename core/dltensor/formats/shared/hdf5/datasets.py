@@ -25,7 +25,7 @@ from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Sliced
 from dltensor.codecs import streams
-from dltensor.files.source import Source, Window, coalesce_reads, steps_of
+from dltensor.files.source import Source, coalesce_reads, steps_of
 from dltensor.formats.shared.hdf5 import filters
 from dltensor.formats.shared.hdf5.filters import can_undo
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, File, address_of
@@ -294,7 +294,7 @@ class ChunkedDataset(ChunkedArray):
             return True
         big_endian = library.element.big_endian and self.dtype.itemsize > 1
         with streams.naming(lambda: library.chunk_name(inside)):
-            window = Window(source, stored.offset, stored.nbytes, "it")
+            window = source.view(stored.offset, stored.nbytes, "it")
             if not library.filters:
                 streams.check_size(window.size, self.chunk_nbytes)
                 plain = StoredArray(window, 0, self.dtype, self.chunk, big_endian=big_endian)

@@ -18,14 +18,15 @@ import numpy as np
 from h5py import h5, h5g, h5l, h5o, h5r
 
 from dltensor.arrays.entry import Attribute, Opaque
+from dltensor.codecs.text import detect_encoding
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import as_text, is_unicode
 from dltensor.model.errors import (
     DamagedError,
     DltError,
-    UnknownFormatError,
     UnsupportedError,
     UsageError,
+    wrong_format,
 )
 
 # What h5py raises for an object that it cannot make sense of.
@@ -119,7 +120,7 @@ class File:
                 self.source.require(int(size[1]), "the HDF5 data")
             if "signature not found" in str(error):
                 head = self.source.read(0, min(self.source.size, 12))
-                raise UnknownFormatError(f"not an HDF5 file: it starts with {head!r}") from None
+                raise wrong_format("an HDF5 file", head) from None
             if "driver should be used" in str(error):
                 detail = "one piece of a split HDF5 file; join the pieces with h5repack"
                 raise UnsupportedError(detail, self.source.name) from None
@@ -180,12 +181,10 @@ _MOST_AXES = 32
 
 
 def text(raw: str | bytes) -> str:
-    """Old writers used whatever code page they ran in; Latin-1 at least keeps every byte."""
+    """Decode a name or attribute. Old writers used whatever code page they ran in."""
     data = raw.encode(errors="surrogateescape") if isinstance(raw, str) else raw
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
+    # The space keeps a last Latin-1 letter from passing for half of a UTF-8 character.
+    return data.decode(detect_encoding(data + b" ", ("utf-8", "latin-1")), "replace")
 
 
 def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:

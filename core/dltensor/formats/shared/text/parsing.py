@@ -13,11 +13,12 @@ import io
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import IO, Any, cast
 
 from dltensor.arrays.stored import StoredArray
+from dltensor.codecs.text import detect_encoding
 from dltensor.files.output import DiskFile, temporary_file
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import Input
@@ -33,14 +34,6 @@ LINE_LENGTH = Limit("the length of a line", 64 << 20)
 BLOCK_BYTES = 1 << 18
 
 _READ_BYTES, _PEEK_BYTES = 1 << 20, 1 << 16
-# By the first bytes: a byte-order mark, or the zero halves of Latin characters.
-_ENCODINGS = (
-    (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
-    (rb"\xff\xfe|\xfe\xff", "utf-16"),
-    (rb".{0,64}?[\t-~]\0[\t-~]\0", "utf-16-?"),
-)
-# Bytes that are not UTF-8 can only be in labels and currency signs, so one code page will do.
-_AS_WINDOWS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
 
 
 def is_gzip(file: Input) -> bool:
@@ -55,18 +48,18 @@ def peek(file: Input) -> str:
             data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _PEEK_BYTES)
         except zlib.error:
             return ""
-    text = _tidied(_decoder(data).decode(data))
+    text = _tidied(next(_decoded([data], file.options.encoding)))
     return "" if re.search(r"[\0-\x08\x0e-\x19\x1b-\x1f]", text) else text
 
 
 def blocks(file: Input) -> Iterator[str]:
     """Each block ends in a line feed, but for a last line that has no end of its own."""
-    decoder, held, length = None, list[str](), 0
-    for data in _chunks(file):
-        decoder = decoder or _decoder(data)
-        text = decoder.decode(data, not data)
+    held, length = list[str](), 0
+    for text in _decoded(_chunks(file), file.options.encoding):
         if "\0" in text:
-            raise UnknownFormatError("not text: it holds NUL bytes; for bare values use --raw")
+            raise UnknownFormatError(
+                "not text: it holds NUL bytes; for bare values use --raw, and for UTF-16 --encoding"
+            )
         # A CR at the very end may be the first half of a line end.
         end = text.rfind("\n") + 1 or text.rstrip("\r").rfind("\r") + 1
         if end:
@@ -110,13 +103,21 @@ def _chunks(file: Input) -> Iterator[bytes]:
     yield b""
 
 
-def _decoder(start: bytes) -> codecs.IncrementalDecoder:
-    for pattern, encoding in _ENCODINGS:
-        if re.match(pattern, start, re.DOTALL):
-            is_little = start[1::2].count(0) > start[::2].count(0)
-            encoding = encoding.replace("?", "le" if is_little else "be")
-            return codecs.getincrementaldecoder(encoding)("replace")
-    return codecs.getincrementaldecoder("utf-8")("surrogateescape")
+def _decoded(chunks: Iterable[bytes], given: str | None) -> Iterator[str]:
+    """Decode in the `given` encoding, or else in that of the first chunk that is not ASCII."""
+    encoding = None
+    for data in chunks:
+        try:
+            if encoding in (None, "ascii"):
+                "0".encode(
+                    encoding := given or detect_encoding(data)
+                )  # refuses base64 and the like
+                decoder = codecs.getincrementaldecoder(encoding)("strict" if given else "replace")
+            yield decoder.decode(data, not data)
+        except LookupError:
+            raise UsageError(f'--encoding "{given}" is unknown; try utf-8 or cp1252') from None
+        except UnicodeError as error:
+            raise UsageError(f"it is not {given} text ({error}); check --encoding") from None
 
 
 def _tidied(text: str) -> str:
@@ -126,11 +127,7 @@ def _tidied(text: str) -> str:
         if ends.newlines != "\r\n":  # Python's csv module writes CR CR LF to a text file on Windows
             translated = ends.decode(text.replace("\r\r\n", "\n"), True)
         text = translated
-    if not text.isascii():
-        text = text.replace("\ufeff", "")  # files that were joined have marks in the middle
-        if re.search("[\udc80-\udcff]", text):
-            text = text.translate(_AS_WINDOWS)
-    return text
+    return text.replace("\ufeff", "")  # files that were joined have marks in the middle
 
 
 _MISSING = frozenset(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -11,9 +10,8 @@ from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.views import Reshaped, astype
-from dltensor.codecs.checksums import crc32_join
+from dltensor.codecs.deflate import GZIP, BlockJoiner, DeflatedBlock, Deflater
 from dltensor.files.output import DiskFile
-from dltensor.files.zip.writer import DeflatedBlock, ZipWriter
 from dltensor.formats import base
 from dltensor.formats.base import Compression
 from dltensor.model.box import Box
@@ -25,7 +23,6 @@ UINT64, COMPLEX128 = DTYPES["uint64"], DTYPES["complex128"]
 
 # Values that are Python objects at one time.
 _STEP = 1 << 13
-_GZIP_START, _LAST_DEFLATE_BLOCK = b"\x1f\x8b\x08\0\0\0\0\0\0\xff", b"\x03\x00"
 
 
 def steps(count: int) -> Iterator[slice]:
@@ -50,29 +47,19 @@ class TextSink(Sink):
         preamble: str,
         text_of: Callable[[Box, NDArray], Iterable[str]],
     ) -> None:
-        self._file, self._text_of, self._is_gzip = file, text_of, compression is not None
-        # A gzip member holds the same deflate stream and checksum as a zip member.
-        self._prepare = ZipWriter(file, compression.level if compression else None).prepare
-        self._position = self._nbytes = self._crc = 0
-        self._put(_GZIP_START if self._is_gzip else b"")
-        self.write((), self._prepare(preamble.encode()))
+        self._text_of = text_of
+        self._deflater = Deflater(GZIP, compression.level if compression else None)
+        self._joiner = BlockJoiner(self._deflater, file.append)
+        self._joiner.append(self._deflater.block(preamble.encode()))
 
     def encode(self, box: Box, values: NDArray) -> DeflatedBlock:
-        return self._prepare(b"".join(text.encode() for text in self._text_of(box, values)))
+        return self._deflater.block(b"".join(text.encode() for text in self._text_of(box, values)))
 
     def write(self, box: Box, encoded: DeflatedBlock) -> None:
-        self._put(encoded.data)
-        self._crc = crc32_join(self._crc, encoded.crc, encoded.nbytes)
-        self._nbytes += encoded.nbytes
+        self._joiner.append(encoded)
 
     def finish(self) -> None:
-        if self._is_gzip:
-            self._put(_LAST_DEFLATE_BLOCK + struct.pack("<2I", self._crc, self._nbytes % 2**32))
-        self._file.truncate(self._position)
-
-    def _put(self, data: bytes | memoryview) -> None:
-        self._file.write_at(self._position, data)
-        self._position += len(data)
+        self._joiner.end()
 
 
 class TextWriter(base.Writer):
