@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.formats.builtin.gguf import file_type, header
+from dltensor.formats.builtin.gguf import header, writer
 from dltensor.model.dtype import BLOCKS
 from helpers import assert_holds, assert_same_bits, random_bits, read_all
 
@@ -47,7 +47,7 @@ def test_our_tables_agree():
         if dtype != "q8_1":  # the package still has the size from before its scales were float16
             assert gguf.GGML_QUANT_SIZES[Type(type_id)] == (dtype.block_size, dtype.itemsize)
         assert dtype not in BLOCKS or Type(type_id).name == dtype.name.upper()
-    for name, (number, *_) in file_type._NUMBERS.items():
+    for name, (number, *_) in writer._FILE_TYPES.items():
         short = name.upper().replace("FLOAT", "F").replace("IQ2_S", "IQ2_M")  # the mix made of it
         assert f"_{short}" in gguf.LlamaFileType(number).name
 

@@ -1,21 +1,16 @@
 """`dlt show`."""
 
 import os
-from contextlib import ExitStack
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 import typer
 
-from dltensor.analysis import preview
 from dltensor.analysis.preview import Excerpt
 from dltensor.formats.base import ReadKeywords, ReadOptions
-from dltensor.formats.open import open_contents
-from dltensor.model import urls
-from dltensor.model.errors import located
-from dltensor.model.info import TensorInfo, shape_text
+from dltensor.model.info import shape_text
 from dltensor.model.storage import DENSE
-from dltensor.transforms.metadata import packing_note
+from dltensor.ops.show import Preview, show
 from dltensor_cli import options
 from dltensor_cli.options import reads_files
 from dltensor_cli.render import pictures
@@ -53,57 +48,54 @@ def command(
 
     Example: dlt show model.safetensors embed.weight --slice '0:2,:8'
     """
-    screen, excerpt, histogram, picture = stdout(), None, None, None
+    screen = stdout()
     if plot is not None:
         from dltensor.analysis.plot import PlotFile, tensor_sheet
 
         plot_file = PlotFile(plot, force)
         if not (with_histogram or with_heatmap):
             with_histogram = with_heatmap = True
-    with ExitStack() as resources, located(path), byte_progress("reading") as progress:
-        contents = open_contents(path, ReadOptions(**reading), resources)
-        stored = preview.pick(contents, name, include or (), exclude or ())
-        entry = preview.part_of(stored, index)
-        if with_histogram:
-            histogram = preview.histogram_of(entry, _PLOTTED_BINS if plot else _BINS, progress)
-        if with_heatmap:
-            room = _PLOTTED_CELLS if plot else pictures.heatmap_room(screen)
-            picture = preview.picture_of(entry, room, progress)
-        if not (histogram or picture):
-            excerpt = preview.excerpt(entry, in_full)
-    title = _title(stored.info, index, entry.info)
+    bins, cells = (
+        (_PLOTTED_BINS, _PLOTTED_CELLS) if plot else (_BINS, pictures.heatmap_room(screen))
+    )
+    with byte_progress("reading") as progress:
+        found = show(
+            path,
+            ReadOptions(**reading),
+            name,
+            include=include or (),
+            exclude=exclude or (),
+            index=index,
+            bins=bins if with_histogram else None,
+            cells=cells if with_heatmap else None,
+            in_full=in_full,
+            progress=progress,
+        )
+    title = _title(found, index)
     if plot is not None:
-        heading = f"{os.path.basename(urls.shown(path))}: {title}"
-        plot_file.save(tensor_sheet(heading, histogram, picture))
-    if note := packing_note(contents.flat_metadata(), stored.name):
-        stderr().warn(note)
+        heading = f"{os.path.basename(found.path)}: {title}"
+        plot_file.save(tensor_sheet(heading, found.histogram, found.picture))
+    if found.warning:
+        stderr().warn(found.warning)
     if as_json:
-        record: dict[str, Any] = {"path": urls.shown(path), **stored.info.to_json()}
-        record["shown_shape"] = entry.shape
-        record |= excerpt.to_json() if excerpt else {}
-        record |= {"histogram": histogram.to_json()} if histogram else {}
-        record |= {"heatmap": picture.to_json()} if picture else {}
-        emit(record | {"outputs": [plot] if plot else []})
+        emit(found.to_json() | {"outputs": [plot] if plot else []})
     elif plot is not None:
         screen.line(("wrote ", "green"), (plot, "bold"))
     else:
         screen.line((title, "bold"))
-        if excerpt:
-            _draw_values(screen, excerpt, entry.shape)
-        if picture:
-            pictures.draw_heatmap(screen, picture)
-        if histogram:
-            pictures.draw_histogram(screen, histogram)
+        if found.excerpt:
+            _draw_values(screen, found.excerpt, found.shape)
+        if found.picture:
+            pictures.draw_heatmap(screen, found.picture)
+        if found.histogram:
+            pictures.draw_histogram(screen, found.histogram)
 
 
-def _title(stored: TensorInfo, index: str | None, part: TensorInfo) -> str:
+def _title(found: Preview, index: str | None) -> str:
+    stored = found.stored
     storage = "" if stored.stype == DENSE else f", {stored.stype}"
-    title = f"{stored.name}: {stored.dtype} {shape_text(stored.shape)}{storage}"
-    return (
-        title
-        if index is None
-        else f"{title}; [{index.strip('[]')}] has shape {shape_text(part.shape)}"
-    )
+    part = "" if index is None else f"; [{index.strip('[]')}] has shape {shape_text(found.shape)}"
+    return f"{stored.name}: {stored.dtype} {shape_text(stored.shape)}{storage}{part}"
 
 
 def _draw_values(screen: Screen, excerpt: Excerpt, shape: tuple[int, ...]) -> None:

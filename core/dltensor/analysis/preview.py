@@ -14,7 +14,6 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import CallbackSink
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.engine.mover import Mover, Progress
-from dltensor.formats.base import Contents
 from dltensor.kernels.numbers import as_numbers
 from dltensor.kernels.stats import Moments, histogram, real_values
 from dltensor.model.box import Box, box_shape, c_strides
@@ -22,35 +21,11 @@ from dltensor.model.errors import LimitError, UsageError, located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
-from dltensor.model.units import abbreviate
-from dltensor.transforms.geometry import parse_index, sliced, unpacked
-from dltensor.transforms.select import Patterns, select_entries
 
 # As numpy prints: all of up to 1000 values, and otherwise three from each end of every axis.
 _WHOLE_UP_TO, _EDGE = 1000, 3
 _TRIMMED_FROM = 4000
 _MOST_ELIDED, _MOST_IN_FULL = 50_000, 10_000_000
-
-
-def pick(contents: Contents, name: str | None, include: Patterns, exclude: Patterns) -> Entry:
-    """The one tensor that was meant."""
-    chosen = select_entries(contents.entries, include, exclude)
-    chosen = select_entries(
-        {entry.name: entry for entry in chosen}, () if name is None else name, ()
-    )
-    if not chosen:
-        raise UsageError("there is no tensor to show")
-    if len(chosen) > 1:
-        names = abbreviate([entry.name for entry in chosen], 5)
-        raise UsageError(f"name one of these {len(chosen):,} tensors: {names}")
-    return chosen[0]
-
-
-def part_of(entry: Entry, index: str | None) -> Entry:
-    with located(name=entry.name):
-        dense_array(entry).check_readable()
-        entry = unpacked(entry)
-        return entry if index is None else sliced(entry, parse_index(index))
 
 
 class Excerpt(NamedTuple):

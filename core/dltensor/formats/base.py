@@ -1,19 +1,14 @@
-"""What a user can tell a reader or a writer that the file or its name does not.
+"""What a format is given and gives back. Its row in `registry.py` says the rest.
 
-What a format module is given and gives back.
-
-A module offers `read(file: Input) -> Contents`, and a `Writer` or `StoreWriter` subclass named
-`Writer`. A store's also offers `read_store(folder: Folder)`, and one whose sign is `confirmed`
-offers `recognizes(file)`. Its row in `table.py` says the rest.
-
-The writer of formats that are a header and then the tensors' plain bytes.
-
-Names that a reader puts together, for formats in which two things can spell the same one.
+A format is a module, or a package with the modules `reader` and `writer`. The reader offers
+`read(file: Input) -> Contents`; a store's also offers `read_store(folder: Folder)`, and one whose
+signature is `confirmed` offers `recognizes(file)`. The writer offers a class named `Writer`.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 import json
 import os
@@ -21,6 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from dltensor.arrays.base import Array, Move, Transfer
@@ -99,6 +95,11 @@ class WriteOptions(NamedTuple):
 
 
 HEAD_BYTES = 1024
+
+
+def import_format(name: str, part: Literal["reader", "writer"]) -> ModuleType:
+    module = importlib.import_module(path := f"dltensor.formats.builtin.{name}")
+    return importlib.import_module(f"{path}.{part}") if hasattr(module, "__path__") else module
 
 
 class Input:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Literal, NamedTuple
 
 from dltensor.files.filesystem import Folder
@@ -12,7 +10,14 @@ from dltensor.files.isolation import probe
 from dltensor.files.output import DiskFile
 from dltensor.files.source import LocalFile
 from dltensor.formats import signatures
-from dltensor.formats.base import BaseWriter, Compression, Contents, Input, WriteOptions
+from dltensor.formats.base import (
+    BaseWriter,
+    Compression,
+    Contents,
+    Input,
+    WriteOptions,
+    import_format,
+)
 from dltensor.formats.signatures import Signature, confirmed, either, matches, zip_holding
 from dltensor.model import limits
 from dltensor.model.dtype import BLOCKS, NUMERIC, DType, dtypes_named
@@ -64,12 +69,8 @@ class Format(NamedTuple):
         sharing = (row for row in FORMATS.values() if row.lone_sparse_format == self.name)
         return (self.suffixes or next(sharing).suffixes)[0]
 
-    @property
-    def module(self) -> ModuleType:
-        return importlib.import_module(f"dltensor.formats.builtin.{self.name}")
-
     def read(self, file: Input) -> Contents:
-        read = self.module.read
+        read = import_format(self.name, "reader").read
         if self.may_crash(file) and isinstance(file.source, LocalFile | DiskFile):
             probe(lambda: read(file), file.path)
         contents: Contents = read(file)
@@ -80,12 +81,12 @@ class Format(NamedTuple):
         return contents
 
     def read_store(self, folder: Folder) -> Contents:
-        contents: Contents = self.module.read_store(folder)
+        contents: Contents = import_format(self.name, "reader").read_store(folder)
         contents.format, contents.files = self.name, [folder.path]
         return contents
 
     def writer(self, contents: Contents, options: WriteOptions) -> BaseWriter:
-        writer: BaseWriter = self.module.Writer(contents, options)
+        writer: BaseWriter = import_format(self.name, "writer").Writer(contents, options)
         return writer
 
     def compression(self, spec: str) -> Compression:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 from collections.abc import Callable
 from typing import TypeAlias
 
-from dltensor.formats.base import Input
+from dltensor.formats.base import Input, import_format
 
 Signature: TypeAlias = Callable[[Input], bool]
 
@@ -22,15 +21,9 @@ def either(*choices: Signature) -> Signature:
     return lambda file: any(signature(file) for signature in choices)
 
 
-def confirmed(hint: Signature, module: str) -> Signature:
-    """For a format with no magic: its module's `recognizes` decides, once `hint` allows it."""
-
-    path = f"dltensor.formats.builtin.{module}"
-
-    def signature(file: Input) -> bool:
-        return hint(file) and importlib.import_module(path).recognizes(file)
-
-    return signature
+def confirmed(hint: Signature, name: str) -> Signature:
+    """For a format with no magic: its reader's `recognizes` decides, once `hint` allows it."""
+    return lambda file: hint(file) and import_format(name, "reader").recognizes(file)
 
 
 def zip_holding(pattern: str) -> Signature:

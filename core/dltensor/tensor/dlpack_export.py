@@ -73,7 +73,7 @@ def lend(
         address = capsules.pointer(capsule, capsules.LEGACY)
         DLManagedTensor.from_address(address).dl_tensor = anchor.held
         if _DELETER_IS_UNSAFE:
-            from dltensor.tensor.old_numpy import guard_deleter
+            from dltensor.tensor.capsules import guard_deleter
 
             guard_deleter(address)
         return capsule

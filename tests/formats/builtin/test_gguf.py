@@ -10,7 +10,7 @@ import pytest
 import dltensor
 from dltensor.arrays.entry import Attribute
 from dltensor.formats.base import Contents, WriteOptions
-from dltensor.formats.builtin.gguf import Writer, header, writer
+from dltensor.formats.builtin.gguf import header, writer
 from helpers import assert_holds, assert_same_bits, kinds, random_bits, read_all, run_python
 
 F32, F16, Q4_0, Q5_0, Q8_0, Q4_K, Q8_K, BF16 = 0, 1, 2, 6, 8, 12, 15, 30
@@ -252,9 +252,9 @@ def test_metadata_that_ggml_cannot_load_is_dropped():
     for alignment in (0, 48, -32, "wide", 64.0, True, 1 << 29):
         contents = Contents(groups={"": {"general.alignment": Attribute(alignment, "uint32")}})
         contents.add_metadata(bad)
-        writer = Writer(contents, WriteOptions())
-        assert [change.kind for change in writer.changes] == ["dropped_metadata"] * 5
-        assert writer.nbytes == 32
+        laid_out = writer.Writer(contents, WriteOptions())
+        assert [change.kind for change in laid_out.changes] == ["dropped_metadata"] * 5
+        assert laid_out.nbytes == 32
 
 
 def test_alignment_can_be_set(dlt):

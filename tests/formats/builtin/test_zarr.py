@@ -19,7 +19,7 @@ import pytest
 import dltensor
 from dltensor.codecs.checksums import crc32c
 from dltensor.files.filesystem import LOCAL, Folder
-from dltensor.formats.builtin import zarr
+from dltensor.formats.builtin.zarr import reader
 from helpers import DTYPE_NAMES, assert_holds, flip_byte, kinds, random_bits, read_all, run_python
 
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -217,7 +217,7 @@ class Unlistable(type(LOCAL)):
 
 def test_a_place_that_cannot_be_listed():
     def read(path):
-        contents = zarr.read_store(Folder(Unlistable(), path))
+        contents = reader.read_store(Folder(Unlistable(), path))
         return {name: e.data.read_all().tolist() for name, e in contents.entries.items()}
 
     dltensor.save("ours.zarr", {"z": np.ones(1), "g/../x": np.zeros(1)})

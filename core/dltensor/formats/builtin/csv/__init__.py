@@ -8,8 +8,3 @@
 The first lines decide the delimiter (`dialect`) and where the rows start (`outline`). The whole
 file decides the dtype and which columns are labels (`body`, `columns`).
 """
-
-from dltensor.formats.builtin.csv.reader import read, recognizes
-from dltensor.formats.builtin.csv.writer import Writer
-
-__all__ = ["Writer", "read", "recognizes"]

@@ -6,8 +6,3 @@
 
 Sub-byte values take a byte each. Specification: `flax/serialization.py` in Flax's source.
 """
-
-from dltensor.formats.builtin.flax.reader import read, recognizes
-from dltensor.formats.builtin.flax.writer import Writer
-
-__all__ = ["Writer", "read", "recognizes"]

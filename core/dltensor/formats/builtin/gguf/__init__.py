@@ -7,8 +7,3 @@
 A string is a u64 length and bytes. An array is a u32 value type, a u64 count and the items.
 Specification: https://github.com/ggml-org/ggml/blob/master/docs/gguf.md
 """
-
-from dltensor.formats.builtin.gguf.reader import read
-from dltensor.formats.builtin.gguf.writer import Writer
-
-__all__ = ["Writer", "read"]

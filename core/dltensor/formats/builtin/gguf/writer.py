@@ -1,4 +1,6 @@
-"""Metadata values as GGUF stores them: the type that they came with, or one that holds them.
+"""`general.file_type`, which names the dtype of most weights and so can be outdated by a cast.
+
+Metadata values as GGUF stores them: the type that they came with, or one that holds them.
 
 Writes one little-endian file of version 3, within the limits of ggml's own loader.
 """
@@ -9,13 +11,14 @@ import contextlib
 import json
 import re
 import struct
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.formats.base import ContiguousWriter, as_text
-from dltensor.formats.builtin.gguf import file_type, header
+from dltensor.formats.builtin.gguf import header
 from dltensor.formats.builtin.gguf.header import (
     ALIGNMENT_KEY,
     ARRAYS,
@@ -30,6 +33,52 @@ from dltensor.formats.builtin.gguf.header import (
 from dltensor.model import limits
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Metadata, shape_text
+
+_FILE_TYPE_KEY = "general.file_type"
+
+# llama.cpp's numbers for each dtype. Those after the first are other mixes of it.
+_FILE_TYPES = {
+    "float32": (0,),
+    "float16": (1,),
+    "q4_0": (2,),
+    "q4_1": (3,),
+    "q8_0": (7,),
+    "q5_0": (8,),
+    "q5_1": (9,),
+    "q2_k": (10, 21),
+    "q3_k": (11, 12, 13),
+    "q4_k": (14, 15),
+    "q5_k": (16, 17),
+    "q6_k": (18,),
+    "iq2_xxs": (19,),
+    "iq2_xs": (20, 28),
+    "iq3_xxs": (23,),
+    "iq1_s": (24,),
+    "iq4_nl": (25,),
+    "iq3_s": (26, 22, 27),
+    "iq2_s": (29,),
+    "iq4_xs": (30,),
+    "iq1_m": (31,),
+    "bfloat16": (32,),
+    "tq1_0": (36,),
+    "tq2_0": (37,),
+    "mxfp4": (38,),
+    "nvfp4": (39,),
+    "q1_0": (40,),
+}
+
+
+def _file_type(declared: int | None, entries: Collection[Entry]) -> int | None:
+    """The number to write, if there is one. Only the maker of a mix knows its number."""
+    if declared is not None and all(entry.source_format == "gguf" for entry in entries):
+        return declared
+    weights = [entry for entry in entries if not entry.dtype.is_integer]
+    sizes: Counter[str] = Counter()
+    for entry in [entry for entry in weights if len(entry.shape) > 1] or weights:
+        sizes[entry.dtype.name] += entry.info.size
+    numbers = _FILE_TYPES.get(sizes.most_common(1)[0][0], ()) if sizes else ()
+    return declared if declared in numbers else next(iter(numbers), None)
+
 
 _NUMBER_NAMED = {number.name: number for number in header.NUMBERS}
 # llama.cpp asks for its counts as uint32 and its arrays as int32, and accepts no other width.
@@ -142,10 +191,10 @@ class Writer(ContiguousWriter):
         return USUAL_ALIGNMENT
 
     def _settle_file_type(self, metadata: Metadata) -> None:
-        if (key := file_type.KEY) not in metadata:
+        if (key := _FILE_TYPE_KEY) not in metadata:
             return
         declared = _count_in(metadata[key])
-        number = file_type.current(declared, self.contents.entries.values())
+        number = _file_type(declared, self.contents.entries.values())
         if number is None:
             del metadata[key]
             self.drop_metadata(key, "it has no number for the dtype of these tensors")

@@ -3,8 +3,3 @@
 The library handles structure; data is read and written directly wherever it can be. A tensor is
 a dataset, named by its path, or a sparse group as `formats/groups.py` describes.
 """
-
-from dltensor.formats.builtin.hdf5.reader import read
-from dltensor.formats.builtin.hdf5.writer import Writer
-
-__all__ = ["Writer", "read"]

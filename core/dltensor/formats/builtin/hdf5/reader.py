@@ -19,9 +19,16 @@ from dltensor.files.source import Source, steps_of
 from dltensor.files.zip.reader import ZipArchive
 from dltensor.formats.base import Contents, Input, check_nesting, parse_json
 from dltensor.formats.shared import groups
-from dltensor.formats.shared.hdf5 import File, address_of, links_of, open_file, text
 from dltensor.formats.shared.hdf5.datasets import open_dataset
-from dltensor.formats.shared.hdf5.library import is_bare_dimension, read_attributes
+from dltensor.formats.shared.hdf5.library import (
+    File,
+    address_of,
+    is_bare_dimension,
+    links_of,
+    open_file,
+    read_attributes,
+    text,
+)
 from dltensor.formats.shared.hdf5.types import LABEL
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnknownFormatError, located

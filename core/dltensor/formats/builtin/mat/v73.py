@@ -24,8 +24,8 @@ from dltensor.arrays.views import Sliced, Transposed
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.mat import variables
 from dltensor.formats.builtin.mat.variables import Fields, of_class
-from dltensor.formats.shared import hdf5
-from dltensor.formats.shared.hdf5.datasets import is_elsewhere
+from dltensor.formats.shared.hdf5 import library
+from dltensor.formats.shared.hdf5.datasets import is_elsewhere, open_dataset
 from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, FLOAT64, INT64, DType
@@ -50,20 +50,20 @@ _REVISITS = limits.Limit("the number of fields in structs that were already list
 
 def read(file: Input) -> Contents:
     file.source.require(_USER_BLOCK + 8, "the start of the HDF5 data")
-    walker = _Walker(opened := hdf5.open_file(file.source, file.resources))
+    walker = _Walker(opened := library.open_file(file.source, file.resources))
     with opened.explaining():
-        for link in hdf5.links_of(opened.root):
+        for link in library.links_of(opened.root):
             if link not in _BOOKKEEPING:
-                walker.visit(hdf5.text(link), opened.follow(opened.root, link), 0)
+                walker.visit(library.text(link), opened.follow(opened.root, link), 0)
     return walker.contents
 
 
 def _attributes(target: Any) -> dict[str, Any]:
-    return {name: found.value for name, found in hdf5.read_attributes(target) if found}
+    return {name: found.value for name, found in library.read_attributes(target) if found}
 
 
 class _Walker:
-    def __init__(self, file: hdf5.File) -> None:
+    def __init__(self, file: library.File) -> None:
         self._file, self._fields, self.contents = file, Fields(file.source.size), Contents()
         self._structs: set[Hashable] = set()
         self._revisits = 0
@@ -95,7 +95,7 @@ class _Walker:
         self, dataset: Any, dtype: DType | None, is_empty: object = False
     ) -> Array | Opaque:
         """`dtype` is None for a dataset that another program added."""
-        stored = hdf5.open_dataset(dataset, self._file)
+        stored = open_dataset(dataset, self._file)
         if dtype is None:
             return stored if isinstance(stored, Opaque) else Transposed(stored)
         if (
@@ -137,16 +137,16 @@ class _Walker:
 
     def _struct(self, name: str, group: Any, depth: int) -> Opaque | None:
         limits.NESTING.check(depth)
-        links = hdf5.links_of(group)
+        links = library.links_of(group)
         members = [self._file.follow(group, link) for link in links]
         is_array = bool(members) and all(map(_is_field_of_array, members))
         shapes = {member.shape for member in members} if is_array else {()}
         if len(shapes) > 1:
             raise DamagedError("damaged: the fields of this struct array differ in shape")
-        names = self._fields.names(name, shape := shapes.pop(), list(map(hdf5.text, links)))
+        names = self._fields.names(name, shape := shapes.pop(), list(map(library.text, links)))
         if not members or 0 in shape:
             return Opaque(variables.EMPTY_STRUCT)
-        if (address := hdf5.address_of(group)) in self._structs:
+        if (address := library.address_of(group)) in self._structs:
             self._revisits += len(links) * math.prod(shape)
             _REVISITS.check(self._revisits)
         self._structs.add(address)
@@ -179,7 +179,7 @@ def _is_in_this_file(dataset: Any) -> bool:
 class _Half(MaybeUnwritten):
     """The real or imaginary part of complex integers, which are records to HDF5."""
 
-    def __init__(self, file: hdf5.File, dataset: Any, half: str) -> None:
+    def __init__(self, file: library.File, dataset: Any, half: str) -> None:
         super().__init__(DType.parse(dataset.dtype[half]), checked_shape(dataset.shape))
         self._file, self._half, self._chunk = file, half, h5py.Dataset(dataset).chunks
         self._reference = h5r.create(dataset, b".", h5r.OBJECT)

@@ -8,8 +8,3 @@
 
 A complex value is two numbers, and a pattern has none. The symmetries store the lower half.
 """
-
-from dltensor.formats.builtin.mtx.reader import read, recognizes
-from dltensor.formats.builtin.mtx.writer import Writer
-
-__all__ = ["Writer", "read", "recognizes"]

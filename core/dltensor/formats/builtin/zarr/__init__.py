@@ -5,8 +5,3 @@ version 2 `.zgroup` or `.zarray` beside `.zattrs`. An array has a file for each 
 shard of chunks, and an absent chunk means the fill value. A tensor is an array, named by its
 path, or a sparse group as `formats/groups.py` describes.
 """
-
-from dltensor.formats.builtin.zarr.reader import read, read_store
-from dltensor.formats.builtin.zarr.writer import Writer
-
-__all__ = ["Writer", "read", "read_store"]

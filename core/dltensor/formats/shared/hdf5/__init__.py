@@ -9,23 +9,3 @@
 `follow` never does. Arrays are in HDF5's own axis order, keep no dataset open, and stay readable
 until `resources` closes.
 """
-
-from dltensor.formats.shared.hdf5.datasets import open_dataset
-from dltensor.formats.shared.hdf5.library import (
-    File,
-    address_of,
-    links_of,
-    open_file,
-    read_attributes,
-    text,
-)
-
-__all__ = [
-    "File",
-    "address_of",
-    "links_of",
-    "open_dataset",
-    "open_file",
-    "read_attributes",
-    "text",
-]

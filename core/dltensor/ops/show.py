@@ -1,0 +1,81 @@
+"""Reads what `dlt show` draws of one tensor."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from dltensor.analysis import preview
+from dltensor.analysis.preview import Excerpt, Histogram, Picture
+from dltensor.arrays.entry import Entry
+from dltensor.arrays.sparse import dense_array
+from dltensor.engine.mover import Progress
+from dltensor.formats.base import ReadOptions
+from dltensor.formats.open import open_contents
+from dltensor.model import urls
+from dltensor.model.errors import UsageError, located
+from dltensor.model.info import Shape, TensorInfo
+from dltensor.model.units import abbreviate
+from dltensor.transforms.geometry import parse_index, sliced, unpacked
+from dltensor.transforms.metadata import packing_note
+from dltensor.transforms.select import Patterns, select_entries
+
+
+class Preview(NamedTuple):
+    """`stored` is the tensor as its file has it, and `shape` that of the part that is shown."""
+
+    path: str
+    stored: TensorInfo
+    shape: Shape
+    excerpt: Excerpt | None
+    histogram: Histogram | None
+    picture: Picture | None
+    warning: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        record = {"path": self.path, **self.stored.to_json(), "shown_shape": self.shape}
+        record |= self.excerpt.to_json() if self.excerpt else {}
+        record |= {"histogram": self.histogram.to_json()} if self.histogram else {}
+        return record | ({"heatmap": self.picture.to_json()} if self.picture else {})
+
+
+def show(
+    path: str,
+    options: ReadOptions,
+    name: str | None = None,
+    *,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    index: str | None = None,
+    bins: int | None = None,
+    cells: tuple[int, int] | None = None,
+    in_full: bool = False,
+    progress: Progress | None = None,
+) -> Preview:
+    """Return a histogram of `bins` and a picture of up to `cells`, or with neither, the values."""
+    with ExitStack() as resources, located(path):
+        contents = open_contents(path, options, resources)
+        stored = _pick(select_entries(contents.entries, include, exclude), name)
+        with located(name=stored.name):
+            dense_array(stored).check_readable()
+            part = unpacked(stored)
+            part = part if index is None else sliced(part, parse_index(index))
+        return Preview(
+            urls.shown(path),
+            stored.info,
+            part.shape,
+            None if bins or cells else preview.excerpt(part, in_full),
+            preview.histogram_of(part, bins, progress) if bins else None,
+            preview.picture_of(part, cells, progress) if cells else None,
+            packing_note(contents.flat_metadata(), stored.name),
+        )
+
+
+def _pick(entries: list[Entry], name: str | None) -> Entry:
+    chosen = select_entries({e.name: e for e in entries}, () if name is None else name, ())
+    if not chosen:
+        raise UsageError("there is no tensor to show")
+    if len(chosen) > 1:
+        names = abbreviate([entry.name for entry in chosen], 5)
+        raise UsageError(f"name one of these {len(chosen):,} tensors: {names}")
+    return chosen[0]
