@@ -1,8 +1,7 @@
-"""Compares tensors of equal shape, value by value, whatever their formats and storage types.
+"""Compares tensors value by value, and finds those that differ only by name or axis order.
 
-Bits are compared first, which is cheap. Only a pair whose bits differ is read again and measured.
-
-Finds the tensors that differ only by name, or by the order of their axes.
+Formats and storage types need not match. Bits are compared first, which is cheap. Only a pair
+whose bits differ is read again and measured.
 """
 
 from __future__ import annotations
@@ -30,6 +29,10 @@ from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE
 from dltensor.transforms.geometry import sliced, transposed, unpacked
+
+# Every order of up to four axes; of more, the first that are tried.
+_MOST_ORDERS = 24
+_GLANCE_SIDE = 4
 
 
 class Pair(NamedTuple):
@@ -63,7 +66,7 @@ class _PairSink(Sink):
 
 
 class _BitsSink(_PairSink):
-    """Is sated at the first difference."""
+    """Compares bits, and is done at the first difference."""
 
     def compare(self, box: Box, ours: NDArray, theirs: NDArray) -> None:
         if not same_bits(ours, theirs):
@@ -106,7 +109,7 @@ class Comparer:
         self._scratches = threading.local()
 
     def not_identical(self, pairs: list[Pair]) -> list[Pair]:
-        """The pairs not shown to be equal bit for bit. Some may still be equal in value."""
+        """Return the pairs not shown equal bit for bit. Some may be equal in value."""
         facing = [[condensed(*both) for both in _alike_arrays(pair)] for pair in pairs]
         sinks: list[list[_BitsSink]] = []
 
@@ -122,7 +125,7 @@ class Comparer:
         return [pair for pair, used in outcomes if not used or any(sink.is_done for sink in used)]
 
     def measure(self, pairs: list[Pair], within: Tolerance) -> list[DiffStats]:
-        """`first` is a flat position in C order."""
+        """Measure how each pair differs. `first` is then a flat position in C order."""
         dense = [(at, dense_array(p.a), p) for at, p in enumerate(pairs) if not p.is_sparse]
         sinks: dict[int, _DiffSink] = {}
 
@@ -140,7 +143,7 @@ class Comparer:
 
 
 def _alike_arrays(pair: Pair) -> list[tuple[Array, Array]]:
-    """Arrays whose equal bits would show the tensors equal; none where there are no such."""
+    """Return the arrays whose equal bits would show the tensors equal, if there are any."""
     a, b = pair
     if a.stype == b.stype:
         parts = list(zip(a.parts.values(), b.parts.values(), strict=True))
@@ -155,11 +158,6 @@ def _sparse_diff(pair: Pair, within: Tolerance) -> DiffStats:
         positions, a, b = aligned(load_points(pair.a), load_points(pair.b))
     gap = diff_stats(a, pair.a.dtype, b, pair.b.dtype, within)
     return gap if gap.first is None else gap._replace(first=int(positions[gap.first]))
-
-
-# Every order of up to four axes; of more, the first that are tried.
-_MOST_ORDERS = 24
-_GLANCE_SIDE = 4
 
 
 @dataclass(frozen=True)

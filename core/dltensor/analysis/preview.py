@@ -29,20 +29,20 @@ _MOST_ELIDED, _MOST_IN_FULL = 50_000, 10_000_000
 
 
 class Excerpt(NamedTuple):
-    """`values` lie at every combination of `indices`, which has a list for each axis."""
+    """Values to print, which lie at every combination of `indices`: a list for each axis."""
 
     values: NDArray
     indices: list[list[int]]
 
     def to_json(self) -> dict[str, Any]:
-        """A complex value is its two parts."""
+        """Return the record, with each complex value as its two parts."""
         values = self.values
         values = np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
         return {"indices": self.indices, "values": values.tolist()}
 
 
 def excerpt(entry: Entry, in_full: bool) -> Excerpt:
-    """Reads only the values that it gives."""
+    """Read only the values that will be printed."""
     array = dense_array(entry)
     spans = _spans(array.shape, in_full or array.size <= _WHOLE_UP_TO)
     indices = [[at for span in axis for at in range(span.start, span.stop)] for axis in spans]
@@ -84,7 +84,7 @@ def _side_by_side(spans: list[slice]) -> list[slice]:
 
 
 class Histogram(NamedTuple):
-    """Of the finite values. There is one more edge than there are counts."""
+    """Counts of the finite values. There is one more edge than there are counts."""
 
     moments: Moments
     edges: list[float]
@@ -96,7 +96,7 @@ class Histogram(NamedTuple):
 
 
 def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogram:
-    """Exact, so the values are read twice: once for their range."""
+    """Count exactly. The values are read twice, the first time for their range."""
     moments = stats_of([entry], progress)[entry.name].moments
     if not moments.finite:
         return Histogram(moments, [], [])

@@ -39,7 +39,7 @@ class Stats(NamedTuple):
         return is_float and max(-self.moments.low, self.moments.high) >= _PAST_FLOAT16
 
     def sparse_form(self, info: TensorInfo) -> tuple[StorageType, int] | None:
-        """A storage type in which a dense tensor would be much smaller, and its size there."""
+        """Return a storage type that would be much smaller than dense, and the size in it."""
         if info.stype != DENSE or info.dtype.kind == "block" or info.nbytes < _SPARSE_FROM_BYTES:
             return None
         stored, rank = info.size - self.moments.zeros, len(info.shape)
@@ -72,7 +72,7 @@ def stored_values(entry: Entry) -> tuple[Array, int]:
 
 
 class StatsSink(Sink):
-    """`stats` is there once the sink has finished. `values` may be condensed."""
+    """Gathers statistics, which are in `stats` once it has finished. `values` may be condensed."""
 
     stats: Stats
 

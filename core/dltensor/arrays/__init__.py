@@ -1,1 +1,1 @@
-"""Lazy arrays that are read by box, the sinks that take boxes, and the choice of boxes."""
+"""Lazy arrays that are read by box, the sinks that take boxes, and entries with their labels."""

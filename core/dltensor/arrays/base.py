@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Grid(NamedTuple):
-    """Which boxes one end handles cheaply.
+    """The boxes that an array can read, or a sink can write, cheaply.
 
     `order` lists the axes from slowest to fastest in storage; None is C order. `chunk` is a tile
     that is decoded or encoded as a unit. A `sequential` end wants unbroken runs, one after
@@ -182,7 +182,7 @@ class Array(ABC):
 
     @property
     def identity(self) -> Hashable | None:
-        """Equal for arrays that are the same stored values: tied weights."""
+        """A key that is equal for arrays of the same stored values, such as tied weights."""
         return None
 
     @property
@@ -205,7 +205,7 @@ class Array(ABC):
         return self.size * self.dtype.itemsize
 
     def read_all(self) -> NDArray:
-        """Everything, on the calling thread. For parts that are small or needed whole."""
+        """Read everything on the calling thread, for a part that is small or needed whole."""
         out = np.empty(self.shape, self.dtype.carrier)
         if out.size:
             self.prefetch(whole(self.shape))
@@ -215,7 +215,7 @@ class Array(ABC):
 
 
 class Sink(ABC):
-    """Takes each box of one array exactly once."""
+    """The destination of one array, which is given each of its boxes exactly once."""
 
     grid = PLAIN
     # Set where sinks share a position in one file. `write` and `finish` are then called one at a
@@ -226,15 +226,15 @@ class Sink(ABC):
     is_done = False
 
     def on_error(self, fault: DltError) -> None:
-        """Called if the array cannot be read. Returning lets the move go on with the others."""
+        """Handle an error in reading the array. Returning lets the other transfers go on."""
         raise fault
 
     def window(self, box: Box) -> NDArray | None:
-        """Memory in which the box can be read directly, sparing `encode` and `write`."""
+        """Return memory that the box can be read straight into, sparing `encode` and `write`."""
         return None
 
     def encode(self, box: Box, values: NDArray) -> Any:
-        """Work that any thread may do in any order, such as compressing."""
+        """Do the work that any thread may do in any order, such as compressing."""
         return values
 
     @abstractmethod
@@ -242,7 +242,7 @@ class Sink(ABC):
         """Store what `encode` gave. Its memory is reused once this returns."""
 
     def finish(self) -> None:  # noqa: B027
-        """Called once after the last write, even if the array is empty."""
+        """End the output. It is called once after the last write, even for an empty array."""
 
 
 class Transfer(NamedTuple):

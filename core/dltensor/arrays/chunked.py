@@ -18,8 +18,8 @@ from dltensor.kernels.bits import copy_array
 from dltensor.model import limits
 from dltensor.model.box import Box, box_shape, slab, tile_count, view_of, whole
 from dltensor.model.dtype import DType
-from dltensor.model.errors import LimitError, UsageError
-from dltensor.model.info import Shape, shape_text
+from dltensor.model.errors import LimitError
+from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
 Value = TypeVar("Value")
@@ -33,7 +33,7 @@ _RUN_BYTES = 1 << 20
 
 
 class ChunkSlice(NamedTuple):
-    """What a box takes from the chunk at `position` in the grid, counted from both corners."""
+    """The overlap of a box with the chunk at `position`, as counted in the chunk and in the box."""
 
     position: Shape
     in_chunk: Box
@@ -91,7 +91,7 @@ class Cache:
         self._slots: weakref.ref[_Slots] | None = None
 
     def get(self, key: Hashable, nbytes: int, make: Callable[[], Value]) -> Value:
-        """Of several threads that want one thing, one makes it and the others wait."""
+        """Return the value for `key`. Of threads that want it, one makes it and the rest wait."""
         with self._lock:
             if (slots := self._slots() if self._slots else None) is None:
                 self._slots = weakref.ref(slots := _Slots())
@@ -117,7 +117,7 @@ class Cache:
 
 
 class ChunkedArray(MaybeUnwritten):
-    """Chunks at the edges are stored at full size, as in HDF5 and Zarr.
+    """An array on a regular grid, whose edge chunks are stored full size, as in HDF5 and Zarr.
 
     If `decodes_whole`, a reader is only ever asked for all of a chunk.
     """
@@ -154,12 +154,12 @@ class ChunkedArray(MaybeUnwritten):
         self._cache.clear()
 
     def inside(self, position: Shape) -> Box:
-        """The part of the array that a chunk holds."""
+        """Return the part of the array that a chunk holds."""
         sides = zip(position, self.chunk, self.shape, strict=True)
         return tuple(slice(at * side, min((at + 1) * side, dim)) for at, side, dim in sides)
 
     def assemble(self, read: ReadChunk, box: Box, out: NDArray, scratch: Scratch) -> None:
-        """What `read` comes to, once it can reach the chunks. `out` may have any strides."""
+        """Fill `out`, which may have any strides, from the chunks that `read` gives."""
         for piece in chunk_slices(box, self.chunk):
             part = view_of(out, piece.in_box)
             try:
@@ -195,12 +195,10 @@ class ChunkedArray(MaybeUnwritten):
 
 
 def choose_chunk(array: Array, asked: Shape | None, aim_nbytes: int) -> Shape:
-    """`asked` gives the trailing axes, with -1 for a whole one. The others make up `aim_nbytes`.
+    """Return a chunk shape. `asked` gives the trailing axes, with -1 for a whole one.
 
-    Those are cut evenly, so that the last chunk needs little padding.
+    The other axes make up `aim_nbytes`, and are cut evenly so that the last has little padding.
     """
-    if asked and 0 in asked:
-        raise UsageError(f"--chunks is {shape_text(asked)}; a side must be 1 or more, or -1")
     shape = tuple(max(dim, 1) for dim in array.shape)
     given = (asked or ())[-len(shape) :] if shape else ()
     free = shape[: len(shape) - len(given)]

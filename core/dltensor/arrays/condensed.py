@@ -24,21 +24,21 @@ _MOST_BOXES = 1 << 18
 
 
 class Sample(NamedTuple):
-    """Each value in the box is the first, in C order, of `times` places that hold it."""
+    """A box to read, each of whose values is the first, in C order, of `times` equal ones."""
 
     box: Box
     times: int
 
 
 class SampleRun(NamedTuple):
-    """`values` are `sample`'s, flat, from its value number `start`."""
+    """Some of a sample's values, flat, starting at its value number `start`."""
 
     values: NDArray
     sample: Sample
     start: int
 
     def index_of(self, at: int) -> Shape:
-        """Where one of the values lies in the array that was condensed."""
+        """Return the index of one of the values in the array that was condensed."""
         inside = unravelled(self.start + at, box_shape(self.sample.box))
         return tuple(axis.start + n for axis, n in zip(self.sample.box, inside, strict=True))
 
@@ -75,14 +75,14 @@ class Condensed(Derived):
 
 
 def sample_runs(array: Array, box: Box, values: NDArray) -> Iterator[SampleRun]:
-    """A box that was read from any array, condensed or not."""
+    """Split a box that was read from an array, condensed or not, into its samples."""
     if isinstance(array, Condensed):
         return array.runs(box, values)
     return iter([SampleRun(values.reshape(-1), Sample(box, 1), 0)])
 
 
 def condensed(*arrays: Array) -> Sequence[Array]:
-    """Arrays of one shape, all sampled at the same places; or as they are, if that gains little."""
+    """Sample arrays of one shape at the same places, or return them if that gains little."""
     samples = _of_views(arrays) or _of_chunks(arrays)
     return [Condensed(array, samples) for array in arrays] if samples else arrays
 
@@ -101,7 +101,7 @@ def _of_views(arrays: Sequence[Array]) -> list[Sample]:
 
 
 def _of_chunks(arrays: Sequence[Array]) -> list[Sample]:
-    """Each chunk that any of them has written, and one value from the first that none has."""
+    """Sample each chunk that any array has written, and one value of the first that none has."""
     shape, size, written = arrays[0].shape, arrays[0].size, set[Shape]()
     unit = shape
     for found in (array.repetition() for array in arrays):

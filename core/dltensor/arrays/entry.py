@@ -154,7 +154,7 @@ class Entry:
 
 
 def find_ties(entries: Iterable[Entry]) -> dict[str, str]:
-    """For each tensor that shares its stored values with an earlier one, that one's name."""
+    """Map each tensor that shares its stored values with an earlier one to that one's name."""
     first: dict[Hashable, str] = {}
     ties = {}
     for entry in entries:

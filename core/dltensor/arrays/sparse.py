@@ -29,7 +29,7 @@ _MOST_HELD, _MOST_PASSES = 1 << 23, 3
 
 
 def sparse_entry(name: str, stype: StorageType, shape: Shape, parts: dict[str, Array]) -> Entry:
-    """An entry from a file's parts. Their shapes are checked now, and their values when read."""
+    """Make an entry from a file's parts. Shapes are checked now, and indices when read."""
     data, indices = parts["data"], parts["indices"]
     with located(name=name):
         count = sparse.check_shapes(stype, shape, {r: part.shape for r, part in parts.items()})
@@ -60,7 +60,7 @@ def _checked_indptr(indptr: Array, count: int) -> Array:
 
 
 def dense_array(entry: Entry) -> Array:
-    """The values of any entry as one dense array, made box by box. Blocks become float32."""
+    """Return any entry as one lazy, dense array. Quantized blocks become float32."""
     if entry.dtype.kind == "block":
         return dequantize(entry.data)
     if entry.stype == DENSE:
@@ -73,7 +73,7 @@ def dense_array(entry: Entry) -> Array:
 
 
 def read_span(array: Array, start: int, stop: int, scratch: Scratch) -> NDArray:
-    """A stretch of a one-dimensional array, in memory of its own."""
+    """Read a range of a one-dimensional array into new memory."""
     out = np.empty(stop - start, array.dtype.carrier)
     if stop > start:
         array.read((slice(start, stop),), out, scratch)
@@ -91,7 +91,7 @@ def read_slots(array: Array, slots: NDArray, rest: Box, out: NDArray, scratch: S
 def csr_pieces(
     entry: Entry, lines: slice, scratch: Scratch
 ) -> Iterator[tuple[slice, NDArray, NDArray]]:
-    """For some lines of a csr or csc entry: spans of the data, with each value's line and index.
+    """Yield spans of the data of some csr or csc lines, with each value's line and index.
 
     A span holds whole lines, so that repeats of one position are always in the same span.
     """
@@ -110,7 +110,7 @@ def csr_pieces(
 
 
 class _Densified(Derived):
-    """`_STREAMED` names the parts that are read in order. The others are read whole, and held."""
+    """A sparse entry as a dense array. Parts in `_STREAMED` are read in order; others are held."""
 
     _STREAMED: tuple[str, ...] = ()
 
@@ -219,7 +219,7 @@ class _DenseOfPoints(_Densified):
 
 
 def load_points(entry: Entry) -> sparse.Points:
-    """All that a sparse entry stores, sorted and with repeats added up."""
+    """Read all that a sparse entry stores, sorted and with repeats added up."""
     parts = {role: entry.parts[role].read_all() for role in entry.stype.parts[1:]}
     if entry.stype == ROW_SPARSE:
         parts["data"] = entry.data.read_all()
@@ -230,7 +230,7 @@ def load_points(entry: Entry) -> sparse.Points:
 
 
 def is_canonical(entry: Entry) -> bool:
-    """Whether a sparse entry's positions only rise: sorted, and without repeats."""
+    """Return whether a sparse entry's positions are sorted and without repeats."""
     indices = entry.parts["indices"]
     if entry.stype == ROW_SPARSE:
         return sparse.is_rising(indices.read_all())
@@ -243,7 +243,7 @@ def is_canonical(entry: Entry) -> bool:
 
 
 def stores_zeros(entry: Entry) -> bool:
-    """For an entry of single values, not of rows."""
+    """Return whether a csr, csc or coo entry stores any zero."""
     data, scratch = entry.data, Scratch()
     spans = ((at, min(at + _STEP, data.size)) for at in range(0, data.size, _STEP))
     pieces = (read_span(data, *span, scratch) for span in spans)

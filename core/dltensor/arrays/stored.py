@@ -140,7 +140,7 @@ class MemoryArray(Array):
 
 
 class Unreadable(Array):
-    """A tensor that can be listed but not read, so that it neither hides the rest nor vanishes."""
+    """A tensor that can be listed but not read. Reading it raises `error`."""
 
     __slots__ = ("_error",)
 

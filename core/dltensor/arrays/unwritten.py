@@ -33,10 +33,10 @@ class MaybeUnwritten(Array):
 
     @abstractmethod
     def written_chunks(self, enough: int) -> int:
-        """Counting may stop at `enough`, which is also the answer where it cannot be done."""
+        """Count the written chunks, up to `enough`. Return that if they cannot be counted."""
 
     def written_positions(self, most: int) -> list[Shape] | None:
-        """Places in the grid of chunks, outside which every value is one and the same.
+        """Return the grid positions of the chunks outside which all values are equal.
 
         None if there are more than `most`, or they are not cheap to find.
         """

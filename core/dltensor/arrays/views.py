@@ -31,6 +31,8 @@ from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
 _STEP_BYTES = 1 << 20
+# A gap this short costs less to read through than a second call does.
+_NEAR_BYTES = 8 << 10
 
 
 class _View(Derived):
@@ -271,12 +273,8 @@ class Reshaped(_View):
                 at += math.prod(shape)
 
 
-# A gap this short costs less to read through than a second call does.
-_NEAR_BYTES = 8 << 10
-
-
 def span_of(shape: Shape, strides: Shape) -> int:
-    """The number of items from a view's first to its last."""
+    """Return the number of items from a view's first to its last."""
     if 0 in shape:
         return 0
     return 1 + sum((dim - 1) * stride for dim, stride in zip(shape, strides, strict=True))
@@ -291,7 +289,7 @@ def strided_view(
     *,
     big_endian: bool = False,
 ) -> Array:
-    """The simplest array for a view. Strides count items, which are packed if sub-byte."""
+    """Return the simplest array for a view. Strides count items, packed if sub-byte."""
 
     def stored(shape: Shape) -> StoredArray:
         return StoredArray(source, offset, dtype, shape, big_endian=big_endian, packed=True)
@@ -309,7 +307,7 @@ def strided_view(
 
 
 def _storage_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
-    """The axes from slowest to fastest. Those that never move through storage keep their place."""
+    """Return the axes from slowest to fastest. Those of length 1 or stride 0 stay put."""
     moving = [axis for axis, dim in enumerate(shape) if dim > 1 and strides[axis]]
     ranked = dict(zip(moving, sorted(moving, key=lambda axis: -strides[axis]), strict=True))
     return tuple(ranked.get(axis, axis) for axis in range(len(shape)))

@@ -1,11 +1,8 @@
-"""The short way from one file to another, for values that lie flat at both ends.
-
-With no boxes and no numpy, the commonest conversions spend almost no time in Python.
-
-Moves boxes from arrays to sinks.
+"""Moves boxes from arrays to sinks.
 
 Each thread takes the next task, reads its box into its own scratch memory, encodes it and writes
 it, so the bytes in flight are bounded by the number of threads, which is bounded by the budget.
+Values that are a plain range of a file at both ends are copied directly, with no boxes or numpy.
 """
 
 from __future__ import annotations
@@ -36,10 +33,18 @@ from dltensor.model.units import size_text
 from dltensor.threads import Sequencer, StoppedError, WorkerPool, thread_count
 
 _COPY_BOXES, _RECODE_STEPS = 8, 32
+# Called with the bytes done and the bytes in all, from any thread but one at a time.
+Progress: TypeAlias = Callable[[int, int], None]
+Task: TypeAlias = Callable[[Scratch], None]
+# Tests shrink this, so that tiny tensors take the paths of huge ones.
+BUDGET = Budget()
+# On a long streak of tiny tensors, threads only fight over the interpreter's lock.
+_TINY_RUNS, _TINY_STREAK = 8, 32
+_PREFETCHED_AHEAD = 1024
 
 
 class CopyTask(NamedTuple):
-    """One task's share of the items, which it moves `step` at a time."""
+    """One thread's share of a direct copy, which it moves `step` items at a time."""
 
     direct: DirectCopy
     sink: FileSink
@@ -75,7 +80,7 @@ def copy_tasks(direct: DirectCopy, sink: FileSink, box_nbytes: int) -> list[Copy
 
 
 def _cuts(start: int, stop: int, step: int, lead: int) -> list[tuple[int, int]]:
-    """Pieces that end at round positions of the output, where `lead` items come before the first.
+    """Cut a range at round positions of the output, where `lead` items precede the array.
 
     The system can then cache each write as one large page rather than many.
     """
@@ -87,20 +92,9 @@ def _power_of_two(most: int) -> int:
     return 1 << max(most.bit_length() - 1, 0)
 
 
-# Called with the bytes done and the bytes in all, from any thread but one at a time.
-Progress: TypeAlias = Callable[[int, int], None]
-Task: TypeAlias = Callable[[Scratch], None]
-
-# Tests shrink this, so that tiny tensors take the paths of huge ones.
-BUDGET = Budget()
-# On a long streak of tiny tensors, threads only fight over the interpreter's lock.
-_TINY_RUNS, _TINY_STREAK = 8, 32
-_PREFETCHED_AHEAD = 1024
-
-
 @dataclass(slots=True)
 class _PlannedTransfer:
-    """A transfer with its way chosen. Legs of one `stage` may overlap in time."""
+    """A transfer with its method chosen. Those of one `stage` may overlap in time."""
 
     transfer: Transfer
     method: DirectCopy | Tiling
@@ -125,7 +119,7 @@ def _prefetched(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
 
 
 class Mover:
-    """`spill_folder` is where a transfer whose ends disagree on order puts its temporary file."""
+    """Runs transfers on threads. One whose ends disagree on order goes through `spill_folder`."""
 
     def __init__(
         self,
@@ -158,7 +152,7 @@ class Mover:
                 pool.run(task for planned in group for task in self._tasks(planned))
 
     def read(self, name: str, array: Array) -> NDArray:
-        """A whole array in new memory, as carriers."""
+        """Read a whole array into new memory, as carriers."""
         array.check_readable(name)
         try:
             out = np.empty(array.shape, array.dtype.carrier)

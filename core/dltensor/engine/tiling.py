@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 class Spill(NamedTuple):
-    """No boxes suit both ends: go through a temporary file with its axes in this order."""
+    """The verdict that no boxes suit both ends, and the axis order for a temporary file between."""
 
     order: tuple[int, ...]
 
@@ -43,7 +43,7 @@ class Spill(NamedTuple):
 def choose_tiling(
     shape: Shape, footprint: int, source: Grid, sink: Grid, budget: Budget
 ) -> Tiling | Spill:
-    """`footprint` is the memory that one item needs on its way."""
+    """Choose the boxes for a transfer. `footprint` is the bytes of memory that one item needs."""
     rank = len(shape)
     aim, most, run = (max(1, n // footprint) for n in (budget.box, budget.largest_box, budget.run))
     if math.prod(shape) <= aim:
@@ -68,7 +68,7 @@ def choose_tiling(
 def _along_stream(
     shape: Shape, stream: Grid, other: Grid, aim: int, most: int, run: int, *, other_is_sink: bool
 ) -> Tiling | Spill:
-    """Slabs in the stream's order, thick enough to suit the other end if memory allows."""
+    """Choose slabs in the stream's order, thick enough for the other end if memory allows."""
     order = stream.axes(len(shape))
     if other.sequential:
         long_axes = [[a for a in o if shape[a] > 1] for o in (order, other.axes(len(shape)))]
@@ -91,7 +91,7 @@ def _along_stream(
 
 
 def _tile(shape: Shape, grid: Grid, run: int) -> Shape:
-    """The smallest box that an end handles efficiently."""
+    """Return the smallest box that an end handles efficiently."""
     if grid.chunk:
         return tuple(map(min, grid.chunk, shape))
     return slab(shape, run, grid.order)

@@ -1,1 +1,1 @@
-"""File formats: one table (`table.py`), and one module for each of its rows."""
+"""File formats: one table (`registry.py`), and a module in `builtin/` for each of its rows."""

@@ -32,6 +32,7 @@ from dltensor.model.info import Change, Metadata, Other
 if TYPE_CHECKING:
     from dltensor.files.atomic import Staging
     from dltensor.files.zip.reader import ZipArchive
+HEAD_BYTES = 1024
 
 
 class ReadKeywords(TypedDict, total=False):
@@ -48,7 +49,7 @@ class ReadKeywords(TypedDict, total=False):
 
 
 class ReadOptions(NamedTuple):
-    """None means that the reader works it out. `raw` is `DTYPE:SHAPE`."""
+    """How to read a file. None leaves it to the reader. `raw` is `DTYPE:SHAPE`."""
 
     from_format: str | None = None
     delimiter: str | None = None
@@ -61,7 +62,7 @@ class ReadOptions(NamedTuple):
 
     @staticmethod
     def of(keywords: ReadKeywords) -> ReadOptions:
-        """From what a public function did not know as its own, where a misspelling also lands."""
+        """Take a public function's extra keywords. Raise `TypeError` for a misspelt one."""
         for stray in keywords.keys() - ReadOptions._fields:
             raise TypeError(f"got an unexpected keyword argument {stray!r}")
         return ReadOptions(**keywords)
@@ -92,9 +93,6 @@ class WriteOptions(NamedTuple):
     file_name: str = ""
     compression: Compression | None = None
     chunks: tuple[int, ...] | None = None
-
-
-HEAD_BYTES = 1024
 
 
 def import_format(name: str, part: Literal["reader", "writer"]) -> ModuleType:
@@ -231,7 +229,7 @@ class Contents:
         self.faults += other.faults
 
     def add(self, entry: Entry) -> None:
-        """Of two tensors with one name the later counts, as in the formats' own libraries."""
+        """Add a tensor. Of two with one name the later counts, as in the formats' own libraries."""
         if entry.name in self.entries:
             self.others.append(Other(entry.name, "tensor hidden by a later one of the same name"))
         self.entries[entry.name] = entry
@@ -271,7 +269,7 @@ class BaseWriter(ABC):
         return result
 
     def read_back(self) -> Iterable[Entry]:
-        """The tensors as reading the output will show them, for `--verify`.
+        """Return the tensors as reading the output will show them, for `--verify`.
 
         They are the ones given, unless the format pads a shape or has one dtype for several.
         """
@@ -279,18 +277,18 @@ class BaseWriter(ABC):
 
 
 class Writer(BaseWriter):
-    """For a format that is one file."""
+    """The writer of a format that is one file."""
 
     @abstractmethod
     def write(self, file: DiskFile, move: Move) -> None: ...
 
 
 class StoreWriter(BaseWriter):
-    """For a format that is a folder of chunks, which different machines may write."""
+    """The writer of a format that is a folder of chunks, which different machines may write."""
 
     @abstractmethod
     def transfers(self, staging: Staging) -> Iterator[Transfer]:
-        """Always the same ones in the same order. No I/O happens until a sink is written to.
+        """Yield the same transfers in the same order each time, and do no I/O.
 
         Each sink has a `grid.chunk`, takes boxes of whole chunks in any order and more than once,
         and has nothing to do in `finish`.
@@ -298,7 +296,7 @@ class StoreWriter(BaseWriter):
 
     @abstractmethod
     def documents(self) -> Iterator[tuple[str, bytes]]:
-        """The other files, by name. The last is the one that makes the folder a store."""
+        """Yield the other files, by name. The last is the one that makes the folder a store."""
 
 
 def parse_json(text: bytes, what: str, **options: Any) -> Any:
@@ -321,17 +319,17 @@ def check_nesting(value: Any) -> None:
 
 
 def as_text(value: Any) -> str:
-    """A metadata value for a format that holds only strings."""
+    """Return a metadata value as text, for a format that holds only strings."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def is_unicode(text: str) -> bool:
-    """Names that were not UTF-8 in their file hold lone surrogates, which few formats allow."""
+    """Return False for text with lone surrogates, as a name that was not UTF-8 has."""
     return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
 
 
 class ContiguousWriter(Writer):
-    """For a format that is plain bytes and arrays, end to end. `lay_out` returns the exact size."""
+    """The writer of plain bytes and arrays, end to end. `lay_out` returns the exact size."""
 
     header: bytes | bytearray = b""
     packs_sub_bytes = True

@@ -283,7 +283,7 @@ FORMATS = {
 
 
 def format_named(name: str) -> Format:
-    """A format by its name, or by one of its suffixes such as `h5`."""
+    """Return a format by its name, or by one of its suffixes such as `h5`."""
     word = name.lower().lstrip(".")
     if found := FORMATS.get(word) or format_by_suffix(f".{word}"):
         return found

@@ -33,14 +33,14 @@ class _TruncatedSource(SourceView):
 
 
 class Salvage:
-    """`missing_nbytes` is the least that the cut-off files lack, where their headers tell."""
+    """Reads damaged files. `missing_nbytes` is the least that cut ones lack, if headers tell."""
 
     def __init__(self) -> None:
         self.missing_nbytes: int | None = None
         self._archives: list[ZipArchive] = []
 
     def read(self, file: Input) -> Contents:
-        """A file's fault goes in `faults`, so that one bad shard does not hide the others."""
+        """Read a file. An error goes in `faults`, so that one bad shard does not hide others."""
         try:
             with suppress(DltError):
                 self._archives += filter(None, [file.archive])
@@ -74,7 +74,7 @@ class Salvage:
         return file.contents
 
     def faults_of_the_rest(self) -> Iterator[DltError]:
-        """Once the tensors have been read: those of the zip members that no tensor lies in."""
+        """Check the zip members that no tensor lies in. Call it after reading those."""
         for archive in self._archives:
             for info in archive.unchecked():
                 try:

@@ -78,7 +78,7 @@ def shard_name(stem: str, number: int, count: int, suffix: str) -> str:
 
 
 def file_names(tensor_names: Iterable[str], suffix: str) -> dict[str, str]:
-    """A name for each tensor's file that any system takes, distinct even where case is not."""
+    """Give each tensor a file name that any system takes, distinct even ignoring case."""
     homes: dict[str, str] = {}
     uses: dict[str, int] = {}
     for name in tensor_names:

@@ -71,7 +71,7 @@ def _entry(segment: Segment, record: dict[str, Any]) -> Entry:
 def directory_for(
     entries: list[Entry], offsets: Mapping[str, Mapping[str, int]], metadata: Metadata
 ) -> bytes:
-    """What follows the arena. `offsets` are by name, then by role."""
+    """Return the bytes that follow the arena. `offsets` are by name, then by role."""
     tensors = [
         {
             "name": entry.name,

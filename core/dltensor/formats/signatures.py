@@ -22,7 +22,7 @@ def either(*choices: Signature) -> Signature:
 
 
 def confirmed(hint: Signature, name: str) -> Signature:
-    """For a format with no magic: its reader's `recognizes` decides, once `hint` allows it."""
+    """Return a signature that asks the reader's `recognizes`, if the quick `hint` matches."""
     return lambda file: hint(file) and import_format(name, "reader").recognizes(file)
 
 

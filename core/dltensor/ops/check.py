@@ -136,7 +136,7 @@ def check(
 
 
 def _blank_ends(contents: Contents) -> Iterator[str]:
-    """Some downloaders make a file at its full size first. Zeros are then the only sign."""
+    """Warn of files that end in zeros, as when a downloader made them full size and stopped."""
     for source in contents.sources:
         start = source.size - _BLANK_BYTES
         try:

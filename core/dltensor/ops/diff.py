@@ -74,7 +74,7 @@ class DiffReport:
         return not (self.only_in_a or self.only_in_b or self.different)
 
     def to_json(self) -> dict[str, Any]:
-        """The record that `--json` prints. Long lists are iterators."""
+        """Return the record that `--json` prints. Long lists are iterators."""
         lists = {
             "different": map(Difference.to_json, self.different),
             "lookalikes": map(asdict, self.lookalikes),
@@ -133,12 +133,12 @@ def diff(
 
 
 def _unlike_keys(a: Metadata, b: Metadata) -> list[str]:
-    """As text too, since some formats hold nothing else."""
+    """Return the shared keys whose values differ even as text, which is all some formats hold."""
     return [k for k in a if k in b and a[k] != b[k] and as_text(a[k]) != as_text(b[k])]
 
 
 def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:
-    """`--raw` and `--from` spare a side whose suffix names another format, unless both do."""
+    """Return a side's options. `--raw` and `--from` skip one whose suffix names another format."""
     if options.format_name is None:
         return options
     fitting = (None, format_named(options.format_name))
@@ -217,7 +217,7 @@ def _of_values(pair: Pair, gap: DiffStats) -> Difference:
 
 
 def _badness(found: Difference) -> tuple[int, float, float]:
-    """Shapes, then NaN or inf against a number, then by relative error, then dtypes."""
+    """Rank shapes first, then NaN or inf against a number, then relative error, then dtypes."""
     if found.max_abs is None:
         return (3 if found.reason == "shape" else 0, 0, 0)
     if not math.isfinite(found.max_abs):

@@ -136,7 +136,7 @@ def inspect(
 
 
 def _descriptors(entry: Entry) -> dict[str, DLTensor]:
-    """What each part would be exported as once loaded on the CPU, less the address."""
+    """Describe each part as DLPack would once it is loaded on the CPU, less the address."""
     from dltensor.arrays.sparse import dense_array
     from dltensor.model.dlpack import describe
 

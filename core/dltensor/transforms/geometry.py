@@ -23,7 +23,7 @@ _WORDS = {"...": Ellipsis, "None": None, "newaxis": None, "np.newaxis": None}
 
 
 def parse_index(spec: Any) -> Index:
-    """numpy's basic indexing, as text such as `0:2,...,::-1` or as what `np.s_` gives."""
+    """Parse numpy's basic indexing from text such as `0:2,...,::-1`, or from `np.s_`."""
     if not isinstance(spec, str):
         return spec if isinstance(spec, tuple) else (spec,)
     text = "".join(spec.split())
@@ -44,7 +44,7 @@ def parse_index(spec: Any) -> Index:
 
 
 def unpacked(entry: Entry) -> Entry:
-    """With values in place of quantized blocks, which cannot be cut or turned."""
+    """Return the entry with float32 values in place of quantized blocks, which cannot be cut."""
     return entry.with_data(dense_array(entry)) if entry.dtype.kind == "block" else entry
 
 
@@ -78,7 +78,7 @@ class Geometry(NamedTuple):
         return self != Geometry()
 
     def apply(self, entry: Entry, changes: list[Change]) -> Entry:
-        """A sparse tensor stays sparse, as coo where its own layout cannot have the new rank."""
+        """Slice, transpose and reshape. Sparse stays sparse, as coo if the new rank needs that."""
         with located(name=entry.name):
             before, entry = entry, self._applied(entry, changes)
         if entry.stype != before.stype:
@@ -87,7 +87,7 @@ class Geometry(NamedTuple):
         return entry
 
     def sources_of_axes(self, shape: Shape) -> list[tuple[int, range]] | None:
-        """For each axis of the result, which part of which axis it was; None if one is new."""
+        """Return the old axis and its range for each new axis, or None if any is added."""
         ranges, axes, _ = parse_basic_index(self.slices or (), shape)
         kept = [(axis, ranges[axis]) for axis in axes if axis is not None]
         if self.shape is not None or None in axes:

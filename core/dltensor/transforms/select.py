@@ -25,7 +25,7 @@ def as_list(patterns: Patterns) -> list[str]:
 
 
 def included(patterns: Patterns | None) -> list[str]:
-    """A caller's `include`. A computed selection that came out empty must not mean everything."""
+    """Return `include` as a list. Refuse an empty one, which must not mean everything."""
     found = [] if patterns is None else as_list(patterns)
     if patterns is not None and not found:
         raise UsageError("include is empty, which selects nothing; None selects everything")
@@ -118,7 +118,7 @@ class Rename(NamedTuple):
 
 
 def _replacement(text: str, delimiter: str, rule: str) -> str:
-    """In the form that `re.sub` takes."""
+    """Translate sed's replacement text into the form that `re.sub` takes."""
 
     def translated(token: re.Match[str]) -> str:
         escaped, group = token.groups()
@@ -132,7 +132,7 @@ def _replacement(text: str, delimiter: str, rule: str) -> str:
 
 
 def renamed(names: list[str], renames: Collection[Rename]) -> list[str]:
-    """The names after each rule in turn. No two may become one."""
+    """Apply each rule in turn. Raise `CollisionError` if two names would become one."""
     new_names = names
     for rename in renames:
         new_names = rename.apply(new_names)

@@ -16,7 +16,7 @@ from dltensor.model.storage import DENSE, ROW_SPARSE, StorageType
 
 
 def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
-    """A dense result is lazy. A sparse one is made now, since its size depends on the values."""
+    """Convert an entry. A dense result is lazy, and a sparse one is built in memory now."""
     if stype == entry.stype:
         return entry
     if stype == DENSE:
@@ -37,7 +37,7 @@ def _nonzero_points(entry: Entry) -> sparse.Points:
 
 
 def _nonzero_rows(entry: Entry) -> Entry:
-    """Not by way of points, whose positions would take more memory than the rows do."""
+    """Collect rows directly, since the positions of their values would take more memory."""
     pieces: list[tuple[NDArray, Box, NDArray]] = []
 
     def keep(box: Box, values: NDArray) -> None:

@@ -54,7 +54,7 @@ class ConvertReport:
         return [source for source, _ in self._steps]
 
     def to_json(self) -> dict[str, Any]:
-        """The record that `--json` prints. Long lists are iterators."""
+        """Return the record that `--json` prints. Long lists are iterators."""
 
         def record(source: TensorInfo, result: TensorInfo) -> dict[str, Any]:
             return result.to_json() | ({"source": source.to_json()} if self.dry_run else {})
@@ -198,7 +198,7 @@ def _write_documents(plan: Plan, staging: Staging) -> str:
 
 
 def plain_metadata(meta: Mapping[str, Any] | None) -> Metadata:
-    """A caller's metadata as JSON would hold it; numpy scalars and arrays are welcome."""
+    """Return a caller's metadata as JSON would hold it. numpy scalars and arrays are welcome."""
     try:
         plain: Metadata = json.loads(json.dumps(dict(meta or {}), default=lambda v: v.tolist()))
     except (AttributeError, TypeError, ValueError) as error:

@@ -1,7 +1,7 @@
-"""A conversion on a Dask cluster: the client's half. `cluster_tasks.py` is the workers'.
+"""A conversion on a Dask cluster: the client's half. `dask_worker.py` is the workers'.
 
-The client plans from headers, makes the draft and publishes it. A task is only the request and
-the number of a part; each worker makes the same plan for itself, and moves the values.
+The client plans from headers, makes the staging folder and publishes it. A task is only the request
+and the number of a part; each worker makes the same plan for itself, and moves the values.
 """
 
 from __future__ import annotations
@@ -140,7 +140,7 @@ class DaskExecutor(Executor):
                 )
 
     def _next(self, client: Any, arrivals: queue.SimpleQueue[Any]) -> Any:
-        """Dask would wait for ever on a cluster that has lost its scheduler or all its workers."""
+        """Wait for a result. Dask alone would wait for ever without a scheduler or workers."""
         last_sign = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
@@ -198,19 +198,19 @@ def _check_divisible(request: Request) -> None:
 
 
 def _from_anywhere(path: str) -> str:
-    """Not normalized, since `..` after a symlink is not where the text suggests."""
+    """Make a path absolute. Do not normalize it, since `..` may follow a symlink."""
     return path if urls.is_url(path) else os.path.join(os.getcwd(), path)
 
 
 def _ignoring_faults(work: Callable[[], object]) -> None:
-    """Nor is it waited for long: the scheduler or a task may be stuck."""
+    """Run a clean-up step, ignoring errors. Stop waiting soon, since it may be stuck."""
     with contextlib.suppress(Exception):
         in_background(work).result(_FAREWELL_S)
 
 
 @contextlib.contextmanager
 def _quiet(*names: str) -> Iterator[None]:
-    """Dask logs tracebacks for faults that we report in a line."""
+    """Silence loggers, since Dask logs tracebacks for faults that we report in a line."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in loggers:
         logger.setLevel(logging.CRITICAL + 1)

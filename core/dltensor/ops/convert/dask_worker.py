@@ -58,7 +58,7 @@ class Part(NamedTuple):
 
 
 def fingerprint(plan: Plan) -> str:
-    """Equal wherever the same version of dlt has planned the same job from the same files."""
+    """Return a digest that is equal where one version planned one job from the same files."""
     versions = [source.version for source in plan.source.sources]
     digest = hashlib.sha256(repr((VERSION, versions, plan.layout.nbytes)).encode())
     for _, entry in plan.tensors:
@@ -67,7 +67,7 @@ def fingerprint(plan: Plan) -> str:
 
 
 def parts_of(plan: Plan) -> list[Part]:
-    """A shard is a part by itself; smaller pieces are gathered."""
+    """Divide a plan into tasks. A shard is a part by itself; smaller pieces are gathered."""
     parts: list[Part] = []
     for piece, nbytes in _pieces(plan):
         is_full = not parts or plan.output.form == "shards" or len(parts[-1].pieces) >= _MOST_PIECES
@@ -135,7 +135,7 @@ class _Job:
 
 
 class _WorkerState:
-    """One task at a time uses it, with all the worker's threads. It keeps the latest job."""
+    """The worker's latest job. One task at a time uses it, with all the worker's threads."""
 
     lock = threading.Lock()
     resources = ExitStack()
@@ -148,7 +148,7 @@ class _WorkerState:
 def _on_a_worker(
     work: Callable[[_Job, Any], Result], args: TaskArgs, part: Any
 ) -> Result | DltError:
-    """Our errors are returned, so that Dask neither logs nor retries them."""
+    """Run a task. Our errors are returned, so that Dask neither logs nor retries them."""
     with _WorkerState.lock:
         if (args.token, args.batch) in _WorkerState.ended:
             return IoError("the job has ended")
@@ -169,7 +169,7 @@ def _on_a_worker(
 
 
 def _as_ours(error: DltError | MemoryError | OSError) -> DltError:
-    """Raised as it is, an OSError would look to the client like a fault of the connection."""
+    """Convert an error. An OSError would look to the client like a fault of the connection."""
     if isinstance(error, DltError):
         return error
     if isinstance(error, MemoryError):

@@ -32,7 +32,7 @@ Form: TypeAlias = Literal["file", "store", "shards", "tensors"]
 
 
 class Destination(NamedTuple):
-    """Plain data. For the forms that have an index, `path` is the index's without its suffix."""
+    """The output, as plain data. If it has an index, `path` is the index's less its suffix."""
 
     path: str
     format_name: str
@@ -80,7 +80,7 @@ class Destination(NamedTuple):
 
 
 def _file_name(path: str, target: Format, to_format: str | None, form: Form) -> str:
-    """The name that the writer goes by. `--to tsv` stands for that suffix."""
+    """Return the file name that the writer is told. `--to tsv` stands for that suffix."""
     name, asked = os.path.basename(urls.shown(path)), f".{(to_format or '').lower().lstrip('.')}"
     if form == "tensors":
         return "x" + (asked if asked in target.suffixes else target.usual_suffix)
@@ -137,7 +137,7 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
 
 
 class Publisher:
-    """Gets one output to its destination: `check`, then write in `transaction.begin`, `publish`.
+    """Checks what an output would replace, begins its `transaction`, and publishes it.
 
     `names` are the files of a set. A folder that is to hold a set is made if it is not there.
     """
@@ -177,7 +177,7 @@ class Publisher:
         return fs.exists(path or ".") or fs.is_link(path)
 
     def within(self, staging: Staging) -> Staging:
-        """The part of the outlet's draft that stands for the output's own folder."""
+        """Return the part of the staging folder that stands for the output's own folder."""
         return staging.inside(self.transaction.name) if self._makes_folder else staging
 
     def publish(self, files: FileSet | None, store_root: str) -> None:
@@ -195,7 +195,7 @@ class Publisher:
             raise ExistsError("something else made it meanwhile", self._folder.path)
 
     def _old(self) -> set[str]:
-        """The names that the output replaces. Raises if it may not."""
+        """Return the names that the output replaces. Raise if it may not."""
         if self._to.path == urls.STREAM or self._makes_folder:
             return set()
         folder, path = self._folder, self._folder.fs.join(self._folder.path, self.name)

@@ -121,7 +121,7 @@ def _paired(expected: dict[str, Entry], found: dict[str, Entry], is_nameless: bo
 
 
 def _compare(pairs: list[Pair], comparer: Comparer, exact: bool) -> None:
-    """Text keeps values but not the bits of a NaN, and sparse indices may have been sorted."""
+    """Raise at a difference. Bits must be `exact` too, except in text, which loses a NaN's."""
     doubtful = comparer.not_identical(pairs)
     for (entry, _), gap in zip(doubtful, comparer.measure(doubtful, Tolerance()), strict=True):
         if gap.first is not None:

@@ -31,6 +31,17 @@ from dltensor.transforms.metadata import carry_metadata, set_metadata
 from dltensor.transforms.stages import plan_tensors
 from dltensor.transforms.storage import with_storage_type
 
+# What DataParallel and torch.compile put before every name.
+_MODULE_WRAPPERS = ("module.", "_orig_mod.")
+_STATE_WRAPPERS = ("state_dict.", "model_state_dict.", "model.")
+# For a dtype that the target lacks, wider ones to suggest.
+_ROOMIER = {
+    "float": ("float32",),
+    "int": ("int8",),
+    "uint": ("uint8", "int16", "int32", "int64"),
+    "complex": ("complex64",),
+}
+
 
 @dataclass(frozen=True)
 class OutputLayout:
@@ -50,7 +61,7 @@ class OutputLayout:
 
     @property
     def changes(self) -> list[Change]:
-        """Each once, though every shard may report it."""
+        """The writers' changes, each once, though every shard may report it."""
         return list(dict.fromkeys(change for writer in self.writers for change in writer.changes))
 
 
@@ -90,7 +101,7 @@ def _shard_index(contents: Contents, to: Destination) -> shards.Index:
 
 
 def _shard_numbers(entries: list[Entry], most: int) -> Iterator[tuple[str, int]]:
-    """In order, as many as fit; a tensor that is larger than a shard gets one to itself."""
+    """Fill shards in order. A tensor that is larger than a shard gets one to itself."""
     number, held = 1, 0
     for entry in entries:
         if held and entry.nbytes and held + entry.nbytes > most:
@@ -109,20 +120,8 @@ def _folder_index(contents: Contents, to: Destination) -> shards.Index:
 
 
 def raw_spec(entry: Entry) -> str:
-    """What `--raw` needs to read an entry's bare bytes."""
+    """Return what `--raw` needs to read an entry's bare bytes."""
     return f"{entry.dtype}:{shape_text(entry.shape)}"
-
-
-# What DataParallel and torch.compile put before every name.
-_MODULE_WRAPPERS = ("module.", "_orig_mod.")
-_STATE_WRAPPERS = ("state_dict.", "model_state_dict.", "model.")
-# For a dtype that the target lacks, wider ones to suggest.
-_ROOMIER = {
-    "float": ("float32",),
-    "int": ("int8",),
-    "uint": ("uint8", "int16", "int32", "int64"),
-    "complex": ("complex64",),
-}
 
 
 class Request(NamedTuple):
@@ -202,7 +201,7 @@ def _with_format_settled(request: Request, source: Contents, first: TensorPlan) 
 
 
 def _wrapper_hints(source: Contents, names: list[str]) -> Iterator[Change]:
-    """transformers loads a model whose names all have a stray prefix, with untrained weights."""
+    """Warn of a prefix on every name, with which transformers would load untrained weights."""
     prefix = ""
     while wrapper := next(
         (
