@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,24 @@ def refusals_of_cuts(path, lengths):
             read_all(path)
         kinds[length] = refusal.value.kind
     return kinds
+
+
+def assert_results_and_refusals(attempts):
+    """Run each attempt. Any exception but ours gets through, and both outcomes must occur.
+
+    A reader that refuses everything, or inputs that never reach its checks, then fail the test.
+    """
+    outcomes = Counter()
+    for attempt in attempts:
+        try:
+            attempt()
+        except dltensor.DltError as refusal:
+            if refusal.kind == "internal":
+                raise
+            outcomes["refused"] += 1
+        else:
+            outcomes["read"] += 1
+    assert min(outcomes["read"], outcomes["refused"]) * 50 > outcomes.total(), outcomes
 
 
 def read_altered(path, rounds):

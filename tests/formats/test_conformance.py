@@ -8,18 +8,24 @@ import numpy as np
 import pytest
 
 import dltensor
+from damage import assert_results_and_refusals
 from dltensor.formats.base import ReadOptions
 from dltensor.formats.registry import FORMATS
 from dltensor.ops.check import check
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, kinds, random_bits, read_all
 
-pytestmark = pytest.mark.parametrize("row", FORMATS.values(), ids=list(FORMATS))
-
+CODECS = [(row, codec) for row in FORMATS.values() for codec in (None, *row.codecs)]
+NEEDS_NUMCODECS = ("zstd", "blosc")
 # The shapes below that a format must refuse, and the formats that make every tensor a matrix.
 SHAPES = [(), (0,), (3, 0), (0, 3), (1,), (1, 2, 1, 3, 1, 2)]
 EMPTY = [(0,), (3, 0), (0, 3)]
 REFUSED_SHAPES = {"gguf": [(0, 3)], "scipy": [()], "csv": EMPTY, "raw": EMPTY}
 PADS_SHAPES = ("mat", "csv", "mtx")
+
+
+@pytest.fixture(params=FORMATS.values(), ids=list(FORMATS))
+def row(request):
+    return request.param
 
 
 def path_for(row):
@@ -65,16 +71,17 @@ def test_every_dtype_is_kept_or_refused(row):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_odd_shapes(row, shape):
+@pytest.mark.parametrize(("row", "codec"), CODECS, ids=lambda each: getattr(each, "name", each))
+def test_odd_shapes(row, codec, shape):
+    if codec in NEEDS_NUMCODECS:
+        pytest.importorskip("numcodecs")
     values = random_bits("float32", shape)
     if len(shape) > row.max_rank or shape in REFUSED_SHAPES.get(row.name, ()):
         with pytest.raises(dltensor.UnsupportedError, match="--reshape|-x"):
-            save(row, {"x": values})
-        return
-    for codec in (None, *row.codecs):
-        with contextlib.suppress(dltensor.MissingPackageError):
             save(row, {"x": values}, compress=codec)
-            assert_came_back(row, values)
+    else:
+        save(row, {"x": values}, compress=codec)
+        assert_came_back(row, values)
 
 
 def test_odd_names(row):
@@ -128,10 +135,9 @@ def test_altered_files_end_in_a_result_or_our_error(row):
         pytest.skip("we do not parse it")
     tensors = {"x": np.eye(3)} if row.one_tensor else {"x": np.eye(3), "y": np.ones(2, "i4")}
     stype = next((stype for stype in ("csr", "csc", "coo") if stype in row.stypes), None)
-    chance, outcomes = random.Random(0), set()
-    for codec in (None, *(["gzip"] if row.codecs else [])):
-        save(row, tensors, stype=stype, compress=codec)
-        path = Path(path_for(row))
+    chance, path = random.Random(0), Path(path_for(row))
+
+    def attempts():
         files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
         for _ in range(250):
             whole = (file := chance.choice(files)).read_bytes()
@@ -140,9 +146,10 @@ def test_altered_files_end_in_a_result_or_our_error(row):
             file.write_bytes(altered[: chance.choice([None, None, chance.randrange(len(whole))])])
             with contextlib.suppress(dltensor.DltError):
                 check(str(path), ReadOptions())
-            with contextlib.suppress(dltensor.DltError):
-                Path("out.npz").unlink(missing_ok=True)
-                dltensor.convert(path, "out.npz")
-                outcomes.add("converted")
+            Path("out.npz").unlink(missing_ok=True)
+            yield lambda: dltensor.convert(path, "out.npz")
             file.write_bytes(whole)
-    assert "converted" in outcomes
+
+    for codec in (None, *(["gzip"] if row.codecs else [])):
+        save(row, tensors, stype=stype, compress=codec)
+        assert_results_and_refusals(attempts())

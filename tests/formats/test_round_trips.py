@@ -17,6 +17,29 @@ from helpers import DTYPE_NAMES, assert_same_bits, random_bits
 ROWS = [row for row in FORMATS.values() if row.name != "raw"]
 
 
+# What a format cannot hold, beyond what its row says. `sparse` is whether it would be stored so.
+OWN_LIMITS = {
+    "csv": lambda t, _: not t.size,
+    "gguf": lambda t, _: 0 in t.shape[:-1],
+    "safetensors": lambda t, _: t.size * t.dtype.bits % 8,
+    "torch": lambda t, sparse: t.dtype.bits == 4 and (sparse or not t.shape or t.shape[-1] % 2),
+}
+
+
+def must_refuse(row, tensor, asked):
+    rank = len(tensor.shape)
+    if tensor.dtype not in row.dtypes or rank > row.max_rank:
+        return True
+    if not rank and "dense" not in row.stypes:
+        return True
+    if not rank and not row.scalars_beside_sparse and asked not in (None, "dense"):
+        return True
+    stype = asked if asked and asked.allows_rank(rank) else tensor.stype
+    stays_sparse = stype in row.stypes or any(s.allows_rank(rank) for s in row.stypes[1:])
+    limit = OWN_LIMITS.get(row.name, lambda *_: False)
+    return bool(limit(tensor, stype != "dense" and stays_sparse))
+
+
 @pytest.mark.usefixtures("tiny_boxes")
 @pytest.mark.parametrize("first", ROWS, ids=lambda row: row.name)
 @settings(max_examples=25)
@@ -37,13 +60,16 @@ def test_through_two_formats(first, data):
         stype = data.draw(st.sampled_from([None, *row.stypes]))
         codec = data.draw(st.sampled_from([None, *(["gzip"] if row.codecs else [])]))
         options = {"to_format": row.name, "stype": stype, "compress": codec, "verify": True}
-        try:
-            dltensor.convert(path, f"work/{number}", **options)
-        except (dltensor.UnsupportedError, dltensor.CastOverflowError):
+        with dltensor.open(path, from_format=first.name if number else None) as file:
+            (tensor,) = file.values()
+        if must_refuse(row, tensor, stype):
             event("refused")
+            with pytest.raises(dltensor.UnsupportedError):
+                dltensor.convert(path, f"work/x{number}", **options)
             assert len(os.listdir("work")) == number + 1
             return
-        path = f"work/{number}"
+        dltensor.convert(path, f"work/x{number}", **options)
+        path = f"work/x{number}"
         with dltensor.open(path, from_format=row.name) as file:
             (found,) = (tensor[...] for tensor in file.values())
         found = found.reshape(shape) if len(shape) < 2 else found

@@ -1,4 +1,3 @@
-import contextlib
 import gzip
 import random
 from pathlib import Path
@@ -7,6 +6,7 @@ import numpy as np
 import pytest
 
 import dltensor
+from damage import assert_results_and_refusals
 from dltensor.formats.shared.text import parsing
 from helpers import DTYPE_NAMES, assert_same_bits, random_bits, read_all
 
@@ -323,11 +323,13 @@ def test_gzip_bytes_do_not_depend_on_threads():
 def test_any_text_ends_in_a_result_or_our_error():
     chance = random.Random(0)
     pieces = [*'0123,,,;\t \n\n\n."#-%e', "x", "NA", "true", "9" * 20, "\u2212", "\u200b", "\r"]
-    for _ in range(500):
+
+    def attempt():
         text = "".join(chance.choices(pieces, k=chance.randrange(1, 25)))
-        header = chance.choice([None, None, True, False])
-        with contextlib.suppress(dltensor.DltError), opened(text, header=header) as file:
+        with opened(text, header=chance.choice([None, None, True, False])) as file:
             assert file["t"][...].size
+
+    assert_results_and_refusals([attempt] * 500)
 
 
 @pytest.mark.parametrize(

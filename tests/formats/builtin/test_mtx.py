@@ -1,6 +1,5 @@
-import contextlib
+import functools
 import gzip
-import random
 import zipfile
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 import dltensor
+from damage import assert_results_and_refusals
 from dltensor.formats.shared.text import parsing
 from helpers import assert_same_bits, random_bits, read_all, write_sparse_npz
 
@@ -105,14 +105,18 @@ def test_a_cut_file_is_truncated():
                 read_all(name)
 
 
-def test_altered_files_end_in_a_result_or_our_error():
-    chance = random.Random(0)
-    for start in ("coordinate complex hermitian\n3 3 2\n1 1 1 0\n", "array real symmetric\n2 2\n"):
-        whole = start + ("3 2 1 2\n" if "complex" in start else "1\n2\n3\n")
-        for _ in range(60):
-            at = chance.randrange(len(whole))
-            with contextlib.suppress(dltensor.DltError):
-                read(whole[:at] + chance.choice("09 \n-.%xe\xa0") + whole[at + 1 :])
+@pytest.mark.parametrize(
+    "whole",
+    [
+        "coordinate complex hermitian\n3 3 2\n1 1 1 0\n3 2 1 2\n",
+        "array real symmetric\n2 2\n1\n2\n3\n",
+    ],
+)
+def test_altered_files_end_in_a_result_or_our_error(whole):
+    texts = (
+        whole[:at] + new + whole[at + 1 :] for at in range(len(whole)) for new in "09 \n-.%xe\xa0"
+    )
+    assert_results_and_refusals(functools.partial(read, text) for text in texts)
 
 
 @pytest.mark.usefixtures("tiny_boxes")

@@ -1,6 +1,5 @@
 """Stores laid out by hand, from the specification. Those of real libraries are in interop/."""
 
-import contextlib
 import gzip
 import json
 import os
@@ -17,6 +16,7 @@ import numpy as np
 import pytest
 
 import dltensor
+from damage import assert_results_and_refusals
 from dltensor.codecs.checksums import crc32c
 from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.formats.builtin.zarr import reader
@@ -342,7 +342,8 @@ def test_altered_documents_end_in_a_result_or_our_error():
     put_v2("a.zarr/v", [3], [2], filters=[{"id": "crc32"}], compressor={"id": "zlib"})
     oddities = [None, True, -1, 0, 3, 1.5, 1 << 70, "", "..", "bytes", [], [0], [[]], {}]
     chance = random.Random(0)
-    for path in map(Path, ["a.zarr/zarr.json", "a.zarr/s/zarr.json", "a.zarr/v/.zarray"]):
+
+    def attempts(path):
         whole = path.read_bytes()
         for _ in range(300):
             holder, key = [document := json.loads(whole)], 0
@@ -351,9 +352,11 @@ def test_altered_documents_end_in_a_result_or_our_error():
                 key = chance.choice(list(inner) if isinstance(inner, dict) else range(len(inner)))
             holder[key] = chance.choice(oddities)
             put(path, document)
-            with contextlib.suppress(dltensor.DltError):
-                read_all("a.zarr")
+            yield lambda: read_all("a.zarr")
         put(path, whole)
+
+    for path in map(Path, ["a.zarr/zarr.json", "a.zarr/s/zarr.json", "a.zarr/v/.zarray"]):
+        assert_results_and_refusals(attempts(path))
 
 
 def test_the_fill_value_of_version_2_is_kept_as_metadata():
