@@ -1,7 +1,4 @@
-"""What people try, from other tools, that no likeness of spelling would lead to ours.
-
-The entry point: builds the application, and turns every failure into an exit code.
-"""
+"""The entry point: builds the application, and turns every failure into an exit code."""
 
 import gc
 import importlib
@@ -9,46 +6,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Any, NoReturn
 
 import typer
 
 import dltensor
 from dltensor.files import isolation
 from dltensor.model.errors import DltError, IoError, LimitError, UsageError
+from dltensor_cli.options import DEBUG, flag
 from dltensor_cli.terminal import output
 from dltensor_cli.terminal.screen import stdout
-
-_COMMANDS = {
-    "inspect": ("info", "ls", "list", "describe", "stats", "hash"),
-    "show": ("cat", "head", "print", "view", "plot"),
-    "check": ("verify", "validate"),
-    "diff": ("compare", "cmp"),
-    "convert": ("cast", "quantize", "export", "extract"),
-    "convert IN... -o OUT": ("merge",),
-    "convert IN OUT --shard-size 5GB": ("shard", "split"),
-}
-_OPTIONS = {
-    "--force": ("--overwrite", "--yes", "-y"),
-    "--to FORMAT, or --from FORMAT": ("--format",),
-    "--dtype float16": ("--half", "--fp16"),
-    "--dtype bfloat16": ("--bf16",),
-    "--dtype q8_0": ("--quantize",),
-    "--meta KEY=VALUE": ("--metadata",),
-    "--shard-size SIZE": ("--max-shard-size",),
-    "--threads N": ("--jobs", "-j"),
-}
-
-
-def meant(args: Sequence[str], unknown_option: str | None) -> str | None:
-    """What to type instead, for a command line that did not parse."""
-    for ours, theirs in _COMMANDS.items():
-        if args and args[0] in theirs:
-            return f"dlt {ours}"
-    if args and args[0] == "convert":
-        return next((ours for ours, theirs in _OPTIONS.items() if unknown_option in theirs), None)
-    return None
-
 
 COMMANDS = (
     "inspect",
@@ -67,6 +34,27 @@ COMMANDS = (
 # Newer typer carries its own copy of click, so the class has no one name to import it by.
 _ParserError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == "ClickException")
 
+# Our words for those of other tools, which no spelling correction would find.
+_COMMAND_SYNONYMS = {
+    "inspect": ("info", "ls", "list", "describe", "stats", "hash"),
+    "show": ("cat", "head", "print", "view", "plot"),
+    "check": ("verify", "validate"),
+    "diff": ("compare", "cmp"),
+    "convert": ("cast", "quantize", "export", "extract"),
+    "convert IN... -o OUT": ("merge",),
+    "convert IN OUT --shard-size 5GB": ("shard", "split"),
+}
+_CONVERT_SYNONYMS = {
+    "--force": ("--overwrite", "--yes", "-y"),
+    "--to FORMAT, or --from FORMAT": ("--format",),
+    "--dtype float16": ("--half", "--fp16"),
+    "--dtype bfloat16": ("--bf16",),
+    "--dtype q8_0": ("--quantize",),
+    "--meta KEY=VALUE": ("--metadata",),
+    "--shard-size SIZE": ("--max-shard-size",),
+    "--threads N": ("--jobs", "-j"),
+}
+
 
 def _show_version(asked: bool) -> None:
     if asked:
@@ -78,11 +66,8 @@ def _show_version(asked: bool) -> None:
 
 def _root(
     context: typer.Context,
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
+    version: bool = flag("--version", "Show the version.", callback=_show_version, is_eager=True),
+    debug: bool = DEBUG,
 ) -> None:
     """Inspect, convert, load, allocate and benchmark tensors, with no ML framework."""
     if context.invoked_subcommand is None:
@@ -116,30 +101,37 @@ def run(args: list[str]) -> int:
             import traceback
 
             traceback.print_exc()
-        output.report(_as_ours(error, args), as_json="--json" in options)
+        output.report(_as_dlt_error(error, args), as_json="--json" in options)
         return output.FAILED
     if code == output.INTERRUPTED:
         output.report_interruption(as_json="--json" in options)
     return int(code or 0)
 
 
-def _as_ours(error: Exception, args: list[str]) -> DltError:
+def _as_dlt_error(error: Exception, args: list[str]) -> DltError:
     if isinstance(error, DltError):
         return error
     if isinstance(error, _ParserError):
-        option = getattr(error, "option_name", None)
-        if guess := meant(args, option):
-            return UsageError(f"there is no {option or args[0]}; use {guess}")
-        command = f"dlt {args[0]}" if args and args[0] in COMMANDS else "dlt"
-        message = " ".join(error.format_message().split())  # type: ignore[attr-defined]
-        return UsageError(
-            f"{message}{'' if message[-1:] in '.?)' else '.'} See `{command} --help`."
-        )
+        return UsageError(_usage_message(error, args[0] if args else ""))
     if isinstance(error, MemoryError):
         return LimitError(f"out of memory. {error}".strip())
     if isinstance(error, OSError) and error.errno:
         return IoError(str(error.strerror), error.filename)
     return DltError(f"internal error: {type(error).__name__}: {error}; --debug shows where")
+
+
+def _usage_message(error: Any, name: str) -> str:
+    """Explain the parser's `error`. `name` is the first word of the command line."""
+    option = getattr(error, "option_name", None)
+    for ours, theirs in _COMMAND_SYNONYMS.items():
+        if name in theirs:
+            return f"there is no {option or name}; use dlt {ours}"
+    for ours, theirs in _CONVERT_SYNONYMS.items():
+        if name == "convert" and option in theirs:
+            return f"there is no {option}; use {ours}"
+    command = f"dlt {name}" if name in COMMANDS else "dlt"
+    message = " ".join(error.format_message().split())
+    return f"{message}{'' if message[-1:] in '.?)' else '.'} See `{command} --help`."
 
 
 def main() -> NoReturn:

@@ -1,183 +1,126 @@
-"""Options that several commands share.
-
-The options that say how to read an input, declared once for every command that has one.
-"""
+"""Declares options and arguments for typer, and holds those that several commands share."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Collection
+from typing import Any
 
 import typer
 
-from dltensor.formats.base import ReadOptions
+from dltensor.model.device import HOST_KINDS, NUMBERED_KINDS
+from dltensor.model.dtype import NUMERIC
 from dltensor.model.errors import UsageError
+from dltensor.model.storage import StorageType
+
+DEVICE_NAMES = [*HOST_KINDS, *(f"{kind}:0" for kind in NUMBERED_KINDS)]
 
 
-def format_names() -> list[str]:
+def option(
+    usage: str, text: str, default: object = None, completions: Collection[str] = (), **more: Any
+) -> Any:
+    """Declare an option. `usage` is its flags and then any metavar, as in "--output -o OUT"."""
+    flags = usage.split()
+    metavar = None if flags[-1].startswith("-") else flags.pop()
+    if completions:
+        more["autocompletion"] = lambda: list(completions)
+    return typer.Option(default, *flags, metavar=metavar, help=text, **more)
+
+
+def flag(usage: str, text: str, **more: Any) -> Any:
+    return option(usage, text, default=False, **more)
+
+
+def argument(metavar: str, text: str, default: object = ..., **more: Any) -> Any:
+    return typer.Argument(default, metavar=metavar, help=text, **more)
+
+
+def _format_names() -> list[str]:
     from dltensor.formats.registry import FORMATS
 
     return list(FORMATS)
 
 
-def _dtypes() -> list[str]:
-    from dltensor.model.dtype import NUMERIC
-
-    return sorted(dtype.name for dtype in NUMERIC)
-
-
-def _stypes() -> list[str]:
-    from dltensor.model.storage import StorageType
-
-    return list(StorageType)
-
-
-def device_names() -> list[str]:
-    from dltensor.model.device import HOST_KINDS, NUMBERED_KINDS
-
-    return [*HOST_KINDS, *(f"{kind}:0" for kind in NUMBERED_KINDS)]
-
-
-Paths = Annotated[
-    list[str], typer.Argument(metavar="PATH...", help="Files, model folders, stores or URLs.")
-]
-Include = Annotated[
-    list[str] | None,
-    typer.Option("--include", "-i", metavar="GLOB", help="Only these tensors. Repeatable."),
-]
-Exclude = Annotated[
-    list[str] | None,
-    typer.Option("--exclude", "-x", metavar="GLOB", help="Not these tensors. Repeatable."),
-]
-ToFormat = Annotated[
-    str | None,
-    typer.Option(
-        "--to",
-        metavar="FORMAT",
-        autocompletion=format_names,
-        help="Write this format, whatever the suffix.",
-    ),
-]
-CastFloats = Annotated[
-    str | None,
-    typer.Option(
-        "--dtype",
-        metavar="TYPE",
-        autocompletion=_dtypes,
-        help="Cast the float tensors, or a lone tensor; ids and masks stay.",
-    ),
-]
-Overflow = Annotated[
-    str,
-    typer.Option(
-        "--overflow",
-        metavar="RULE",
-        autocompletion=lambda: ["error", "saturate", "allow"],
-        help="For values that do not fit: error, saturate or allow.",
-    ),
-]
-Stype = Annotated[
-    str | None,
-    typer.Option(
-        "--stype",
-        metavar="TYPE",
-        autocompletion=_stypes,
-        help="Storage type: dense, csr, row_sparse, csc or coo.",
-    ),
-]
-Casts = Annotated[
-    list[str] | None,
-    typer.Option("--cast", metavar="GLOB=TYPE", help="Cast whatever matches. Repeatable."),
-]
-Compress = Annotated[
-    str | None,
-    typer.Option("--compress", metavar="CODEC[:N]", help="Compress, as in gzip or gzip:9."),
-]
-OnDevice = Annotated[
-    str | None,
-    typer.Option(
-        "--device",
-        metavar="DEVICE",
-        autocompletion=device_names,
-        help="cpu (the default), cpu_pinned, cpu_shared, opencl:N or cuda:N.",
-    ),
-]
-Slice = Annotated[
-    str | None,
-    typer.Option("--slice", metavar="SLICE", help="Take a part, as in numpy: '0:2,:,5' or '::-1'."),
-]
-Dlpack = Annotated[bool, typer.Option("--dlpack", help="Show each tensor's DLPack descriptor.")]
-Unfold = Annotated[bool, typer.Option("--all", "-a", help="Unfold repeated layers.")]
-Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
-Threads = Annotated[
-    int | None,
-    typer.Option("--threads", metavar="N", help="Threads to use. By default the cores, up to 8."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-# Read by `main`, which has to know even when parsing fails.
-Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks.")]
+PATHS = argument("PATH...", "Files, model folders, stores or URLs.")
+INCLUDE = option("--include -i GLOB", "Only these tensors. Repeatable.")
+EXCLUDE = option("--exclude -x GLOB", "Not these tensors. Repeatable.")
+TO_FORMAT = option(
+    "--to FORMAT", "Write this format, whatever the suffix.", autocompletion=_format_names
+)
+DTYPE = option(
+    "--dtype TYPE",
+    "Cast the float tensors, or a lone tensor; ids and masks stay.",
+    completions=sorted(dtype.name for dtype in NUMERIC),
+)
+OVERFLOW = option(
+    "--overflow RULE",
+    "For values that do not fit: error, saturate or allow.",
+    default="error",
+    completions=("error", "saturate", "allow"),
+)
+STYPE = option(
+    "--stype TYPE",
+    "Storage type: dense, csr, row_sparse, csc or coo.",
+    completions=list(StorageType),
+)
+CAST = option("--cast GLOB=TYPE", "Cast whatever matches. Repeatable.")
+COMPRESS = option("--compress CODEC[:N]", "Compress, as in gzip or gzip:9.")
+DEVICE = option(
+    "--device DEVICE",
+    "cpu (the default), cpu_pinned, cpu_shared, opencl:N or cuda:N.",
+    completions=DEVICE_NAMES,
+)
+SLICE = option("--slice SLICE", "Take a part, as in numpy: '0:2,:,5' or '::-1'.")
+DLPACK = flag("--dlpack", "Show each tensor's DLPack descriptor.")
+UNFOLD = flag("--all -a", "Unfold repeated layers.")
+FORCE = flag("--force -f", "Replace an existing output.")
+THREADS = option("--threads N", "Threads to use. By default the cores, up to 8.")
+JSON = flag("--json", "Print JSON, for programs.")
+# `main` looks for this flag itself, because it has to know even when parsing fails.
+DEBUG = flag("--debug", "Show tracebacks.")
 
 
-def pairs(items: list[str] | None, flag: str, form: str, *, split_last: bool) -> dict[str, str]:
+def pairs(items: list[str] | None, name: str, form: str, *, split_last: bool) -> dict[str, str]:
     """Parse repeated `LEFT=RIGHT` options. The order is that of each key's last mention."""
     found: dict[str, str] = {}
     for item in items or ():
         left, equals, right = item.rpartition("=") if split_last else item.partition("=")
         if not left or not equals:
-            raise UsageError(f'{flag} "{item}" must look like {form}')
+            raise UsageError(f'{name} "{item}" must look like {form}')
         found.pop(left, None)
         found[left] = right
     return found
 
 
-def _option(kind: Any, flag: str, metavar: str | None, text: str, **more: Any) -> Any:
-    panel = "Reading"
-    return Annotated[
-        kind, typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel, **more)
-    ]
+_read_option = functools.partial(option, rich_help_panel="Reading")
 
 
-_OPTIONS = {
-    "from_format": _option(
-        str | None, "--from", "FORMAT", "Read as this format.", autocompletion=format_names
+def _read_options(
+    *,
+    from_format: str | None = _read_option(
+        "--from FORMAT", "Read as this format.", autocompletion=_format_names
     ),
-    "delimiter": _option(
-        str | None, "--delimiter", "CHAR", "Text: the separator; also tab or space."
+    delimiter: str | None = _read_option(
+        "--delimiter CHAR", "Text: the separator; also tab or space."
     ),
-    "decimal": _option(str | None, "--decimal", "CHAR", "Text: the decimal mark, . or ,"),
-    "header": _option(
-        bool | None, "--header/--no-header", None, "Text: whether the first row is headings."
+    decimal: str | None = _read_option("--decimal CHAR", "Text: the decimal mark, . or ,"),
+    header: bool | None = _read_option(
+        "--header/--no-header", "Text: whether the first row is headings."
     ),
-    "encoding": _option(str | None, "--encoding", "NAME", "Text: the encoding, as in cp1251."),
-    "raw": _option(str | None, "--raw", "DTYPE:SHAPE", "Read bare bytes, as in f32:-1x768."),
-    "raw_offset": _option(int, "--raw-offset", "N", "Raw: bytes to skip.", show_default=False),
-    "byte_order": _option(
-        str,
-        "--byte-order",
-        "ORDER",
-        "Raw: little or big.",
-        autocompletion=lambda: ["little", "big"],
+    encoding: str | None = _read_option("--encoding NAME", "Text: the encoding, as in cp1251."),
+    raw: str | None = _read_option("--raw DTYPE:SHAPE", "Read bare bytes, as in f32:-1x768."),
+    raw_offset: int = _read_option(
+        "--raw-offset N", "Raw: bytes to skip.", default=0, show_default=False
     ),
-}
+    byte_order: str = _read_option(
+        "--byte-order ORDER", "Raw: little or big.", default="little", completions=("little", "big")
+    ),
+) -> None:
+    """Declare an option for each field of `ReadOptions`. Only the signature is used."""
 
 
 def reads_files(command: Callable[..., None]) -> Callable[..., None]:
-    """Offer these options, and pass them on as the command's `**reading`."""
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-    added = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=getattr(ReadOptions(), name),
-            annotation=kind,
-        )
-        for name, kind in _OPTIONS.items()
-    ]
-
-    @functools.wraps(command)
-    def with_options(**arguments: Any) -> None:
-        command(**arguments)
-
-    with_options.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    with_options.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
-    return with_options
+    """Give `command` the read options, which it receives as `**reading`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    added = inspect.signature(_read_options).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    return command

@@ -1,9 +1,7 @@
 """`dlt convert`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Unpack
-
-import typer
+from typing import Unpack
 
 from dltensor.formats.base import ReadKeywords
 from dltensor.formats.registry import format_named
@@ -13,7 +11,7 @@ from dltensor.model.units import abbreviate, pluralize, size_text
 from dltensor.model.urls import STREAM
 from dltensor.ops.convert.api import ConvertReport, convert
 from dltensor_cli import options
-from dltensor_cli.options import reads_files
+from dltensor_cli.options import argument, flag, option, reads_files
 from dltensor_cli.render.changes import draw_changes, warn_of_losses
 from dltensor_cli.render.figures import pace
 from dltensor_cli.render.tensor_table import draw_tensors
@@ -21,69 +19,38 @@ from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
 from dltensor_cli.terminal.screen import Span, stderr, stdout
 
+_PATHS = argument("IN OUT", "The input and the output; with -o, only inputs.")
+_RENAME = option("--rename s/OLD/NEW/", "Replace each match of a regex, as in sed -E. Repeatable.")
+_META = option("--meta KEY=VALUE", "Set metadata. Repeatable.")
+
 
 @reads_files
 def command(
-    paths: Annotated[
-        list[str],
-        typer.Argument(metavar="IN OUT", help="The input and the output; with -o, only inputs."),
-    ],
-    output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="OUT", help="Merge all the inputs into this."),
-    ] = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    rename: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--rename",
-            metavar="s/OLD/NEW/",
-            help="Replace each match of a regex, as in sed -E. Repeatable.",
-        ),
-    ] = None,
-    index: options.Slice = None,
-    transpose: Annotated[
-        str | None, typer.Option("--transpose", metavar="AXES", help="Reorder axes, as in 1,0.")
-    ] = None,
-    reshape: Annotated[
-        str | None, typer.Option("--reshape", metavar="SHAPE", help="Reshape, as in 2x-1.")
-    ] = None,
-    dtype: options.CastFloats = None,
-    cast: options.Casts = None,
-    overflow: options.Overflow = "error",
-    stype: options.Stype = None,
-    compress: options.Compress = None,
-    chunks: Annotated[
-        str | None,
-        typer.Option("--chunks", metavar="SHAPE", help="Chunks for Zarr and HDF5, as in 256x-1."),
-    ] = None,
-    shard_size: Annotated[
-        str | None,
-        typer.Option("--shard-size", metavar="SIZE", help="Write shards and an index, as in 5GB."),
-    ] = None,
-    meta: Annotated[
-        list[str] | None,
-        typer.Option("--meta", metavar="KEY=VALUE", help="Set metadata. Repeatable."),
-    ] = None,
-    to_format: options.ToFormat = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="Show the plan, and write nothing.")
-    ] = False,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Read the output back before it takes its name.")
-    ] = False,
-    force: options.Force = False,
-    sync: Annotated[
-        bool, typer.Option("--sync", help="Wait until the output is safely on disk.")
-    ] = False,
-    threads: options.Threads = None,
-    scheduler: Annotated[
-        str | None,
-        typer.Option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster; or: local."),
-    ] = None,
-    as_json: options.Json = False,
-    debug: options.Debug = False,
+    paths: list[str] = _PATHS,
+    output: str | None = option("--output -o OUT", "Merge all the inputs into this."),
+    include: list[str] | None = options.INCLUDE,
+    exclude: list[str] | None = options.EXCLUDE,
+    rename: list[str] | None = _RENAME,
+    index: str | None = options.SLICE,
+    transpose: str | None = option("--transpose AXES", "Reorder axes, as in 1,0."),
+    reshape: str | None = option("--reshape SHAPE", "Reshape, as in 2x-1."),
+    dtype: str | None = options.DTYPE,
+    cast: list[str] | None = options.CAST,
+    overflow: str = options.OVERFLOW,
+    stype: str | None = options.STYPE,
+    compress: str | None = options.COMPRESS,
+    chunks: str | None = option("--chunks SHAPE", "Chunks for Zarr and HDF5, as in 256x-1."),
+    shard_size: str | None = option("--shard-size SIZE", "Write shards and an index, as in 5GB."),
+    meta: list[str] | None = _META,
+    to_format: str | None = options.TO_FORMAT,
+    dry_run: bool = flag("--dry-run -n", "Show the plan, and write nothing."),
+    verify: bool = flag("--verify", "Read the output back before it takes its name."),
+    force: bool = options.FORCE,
+    sync: bool = flag("--sync", "Wait until the output is safely on disk."),
+    threads: int | None = options.THREADS,
+    scheduler: str | None = option("--scheduler ADDRESS", "Run on a Dask cluster; or: local."),
+    as_json: bool = options.JSON,
+    debug: bool = options.DEBUG,
     **reading: Unpack[ReadKeywords],
 ) -> None:
     """Change a file's format, dtypes, storage types, names, shapes or shards.
@@ -99,8 +66,12 @@ def command(
                 f"expected IN and OUT, and got {pluralize(len(paths), 'path')}; {hint}"
             )
         paths, output = paths[:1], paths[1]
-    if output == STREAM and (as_json or stdout().width is not None) and not dry_run:
-        _check_stdout(as_json, to_format)
+    writes_stdout = output == STREAM and not dry_run
+    if writes_stdout:
+        if as_json:
+            raise UsageError("--json and the output cannot both go to standard output")
+        if stdout().width is not None and to_format and not format_named(to_format).is_text:
+            raise UsageError(f"{to_format} is binary, and standard output is a terminal; pipe it")
     with byte_progress("converting") as progress:
         report = convert(
             paths,
@@ -133,7 +104,7 @@ def command(
     if as_json:
         emit(report.to_json())
         return
-    screen = stderr() if output == STREAM and not dry_run else stdout()
+    screen = stderr() if writes_stdout else stdout()
     if dry_run:
         _draw_plan(report, compressed=compress is not None)
     elif output != STREAM:
@@ -144,15 +115,8 @@ def command(
     draw_changes(screen, report.changes)
 
 
-def _check_stdout(as_json: bool, to_format: str | None) -> None:
-    if as_json:
-        raise UsageError("--json and the output cannot both go to standard output")
-    if to_format and not format_named(to_format).is_text:
-        raise UsageError(f"{to_format} is binary, and standard output is a terminal; pipe it")
-
-
 def _outputs(report: ConvertReport) -> tuple[Span, str]:
-    """A set of files goes by its index, which comes last."""
+    """Return the output's name and a summary. Shards are named by their index, the last file."""
     files = f" in {pluralize(len(report.outputs) - 1, 'file')}" if len(report.outputs) > 1 else ""
     facts = f": {report.format}, {pluralize(len(report.tensors), 'tensor')}{files}"
     return (report.outputs[-1], "bold"), facts

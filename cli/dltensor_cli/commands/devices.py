@@ -15,7 +15,7 @@ from dltensor_cli.terminal.screen import stdout
 _TAKEN_BY_OTHER_COLUMNS = 34
 
 
-def command(as_json: options.Json = False, debug: options.Debug = False) -> None:
+def command(as_json: bool = options.JSON, debug: bool = options.DEBUG) -> None:
     """List the devices with their memory, or why one is missing; and the kept models.
 
     Example: dlt devices --json
@@ -51,6 +51,5 @@ def _rows(device: DeviceReport) -> list[Row]:
     style = "" if device.reason is None else "yellow"
     first, *rest = textwrap.wrap(text, room, break_on_hyphens=False)
     sizes = ["-" if n is None else size_text(n) for n in device.capacity[:2]]
-    head: Row = [(device.name, "bold cyan"), *sizes, (first, style)]
     more: list[Row] = [["", "", "", (line, style)] for line in rest]
-    return [head, *more]
+    return [[(device.name, "bold cyan"), *sizes, (first, style)], *more]

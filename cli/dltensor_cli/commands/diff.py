@@ -1,6 +1,6 @@
 """`dlt diff`."""
 
-from typing import Annotated, Unpack
+from typing import Unpack
 
 import typer
 
@@ -9,39 +9,33 @@ from dltensor.model.info import shape_text
 from dltensor.model.units import abbreviate, pluralize
 from dltensor.ops.diff import Difference, DiffReport, diff
 from dltensor_cli import options
-from dltensor_cli.options import reads_files
+from dltensor_cli.options import argument, flag, option, reads_files
 from dltensor_cli.render.figures import number
 from dltensor_cli.render.folding import fold
 from dltensor_cli.terminal import output
 from dltensor_cli.terminal.columns import Columns, Row
-from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
 from dltensor_cli.terminal.screen import Screen, stdout
 
 _MOST_LISTED = 20
+_VALUE_HEADINGS = ("name", "differing", "first at", "max abs", "rel L2", "cosine", "")
+_RENAME = option("--rename s/OLD/NEW/", "Map A's names first. Repeatable.")
 
 
 @reads_files
 def command(
-    a: Annotated[str, typer.Argument(metavar="A", help="A file, folder, store or URL.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The one to compare it with.")],
-    atol: Annotated[float, typer.Option("--atol", metavar="X", help="Absolute tolerance.")] = 0,
-    rtol: Annotated[
-        float, typer.Option("--rtol", metavar="X", help="Tolerance relative to B's values.")
-    ] = 0,
-    ignore_dtype: Annotated[
-        bool, typer.Option("--ignore-dtype", help="Compare the values of unlike dtypes.")
-    ] = False,
-    rename: Annotated[
-        list[str] | None,
-        typer.Option("--rename", metavar="s/OLD/NEW/", help="Map A's names first. Repeatable."),
-    ] = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    show_all: Annotated[bool, typer.Option("--all", "-a", help="List every finding.")] = False,
-    threads: options.Threads = None,
-    as_json: options.Json = False,
-    debug: options.Debug = False,
+    a: str = argument("A", "A file, folder, store or URL."),
+    b: str = argument("B", "The one to compare it with."),
+    atol: float = option("--atol X", "Absolute tolerance.", default=0),
+    rtol: float = option("--rtol X", "Tolerance relative to B's values.", default=0),
+    ignore_dtype: bool = flag("--ignore-dtype", "Compare the values of unlike dtypes."),
+    rename: list[str] | None = _RENAME,
+    include: list[str] | None = options.INCLUDE,
+    exclude: list[str] | None = options.EXCLUDE,
+    show_all: bool = flag("--all -a", "List every finding."),
+    threads: int | None = options.THREADS,
+    as_json: bool = options.JSON,
+    debug: bool = options.DEBUG,
     **reading: Unpack[ReadKeywords],
 ) -> None:
     """Compare two files value by value, in any formats. Exits with 1 if they differ.
@@ -63,11 +57,10 @@ def command(
             **reading,
         )
     if as_json:
-        emit(report.to_json())
+        output.emit(report.to_json())
     else:
-        screen = stdout()
-        _draw_verdict(screen, report, bool(atol or rtol))
-        _Findings(screen, show_all or screen.width is None).draw(report)
+        _draw_verdict(stdout(), report, bool(atol or rtol))
+        _draw_findings(stdout(), report, show_all)
     raise typer.Exit(0 if report.same else output.FINDING)
 
 
@@ -82,70 +75,59 @@ def _draw_verdict(screen: Screen, report: DiffReport, is_tolerant: bool) -> None
     screen.line(("different", "bold red"), f": {', '.join([compared, *findings])}")
 
 
-class _Findings:
-    def __init__(self, screen: Screen, show_all: bool) -> None:
-        self._screen, self._show_all = screen, show_all
+def _draw_findings(screen: Screen, report: DiffReport, show_all: bool) -> None:
+    def having(reason: str) -> list[Difference]:
+        return [found for found in report.different if found.reason == reason]
 
-    def draw(self, report: DiffReport) -> None:
-        unlike = [found for found in report.different if found.reason != "values"]
-        self._folded("", [(d.name, _unlikeness(d)) for d in unlike if d.reason == "shape"])
-        self._values([found for found in report.different if found.reason == "values"])
-        self._folded("", [(d.name, _unlikeness(d)) for d in unlike if d.reason == "dtype"])
-        notes_a, notes_b = dict.fromkeys(report.only_in_a, ""), dict.fromkeys(report.only_in_b, "")
-        for match in report.lookalikes:
-            how = "transposed, equals" if match.transposed else "renamed? equals"
-            notes_a[match.a] = f'{how} "{match.b}" in B'
-            del notes_b[match.b]
-        self._folded("only in A", list(notes_a.items()))
-        self._folded("only in B", list(notes_b.items()))
-        if report.not_compared:
-            self._screen.line(
-                ("not tensors, so not compared: ", "yellow"), abbreviate(report.not_compared)
-            )
-        if report.different_metadata:
-            self._screen.line(
-                ("metadata differs: ", "yellow"), abbreviate(report.different_metadata, 5)
-            )
-
-    def _values(self, different: list[Difference]) -> None:
-        rows: list[Row] = [
-            [
-                found.name,
-                f"{found.count:,} of {found.a.size:,}",
-                ",".join(map(str, found.first_index or ())),
-                (number(found.max_abs), "red"),
-                number(found.relative_l2),
-                "" if found.cosine is None else f"{found.cosine:.6f}",
-                (_transposition(found), "yellow"),
-            ]
-            for found in different
-        ]
-        headings = ("name", "differing", "first at", "max abs", "rel L2", "cosine", "")
-        self._table(headings, rows, right=headings[1:6])
-
-    def _folded(self, heading: str, items: list[tuple[str, str]]) -> None:
-        rows: list[Row] = [[label, (items[at[0]][1], "yellow")] for label, at in fold(items)]
-        self._table((heading, ""), rows, right=())
-
-    def _table(self, headings: tuple[str, ...], rows: list[Row], right: tuple[str, ...]) -> None:
+    notes_a, notes_b = dict.fromkeys(report.only_in_a, ""), dict.fromkeys(report.only_in_b, "")
+    for match in report.lookalikes:
+        how = "transposed, equals" if match.transposed else "renamed? equals"
+        notes_a[match.a] = f'{how} "{match.b}" in B'
+        del notes_b[match.b]
+    tables = [
+        (("", ""), _folded([(found.name, _shape_note(found)) for found in having("shape")])),
+        (_VALUE_HEADINGS, [_value_row(found) for found in having("values")]),
+        (("", ""), _folded([(found.name, _dtype_note(found)) for found in having("dtype")])),
+        (("only in A", ""), _folded(list(notes_a.items()))),
+        (("only in B", ""), _folded(list(notes_b.items()))),
+    ]
+    for headings, rows in tables:
         if rows:
-            shown = rows if self._show_all else rows[:_MOST_LISTED]
-            self._screen.line()
-            Columns(headings, shown, right).draw(self._screen)
-            if hidden := len(rows) - len(shown):
-                self._screen.line((f"and {hidden:,} more; --all shows them", "dim"))
+            screen.line()
+            with screen.abridged(rows, _MOST_LISTED, show_all) as shown:
+                Columns(headings, shown, right=_VALUE_HEADINGS[1:-1]).draw(screen)
+    if report.not_compared:
+        screen.line(("not tensors, so not compared: ", "yellow"), abbreviate(report.not_compared))
+    if report.different_metadata:
+        screen.line(("metadata differs: ", "yellow"), abbreviate(report.different_metadata, 5))
 
 
-def _unlikeness(found: Difference) -> str:
-    if found.reason == "dtype":
-        return f"dtype {found.a.dtype} against {found.b.dtype}; see --ignore-dtype"
+def _value_row(found: Difference) -> Row:
+    return [
+        found.name,
+        f"{found.count:,} of {found.a.size:,}",
+        ",".join(map(str, found.first_index or ())),
+        (number(found.max_abs), "red"),
+        number(found.relative_l2),
+        "" if found.cosine is None else f"{found.cosine:.6f}",
+        (_transposition(found), "yellow"),
+    ]
+
+
+def _folded(notes: list[tuple[str, str]]) -> list[Row]:
+    """Return rows for (name, note) pairs, folding the names that have the same note."""
+    return [[label, (notes[members[0]][1], "yellow")] for label, members in fold(notes)]
+
+
+def _dtype_note(found: Difference) -> str:
+    return f"dtype {found.a.dtype} against {found.b.dtype}; see --ignore-dtype"
+
+
+def _shape_note(found: Difference) -> str:
     shapes = f"shape {shape_text(found.a.shape)} against {shape_text(found.b.shape)}"
     return "; ".join(filter(None, (shapes, _transposition(found))))
 
 
 def _transposition(found: Difference) -> str:
-    return (
-        f"equal once transposed ({','.join(map(str, found.transposed))})"
-        if found.transposed
-        else ""
-    )
+    axes = ",".join(map(str, found.transposed or ()))
+    return f"equal once transposed ({axes})" if axes else ""

@@ -12,7 +12,7 @@ from dltensor_cli.terminal.screen import stdout
 _INDENT = 12
 
 
-def command(as_json: options.Json = False, debug: options.Debug = False) -> None:
+def command(as_json: bool = options.JSON, debug: bool = options.DEBUG) -> None:
     """List the formats, and what each can hold.
 
     Example: dlt formats --json

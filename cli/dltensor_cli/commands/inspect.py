@@ -3,146 +3,110 @@
 import json
 import os
 from collections import Counter
-from typing import Annotated, Any, NamedTuple, Unpack
+from functools import partial
+from typing import Any, Unpack
 
 import typer
 
 from dltensor.formats.base import ReadKeywords
-from dltensor.model.errors import DltError, UsageError
+from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo
 from dltensor.model.units import figure, pluralize, size_text
 from dltensor.ops.inspect import NOT_HASHED, ORDERS, Inspection, inspect
 from dltensor_cli import options
-from dltensor_cli.options import reads_files
+from dltensor_cli.options import flag, option, reads_files
 from dltensor_cli.render.tensor_table import draw_tensors
 from dltensor_cli.terminal import output
 from dltensor_cli.terminal.columns import Columns
-from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
-from dltensor_cli.terminal.screen import Screen, stderr, stdout
+from dltensor_cli.terminal.screen import AND_MORE, Screen, stdout
 
 _MOST_LISTED, _LONGEST_LIST = 6, 64
 _LABEL_WIDTH = 12
-# One name can be repeated in any number of notes.
+# Any number of tensors can be tied to one name, so a long name is cut in their notes.
 _LONGEST_NOTED_NAME = 200
 _ROLES = {"arg:": "arg", "aux:": "aux"}
 
 
 @reads_files
 def command(
-    paths: options.Paths,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    show_all: Annotated[
-        bool, typer.Option("--all", "-a", help="Unfold layers, and show all the metadata.")
-    ] = False,
-    with_stats: Annotated[
-        bool, typer.Option("--stats", help="Read the values, and give their statistics.")
-    ] = False,
-    with_hashes: Annotated[
-        bool, typer.Option("--hash", help="Read the values, and give each tensor's SHA-256.")
-    ] = False,
-    with_descriptors: options.Dlpack = False,
-    order: Annotated[
-        str | None,
-        typer.Option(
-            "--sort",
-            metavar="KEY",
-            autocompletion=lambda: list(ORDERS),
-            help="Sort by size, largest first, or by name.",
-        ),
-    ] = None,
-    as_tree: Annotated[
-        bool, typer.Option("--tree", help="Show the names as a tree, with sizes rolled up.")
-    ] = False,
-    depth: Annotated[
-        int | None, typer.Option("--depth", metavar="N", min=1, help="Levels of the tree to show.")
-    ] = None,
-    as_json: options.Json = False,
-    debug: options.Debug = False,
+    paths: list[str] = options.PATHS,
+    include: list[str] | None = options.INCLUDE,
+    exclude: list[str] | None = options.EXCLUDE,
+    show_all: bool = flag("--all -a", "Unfold layers, and show all the metadata."),
+    with_stats: bool = flag("--stats", "Read the values, and give their statistics."),
+    with_hashes: bool = flag("--hash", "Read the values, and give each tensor's SHA-256."),
+    with_descriptors: bool = options.DLPACK,
+    order: str | None = option(
+        "--sort KEY", "Sort by size, largest first, or by name.", completions=ORDERS
+    ),
+    as_tree: bool = flag("--tree", "Show the names as a tree, with sizes rolled up."),
+    depth: int | None = option("--depth N", "Levels of the tree to show.", min=1),
+    as_json: bool = options.JSON,
+    debug: bool = options.DEBUG,
     **reading: Unpack[ReadKeywords],
 ) -> None:
     """Say what is in a file. Reads only the headers, unless values are asked for.
 
     Example: dlt inspect model.safetensors -i '*.mlp.*' --hash
     """
-    as_tree, failed = as_tree or depth is not None, False
+    as_tree = as_tree or depth is not None
     if as_tree and (with_stats or with_hashes) and not as_json:
         raise UsageError("--tree shows sizes only; drop it to see --stats or --hash")
-    for number, path in enumerate(paths):
-        try:
-            with byte_progress("reading") as progress:
-                report = inspect(
-                    path,
-                    include=include or (),
-                    exclude=exclude or (),
-                    with_hashes=with_hashes,
-                    with_stats=with_stats,
-                    order=order,
-                    with_descriptors=with_descriptors,
-                    progress=progress,
-                    **reading,
-                )
-        except DltError as error:
-            if debug:
-                raise
-            output.report(error, as_json, path)
-            failed = True
-            continue
-        for warning in report.warnings:
-            stderr().warn(warning)
-        if as_json:
-            emit(report.to_json())
-        else:
-            if number:
-                stdout().line()
-            _draw(stdout(), report, _View(show_all, order == "size", as_tree, depth))
-    if failed:
-        raise typer.Exit(output.FAILED)
+
+    def job(path: str) -> Inspection:
+        with byte_progress("reading") as progress:
+            return inspect(
+                path,
+                include=include or (),
+                exclude=exclude or (),
+                with_hashes=with_hashes,
+                with_stats=with_stats,
+                order=order,
+                with_descriptors=with_descriptors,
+                progress=progress,
+                **reading,
+            )
+
+    draw = partial(_draw, show_all=show_all, by_size=order == "size", as_tree=as_tree, depth=depth)
+    raise typer.Exit(output.report_each(paths, job, draw, as_json, debug))
 
 
-class _View(NamedTuple):
-    show_all: bool
-    by_size: bool
-    as_tree: bool
-    depth: int | None
-
-
-def _draw_tensors(screen: Screen, report: Inspection, view: _View) -> None:
-    extras = {"note": lambda info: _note(report, info)}
-    if (hashes := report.hashes) is not None:
-        digits = 64 if screen.width is None or screen.width >= 140 else 12
-        extras["sha256"] = lambda info: (hashes[info.name] or "")[:digits]
-    unfolded = view.show_all or hashes is not None
-    if view.as_tree:
-        from dltensor_cli.render.tree import draw_tree
-
-        draw_tree(screen, report.tensors, report.ties, view.depth, unfolded, view.by_size)
-    elif report.stats is not None:
-        from dltensor_cli.render.stats_table import draw_stats
-
-        draw_stats(screen, report.tensors, report.stats, extras, unfolded, view.by_size)
-    else:
-        draw_tensors(screen, report.tensors, extras, unfolded, by_size=view.by_size)
-
-
-def _draw(screen: Screen, report: Inspection, view: _View) -> None:
-    show_all = view.show_all
+def _draw(
+    report: Inspection, show_all: bool, by_size: bool, as_tree: bool, depth: int | None
+) -> None:
+    screen, unfolded = stdout(), show_all or report.hashes is not None
     _draw_summary(screen, report, show_all)
     if report.tensors:
         screen.line()
-        _draw_tensors(screen, report, view)
+        if as_tree:
+            from dltensor_cli.render.tree import draw_tree
+
+            draw_tree(screen, report.tensors, report.ties, depth, unfolded, by_size)
+        else:
+            _draw_table(screen, report, unfolded, by_size)
     if report.descriptors:
         from dltensor_cli.render.placement import draw_descriptors
 
         screen.line()
         draw_descriptors(screen, report.descriptors)
     if report.others:
-        shown = report.others if show_all or screen.width is None else report.others[:_MOST_LISTED]
         screen.line()
-        Columns(("not tensors", "kind"), shown).draw(screen)
-        if hidden := len(report.others) - len(shown):
-            screen.line((f"and {hidden:,} more; --all shows them", "dim"))
+        with screen.abridged(report.others, _MOST_LISTED, show_all) as shown:
+            Columns(("not tensors", "kind"), shown).draw(screen)
+
+
+def _draw_table(screen: Screen, report: Inspection, unfolded: bool, by_size: bool) -> None:
+    extras = {"note": lambda info: _note(report, info)}
+    if (hashes := report.hashes) is not None:
+        digits = 64 if screen.width is None or screen.width >= 140 else 12
+        extras["sha256"] = lambda info: (hashes[info.name] or "")[:digits]
+    if report.stats is None:
+        draw_tensors(screen, report.tensors, extras, unfolded, by_size=by_size)
+    else:
+        from dltensor_cli.render.stats_table import draw_stats
+
+        draw_stats(screen, report.tensors, report.stats, extras, unfolded, by_size)
 
 
 def _note(report: Inspection, info: TensorInfo) -> str:
@@ -165,9 +129,9 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
     size = f", {size_text(report.file_nbytes)}" if report.file_nbytes else ""
     fields = {
         "format": [f"{report.format}{size}{shards}"],
-        "tensors": [_census(report)],
+        "tensors": [_tensor_counts(report)],
         "dtypes": _bytes_by_dtype(screen, report),
-        "pickled": _listed(screen, report.foreign_globals),
+        "pickled": _comma_lines(screen, report.foreign_globals),
         "metadata": _metadata_lines(screen, report, show_all),
     }
     for label, lines in fields.items():
@@ -175,7 +139,7 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
             screen.line((f"  {'' if number else label}".ljust(_LABEL_WIDTH), "dim"), line)
 
 
-def _census(report: Inspection) -> str:
+def _tensor_counts(report: Inspection) -> str:
     count = len(report.tensors)
     total = sum(info.size for info in report.tensors if info.name not in report.ties)
     text = f"{count:,} of {count + report.unselected:,}" if report.unselected else f"{count:,}"
@@ -192,10 +156,12 @@ def _bytes_by_dtype(screen: Screen, report: Inspection) -> list[str]:
     nbytes: Counter[str] = Counter()
     for info in report.tensors:
         nbytes[info.dtype.name] += 0 if info.name in report.ties else info.nbytes
-    return _listed(screen, [f"{name} {size_text(size)}" for name, size in nbytes.most_common()])
+    return _comma_lines(
+        screen, [f"{name} {size_text(size)}" for name, size in nbytes.most_common()]
+    )
 
 
-def _listed(screen: Screen, items: list[str]) -> list[str]:
+def _comma_lines(screen: Screen, items: list[str]) -> list[str]:
     lines: list[str] = []
     for item in items:
         if lines and (not screen.width or _LABEL_WIDTH + len(lines[-1] + item) + 2 <= screen.width):
@@ -206,7 +172,7 @@ def _listed(screen: Screen, items: list[str]) -> list[str]:
 
 
 def _value_text(value: Any) -> str:
-    """A long list, such as a vocabulary, is only ever whole in `--json`."""
+    """Format a metadata value. A long list, such as a vocabulary, is abbreviated."""
     if isinstance(value, list) and len(value) > _LONGEST_LIST:
         return f"{len(value):,} items: {_value_text(value[:_MOST_LISTED])[:-1]}, ...]"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -214,8 +180,8 @@ def _value_text(value: Any) -> str:
 
 def _metadata_lines(screen: Screen, report: Inspection, show_all: bool) -> list[str]:
     items = list(report.metadata.items())
-    shown = items if show_all or screen.width is None else items[:_MOST_LISTED]
+    shown = screen.head(items, _MOST_LISTED, show_all)
     lines = [f"{key} = {_value_text(value)}" for key, value in shown]
     if len(shown) < len(items):
-        lines.append(f"and {len(items) - len(shown):,} more; --all shows them")
+        lines.append(AND_MORE.format(len(items) - len(shown)))
     return lines if show_all else [screen.fit(line, _LABEL_WIDTH) for line in lines]

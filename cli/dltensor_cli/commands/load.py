@@ -1,8 +1,6 @@
 """`dlt load`."""
 
-from typing import Annotated, Unpack
-
-import typer
+from typing import Unpack
 
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.memory.system import peak_resident_nbytes
@@ -11,7 +9,7 @@ from dltensor.model.shared_names import SCHEME
 from dltensor.ops.load import LoadRequest
 from dltensor.transforms.edits import Edits
 from dltensor_cli import options
-from dltensor_cli.options import reads_files
+from dltensor_cli.options import argument, flag, option, reads_files
 from dltensor_cli.render.changes import warn_of_losses
 from dltensor_cli.render.placement import draw_load_report
 from dltensor_cli.terminal.output import emit
@@ -21,29 +19,22 @@ from dltensor_cli.terminal.screen import stdout
 
 @reads_files
 def command(
-    path: Annotated[
-        str, typer.Argument(metavar="PATH", help="A file, shard index, model folder or shm://NAME.")
-    ],
-    device: options.OnDevice = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    dtype: options.CastFloats = None,
-    cast: options.Casts = None,
-    overflow: options.Overflow = "error",
-    stype: options.Stype = None,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Read the tensors back, and compare with the file.")
-    ] = False,
-    keep: Annotated[
-        str | None,
-        typer.Option("--keep", metavar="NAME", help="Leave them in shared memory, as shm://NAME."),
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Replace a kept model.")] = False,
-    with_descriptors: options.Dlpack = False,
-    show_all: options.Unfold = False,
-    threads: options.Threads = None,
-    as_json: options.Json = False,
-    debug: options.Debug = False,
+    path: str = argument("PATH", "A file, shard index, model folder or shm://NAME."),
+    device: str | None = options.DEVICE,
+    include: list[str] | None = options.INCLUDE,
+    exclude: list[str] | None = options.EXCLUDE,
+    dtype: str | None = options.DTYPE,
+    cast: list[str] | None = options.CAST,
+    overflow: str = options.OVERFLOW,
+    stype: str | None = options.STYPE,
+    verify: bool = flag("--verify", "Read the tensors back, and compare with the file."),
+    keep: str | None = option("--keep NAME", "Leave them in shared memory, as shm://NAME."),
+    force: bool = flag("--force -f", "Replace a kept model."),
+    with_descriptors: bool = options.DLPACK,
+    show_all: bool = options.UNFOLD,
+    threads: int | None = options.THREADS,
+    as_json: bool = options.JSON,
+    debug: bool = options.DEBUG,
     **reading: Unpack[ReadKeywords],
 ) -> None:
     """Put a file's tensors on a device, and report the time and memory that it took.
@@ -53,10 +44,9 @@ def command(
     casts = options.pairs(cast, "--cast", "GLOB=TYPE", split_last=True)
     edits = Edits.parse(include or None, exclude or (), (), dtype, casts, overflow, stype)
     with byte_progress("loading") as progress:
-        job = LoadRequest(
+        report = LoadRequest(
             path, device, edits, ReadOptions(**reading), threads, progress, verify, keep, force
-        )
-        report = job.run()
+        ).run()
     warn_of_losses(report.changes)
     name = None if keep is None else keep.removeprefix(SCHEME)
     if as_json:

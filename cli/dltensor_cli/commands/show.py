@@ -1,10 +1,9 @@
 """`dlt show`."""
 
 import os
-from typing import Annotated, Unpack
+from typing import Unpack
 
 import numpy as np
-import typer
 
 from dltensor.analysis.preview import Excerpt
 from dltensor.formats.base import ReadKeywords, ReadOptions
@@ -12,7 +11,7 @@ from dltensor.model.info import shape_text
 from dltensor.model.storage import DENSE
 from dltensor.ops.show import Preview, show
 from dltensor_cli import options
-from dltensor_cli.options import reads_files
+from dltensor_cli.options import argument, flag, option, reads_files
 from dltensor_cli.render import pictures
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
@@ -23,25 +22,18 @@ _BINS, _PLOTTED_BINS, _PLOTTED_CELLS = 20, 100, (600, 600)
 
 @reads_files
 def command(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, folder, store or URL.")],
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="The tensor, if there are several.")
-    ] = None,
-    index: options.Slice = None,
-    with_histogram: Annotated[bool, typer.Option("--hist", help="Draw a histogram.")] = False,
-    with_heatmap: Annotated[
-        bool, typer.Option("--heatmap", help="Draw it as a picture; if sparse, its pattern.")
-    ] = False,
-    plot: Annotated[
-        str | None,
-        typer.Option("--plot", metavar="FILE", help="Draw in this .png or .svg instead."),
-    ] = None,
-    force: options.Force = False,
-    in_full: Annotated[bool, typer.Option("--all", "-a", help="Print every value.")] = False,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    as_json: options.Json = False,
-    debug: options.Debug = False,
+    path: str = argument("PATH", "A file, folder, store or URL."),
+    name: str | None = argument("[NAME]", "The tensor, if there are several.", default=None),
+    index: str | None = options.SLICE,
+    with_histogram: bool = flag("--hist", "Draw a histogram."),
+    with_heatmap: bool = flag("--heatmap", "Draw it as a picture; if sparse, its pattern."),
+    plot: str | None = option("--plot FILE", "Draw in this .png or .svg instead."),
+    force: bool = options.FORCE,
+    in_full: bool = flag("--all -a", "Print every value."),
+    include: list[str] | None = options.INCLUDE,
+    exclude: list[str] | None = options.EXCLUDE,
+    as_json: bool = options.JSON,
+    debug: bool = options.DEBUG,
     **reading: Unpack[ReadKeywords],
 ) -> None:
     """Show a tensor's values, as numbers or a picture. Numbers are read only if printed.
@@ -99,7 +91,7 @@ def _title(found: Preview, index: str | None) -> str:
 
 
 def _draw_values(screen: Screen, excerpt: Excerpt, shape: tuple[int, ...]) -> None:
-    """numpy does the eliding, given a stand-in with one spare value in each gap."""
+    """Print an excerpt. One dummy value in each gap makes numpy write its `...` there."""
     values, edge = excerpt.values, None
     for axis, dim in enumerate(shape if values.size else ()):
         if values.shape[axis] < dim:

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator
 
-from dltensor.bench.labels import device_label, grouped
+from dltensor.bench.labels import Series, device_label, grouped
 from dltensor.bench.records import Report, Result
 from dltensor.bench.timing import METHOD
 from dltensor.model.units import duration_text, figure, pluralize, size_text
@@ -15,8 +15,6 @@ from dltensor_cli.terminal.screen import Screen, Span
 _LONGEST_BAR = 24
 _VERDICT_STYLES = {"faster": "green", "slower": "red", "same": "dim"}
 _FIGURES = ("size", "time", "GB/s", "allocate", "free", "touch GB/s")
-
-Series = dict[str, list[Result]]
 
 
 def draw_report(screen: Screen, report: Report) -> None:
@@ -43,21 +41,14 @@ def draw_report(screen: Screen, report: Report) -> None:
     _wrapped(screen, f"Method: {METHOD}", "dim")
 
 
-def draw_bottleneck(screen: Screen, report: Report) -> None:
-    if report.bottleneck:
-        screen.line(("Bottleneck: ", "bold"), report.bottleneck)
-
-
 def _only_in_matrix(series: Series) -> bool:
-    """Copies between devices at one size need no table of their own."""
+    """Return whether these are copies between devices at one size, which the matrix shows."""
     return all(name.startswith("to ") and len(results) == 1 for name, results in series.items())
 
 
 def _spread(result: Result) -> Span:
-    return (
-        f"±{result.spread:.0%}{'!' if result.is_noisy else ''}",
-        "yellow" if result.is_noisy else "dim",
-    )
+    text = f"±{result.spread:.0%}"
+    return (f"{text}!", "yellow") if result.is_noisy else (text, "dim")
 
 
 def _rate(result: Result) -> str:

@@ -1,4 +1,4 @@
-"""Draws the changes that a job made, with like ones gathered on a line."""
+"""Draws the changes that a job made, with similar ones gathered on one line."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _MOST_LINES_OF_A_KIND = 6
 
 def draw_changes(screen: Screen, changes: Sequence[Change]) -> None:
     for line in _lines([change for change in changes if change.kind not in _WARNINGS]):
-        _indented(screen, line)
+        screen.line("  ", screen.fit(line, 2))
 
 
 def warn_of_losses(changes: Sequence[Change]) -> None:
@@ -22,33 +22,29 @@ def warn_of_losses(changes: Sequence[Change]) -> None:
         stderr().warn(line)
 
 
-def _indented(screen: Screen, line: str) -> None:
-    screen.line("  ", screen.fit(line, 2))
-
-
 def _lines(changes: list[Change]) -> list[str]:
     kinds: dict[str, dict[str, list[Change]]] = {}
     for change in changes:
-        gist = change.message if change.count is None else change.message.rpartition(": ")[0]
-        gist = "renamed" if change.kind == "renamed" else gist
-        kinds.setdefault(change.kind, {}).setdefault(gist, []).append(change)
+        summary = change.message if change.count is None else change.message.rpartition(": ")[0]
+        summary = "renamed" if change.kind == "renamed" else summary
+        kinds.setdefault(change.kind, {}).setdefault(summary, []).append(change)
     lines = []
     for kind, groups in kinds.items():
         shown = list(groups.items())[:_MOST_LINES_OF_A_KIND]
-        lines += [_line(gist, group) for gist, group in shown]
+        lines += [_line(summary, group) for summary, group in shown]
         if hidden := len(groups) - len(shown):
             lines.append(f"and {hidden:,} more of kind {kind}; --json lists them all")
     return lines
 
 
-def _line(gist: str, group: list[Change]) -> str:
+def _line(summary: str, group: list[Change]) -> str:
     first = group[0]
     if len(group) == 1:
         return first.message if first.name is None else f'"{first.name}": {first.message}'
     if first.count is not None:
-        gist += f": {sum(change.count or 0 for change in group):,}"
+        summary += f": {sum(change.count or 0 for change in group):,}"
     if first.kind == "dropped_entry":
-        return f'"{first.name}" and {len(group) - 1:,} more: {gist}'
+        return f'"{first.name}" and {len(group) - 1:,} more: {summary}'
     if first.kind == "renamed":
-        gist = f'renamed, as "{first.name}" {first.message.removeprefix("renamed ")}'
-    return f"{pluralize(len(group), 'tensor')}: {gist}"
+        summary = f'renamed, as "{first.name}" {first.message.removeprefix("renamed ")}'
+    return f"{pluralize(len(group), 'tensor')}: {summary}"

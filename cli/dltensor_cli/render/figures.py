@@ -13,7 +13,7 @@ _RATE_FROM_BYTES = 1 << 24
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    """Short, and exact for integers that are not too long."""
+    """Format `value` to `digits` significant digits, or exactly if it is a short integer."""
     if value is None:
         return ""
     if isinstance(value, int) and abs(value) < 10 ** (digits + 4):
@@ -26,19 +26,20 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def pace(nbytes: int, elapsed_ns: int) -> str:
+    """Return a phrase such as " in 2 s (1.5 GB/s)"."""
     rate = f" ({rate_text(nbytes / elapsed_ns * 1e9)})" if nbytes >= _RATE_FROM_BYTES else ""
     return f" in {duration_text(elapsed_ns)}{rate}"
 
 
 def sparkline(screen: Screen, shares: Sequence[float]) -> str:
-    """A bin that has anything in it is never blank."""
+    """Return one character for each bin. Only an empty bin is blank."""
     levels = _LEVELS if screen.can_show(_LEVELS) else _ASCII_LEVELS
     top = max(shares, default=0)
     return "".join(levels[math.ceil(share / top * (len(levels) - 1))] for share in shares)
 
 
 def bar(screen: Screen, length: float) -> str:
-    """Of `length` cells; never nothing, unless that is zero."""
+    """Return a bar of `length` cells, rounded up so that only zero is invisible."""
     if not screen.can_show(_EIGHTHS):
         return "#" * math.ceil(length)
     whole, eighths = divmod(math.ceil(length * 8), 8)

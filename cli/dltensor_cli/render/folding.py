@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"(?<![0-9])([0-9]{1,9})(?![0-9])")
-# Folding takes their square.
+# The time to fold a name grows with the square of how many numbers it has.
 _MOST_NUMBERS = 16
 _LONG_LIST = re.compile(r"\[((?:[0-9-]+,){3})(?:[0-9-]+,){8,}[0-9-]+(,[0-9-]+)\]")
 
@@ -15,22 +15,22 @@ _Family = dict[_Pieces, list[int]]
 
 
 class Fold(NamedTuple):
-    """`members` are positions in the list that was folded."""
+    """A label, and the positions in the input of the names that it stands for."""
 
     label: str
     members: list[int]
 
 
 def fold(items: Iterable[tuple[str, Hashable]]) -> list[Fold]:
-    """Fold (name, likeness) pairs whose likeness is equal, keeping their first order.
+    """Fold the (name, key) pairs that have equal keys, in order of first appearance.
 
     One number is folded at a time, and only where all else agrees, so a label stands for exactly
     its members: every combination that it spells exists.
     """
     families: dict[tuple[_Pieces, Hashable], _Family] = {}
-    for at, (name, likeness) in enumerate(items):
+    for at, (name, key) in enumerate(items):
         pieces = _NUMBER.split(name, _MOST_NUMBERS)
-        family = families.setdefault((tuple(pieces[0::2]), likeness), {})
+        family = families.setdefault((tuple(pieces[0::2]), key), {})
         family[tuple(pieces[1::2])] = [at]
     folds = []
     for (texts, _), family in families.items():
@@ -45,7 +45,7 @@ def fold(items: Iterable[tuple[str, Hashable]]) -> list[Fold]:
 
 
 def shortened(label: str) -> str:
-    """With the middle of each long list of numbers left out, for a terminal."""
+    """Return `label` without the middle of each long list of numbers."""
     return _LONG_LIST.sub(r"[\1...\2]", label)
 
 

@@ -13,7 +13,7 @@ from dltensor_cli.terminal.screen import Screen, Span
 _PIPED_WIDTH, _MOST_LINES, _WIDEST_CELL = 80, 24, 4
 _SHADES = " .:-=+*#%@"
 _DIVERGING = ((33, 102, 172), (247, 247, 247), (178, 24, 43))
-_RISING = ((40, 11, 84), (33, 145, 140), (253, 231, 37))
+_SEQUENTIAL = ((40, 11, 84), (33, 145, 140), (253, 231, 37))
 _NOT_FINITE = "#ff00ff"
 
 
@@ -39,7 +39,7 @@ def _digits_to_tell_apart(edges: list[float]) -> int:
 
 
 def heatmap_room(screen: Screen) -> tuple[int, int]:
-    """Rows and columns of cells. With colour, each character shows two, one above the other."""
+    """Return the rows and columns that fit. In colour, each character shows two rows."""
     return _MOST_LINES * (2 if _in_colour(screen) else 1), (screen.width or _PIPED_WIDTH) - 2
 
 
@@ -57,7 +57,7 @@ def draw_heatmap(screen: Screen, picture: Picture) -> None:
     rows, columns = heatmap_room(screen)
     zoom = max(1, min(rows // cells.shape[0], columns // cells.shape[1], _WIDEST_CELL))
     if _in_colour(screen):
-        scale = _DIVERGING if low < 0 < high else _RISING
+        scale = _DIVERGING if low < 0 < high else _SEQUENTIAL
         _draw_in_colour(screen, levels.repeat(zoom, 0).repeat(zoom, 1), scale)
         key: list[Span] = [("█", _colour(step / 15, scale)) for step in range(16)]
     else:

@@ -1,7 +1,4 @@
-"""Draws DLPack descriptors: what another library would be told about each tensor.
-
-Draws tensors that are on a device, for `load` and `alloc`.
-"""
+"""Draws tensors that are on a device, and their DLPack descriptors."""
 
 from collections.abc import Mapping
 
@@ -20,7 +17,7 @@ _LEGEND = "device is (type, id); dtype is (code, bits, lanes); strides count ele
 
 
 def draw_descriptors(screen: Screen, tensors: Mapping[str, Mapping[str, DLTensor]]) -> None:
-    """`tensors` gives the parts of each, by role. A sparse tensor gets a row for each part."""
+    """Draw a row for each part of each tensor. `tensors` is keyed by name, then by role."""
     rows = [
         _row(name if len(parts) == 1 else f"{name} ({role})", part)
         for name, parts in tensors.items()
@@ -58,4 +55,4 @@ def draw_load_report(verb: str, report: LoadReport, show_all: bool, with_descrip
     if (peak := peak_resident_nbytes()) is not None:
         memory.append(f"this process peaked at {size_text(peak)}")
     screen.line("  memory: ", "; ".join(memory))
-    draw_changes(stdout(), report.changes)
+    draw_changes(screen, report.changes)

@@ -1,4 +1,4 @@
-"""The table of `inspect --stats`. A folded row sums its layers up; a bad layer has its own row."""
+"""The table of `inspect --stats`. A folded row combines its layers; an outlier is not folded."""
 
 import functools
 import statistics
@@ -13,7 +13,7 @@ from dltensor_cli.render.folding import fold
 from dltensor_cli.render.tensor_table import Extras, Summaries, draw_tensors
 from dltensor_cli.terminal.screen import Screen
 
-# A layer whose spread or extreme is this many times from that of its like stands alone.
+# A layer is an outlier if its std or largest magnitude is this factor from its fold's median.
 _OUTLIER_FACTOR = 20
 _MOST_SPARSE_HINTS = 6
 
@@ -55,7 +55,7 @@ def _zeros(found: Moments) -> str:
 
 
 def _histogram(screen: Screen, group: list[Stats]) -> str:
-    """Each layer's outline is moved onto the range of the whole row."""
+    """Return a sparkline of the layers' histograms, rebinned to the range of the whole row."""
     group = [stats for stats in group if stats.outline]
     if not group:
         return ""
@@ -66,18 +66,18 @@ def _histogram(screen: Screen, group: list[Stats]) -> str:
         start, stop = stats.moments.low / 2, stats.moments.high / 2
         for at, share in enumerate(stats.outline):
             middle = start + (stop - start) * ((at + 0.5) / bins)
-            place = (middle - low) / (high - low) if high > low else 0.5
-            shares[min(int(place * bins), bins - 1)] += share
+            position = (middle - low) / (high - low) if high > low else 0.5
+            shares[min(int(position * bins), bins - 1)] += share
     return sparkline(screen, shares)
 
 
-def _marks(info: TensorInfo, stats: Stats, oddity: str) -> str:
+def _marks(info: TensorInfo, stats: Stats, outlier_note: str) -> str:
     found = stats.moments
     marks = [
         f"{count:,} {word}" for count, word in ((found.nan, "NaN"), (found.inf, "inf")) if count
     ]
     marks += ["overflows float16"] if stats.overflows_float16(info.dtype) else []
-    return ", ".join(marks) or oddity
+    return ", ".join(marks) or outlier_note
 
 
 def _outliers(tensors: Sequence[TensorInfo], stats: Mapping[str, Stats]) -> dict[str, str]:
@@ -100,12 +100,11 @@ def _draw_sparse_hints(
     screen: Screen, tensors: Sequence[TensorInfo], stats: Mapping[str, Stats], show_all: bool
 ) -> None:
     hints = [(info, form) for info in tensors if (form := stats[info.name].sparse_form(info))]
-    shown = hints if show_all or screen.width is None else hints[:_MOST_SPARSE_HINTS]
     if hints:
         screen.line()
-    for info, (stype, nbytes) in shown:
-        zeros = figure(100 * stats[info.name].moments.zeros / info.size)
-        smaller = f"{size_text(nbytes)}, not {size_text(info.nbytes)}"
-        screen.line(f'"{info.name}" is {zeros}% zeros: as sparse (--stype {stype}), {smaller}')
-    if hidden := len(hints) - len(shown):
-        screen.line((f"and {hidden:,} more would be much smaller as sparse", "dim"))
+    note = "and {:,} more would be much smaller as sparse"
+    with screen.abridged(hints, _MOST_SPARSE_HINTS, show_all, note) as shown:
+        for info, (stype, nbytes) in shown:
+            zeros = figure(100 * stats[info.name].moments.zeros / info.size)
+            smaller = f"{size_text(nbytes)}, not {size_text(info.nbytes)}"
+            screen.line(f'"{info.name}" is {zeros}% zeros: as sparse (--stype {stype}), {smaller}')

@@ -9,11 +9,12 @@ from dltensor_cli.render.folding import Fold, fold, shortened
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.screen import Screen, Span
 
+# More columns, by heading: with a cell for each tensor, and with one for each folded row.
 Extras = Mapping[str, Callable[[TensorInfo], str]]
 Summaries = Mapping[str, Callable[[Sequence[TensorInfo]], str]]
 
 _RIGHT = ("size", "old size", "min", "max", "mean", "std", "zeros")
-# Given up in this order where summaries leave the names less room than this.
+# These columns are dropped, in order, while summaries leave the names less room than this.
 _SPARE_COLUMNS, _NAME_ROOM = ("size", "shape", "dtype"), 18
 
 
@@ -25,7 +26,7 @@ def draw_tensors(
     summaries: Summaries | None = None,
     by_size: bool = False,
 ) -> None:
-    """Tensors fold only if they agree in each of `extras`. `summaries` are of a whole row."""
+    """Draw the table. Tensors fold only if they agree in dtype, shape and each of `extras`."""
     extras, summaries = {"storage": _storage, **extras}, summaries or {}
     cells = [tuple(column(info) for column in extras.values()) for info in tensors]
     if unfolded:
@@ -76,7 +77,7 @@ def _under_shared_prefixes(rows: list[list[Span]]) -> list[Row]:
 
 
 def _layer_prefix(label: str) -> str:
-    """Up to the first separator after a number; failing that, up to the first separator."""
+    """Return `label` up to the first separator after a number, or else up to the first one."""
     separators = [at + 1 for at, char in enumerate(label[:-1]) if char in "./"]
     numbered = (at for at in separators if at > 1 and label[at - 2] in "0123456789]")
     return label[: next(numbered, separators[0] if separators else 0)]

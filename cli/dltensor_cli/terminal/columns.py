@@ -10,14 +10,14 @@ Row: TypeAlias = Sequence[Span]
 _GAP = 2
 # A last column wider than this holds remarks.
 _WIDEST_FIGURE = 16
-# A longer cell sticks out, or every row would be padded to it.
+# A longer cell overflows its column, so that not every row is padded to its length.
 _WIDEST_COLUMN = 500
 # In a pipe, a longer first cell pushes only its own row out of line.
 _WIDEST_PIPED = 120
 
 
 class Columns:
-    """Columns that no row fills are left out. `right` names those that align to the right.
+    """A table, less the columns that no row fills. `right` names those that align to the right.
 
     On a terminal, a first cell too long for its column gets a line to itself, and is never cut.
     So does a long remark at the end of a row.
@@ -37,11 +37,12 @@ class Columns:
 
     @property
     def width_after_first(self) -> int:
-        """Of the columns that must share a line with the first."""
+        """The total width of the columns that must share a line with the first."""
         return sum(n + _GAP for at, n in self._widths.items() if at not in (0, self._remarks))
 
     @property
     def _remarks(self) -> int | None:
+        """The index of the column of remarks, if there is one."""
         last = max(self._widths)
         return last if last and self._widths[last] > _WIDEST_FIGURE else None
 

@@ -1,4 +1,4 @@
-"""A progress bar on stderr, shown only on a terminal and only once a job proves slow."""
+"""Progress bars on stderr, shown only on a terminal."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ _QUIET_SECONDS = 0.2
 
 @contextlib.contextmanager
 def byte_progress(verb: str) -> Iterator[Callable[[int, int], None] | None]:
-    """Gives the function for the library to call, or None where no one is watching."""
+    """Yield a progress callback, or None in a pipe. The bar appears once the job proves slow."""
     if stderr().console is None:
         yield None
         return
@@ -57,7 +57,7 @@ def _byte_bar() -> "Progress":
 
 @contextlib.contextmanager
 def step_progress() -> Iterator[Callable[[str, int, int], None] | None]:
-    """Redraws only between steps: a thread that animated it would disturb what is measured."""
+    """Yield a callback that redraws the bar, since a refresh thread would disturb a benchmark."""
     if stderr().console is None:
         yield None
         return

@@ -7,8 +7,8 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, TextIO, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, TextIO, TypeAlias, TypeVar
 
 from dltensor.model.errors import from_os_error
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 # Text, or text and a rich style.
 Span: TypeAlias = str | tuple[str, str]
+_Item = TypeVar("_Item")
+
+AND_MORE = "and {:,} more; --all shows them"
 
 
 def printable(text: str) -> str:
@@ -39,7 +42,7 @@ def width_of(span: Span) -> int:
 
 
 class Screen:
-    """`width` is None unless the stream is a terminal: piped output is never cut or wrapped."""
+    """An output stream. `width` is None for a pipe, whose output is never cut or wrapped."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -62,7 +65,7 @@ class Screen:
         self.line(("warning: ", "yellow"), message)
 
     def can_show(self, text: str) -> bool:
-        """Whether the stream's encoding has these characters."""
+        """Return whether the stream's encoding has these characters."""
         return b"?" not in text.encode(self.stream.encoding or "ascii", "replace")
 
     def fit(self, text: str, taken: int) -> str:
@@ -76,6 +79,19 @@ class Screen:
         from rich.cells import set_cell_size
 
         return set_cell_size(text, room - 3) + "..."
+
+    def head(self, items: Sequence[_Item], most: int, show_all: bool = False) -> Sequence[_Item]:
+        """Return the first `most` items on a terminal, and all of them in a pipe."""
+        return items if show_all or self.width is None else items[:most]
+
+    @contextlib.contextmanager
+    def abridged(
+        self, items: Sequence[_Item], most: int, show_all: bool = False, note: str = AND_MORE
+    ) -> Iterator[Sequence[_Item]]:
+        """Yield the `head` of `items` to draw, then write `note` with the number left out."""
+        yield (shown := self.head(items, most, show_all))
+        if hidden := len(items) - len(shown):
+            self.line((note.format(hidden), "dim"))
 
     def write(self, text: str) -> None:
         with self._writing():
