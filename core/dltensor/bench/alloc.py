@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dltensor.bench.records import BenchCase, Result, Saving, Settings, verified
-from dltensor.bench.timing import Operation
+from dltensor.bench.records import BenchCase, Result, Saving, Settings, verify
+from dltensor.bench.timing import Operation, Timer, Timing
 from dltensor.memory.backend import Backend, Buffer
 from dltensor.memory.group import MemoryGroup
 from dltensor.memory.pools import STRATEGIES, MemoryPool
@@ -30,19 +30,19 @@ def sizes(settings: Settings) -> list[int]:
     return settings.sizes_or(4 << 10, 1 << 20, 64 << 20)
 
 
-def steps(settings: Settings) -> Iterator[BenchCase]:
+def cases(settings: Settings) -> Iterator[BenchCase]:
     for backend in settings.backends:
         device = backend.device
         if settings.brief and backend.is_cpu and device != "cpu":
             continue
         for nbytes in sizes(settings):
             title = f"{size_text(nbytes)} on {device}"
-            yield BenchCase("alloc", title, partial(_strategies, settings, backend, nbytes))
+            yield BenchCase("alloc", title, partial(_strategies, backend, nbytes))
         yield BenchCase("alloc", f"memory group on {device}", partial(_chain, backend))
 
 
 class Allocator(NamedTuple):
-    """`allocate` gives a block, `memory_of` its memory, and `free` takes it back."""
+    """One strategy's functions to allocate a block, to get its buffer, and to free it."""
 
     allocate: Callable[[], Any]
     memory_of: Callable[[Any], Buffer] = lambda block: block
@@ -53,7 +53,7 @@ def _most_held(nbytes: int) -> int:
     return max(1, min(_HELD_BYTES // nbytes, _HELD_BLOCKS))
 
 
-def allocator_for(strategy: str, backend: Backend, nbytes: int) -> Allocator:
+def _allocator_for(strategy: str, backend: Backend, nbytes: int) -> Allocator:
     if strategy == BASELINE:
         return Allocator(
             partial(np.empty, nbytes, np.uint8),
@@ -82,22 +82,22 @@ def allocator_for(strategy: str, backend: Backend, nbytes: int) -> Allocator:
     return Allocator(acquire, lambda planned: planned[1]._strided().buffer, release)
 
 
-class Blocks:
-    """Holds blocks between the three timed steps, so that each can be prepared by the others."""
+class AllocationTimer:
+    """Times one strategy's allocation, first touch and freeing, each prepared by the others."""
 
-    def __init__(self, allocator: Allocator, backend: Backend, nbytes: int) -> None:
-        self._allocator, self._backend = allocator, backend
+    def __init__(self, strategy: str, backend: Backend, nbytes: int) -> None:
+        self._allocator, self._backend = _allocator_for(strategy, backend, nbytes), backend
         self._held: list[Any] = []
         self._untouched: list[Buffer] = []
         self._most = _most_held(nbytes)
 
-    def operation(self, case: str) -> Operation:
+    def measure(self, case: str) -> Timing:
         run, prepare = {
             "allocate": (self._allocate, lambda _: self._hold(0)),
             "first_touch": (self._touch, self._hold),
             "free": (self._free, self._hold_touched),
         }[case]
-        return Operation(run, self._backend.synchronize, prepare, self._most)
+        return Timer().measure(Operation(run, self._backend.synchronize, prepare, self._most))
 
     def touching_works(self) -> bool:
         self._hold(1)
@@ -112,7 +112,7 @@ class Blocks:
         self._held.append(self._allocator.allocate())
 
     def _touch(self) -> None:
-        """Writes every byte. One byte a page would give a used block a rate that nothing has."""
+        """Write every byte. With one per page, a reused block would show an impossible rate."""
         self._backend.clear(self._untouched.pop())
 
     def _free(self) -> None:
@@ -132,19 +132,19 @@ class Blocks:
             self._touch()
 
 
-def _strategies(settings: Settings, backend: Backend, nbytes: int) -> Iterator[Result]:
+def _strategies(backend: Backend, nbytes: int) -> Iterator[Result]:
     baseline = [BASELINE] if backend.device == "cpu" else []
     for strategy in (*baseline, *STRATEGIES, ARENA):
-        blocks = Blocks(allocator_for(strategy, backend, nbytes), backend, nbytes)
+        timer = AllocationTimer(strategy, backend, nbytes)
         details = {"device": str(backend.device), "strategy": strategy}
         for case in ("allocate", "first_touch", "free"):
-            timing = settings.timer.measure(blocks.operation(case))
+            timing = timer.measure(case)
             yield Result("alloc", case, nbytes, 1, timing, details, case != "first_touch")
-        verified(blocks.touching_works(), f"touching memory on {backend.device}")
+        verify(timer.touching_works(), f"touching memory on {backend.device}")
 
 
 def _chain(backend: Backend) -> Iterator[Saving]:
-    """Each tensor is needed only until the next is made, as a network's activations are."""
+    """Measure the peak memory of tensors that each live until the next, as activations do."""
     peaks = []
     for is_grouped in (False, True):
         pool = MemoryPool(backend, "unpooled")

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from dltensor.bench.records import BenchCase, Result, Settings, Skipped, verified
-from dltensor.bench.timing import Operation
+from dltensor.bench.records import BenchCase, Result, Settings, Skipped, verify
+from dltensor.bench.timing import measure
 from dltensor.kernels.bits import as_bytes
 from dltensor.kernels.cast import Caster
 from dltensor.model.dtype import DTYPES, DType
@@ -32,7 +32,7 @@ def sizes(settings: Settings) -> list[int]:
     return settings.sizes_or(256 << 10, 32 << 20)
 
 
-def steps(settings: Settings) -> Iterator[BenchCase]:
+def cases(settings: Settings) -> Iterator[BenchCase]:
     for source, target in _PAIRS:
         run = partial(_pair, settings, DTYPES[source], DTYPES[target])
         yield BenchCase("cast", f"{source} to {target}", run)
@@ -43,9 +43,8 @@ def _pair(settings: Settings, source: DType, target: DType) -> Iterator[Result |
     if caster.has_loop and caster.kernels == "numpy":
         reason = "the C extension is not built, or DLT_KERNELS turns it off"
         yield Skipped("cast", f"{source} to {target} by SIMD", reason)
-    weights = (
-        np.random.default_rng(0).standard_normal(1 << 16, np.float32).astype(source.to_numpy())
-    )
+    normal = np.random.default_rng(0).standard_normal(1 << 16, np.float32)
+    weights = normal.astype(source.to_numpy())
     for nbytes in sizes(settings):
         values = np.resize(weights, max(nbytes // source.itemsize, 1))
         ours, theirs = (np.zeros(len(values), target.to_numpy()) for _ in range(2))
@@ -53,8 +52,8 @@ def _pair(settings: Settings, source: DType, target: DType) -> Iterator[Result |
             caster.kernels: partial(caster, values.view(source.carrier), ours.view(target.carrier)),
             PEER: partial(np.copyto, theirs, values, casting="unsafe"),
         }
-        timings = {kernels: settings.timer.measure(Operation(run)) for kernels, run in runs.items()}
-        verified(np.array_equal(as_bytes(ours), as_bytes(theirs)), f"casting {source} to {target}")
+        timings = {kernels: measure(run) for kernels, run in runs.items()}
+        verify(np.array_equal(as_bytes(ours), as_bytes(theirs)), f"casting {source} to {target}")
         for kernels, timing in timings.items():
             details = {"source": source.name, "target": target.name, "kernels": kernels}
             yield Result("cast", case, values.nbytes, 1, timing, details)

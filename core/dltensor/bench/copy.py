@@ -1,4 +1,4 @@
-"""Copies between used buffers: across devices, transposed, by DLPack, and sparse."""
+"""Copies between buffers already touched: across devices, transposed, by DLPack, and sparse."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from dltensor.bench.records import BenchCase, Result, Settings, verified
-from dltensor.bench.timing import Operation, Timer
+from dltensor.bench.records import BenchCase, Result, Settings, verify
+from dltensor.bench.timing import measure
 from dltensor.memory.backend import Backend, Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.memory.strided import StridedBuffer, copy_bytes, copy_values
@@ -22,7 +22,7 @@ from dltensor.model.units import size_text
 from dltensor.tensor.mxtensor import MXTensor, from_dlpack
 
 _ON_CPU = {"source": "cpu", "target": "cpu", "stype": DENSE.value}
-_STEP = 1 << 22
+_PIECE_BYTES = 1 << 22
 
 
 def sizes(settings: Settings) -> list[int]:
@@ -30,7 +30,7 @@ def sizes(settings: Settings) -> list[int]:
     return settings.sizes_or(4 << 10, 64 << 10, 1 << 20, 16 << 20, largest)
 
 
-def steps(settings: Settings) -> Iterator[BenchCase]:
+def cases(settings: Settings) -> Iterator[BenchCase]:
     sweep = sizes(settings)
     for source, target in itertools.product(settings.backends, repeat=2):
         is_main = source.device == target.device == CPU
@@ -39,28 +39,23 @@ def steps(settings: Settings) -> Iterator[BenchCase]:
             is_main or settings.sizes or not ((source.is_cpu and target.is_cpu) or settings.brief)
         )
         threads = settings.threads if is_main or not settings.brief else settings.threads[-1:]
-        run = partial(
-            between, settings.timer, source, target, sweep if is_swept else sweep[-1:], threads
-        )
+        run = partial(between, source, target, sweep if is_swept else sweep[-1:], threads)
         yield BenchCase("copy", f"{source.device} to {target.device}", run)
     for nbytes in sweep[-1:] if settings.brief else sweep:
-        yield BenchCase(
-            "copy", f"{size_text(nbytes)} transposed", partial(_transposed, settings, nbytes)
-        )
-        yield BenchCase(
-            "copy", f"{size_text(nbytes)} by DLPack", partial(_hand_over, settings, nbytes)
-        )
+        size = size_text(nbytes)
+        yield BenchCase("copy", f"{size} transposed", partial(_transposed, settings, nbytes))
+        yield BenchCase("copy", f"{size} by DLPack", partial(_hand_over, nbytes))
     yield BenchCase("copy", "sparse tensors", partial(_sparse, settings, sweep[-1]))
 
 
 def _pattern(start: int, nbytes: int) -> NDArray:
-    """Each word holds its own number, so that a misplaced piece shows."""
+    """Return bytes in which each 32-bit word holds its own index, so that misplaced ones show."""
     return np.arange(start // 4, -(-(start + nbytes) // 4), dtype=np.uint32).view(np.uint8)[:nbytes]
 
 
 def _pieces(buffer: Buffer) -> Iterator[tuple[Buffer, NDArray]]:
-    for start in range(0, buffer.nbytes, _STEP):
-        piece = buffer.part(start, min(_STEP, buffer.nbytes - start))
+    for start in range(0, buffer.nbytes, _PIECE_BYTES):
+        piece = buffer.part(start, min(_PIECE_BYTES, buffer.nbytes - start))
         yield piece, _pattern(start, piece.nbytes)
 
 
@@ -72,7 +67,7 @@ def _patterned(backend: Backend, nbytes: int) -> Buffer:
 
 
 def _holds_pattern(buffer: Buffer) -> bool:
-    room = np.empty(_STEP, np.uint8)
+    room = np.empty(_PIECE_BYTES, np.uint8)
     for piece, values in _pieces(buffer):
         buffer.backend.download(piece, found := room[: piece.nbytes])
         if not np.array_equal(found, values):
@@ -81,23 +76,21 @@ def _holds_pattern(buffer: Buffer) -> bool:
 
 
 def between(
-    timer: Timer, source: Backend, target: Backend, sweep: list[int], threads: list[int]
+    source: Backend, target: Backend, sweep: list[int], threads: list[int]
 ) -> Iterator[Result]:
-    """The plain copy, as `MXTensor.to` and `copy_from` make it."""
+    """Time the contiguous copy that `MXTensor.to` and `copy_from` make."""
     whole_source, whole_target = _patterned(source, sweep[-1]), target.allocate(sweep[-1])
     details = {"source": str(source.device), "target": str(target.device), "stype": DENSE.value}
     for count, nbytes in itertools.product(threads, sweep):
         into, out_of = whole_target.part(0, nbytes), whole_source.part(0, nbytes)
         target.clear(into)
-        timing = timer.measure(
-            Operation(partial(copy_bytes, into, out_of, count), target.synchronize)
-        )
-        verified(_holds_pattern(into), f"a copy from {source.device} to {target.device}")
+        timing = measure(partial(copy_bytes, into, out_of, count), target.synchronize)
+        verify(_holds_pattern(into), f"a copy from {source.device} to {target.device}")
         yield Result("copy", "contiguous", nbytes, count, timing, details)
 
 
 def _matrix_shape(nbytes: int) -> tuple[int, int]:
-    """Nearly square, of four-byte values, and exactly `nbytes` when that is a power of two."""
+    """Return a nearly square shape for `nbytes` of 4-byte values, exact for a power of two."""
     count = max(nbytes // 4, 1)
     columns = 1 << count.bit_length() // 2
     return max(count // columns, 1), columns
@@ -110,25 +103,25 @@ def _transposed(settings: Settings, nbytes: int) -> Iterator[Result]:
     target = StridedBuffer.empty(CPU, dtype, source.shape)
     for count in settings.threads[-1:] if settings.brief else settings.threads:
         target.buffer.backend.clear(target.buffer)
-        timing = settings.timer.measure(Operation(partial(copy_values, target, source, count)))
+        timing = measure(partial(copy_values, target, source, count))
         first_row = np.arange(shape[0], dtype=np.uint32) * np.uint32(shape[1])
         is_right = all(
             np.array_equal(row, first_row + np.uint32(at))
             for at, row in enumerate(target.on_host())
         )
-        verified(is_right, "a transposed copy")
+        verify(is_right, "a transposed copy")
         yield Result("copy", "transposed", values.nbytes, count, timing, _ON_CPU)
 
 
-def _hand_over(settings: Settings, nbytes: int) -> Iterator[Result]:
+def _hand_over(nbytes: int) -> Iterator[Result]:
     tensor = MXTensor(np.asarray(backend_for(CPU).allocate(nbytes)))
-    timing = settings.timer.measure(Operation(partial(np.from_dlpack, tensor)))
-    verified(from_dlpack(tensor).data_ptr == tensor.data_ptr, "a DLPack hand-over")
+    timing = measure(partial(np.from_dlpack, tensor))
+    verify(from_dlpack(tensor).data_ptr == tensor.data_ptr, "a DLPack hand-over")
     yield Result("copy", "dlpack", nbytes, 1, timing, _ON_CPU, is_latency=True)
 
 
 def _sparse(settings: Settings, nbytes: int) -> Iterator[Result]:
-    """The stored values fill whole rows, so that csr and row_sparse hold the same matrix."""
+    """Time sparse copies and conversions. Rows are full or empty, to suit csr and row_sparse."""
     rows, columns = _matrix_shape(nbytes)
     dense = np.asarray(backend_for(CPU).allocate(4 * rows * columns)).view(np.float32)
     dense = dense.reshape(rows, columns)
@@ -141,15 +134,15 @@ def _sparse(settings: Settings, nbytes: int) -> Iterator[Result]:
         parts = list(forms[stype]._parts().values())
         copies = [StridedBuffer.empty(CPU, part.dtype, part.shape) for part in parts]
         pairs = list(zip(copies, parts, strict=True))
-        timing = settings.timer.measure(Operation(partial(_copy_parts, pairs)))
-        verified(all(np.array_equal(a.on_host(), b.on_host()) for a, b in pairs), f"a {stype} copy")
+        timing = measure(partial(_copy_parts, pairs))
+        verify(all(np.array_equal(a.on_host(), b.on_host()) for a, b in pairs), f"a {stype} copy")
         details = _ON_CPU | {"stype": stype.value}
         yield Result("copy", "sparse", forms[stype].nbytes, 1, timing, details)
 
     for old, new in [(DENSE, CSR)] if settings.brief else itertools.permutations(forms, 2):
         convert = partial(forms[old].tostype, new)
-        timing = settings.timer.measure(Operation(convert))
-        verified(np.array_equal(convert(), dense), f"converting {old} to {new}")
+        timing = measure(convert)
+        verify(np.array_equal(convert(), dense), f"converting {old} to {new}")
         details = _ON_CPU | {"stype": new.value, "source_stype": old.value}
         yield Result("copy", "convert", dense.nbytes, 1, timing, details)
 

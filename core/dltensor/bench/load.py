@@ -1,19 +1,20 @@
-"""A user's own file on its way from the disk to a device, beside the ceiling of each stage."""
+"""Loads of a user's file from disk to a device, beside the highest rate of each stage."""
 
 from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from dltensor.bench import copy
-from dltensor.bench.alloc import Blocks, allocator_for
+from dltensor.bench.alloc import AllocationTimer
 from dltensor.bench.machine import evict
 from dltensor.bench.records import BenchCase, Result, Settings, Skipped
-from dltensor.bench.timing import Operation
+from dltensor.bench.timing import Operation, Timer
 from dltensor.files.source import LocalFile
 from dltensor.formats.base import ReadOptions
 from dltensor.formats.open import open_contents
@@ -29,13 +30,15 @@ from dltensor.transforms.edits import Edits
 # Each case reads its bytes at least six times, so only the start of a larger file is measured.
 _MOST_BYTES = 2 << 30
 _READ_BYTES, _CEILING_BYTES = 1 << 20, 256 << 20
-# A stage is to blame when taking it away would speed things up by this much.
-_MARKED = 1.5
+# The disk is the bottleneck when a cached load is this many times as fast as a cold one.
+_BOTTLENECK_FACTOR = 1.5
 
 
 class LoadSuite:
     def __init__(self, path: str, settings: Settings, resources: ExitStack) -> None:
-        self._path, self._settings = path, settings
+        self._path, self._backends = path, settings.backends
+        self._threads = settings.threads[-1]
+        self._ceiling_nbytes = max(_CEILING_BYTES, settings.past_cache_nbytes)
         contents = open_contents(path, ReadOptions(), resources)
         most = settings.sizes[-1] if settings.sizes else _MOST_BYTES
         self._names: list[str] = []
@@ -46,10 +49,9 @@ class LoadSuite:
                 self.nbytes += memory_nbytes(entry)
         if not self.nbytes or not contents.files:
             raise UsageError("there is nothing on disk to load: give a file with tensors", path)
-        self._files = [LocalFile(name) for name in contents.files]
+        self._files = [resources.enter_context(LocalFile(name)) for name in contents.files]
         self._spans: list[tuple[LocalFile, int]] = []
         for file in self._files:
-            resources.callback(file.close)
             if nbytes := min(file.size, most - sum(taken for _, taken in self._spans)):
                 self._spans.append((file, nbytes))
         self.warnings = []
@@ -59,61 +61,42 @@ class LoadSuite:
                 "the file; --sizes sets how much"
             )
 
-    def steps(self) -> Iterator[BenchCase]:
-        settings, cpu = self._settings, backend_for("cpu")
-        threads, nbytes = settings.threads[-1], sum(taken for _, taken in self._spans)
-        for case, read in (("read", self._read), ("mmap", self._touch_mapped)):
-            run = partial(self._cold_and_warm, case, nbytes, Operation(partial(read, threads)), {})
-            yield BenchCase("load", case, run)
-        for backend in settings.backends:
+    def cases(self) -> Iterator[BenchCase]:
+        cpu, nbytes = backend_for("cpu"), sum(taken for _, taken in self._spans)
+        for case, work in (("read", _read), ("mmap", _touch_mapped)):
+            operation = Operation(partial(self._over_spans, work))
+            yield BenchCase("load", case, partial(self._cold_and_warm, case, nbytes, operation, {}))
+        for backend in self._backends:
             yield BenchCase("load", f"load to {backend.device}", partial(self._load, backend))
         yield BenchCase("load", "first touch", partial(self._first_touch, cpu))
-        for backend in [cpu, *(b for b in settings.backends if not b.device.is_host)]:
+        for backend in [cpu, *(b for b in self._backends if not b.device.is_host)]:
             yield BenchCase("load", f"copy to {backend.device}", partial(self._ceiling, backend))
 
     def _cold_and_warm(
         self, case: str, nbytes: int, operation: Operation, details: dict[str, str]
     ) -> Iterator[Result | Skipped]:
-        timer, threads = self._settings.timer, self._settings.threads[-1]
-        read_errors = [evict(self._files)]
+        failures = [evict(self._files)]
 
         def prepare_cold(count: int) -> None:
             operation.prepare(count)
-            read_errors.append(evict(self._files))
+            failures.append(evict(self._files))
 
-        if not any(read_errors):
-            timing = timer.measure(operation._replace(prepare=prepare_cold, most_at_once=1))
-        if read_error := next(filter(None, read_errors), None):
-            yield Skipped("load", f"cold {case}", read_error)
+        if not any(failures):
+            timing = Timer().measure(operation._replace(prepare=prepare_cold, most_at_once=1))
+        if reason := next(filter(None, failures), None):
+            yield Skipped("load", f"cold {case}", reason)
         else:
-            yield Result("load", case, nbytes, threads, timing, details | {"cache": "cold"})
-        timing = timer.measure(operation)
-        yield Result("load", case, nbytes, threads, timing, details | {"cache": "warm"})
+            yield Result("load", case, nbytes, self._threads, timing, details | {"cache": "cold"})
+        timing = Timer().measure(operation)
+        yield Result("load", case, nbytes, self._threads, timing, details | {"cache": "warm"})
 
-    def _over_spans(self, threads: int, work: Callable[[LocalFile, int, int], None]) -> None:
+    def _over_spans(self, work: Callable[[LocalFile, int, int], None]) -> None:
         for file, nbytes in self._spans:
-            share_out(nbytes, 4 * _READ_BYTES, threads, partial(work, file))
-
-    def _read(self, threads: int) -> None:
-        """Into small buffers that are used again, so that only the reading is timed."""
-
-        def read(file: LocalFile, start: int, stop: int) -> None:
-            buffer = np.empty(min(_READ_BYTES, stop - start), np.uint8).data
-            for offset in range(start, stop, _READ_BYTES):
-                file.read_into(offset, buffer[: stop - offset])
-
-        self._over_spans(threads, read)
-
-    def _touch_mapped(self, threads: int) -> None:
-        def touch(file: LocalFile, start: int, stop: int) -> None:
-            with mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as pages:
-                np.frombuffer(pages, np.uint8)[start : stop : mmap.PAGESIZE].max()
-
-        self._over_spans(threads, touch)
+            share_out(nbytes, 4 * _READ_BYTES, self._threads, partial(work, file))
 
     def _load(self, backend: Backend) -> Iterator[Result | Skipped]:
-        edits, threads = Edits(include=self._names), self._settings.threads[-1]
-        job = LoadRequest(self._path, backend.device, edits, ReadOptions(), threads)
+        edits = Edits(include=self._names)
+        job = LoadRequest(self._path, backend.device, edits, ReadOptions(), self._threads)
         nbytes = job._replace(verify=True).run().nbytes
         held: list[LoadReport] = []  # so that freeing is not timed
         operation = Operation(
@@ -121,29 +104,35 @@ class LoadSuite:
         )
         yield from self._cold_and_warm("load", nbytes, operation, {"device": str(backend.device)})
 
-    def _ceiling_nbytes(self) -> int:
-        return min(max(_CEILING_BYTES, self._settings.past_cache_nbytes), self.nbytes)
-
     def _first_touch(self, cpu: Backend) -> Iterator[Result]:
-        nbytes = self._ceiling_nbytes()
-        blocks = Blocks(allocator_for("unpooled", cpu, nbytes), cpu, nbytes)
-        timing = self._settings.timer.measure(blocks.operation("first_touch"))
+        nbytes = min(self._ceiling_nbytes, self.nbytes)
+        timing = AllocationTimer("unpooled", cpu, nbytes).measure("first_touch")
         yield Result("load", "first_touch", nbytes, 1, timing, {"device": "cpu"})
 
     def _ceiling(self, target: Backend) -> Iterator[Result]:
         source = backend_for("cpu_pinned" if target.device.kind == "cuda" else "cpu")
-        timer, threads = self._settings.timer, self._settings.threads[-1:]
-        nbytes = max(_CEILING_BYTES, self._settings.past_cache_nbytes)
-        for found in copy.between(timer, source, target, [nbytes], threads):
-            yield Result("load", "copy", found.nbytes, found.threads, found.timing, found.details)
+        for found in copy.between(source, target, [self._ceiling_nbytes], [self._threads]):
+            yield replace(found, kind="load", case="copy")
+
+
+def _read(file: LocalFile, start: int, stop: int) -> None:
+    """Read into one small buffer again and again, so that only the reading is timed."""
+    buffer = np.empty(min(_READ_BYTES, stop - start), np.uint8).data
+    for offset in range(start, stop, _READ_BYTES):
+        file.read_into(offset, buffer[: stop - offset])
+
+
+def _touch_mapped(file: LocalFile, start: int, stop: int) -> None:
+    with mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as pages:
+        np.frombuffer(pages, np.uint8)[start : stop : mmap.PAGESIZE].max()
 
 
 def bottleneck(results: list[Result]) -> str | None:
-    """One line on what holds back the last load that was measured."""
+    """Describe what limits the last load in `results`, or return None if there is no load."""
 
     def find(case: str, **details: str) -> Result | None:
-        same = (r for r in results if r.case == case and details.items() <= r.details.items())
-        return next(reversed(list(same)), None)
+        same = [r for r in results if r.case == case and details.items() <= r.details.items()]
+        return same[-1] if same else None
 
     def rate(result: Result | None) -> float:
         return (result and result.bytes_per_second) or float("inf")
@@ -152,7 +141,7 @@ def bottleneck(results: list[Result]) -> str | None:
         return None
     device = warm.details["device"]
     cold, pace = find("load", cache="cold", device=device), rate_text(rate(warm))
-    if rate(warm) > _MARKED * rate(cold):
+    if rate(warm) > _BOTTLENECK_FACTOR * rate(cold):
         return f"the disk: a cold load runs at {rate_text(rate(cold))}, and a cached one at {pace}"
     stages = {"copying out of the file cache": rate(find("read", cache="warm"))}
     if copied := find("copy", target=device if device != "cpu" else ""):

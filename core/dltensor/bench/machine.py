@@ -1,7 +1,4 @@
-"""Describes the machine, so that figures can be read, and compared, with it in mind.
-
-Drops one file from the system's cache, and checks that it really went.
-"""
+"""Describes the machine that a benchmark runs on, and evicts files from its page cache."""
 
 from __future__ import annotations
 
@@ -23,9 +20,12 @@ from dltensor.model.lazy import np
 from dltensor.model.version import VERSION
 from dltensor.threads import core_count
 
+# Eviction has failed if more than this fraction is still cached.
+_MOST_LEFT = 0.05
+
 
 def last_level_cache_nbytes() -> int | None:
-    """All of it: a processor made of several dies has one for each."""
+    """Return the size of the last-level caches, summed over the processor's dies, if known."""
     caches = {}
     for folder in glob.glob("/sys/devices/system/cpu/cpu[0-9]*/cache/index[2-9]"):
         size = re.match(r"(\d+)([KM])", read_text(f"{folder}/size"))
@@ -55,11 +55,8 @@ def describe_machine(backends: list[Backend]) -> dict[str, Any]:
     }
 
 
-_MOST_LEFT = 0.05
-
-
 def evict(files: list[LocalFile]) -> str | None:
-    """Return None if the files must now be read from the disk, or else the reason why not."""
+    """Drop `files` from the page cache. Return None if that worked, or else the reason."""
     if "posix_fadvise" not in syscalls.SUPPORTED:
         return "this system has no posix_fadvise, so one file cannot be evicted"
     for file in files:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from dltensor.analysis.plot import new_sheet
-from dltensor.bench.labels import grouped
+from dltensor.bench.labels import Series, grouped
 from dltensor.bench.records import Report, Result
 from dltensor.model.units import figure, size_text
 
@@ -32,7 +32,7 @@ def report_sheet(report: Report) -> Any:
 
 
 def _rates(results: list[Result]) -> tuple[list[float], list[list[float]]]:
-    """Medians in GB/s, and how far below and above them the samples reach."""
+    """Return the medians in GB/s, and error bars that reach the slowest and fastest samples."""
     medians = [r.nbytes / r.median_ns for r in results]
     pairs = list(zip(results, medians, strict=True))
     below = [max(median - r.nbytes / max(r.timing.samples_ns), 0) for r, median in pairs]
@@ -40,14 +40,14 @@ def _rates(results: list[Result]) -> tuple[list[float], list[list[float]]]:
     return medians, [below, above]
 
 
-def _lines(axes: Any, series: dict[str, list[Result]]) -> None:
+def _lines(axes: Any, series: Series) -> None:
     every_median = []
     for number, (name, results) in enumerate(series.items()):
-        medians, reach = _rates(results)
+        medians, errors = _rates(results)
         every_median += medians
         marker = _MARKERS[number % len(_MARKERS)]
         sizes = [result.nbytes for result in results]
-        axes.errorbar(sizes, medians, reach, label=name, marker=marker, markersize=4, capsize=2)
+        axes.errorbar(sizes, medians, errors, label=name, marker=marker, markersize=4, capsize=2)
     sizes = sorted({result.nbytes for results in series.values() for result in results})
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, [size_text(size) for size in sizes])
@@ -61,10 +61,10 @@ def _lines(axes: Any, series: dict[str, list[Result]]) -> None:
     axes.legend(fontsize="small")
 
 
-def _bars(axes: Any, series: dict[str, list[Result]]) -> None:
-    medians, reach = _rates([results[0] for results in series.values()])
+def _bars(axes: Any, series: Series) -> None:
+    medians, errors = _rates([results[0] for results in series.values()])
     names = [f"{name}\n{size_text(results[0].nbytes)}" for name, results in series.items()]
-    bars = axes.barh(names, medians, xerr=reach, capsize=2)
+    bars = axes.barh(names, medians, xerr=errors, capsize=2)
     axes.bar_label(bars, [figure(median) for median in medians], padding=3, fontsize="small")
     axes.tick_params(axis="y", labelsize="x-small")
     axes.invert_yaxis()

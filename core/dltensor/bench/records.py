@@ -1,7 +1,4 @@
-"""What a benchmark is asked, and what it finds. Tables, plots and JSON all come from these.
-
-Sets a run beside an earlier one's JSON.
-"""
+"""A benchmark's settings and results, and their comparison with an earlier run's JSON."""
 
 from __future__ import annotations
 
@@ -12,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dltensor.bench.timing import METHOD, NOISY_SPREAD, Timer, Timing, spread
+from dltensor.bench.timing import METHOD, NOISY_SPREAD, Timing, spread
 from dltensor.files.source import LocalFile
 from dltensor.memory.backend import Backend
 from dltensor.model import limits
@@ -20,11 +17,15 @@ from dltensor.model.errors import DamagedError, DltError, located
 
 # With `kind`, `case`, `nbytes` and `threads`, these say which measurement a result is.
 DETAILS = ("device", "strategy", "source", "target", "stype", "source_stype", "kernels", "cache")
+# A change counts when it passes twice the noise. Runs differ by more than their own samples do,
+# so a smaller change than this never counts.
+_LEAST_CHANGE = 0.05
+_SAME_MACHINE = ("cpu", "cores", "kernels")
 
 
 @dataclass(frozen=True)
 class Result:
-    """A latency has no rate: an allocation or a hand-over moves none of its `nbytes`."""
+    """One measurement. A latency, such as an allocation's, moves no bytes and has no rate."""
 
     kind: str
     case: str
@@ -86,7 +87,7 @@ class Saving(NamedTuple):
 
 
 class BenchCase(NamedTuple):
-    """A piece of a suite. If its device cannot do it, it is skipped under this title."""
+    """One part of a suite. If it raises `DeviceError`, it is reported as skipped under `title`."""
 
     kind: str
     title: str
@@ -94,22 +95,22 @@ class BenchCase(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """`sizes` is None where the suite should choose, up to at least `past_cache_nbytes`."""
+    """What every suite is given. `sizes` is None if the user chose none."""
 
     backends: list[Backend]
     sizes: list[int] | None
     past_cache_nbytes: int
     threads: list[int]
     density: float
-    timer: Timer
     brief: bool = False
 
     def sizes_or(self, *usual: int) -> list[int]:
+        """Return the user's sizes, or else `usual` with the last raised to exceed the CPU cache."""
         return self.sizes or [*usual[:-1], max(usual[-1], self.past_cache_nbytes)]
 
 
 class Ratio(NamedTuple):
-    """Above 1, the new run is faster. `noise` is the spread of the ratio, as a share of it."""
+    """The speedup of a result over an earlier one. `noise` is its spread, as a fraction of it."""
 
     speedup: float
     noise: float
@@ -144,37 +145,24 @@ class Report:
         }
 
 
-def verified(is_right: bool, what: str) -> None:
-    """A figure for an operation that gave wrong values must never be reported."""
+def verify(is_right: bool, what: str) -> None:
+    """Raise unless `is_right`, so that an operation that gave wrong values gets no figure."""
     if not is_right:
         raise DltError(f"internal error: {what} gave wrong values")
 
 
-# A change counts when it passes twice the noise. Runs differ by more than their own samples do,
-# so a smaller change than this never counts.
-_LEAST_CHANGE = 0.05
-_SAME_MACHINE = ("cpu", "cores", "kernels")
-
-
-class Baseline(NamedTuple):
-    machine: dict[str, Any]
-    results: dict[tuple[Any, ...], Result]
-
-
-def read_baseline(path: str) -> Baseline:
-    file = LocalFile(path)
-    try:
-        with located(path):
-            limits.HEADER_BYTES.check(file.size)
-        # From bytes, so that the UTF-16 of a PowerShell redirection is recognized.
-        saved = json.loads(file.read(0, file.size))
-        results = [_result(record) for record in saved["results"]]
-        return Baseline(dict(saved.get("machine", {})), {r.key: r for r in results})
-    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise DamagedError(f"not the output of `dlt bench --json`: {reason}", path) from error
-    finally:
-        file.close()
+def read_baseline(path: str) -> Report:
+    """Read the machine and the results from the output of `dlt bench --json`."""
+    with LocalFile(path) as file, located(path):
+        limits.HEADER_BYTES.check(file.size)
+        try:
+            # From bytes, so that the UTF-16 of a PowerShell redirection is recognized.
+            saved = json.loads(file.read(0, file.size))
+            results = [_result(record) for record in saved["results"]]
+            return Report(dict(saved.get("machine", {})), results)
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+            raise DamagedError(f"not the output of `dlt bench --json`: {reason}") from error
 
 
 def _result(record: dict[str, Any]) -> Result:
@@ -195,8 +183,9 @@ def ratio(old: Result, new: Result) -> Ratio:
     return Ratio(speedup, noise, "faster" if speedup > 1 else "slower")
 
 
-def compare(report: Report, baseline: Baseline) -> None:
-    olds = baseline.results
+def compare(report: Report, baseline: Report) -> None:
+    """Set `report.ratios`, and warn if the two runs are not comparable."""
+    olds = {result.key: result for result in baseline.results}
     report.ratios = {r.key: ratio(olds[r.key], r) for r in report.results if r.key in olds}
     if not report.ratios:
         report.warnings.append("the earlier run has none of these cases at these sizes and threads")

@@ -1,4 +1,4 @@
-"""Checks a request, then runs its suites step by step."""
+"""Checks the options of `dlt bench`, then runs its suites case by case."""
 
 from __future__ import annotations
 
@@ -7,21 +7,12 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from dltensor.analysis.plot import PlotFile
-from dltensor.bench import alloc, cast, copy
+from dltensor.bench import alloc, cast, copy, records
 from dltensor.bench.load import LoadSuite, bottleneck
 from dltensor.bench.machine import describe_machine, last_level_cache_nbytes
 from dltensor.bench.plot import report_sheet
-from dltensor.bench.records import (
-    BenchCase,
-    Report,
-    Result,
-    Saving,
-    Settings,
-    Skipped,
-    compare,
-    read_baseline,
-)
-from dltensor.bench.timing import NOISY_SPREAD, Timer
+from dltensor.bench.records import BenchCase, Report, Result, Saving, Settings, Skipped
+from dltensor.bench.timing import NOISY_SPREAD
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for, list_devices
 from dltensor.model.errors import DeviceError, UsageError
@@ -30,9 +21,8 @@ from dltensor.threads import core_count, thread_count
 
 KINDS = ("alloc", "copy", "cast", "load")
 
-_SUITES = {"alloc": alloc, "copy": copy, "cast": cast}
-# How many buffers of the largest size a suite holds at once: on the host, and on a device.
-_BUFFERS = {"alloc": (1, 1), "copy": (3, 2), "cast": (6, 0)}
+# Each suite, and how many buffers of its largest size it holds at once: on the host, on a device.
+_SUITES = {"alloc": (alloc, 1, 1), "copy": (copy, 3, 2), "cast": (cast, 6, 0)}
 _UNKNOWN_CACHE_BYTES = 32 << 20
 
 
@@ -48,13 +38,12 @@ class Benchmark(NamedTuple):
     compare: str | None = None
     plot: str | None = None
     force: bool = False
-    timer: Timer = Timer()
 
     def run(self, progress: Callable[[str, int, int], None] | None = None) -> Report:
-        """`progress` is told each step's title, its number, and the number of steps."""
-        self._check_words()
+        """Run the benchmark. `progress` gets each case's title, its index, and their number."""
+        self._check_options()
         sizes = self._sizes()
-        baseline = None if self.compare is None else read_baseline(self.compare)
+        baseline = None if self.compare is None else records.read_baseline(self.compare)
         plot = None if self.plot is None else PlotFile(self.plot, self.force)
         backends, absent = self._backends()
         report = Report(describe_machine(backends), skipped=absent)
@@ -63,9 +52,7 @@ class Benchmark(NamedTuple):
             sorted({1, core_count()}) if self.threads is None else [thread_count(self.threads)]
         )
         past_cache = 1 << (4 * cache_nbytes - 1).bit_length()
-        settings = Settings(
-            backends, sizes, past_cache, threads, self.density, self.timer, not self.kind
-        )
+        settings = Settings(backends, sizes, past_cache, threads, self.density, brief=not self.kind)
         if sizes and sizes[-1] < 4 * cache_nbytes and self.kind != "load":
             report.warnings.append(
                 f"the largest size is under 4 times the {size_text(cache_nbytes)} cache, "
@@ -73,11 +60,11 @@ class Benchmark(NamedTuple):
             )
 
         with ExitStack() as resources:
-            steps = self._steps(settings, report, resources)
-            for number, step in enumerate(steps):
+            cases = self._cases(settings, report, resources)
+            for number, case in enumerate(cases):
                 if progress:
-                    progress(f"{step.kind}: {step.title}", number, len(steps))
-                _take(step, report)
+                    progress(f"{case.kind}: {case.title}", number, len(cases))
+                _run_case(case, report)
         if self.kind == "load":
             report.bottleneck = bottleneck(report.results)
         if noisy := sum(result.is_noisy for result in report.results):
@@ -86,12 +73,12 @@ class Benchmark(NamedTuple):
                 f"{NOISY_SPREAD:.0%}; other work may be sharing this machine"
             )
         if baseline:
-            compare(report, baseline)
+            records.compare(report, baseline)
         if plot:
             plot.save(report_sheet(report))
         return report
 
-    def _check_words(self) -> None:
+    def _check_options(self) -> None:
         if self.kind not in (None, *KINDS):
             raise UsageError(f'unknown benchmark "{self.kind}"; choose from {", ".join(KINDS)}')
         if (self.kind == "load") != (self.path is not None):
@@ -112,7 +99,7 @@ class Benchmark(NamedTuple):
         return sizes
 
     def _backends(self) -> tuple[list[Backend], list[Skipped]]:
-        """Those asked for, or all that there are. Copies always include `cpu`, as one end."""
+        """Return the backends to measure, and the missing devices. Copies always include `cpu`."""
         if self.devices:
             names = [*(["cpu"] if self.kind in (None, "copy") else []), *self.devices]
             return list(dict.fromkeys(map(backend_for, names))), []
@@ -122,23 +109,24 @@ class Benchmark(NamedTuple):
         absent = [Skipped(self.kind or "copy", d.name, d.reason) for d in found if d.reason]
         return [backend_for(device.name) for device in found if not device.reason], absent
 
-    def _steps(self, settings: Settings, report: Report, resources: ExitStack) -> list[BenchCase]:
-        """Refuses what will not fit on `cpu` or on a device asked for. Others skip it later."""
+    def _cases(self, settings: Settings, report: Report, resources: ExitStack) -> list[BenchCase]:
+        """List the cases. Raise `DeviceError` if one will not fit on `cpu` or a chosen device."""
         asked = settings.backends if self.devices else []
         if self.path is not None:
             suite = LoadSuite(self.path, settings, resources)
             report.warnings += suite.warnings
             for backend in settings.backends:
                 _check_room(backend, suite.nbytes, 1)
-            return list(suite.steps())
-        steps: list[BenchCase] = []
+            return list(suite.cases())
+        cases: list[BenchCase] = []
         for kind in [self.kind] if self.kind else ["alloc", "copy"]:
-            largest, (on_host, on_device) = _SUITES[kind].sizes(settings)[-1], _BUFFERS[kind]
+            module, on_host, on_device = _SUITES[kind]
+            largest = module.sizes(settings)[-1]
             _check_room(backend_for("cpu"), largest, on_host)
             for backend in asked:
                 _check_room(backend, largest, on_device)
-            steps += _SUITES[kind].steps(settings)
-        return steps
+            cases += module.cases(settings)
+        return cases
 
 
 def _check_room(backend: Backend, nbytes: int, count: int) -> None:
@@ -150,9 +138,9 @@ def _check_room(backend: Backend, nbytes: int, count: int) -> None:
         raise DeviceError(f"{size_text(nbytes)} will not fit: {error}; lower --sizes") from None
 
 
-def _take(step: BenchCase, report: Report) -> None:
+def _run_case(case: BenchCase, report: Report) -> None:
     try:
-        for found in step.run():
+        for found in case.run():
             if isinstance(found, Result):
                 report.results.append(found)
             elif isinstance(found, Saving):
@@ -160,4 +148,4 @@ def _take(step: BenchCase, report: Report) -> None:
             else:
                 report.skipped.append(found)
     except DeviceError as error:
-        report.skipped.append(Skipped(step.kind, step.title, str(error)))
+        report.skipped.append(Skipped(case.kind, case.title, str(error)))

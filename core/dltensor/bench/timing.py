@@ -30,9 +30,9 @@ def _nothing(*_: object) -> None:
 
 
 class Operation(NamedTuple):
-    """`run` is timed, and `synchronize` after each batch of runs.
+    """What to time: batches of up to `most_at_once` calls of `run`, each ended by `synchronize`.
 
-    `prepare(n)` is not timed, and comes before each batch of `n` runs, at most `most_at_once`.
+    `prepare(n)` is called before each batch of `n`, and is not timed.
     """
 
     run: Callable[[], object]
@@ -96,7 +96,12 @@ class Timer(NamedTuple):
         return total
 
 
+def measure(run: Callable[[], object], synchronize: Callable[[], object] = _nothing) -> Timing:
+    """Time an operation that needs no preparation, by the real clock."""
+    return Timer().measure(Operation(run, synchronize))
+
+
 def spread(samples: Sequence[float]) -> float:
-    """As a share of the median. One stray sample does not move it."""
+    """Return the scaled median absolute deviation, as a fraction of the median."""
     middle = statistics.median(samples)
     return _MAD_SCALE * statistics.median(abs(sample - middle) for sample in samples) / middle
