@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dltensor.arrays.entry import Entry
 from dltensor.formats.base import Contents, ContiguousWriter, Input
 from dltensor.formats.shared import npy
 from dltensor.model import limits
@@ -12,19 +11,17 @@ from dltensor.model.units import pluralize
 
 def read(file: Input) -> Contents:
     source, contents = file.source, Contents(nameless=True)
-    found = [npy.parse(source)]
-    while found[-1].array and (left := source.size - found[-1].end):
-        if source.read(found[-1].end, min(left, len(npy.MAGIC))) != npy.MAGIC:
+    array, end = npy.parse(source)
+    found = [array]
+    while end and (left := source.size - end):
+        if source.read(end, min(left, len(npy.MAGIC))) != npy.MAGIC:
             contents.others.append(Other("(trailing data)", pluralize(left, "byte")))
             break
-        found.append(npy.parse(source, found[-1].end))
+        array, end = npy.parse(source, end)
+        found.append(array)
         limits.TENSORS.check(len(found))
-    for number, (array, _, kind) in enumerate(found):
-        name = file.stem if len(found) == 1 else str(number)
-        if array:
-            contents.add(Entry.dense(name, array))
-        else:
-            contents.others.append(Other(name, kind))
+    for number, array in enumerate(found):
+        npy.add(contents, file.stem if len(found) == 1 else str(number), array)
     return contents
 
 

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dltensor.arrays.base import Move
+from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
-from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.files.zip import writer
-from dltensor.formats import base
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.shared import npy, npz
 from dltensor.formats.shared.npz import Member
@@ -30,13 +28,12 @@ def read(file: Input) -> Contents:
     sparse = _sparse_tensors(dict(members))
     for name, member in members:
         folder, _, role = name.rpartition("/")
+        entry = sparse.get(folder) if "/" in name else None
         with located(name=name):
-            if "/" not in name or (entry := sparse.get(folder)) is None:
-                npz.add_dense(contents, name, member)
+            if entry is None or role not in ("format", "shape", *entry.parts):
+                npy.add(contents, name, npz.parse(member))
             elif role == "data":
                 contents.add(entry)
-            elif role not in ("format", "shape", *entry.parts):
-                npz.add_dense(contents, name, member)
     return contents
 
 
@@ -48,18 +45,18 @@ def _sparse_tensors(members: dict[str, Source]) -> dict[str, Entry]:
             roles = ("shape", *stype.parts) if stype else ()
             if not stype or not all(f"{folder}/{role}" in members for role in roles):
                 continue
-            arrays = {role: npz.parse(members[f"{folder}/{role}"]).array for role in roles}
-            parts = {role: array for role, array in arrays.items() if array}
+            arrays = {role: npz.parse(members[f"{folder}/{role}"]) for role in roles}
+            parts = {role: array for role, array in arrays.items() if isinstance(array, Array)}
             if len(parts) == len(arrays):
                 shape = npz.shape_in(parts.pop("shape"))
                 found[folder] = sparse_entry(folder, stype, shape, parts)
     return found
 
 
-class Writer(base.Writer):
+class Writer(npz.ArchiveWriter):
     def lay_out(self) -> int:
         nbytes, owners = npz.END_NBYTES, dict[str, str]()
-        for tensor, member in self._members():
+        for tensor, member in self.members():
             name = member.file_name
             if "\0" in name or len(name.encode()) > writer.MAX_NAME_BYTES:
                 raise UnsupportedError(
@@ -78,7 +75,7 @@ class Writer(base.Writer):
         self.changes += npy.caveats(e.dtype for e in self.contents.entries.values())
         return nbytes
 
-    def _members(self) -> Iterator[tuple[str, Member]]:
+    def members(self) -> Iterator[tuple[str, Member]]:
         for name, entry in self.contents.entries.items():
             if entry.stype == DENSE:
                 yield name, Member.of_array(name, entry.data)
@@ -87,6 +84,3 @@ class Writer(base.Writer):
                 yield name, Member.of_array(f"{name}/{role}", part)
             yield name, Member.of_shape(f"{name}/shape", entry.shape)
             yield name, Member.of_word(f"{name}/format", entry.stype.value)
-
-    def write(self, file: DiskFile, move: Move) -> None:
-        npz.write(file, move, self.compression, self._members())

@@ -71,12 +71,10 @@ def _fitted(dtype: DType, dims: Shape, nbytes: int, offset: int) -> Shape:
 class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         (entry,) = self.contents.entries.values()
-        name, spec = entry.name, f"{entry.dtype}:{shape_text(entry.shape)}"
         if not entry.data.size:
             raise UnsupportedError(
-                "it would be an empty file; write .npy, or leave it out with -x",
-                name=name,
+                "it would be an empty file; write .npy, or leave it out with -x", name=entry.name
             )
-        message = f"raw keeps no dtype or shape; read it back with --raw {spec}"
-        self.warn(message, name)
+        spec = f"{entry.dtype}:{shape_text(entry.shape)}"
+        self.warn(f"raw keeps no dtype or shape; read it back with --raw {spec}", entry.name)
         return entry.data.nbytes

@@ -8,6 +8,7 @@ Specification: https://github.com/huggingface/safetensors#format
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,23 +16,11 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Source
-from dltensor.formats.base import (
-    Contents,
-    ContiguousWriter,
-    Input,
-    as_text,
-    check_nesting,
-    is_unicode,
-    parse_json,
-)
+from dltensor.formats import base
+from dltensor.formats.base import Contents, Input
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
-from dltensor.model.errors import (
-    DamagedError,
-    UnsupportedError,
-    located,
-    wrong_format,
-)
+from dltensor.model.errors import DamagedError, UnsupportedError, located, wrong_format
 from dltensor.model.info import Other, checked_shape, shape_text
 
 _METADATA = "__metadata__"
@@ -80,13 +69,13 @@ def read(file: Input) -> Contents:
     if file.head[8:].lstrip()[:1] not in (b"{", b""):
         raise wrong_format("a safetensors file", file.head)
     limits.HEADER_BYTES.check(length)
-    header = parse_json(source.read(8, length), "the header", object_hook=_compact)
+    header = base.parse_json(source.read(8, length), "the header", object_hook=_compact)
     if not isinstance(header, dict):
         raise DamagedError("damaged: the header is not a JSON object")
     metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict):
         raise DamagedError(f"damaged: {_METADATA} is not a JSON object")
-    check_nesting(metadata)
+    base.check_nesting(metadata)
     limits.TENSORS.check(len(header))
     _check_ranges(header, source, 8 + length)
 
@@ -129,9 +118,7 @@ def _check_ranges(header: dict[str, Any], source: Source, start: int) -> None:
 
 def _array(record: _Record, source: Source, start: int) -> StoredArray:
     dtype, shape = DTYPES[_DTYPE_OF[record.code]], checked_shape(record.shape)
-    bits = dtype.bits
-    for dim in shape:
-        bits *= dim
+    bits = math.prod(shape) * dtype.bits
     if bits != (record.end - record.begin) * 8:
         raise DamagedError(
             f"damaged: {shape_text(shape)} of {dtype} needs {bits / 8:,.12g} bytes, "
@@ -140,7 +127,7 @@ def _array(record: _Record, source: Source, start: int) -> StoredArray:
     return StoredArray(source, start + record.begin, dtype, shape, packed=True)
 
 
-class Writer(ContiguousWriter):
+class Writer(base.ContiguousWriter):
     def lay_out(self) -> int:
         # Widest first, as the official writer has it: every tensor then starts aligned.
         self._entries = sorted(self.contents.entries.values(), key=lambda e: -e.dtype.bits)
@@ -164,7 +151,7 @@ class Writer(ContiguousWriter):
     def _metadata(self) -> dict[str, str]:
         metadata = {"format": "pt"}  # transformers 4 refuses a file that does not say
         for key, value in self.contents.flat_metadata().items():
-            if is_unicode(key + (text := as_text(value))):
+            if base.is_unicode(key + (text := base.as_text(value))):
                 metadata[key] = text
             else:
                 self.drop_metadata(key, "it is not valid Unicode")

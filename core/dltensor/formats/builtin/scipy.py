@@ -13,31 +13,31 @@ Every layout has the members `format`, `shape` and `data`, and these:
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from dltensor.arrays.base import Array, Move, Scratch
+from dltensor.arrays.base import Array, Scratch
 from dltensor.arrays.derived import DeferredArray, Derived
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.formulas import cast_lossless
 from dltensor.arrays.sparse import read_slots, sparse_entry
 from dltensor.arrays.stored import MemoryArray, Zeros
 from dltensor.arrays.views import Reshaped, Sliced, stack
-from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
-from dltensor.formats import base
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.shared import npy, npz
 from dltensor.formats.shared.npz import Member
 from dltensor.kernels import sparse
 from dltensor.model.box import Box
-from dltensor.model.dtype import BOOL, DTYPES, INT64
+from dltensor.model.dtype import BOOL, DTYPES, INT64, DType
 from dltensor.model.errors import DamagedError, UnknownFormatError, located
 from dltensor.model.info import Other, Shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR
 
 _Parts: TypeAlias = dict[str, Array]
+_Read: TypeAlias = Callable[[Box, NDArray, Scratch], None]
 
 
 def recognizes(file: Input) -> bool:
@@ -54,27 +54,45 @@ def read(file: Input) -> Contents:
     if (layout := _layout_of(word, members.__contains__)) is None:
         raise UnknownFormatError("an npz, but without the members of a SciPy matrix; drop --from")
     with located(name=name):
-        parsed = npz.parse(members.pop("data"))
+        data = npz.parse(members.pop("data"))
         parts = {role: _integers(role, members.pop(role)) for role in ("shape", *layout.roles)}
         shape = npz.shape_in(parts.pop("shape"))
-        if parsed.array:
-            contents.add(layout.entry(name, shape, {"data": parsed.array, **parts}))
+        if isinstance(data, Opaque):
+            contents.others.append(Other(name, f"sparse matrix of {data.kind}"))
         else:
-            contents.others.append(Other(name, f"sparse matrix of {parsed.kind}"))
+            contents.add(layout.entry(name, shape, {"data": data, **parts}))
     members.pop("_is_array", None)
     for extra, member in members.items():  # people add labels, which SciPy passes over
         with located(name=extra):
-            npz.add_dense(contents, f"{name}/{extra}" if extra == name else extra, member)
+            npy.add(contents, f"{name}/{extra}" if extra == name else extra, npz.parse(member))
     contents.nameless = len(contents.entries) == 1
     return contents
 
 
 def _integers(role: str, member: Source) -> Array:
-    array, _, kind = npz.parse(member)
-    if array is None:
-        raise DamagedError(f"damaged: its {role} holds {kind}, not integers")
+    array = npz.parse(member)
+    if isinstance(array, Opaque):
+        raise DamagedError(f"damaged: its {role} holds {array.kind}, not integers")
     sparse.check_index_type(role, array.dtype)
     return array
+
+
+class _Computed(Derived):
+    """An array that `read` computes from scattered parts of its inputs, with int64 temporaries."""
+
+    def __init__(self, read: _Read, inputs: Iterable[Array], dtype: DType, shape: Shape) -> None:
+        super().__init__(inputs, dtype, shape)
+        self._read = read
+
+    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
+        return ()
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        self._read(box, out, scratch)
+
+    @property
+    def footprint(self) -> int:
+        return 64
 
 
 def _csr(name: str, shape: Shape, parts: _Parts) -> Entry:
@@ -114,16 +132,54 @@ def _bsr(name: str, shape: Shape, parts: _Parts) -> Entry:
     if rest_down or rest_across:
         raise _misfit(shape, parts)
     blocks = sparse_entry(name, CSR, (down, across), parts | {"data": Zeros(BOOL, data.shape[:1])})
-    return _coo(name, shape, _flat(data), _BlockIndices(blocks, block))
+    return _coo(name, shape, _flat(data), _block_indices(blocks, *block))
+
+
+def _block_indices(blocks: Entry, height: int, width: int) -> Array:
+    """Return the coordinates of every value, given a csr entry with one value for each block."""
+    inputs, lock = (blocks.parts["indices"], blocks.parts["indptr"]), threading.Lock()
+
+    @functools.cache
+    def corners() -> tuple[NDArray, NDArray]:
+        indices, indptr = (part.read_all().astype(np.int64) for part in inputs)
+        return sparse.expand_indptr(indptr) * height, indices * width
+
+    def read(box: Box, out: NDArray, _: Scratch) -> None:
+        with lock:
+            starts = corners()
+        number, within = np.divmod(np.arange(box[1].start, box[1].stop), height * width)
+        for at, axis in enumerate(range(2)[box[0]]):
+            out[at] = starts[axis][number] + (within % width if axis else within // width)
+
+    return _Computed(read, inputs, INT64, (2, blocks.data.size * height * width))
 
 
 def _dia(name: str, shape: Shape, parts: _Parts) -> Entry:
-    data, offsets = parts["data"], parts["offsets"]
-    if not len(shape) == len(data.shape) == 2 or offsets.shape != data.shape[:1]:
+    """Return the stored values that fall inside the matrix, one diagonal after another."""
+    data = parts["data"]
+    if not len(shape) == len(data.shape) == 2 or parts["offsets"].shape != data.shape[:1]:
         raise _misfit(shape, parts)
-    diagonals = _Diagonals(cast_lossless(offsets, INT64).read_all(), shape, data.shape[1])
-    values = _DiagonalValues(diagonals, _flat(data))
-    return _coo(name, shape, values, _DiagonalIndices(diagonals, offsets))
+    offsets = np.clip(cast_lossless(parts["offsets"], INT64).read_all(), -shape[0], shape[1])
+    stops = np.minimum(offsets + shape[0], min(shape[1], data.shape[1]))
+    ends = np.cumsum(np.maximum(stops - np.maximum(offsets, 0), 0))
+    shifts, flat = stops - ends, _flat(data)
+    count = int(ends[-1]) if len(ends) else 0
+
+    def diagonals_and_columns(span: slice) -> tuple[NDArray, NDArray]:
+        numbers = np.arange(span.start, span.stop)
+        diagonals = np.searchsorted(ends, numbers, "right")
+        return diagonals, numbers + shifts[diagonals]
+
+    def read_indices(box: Box, out: NDArray, _: Scratch) -> None:
+        diagonals, columns = diagonals_and_columns(box[1])
+        out[:] = (columns - offsets[diagonals], columns)[box[0]]
+
+    def read_values(box: Box, out: NDArray, scratch: Scratch) -> None:
+        diagonals, columns = diagonals_and_columns(box[0])
+        read_slots(flat, diagonals * data.shape[1] + columns, (), out, scratch)
+
+    indices = _Computed(read_indices, [parts["offsets"]], INT64, (2, count))
+    return _coo(name, shape, _Computed(read_values, [flat], flat.dtype, (count,)), indices)
 
 
 def _misfit(shape: Shape, parts: _Parts) -> DamagedError:
@@ -162,75 +218,6 @@ def _layout_of(word: str, has: Callable[[str], bool]) -> _Layout | None:
     return next((each for each in named if all(map(has, ("shape", "data", *each.roles)))), None)
 
 
-class _Computed(Derived):
-    """Values that are computed one by one from scattered inputs, through int64 temporaries."""
-
-    def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
-        return ()
-
-    @property
-    def footprint(self) -> int:
-        return 64
-
-
-class _BlockIndices(_Computed):
-    """The coordinates of every value of every block."""
-
-    def __init__(self, blocks: Entry, block: Shape) -> None:
-        self._block = block
-        parts = (blocks.parts["indices"], blocks.parts["indptr"])
-        super().__init__(parts, INT64, (2, blocks.data.size * block[0] * block[1]))
-
-    @functools.cached_property
-    def _corners(self) -> tuple[NDArray, NDArray]:
-        indices, indptr = (part.read_all().astype(np.int64) for part in self.inputs)
-        return sparse.expand_indptr(indptr) * self._block[0], indices * self._block[1]
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        height, width = self._block
-        number, place = np.divmod(np.arange(box[1].start, box[1].stop), height * width)
-        for at, axis in enumerate(range(2)[box[0]]):
-            out[at] = self._corners[axis][number] + (place % width if axis else place // width)
-
-
-class _Diagonals:
-    """Numbers the stored values that fall inside the matrix, one diagonal after another."""
-
-    def __init__(self, offsets: NDArray, shape: Shape, stored_width: int) -> None:
-        self.offsets, self.stored_width = np.clip(offsets, -shape[0], shape[1]), stored_width
-        stops = np.minimum(self.offsets + shape[0], min(shape[1], stored_width))
-        self._ends = np.cumsum(np.maximum(stops - np.maximum(self.offsets, 0), 0))
-        self._shifts = stops - self._ends
-        self.count = int(self._ends[-1]) if len(offsets) else 0
-
-    def places(self, span: slice) -> tuple[NDArray, NDArray]:
-        """The diagonal and the column of each value."""
-        numbers = np.arange(span.start, span.stop)
-        diagonals = np.searchsorted(self._ends, numbers, "right")
-        return diagonals, numbers + self._shifts[diagonals]
-
-
-class _DiagonalIndices(_Computed):
-    def __init__(self, diagonals: _Diagonals, offsets: Array) -> None:
-        super().__init__((offsets,), INT64, (2, diagonals.count))
-        self._diagonals = diagonals
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        diagonals, columns = self._diagonals.places(box[1])
-        out[:] = (columns - self._diagonals.offsets[diagonals], columns)[box[0]]
-
-
-class _DiagonalValues(_Computed):
-    def __init__(self, diagonals: _Diagonals, flat: Array) -> None:
-        super().__init__((flat,), flat.dtype, (diagonals.count,))
-        self._diagonals = diagonals
-
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        diagonals, columns = self._diagonals.places(box[0])
-        slots = diagonals * self._diagonals.stored_width + columns
-        read_slots(self.inputs[0], slots, (), out, scratch)
-
-
 def _members(entry: Entry) -> Iterator[Member]:
     # SciPy would narrow the indices in the same way on loading them.
     index_type = DTYPES["int32"] if max(*entry.shape, entry.data.size) < 1 << 31 else INT64
@@ -247,11 +234,10 @@ def _members(entry: Entry) -> Iterator[Member]:
     yield Member("_is_array", npy.header_for(BOOL, ()) + b"\1")
 
 
-class Writer(base.Writer):
+class Writer(npz.ArchiveWriter):
     def lay_out(self) -> int:
-        (entry,) = self.contents.entries.values()
-        self._members = [(entry.name, member) for member in _members(entry)]
-        return npz.END_NBYTES + sum(member.nbytes for _, member in self._members)
+        return npz.END_NBYTES + sum(member.nbytes for _, member in self.members())
 
-    def write(self, file: DiskFile, move: Move) -> None:
-        npz.write(file, move, self.compression, self._members)
+    def members(self) -> Iterable[tuple[str, Member]]:
+        (entry,) = self.contents.entries.values()
+        return ((entry.name, member) for member in _members(entry))

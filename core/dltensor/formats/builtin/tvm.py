@@ -25,12 +25,7 @@ from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, DTYPES, NUMERIC
-from dltensor.model.errors import (
-    DamagedError,
-    UnsupportedError,
-    located,
-    wrong_format,
-)
+from dltensor.model.errors import DamagedError, UnsupportedError, located, wrong_format
 from dltensor.model.info import Other, checked_shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.units import abbreviate

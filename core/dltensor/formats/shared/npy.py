@@ -7,19 +7,20 @@ The magic, a version, the header's length, a Python dict literal with `descr`, `
 from __future__ import annotations
 
 import ast
-import math
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
 from dltensor.files.source import Source
+from dltensor.formats.base import Contents
 from dltensor.model import limits
 from dltensor.model.dtype import BFLOAT16, DTYPES, NUMERIC, DType
 from dltensor.model.errors import DamagedError, UnsupportedError, wrong_format
-from dltensor.model.info import Change, Shape, checked_shape
+from dltensor.model.info import Change, Other, Shape, checked_shape
 from dltensor.model.units import abbreviate
 
 MAGIC = b"\x93NUMPY"
@@ -49,14 +50,6 @@ _NOT_TENSORS = {
 }
 
 
-class Parsed(NamedTuple):
-    """An array and the offset at which it ends; or no array, and what kind of thing is there."""
-
-    array: Array | None
-    end: int = 0
-    kind: str = ""
-
-
 def data_start(source: Source, start: int = 0) -> tuple[int, int]:
     """Where the header's text and the data begin."""
     lead = source.read(start, 10)
@@ -70,19 +63,27 @@ def data_start(source: Source, start: int = 0) -> tuple[int, int]:
     return start + 8 + len(field), start + 8 + len(field) + length
 
 
-def parse(source: Source, start: int = 0) -> Parsed:
+def parse(source: Source, start: int = 0) -> tuple[Array | Opaque, int]:
+    """Return the array at `start` and the offset of its end, which is 0 for an `Opaque`."""
     text_at, data_at = data_start(source, start)
     descr, fortran_order, shape = _fields(source.read(text_at, data_at - text_at))
     code = str(descr).lstrip("<>|=")
     dtype = _DISGUISED.get(str(descr)) or _DTYPE_OF.get(code)
     if dtype is None:
         kind = _NOT_TENSORS.get(code[:1], f"unknown dtype {code[:40]}")
-        return Parsed(None, kind="records" if isinstance(descr, list) else kind)
+        return Opaque("records" if isinstance(descr, list) else kind), 0
     transposed = fortran_order and len(shape) > 1
     stored_shape = shape[::-1] if transposed else shape
     stored = StoredArray(source, data_at, dtype, stored_shape, big_endian=str(descr)[0] == ">")
-    end = data_at + math.prod(shape) * dtype.itemsize
-    return Parsed(Transposed(stored) if transposed else stored, end)
+    return Transposed(stored) if transposed else stored, data_at + stored.stored_nbytes
+
+
+def add(contents: Contents, name: str, found: Array | Opaque) -> None:
+    """Add an array to `contents` as a dense tensor, and anything else to its `others`."""
+    if isinstance(found, Opaque):
+        contents.others.append(Other(name, found.kind))
+    else:
+        contents.add(Entry.dense(name, found))
 
 
 def _fields(raw: bytes) -> tuple[Any, bool, Shape]:

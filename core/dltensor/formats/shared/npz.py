@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import struct
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from dltensor.arrays.base import Array, Move, Transfer
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Opaque
 from dltensor.arrays.sinks import MemberSink
 from dltensor.arrays.stored import StoredArray, Zeros
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.files.zip import writer
-from dltensor.files.zip.writer import ZipWriter
-from dltensor.formats.base import Compression, Contents, Input
+from dltensor.formats.base import Contents, Input, Writer
 from dltensor.formats.shared import npy
 from dltensor.model import limits
 from dltensor.model.dtype import INT64, UINT8
@@ -48,21 +48,13 @@ def _is_resource_fork(name: str, member: Source) -> bool:
     return member.read(0, min(member.size, len(npy.MAGIC))) != npy.MAGIC
 
 
-def parse(member: Source) -> npy.Parsed:
+def parse(member: Source) -> Array | Opaque:
     try:
-        return npy.parse(member)
+        return npy.parse(member)[0]
     except UnknownFormatError as error:
         raise DamagedError(f"damaged: {error.detail}") from None
     finally:
         member.drop_cache()
-
-
-def add_dense(contents: Contents, name: str, member: Source) -> None:
-    array, _, kind = parse(member)
-    if array:
-        contents.add(Entry.dense(name, array))
-    else:
-        contents.others.append(Other(name, kind))
 
 
 def word_in(member: Source) -> str:
@@ -120,16 +112,17 @@ class Member(NamedTuple):
         return overhead + len(self.preamble) + self.array.memory_nbytes
 
 
-def write(
-    file: DiskFile,
-    move: Move,
-    compression: Compression | None,
-    members: Iterable[tuple[str, Member]],
-) -> None:
-    """Each member comes with the name of its tensor."""
-    archive = ZipWriter(file, compression.level if compression else None)
-    move(
-        Transfer(name, member.array, MemberSink(archive, member.file_name, member.preamble))
-        for name, member in members
-    )
-    archive.close()
+class ArchiveWriter(Writer):
+    """The writer of a format that is a zip of `.npy` members."""
+
+    @abstractmethod
+    def members(self) -> Iterable[tuple[str, Member]]:
+        """Return the members in order, each with the name of its tensor."""
+
+    def write(self, file: DiskFile, move: Move) -> None:
+        archive = writer.ZipWriter(file, self.compression.level if self.compression else None)
+        move(
+            Transfer(name, member.array, MemberSink(archive, member.file_name, member.preamble))
+            for name, member in self.members()
+        )
+        archive.close()

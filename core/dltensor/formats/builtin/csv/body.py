@@ -17,19 +17,9 @@ from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
 from dltensor.formats.base import Input
+from dltensor.formats.builtin.csv import dialect
 from dltensor.formats.builtin.csv.columns import EXACT_BELOW, Batch, Columns
-from dltensor.formats.builtin.csv.dialect import (
-    BLANKS,
-    NUMBERS,
-    SWAP_MARKS,
-    TEXT,
-    Record,
-    Splitter,
-    decimal_mark,
-    has_comments,
-    kind_of,
-    kinds_of,
-)
+from dltensor.formats.builtin.csv.dialect import BLANKS, TEXT, Record, Splitter, kinds_of
 from dltensor.formats.builtin.csv.outline import Outline
 from dltensor.formats.shared.text import parsing
 from dltensor.formats.shared.text.parsing import Spool, has_fraction, loaded, overflowed, shown
@@ -124,7 +114,9 @@ class RowFilter:
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._repeat = outline.header if TEXT in kinds_of(outline.header) else None
-        self._words = [word for word in outline.header if kind_of(word) == TEXT][:_WORDS_TRIED]
+        self._words = [word for word in outline.header if dialect.kind_of(word) == TEXT][
+            :_WORDS_TRIED
+        ]
         self._gaps = 0
         self._totals: Record | None = None
         self._notes: list[Record] = []
@@ -189,7 +181,7 @@ class RowFilter:
     def comment(self, record: Record) -> None:
         """`# of users,30,40` may have been meant as a row, so it must not vanish."""
         line, cells = record
-        if len(cells) == self._outline.width > 1 and not kinds_of(cells[1:]).strip(NUMBERS):
+        if len(cells) == self._outline.width > 1 and not kinds_of(cells[1:]).strip(dialect.NUMBERS):
             self._skip(line, "comment that looks like a row; quote its first cell if it is one")
 
     def others(self) -> list[Other]:
@@ -257,7 +249,7 @@ class Body:
         self._file, self._width, self._line = file, outline.width, outline.first_line
         self._splitter = Splitter(delimiter, outline.width if outline.is_labelled else 0)
         self._unfinished: list[str] = []
-        self._values, self._large = self._spool(), self._spool()
+        self._values, self._large = Spool(file), Spool(file)
         # For each block, the number of its rows and of its large integers.
         self._blocks: list[tuple[int, int]] = []
         self.decimal = file.options.decimal
@@ -283,7 +275,7 @@ class Body:
         shape = (self.columns.rows, int(kept.sum()))
         if dtype == FLOAT64 and kept.all():
             return self._values.array(dtype, shape)
-        final, first, first_large = self._spool(), 0, 0
+        final, first, first_large = Spool(self._file), 0, 0
         for rows, count in self._blocks:
             values = self._values.array(FLOAT64, (rows, self._width), first).read_all()
             large = self._large.array(INT64, (count, 2), first_large).read_all()
@@ -295,9 +287,6 @@ class Body:
         self._values.close()
         return final.array(dtype, shape)
 
-    def _spool(self) -> Spool:
-        return Spool(self._file.source.name, self._file.resources)
-
     def _store(self, values: NDArray, large: list[tuple[int, int]]) -> None:
         self.columns.count_rows(values)
         self._values.append(values)
@@ -307,18 +296,13 @@ class Body:
     def _take_plain(self, block: str) -> bool:
         """Whether the block was nothing but full rows of plainly spelled numbers."""
         delimiter = self._splitter.delimiter
-        if (
-            not block.isascii()
-            or not block
-            or block.isspace()
-            or _NOT_PLAIN.search(block, 0, _GLANCE)
-        ):
+        if not block.isascii() or not block.lstrip() or _NOT_PLAIN.search(block, 0, _GLANCE):
             return False
         shows_point = self.decimal is None and "." in block
         if self.decimal == delimiter or (shows_point and delimiter == ";"):
             return False
         if self.decimal == ",":
-            block = block.translate(SWAP_MARKS)
+            block = block.translate(dialect.SWAP_MARKS)
         is_float = has_fraction(block)
         dtype = np.float64 if is_float or "-0" in block else np.int64
         values, line_count = plain_rows(block, delimiter, self._width, dtype)
@@ -337,7 +321,7 @@ class Body:
 
     def _take_mixed(self, block: str) -> bool:
         """Whether the block was nothing but full rows, whatever their cells."""
-        if has_comments(block):
+        if dialect.has_comments(block):
             return False
         mixed = mixed_rows(block, self._splitter.delimiter, self._width, self.decimal)
         if mixed is None or not self.filter.are_ordinary(mixed.cells, mixed.places):
@@ -362,7 +346,7 @@ class Body:
     ) -> tuple[NDArray, list[tuple[int, int]]]:
         batch = Batch(cells, places, line_numbers, self.columns)
         if self.decimal is None:
-            mark = decimal_mark(cells, self._splitter.delimiter)
+            mark = dialect.decimal_mark(cells, self._splitter.delimiter)
             if isinstance(mark, int):
                 raise UsageError(
                     f"{batch.cell(mark)} may have a decimal mark or a thousands mark, and no cell "

@@ -150,12 +150,8 @@ class Batch:
     def __init__(
         self, cells: list[str], places: NDArray, lines: Sequence[int], columns: Columns
     ) -> None:
-        self.cells, self._places, self._lines, self._columns = (
-            cells,
-            places,
-            lines,
-            columns,
-        )
+        self.cells, self._places = cells, places
+        self._lines, self._columns = lines, columns
         self._owners = places % columns.width
         self._found: dict[Finding, list[int]] = defaultdict(list)
 
@@ -244,9 +240,8 @@ class Batch:
         for finding, ats in (found | {columns.texts: texts}).items():
             new = ats[finding.counts[self._owners[ats]] == 0]
             if finding is not columns.missing:
-                for column, index in zip(
-                    *np.unique(self._owners[new], return_index=True), strict=True
-                ):
+                numbers, firsts = np.unique(self._owners[new], return_index=True)
+                for column, index in zip(numbers, firsts, strict=True):
                     finding.first[int(column)] = self.cell(new[index])
             finding.counts += np.bincount(self._owners[ats], minlength=columns.width)
         texts = texts[~columns.has_many_words[self._owners[texts]]]

@@ -53,7 +53,7 @@ class Outline(NamedTuple):
     header: list[str]
     titles: list[Row]
     first_line: int
-    may_start_with_headings: bool = False
+    may_start_with_headings: bool
 
 
 def find_outline(
@@ -98,14 +98,15 @@ class _Sample:
 
     def outline(self, has_header: bool | None) -> Outline:
         rows, is_doubtful = self._rows, False
+        header: Row | None
         above = list(itertools.takewhile(lambda row: not self._is_data(row), rows))
         named = [] if has_header is False else [row for row in above if self._is_names(row)]
         if named:
             # Titles come before the headings and units after them, and both are usually fewer.
-            header: Row | None = max(
+            header = max(
                 named if self._width > 1 else named[::-1], key=lambda row: row.kinds.count(TEXT)
             )
-            at = rows.index(header) if header else 0
+            at = rows.index(header)
             titles = [*rows[:at], *itertools.takewhile(self._is_units, above[at + 1 :])]
         else:
             titles = list(itertools.takewhile(self._is_title, above))

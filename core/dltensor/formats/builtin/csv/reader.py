@@ -10,14 +10,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.csv import dialect
 from dltensor.formats.builtin.csv.body import Body
-from dltensor.formats.builtin.csv.dialect import (
-    BLANKS,
-    TEXT,
-    Splitter,
-    count_numbers,
-    is_comment,
-    kinds_of,
-)
+from dltensor.formats.builtin.csv.dialect import BLANKS, TEXT, count_numbers, is_comment, kinds_of
 from dltensor.formats.builtin.csv.outline import Outline, find_outline
 from dltensor.formats.shared.text import parsing
 from dltensor.model.info import Metadata, Other
@@ -61,7 +54,7 @@ def read(file: Input) -> Contents:
     are_tagged = are_tagged and not count_numbers(kinds_of(re.split("[,;|\t ]", filled[0])[:1]))
     rows = [line.removeprefix("#") for line in sample] if are_tagged else sample
     delimiter = delimiter or dialect.find_delimiter(rows, file.options.decimal)
-    splitter = Splitter(delimiter, filled[1].count(delimiter) + 1 if are_tagged else 0)
+    splitter = dialect.Splitter(delimiter, filled[1].count(delimiter) + 1 if are_tagged else 0)
     outline = find_outline(splitter.records(sample, 1)[0], sample, delimiter, file.options.header)
 
     body = Body(file, delimiter, outline)

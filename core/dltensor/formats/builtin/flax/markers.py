@@ -5,6 +5,10 @@ Specification: https://github.com/msgpack/msgpack/blob/master/spec.md
 
 from __future__ import annotations
 
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+
 # Flax's extension codes, and the key that marks a map as one array in chunks.
 ARRAY, COMPLEX, SCALAR = 1, 2, 3
 CHUNKED = "__msgpack_chunked_array__"
@@ -32,3 +36,20 @@ MARKERS: dict[int, tuple[str, int | str]] = {
         for at, letter in enumerate(letters)
     },
 }
+
+
+class ChunkIndex:
+    """Where the bytes of one array lie in a file, given the offset and size of each chunk."""
+
+    def __init__(self, chunks: Sequence[tuple[int, int]]) -> None:
+        self._chunks = chunks
+        self._starts = [0, *itertools.accumulate(nbytes for _, nbytes in chunks)]
+
+    def split(self, offset: int, nbytes: int) -> Iterator[tuple[int, slice]]:
+        """Cut a range of the array at chunk ends. Yield each part's file offset and slice of it."""
+        done = 0
+        while done < nbytes:
+            at = bisect.bisect_right(self._starts, offset + done) - 1
+            end = min(self._starts[at + 1] - offset, nbytes)
+            yield self._chunks[at][0] + offset + done - self._starts[at], slice(done, end)
+            done = end

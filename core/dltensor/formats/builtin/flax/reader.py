@@ -5,12 +5,9 @@ Flattens the tree: arrays become tensors, and the other leaves metadata.
 
 from __future__ import annotations
 
-import bisect
 import contextlib
-import itertools
 import math
 import struct
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
@@ -18,15 +15,8 @@ from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Cursor, Source
 from dltensor.formats.base import Contents, DistinctNames, Input
-from dltensor.formats.builtin.flax.markers import (
-    ARRAY,
-    CHUNKED,
-    COMPLEX,
-    CONSTANTS,
-    MARKERS,
-    NUMBERS,
-    SCALAR,
-)
+from dltensor.formats.builtin.flax import markers
+from dltensor.formats.builtin.flax.markers import MARKERS, ChunkIndex
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES, NUMERIC
 from dltensor.model.errors import (
@@ -75,10 +65,10 @@ class Unpacker:
         marker = self.cursor.take(1, _WHAT)[0]
         if marker < 0x80 or marker >= 0xE0:
             return "plain", marker if marker < 0x80 else marker - 256
-        if marker in CONSTANTS:
-            return "plain", CONSTANTS[marker]
-        if marker in NUMBERS:
-            return "plain", self.cursor.unpack(NUMBERS[marker], _WHAT)[0]
+        if marker in markers.CONSTANTS:
+            return "plain", markers.CONSTANTS[marker]
+        if marker in markers.NUMBERS:
+            return "plain", self.cursor.unpack(markers.NUMBERS[marker], _WHAT)[0]
         if marker not in MARKERS:
             raise self._damage("a msgpack value")
         family, length = MARKERS[marker]
@@ -128,12 +118,14 @@ class Unpacker:
     def _extension(self, nbytes: int) -> Any:
         code = self.cursor.integer("b", _WHAT)
         end = self.cursor.position + nbytes
-        if code in (ARRAY, SCALAR):
+        if code in (markers.ARRAY, markers.SCALAR):
             array = self._array(end)
-            is_scalar = code == SCALAR and isinstance(array, StoredArray) and not array.shape
+            is_scalar = (
+                code == markers.SCALAR and isinstance(array, StoredArray) and not array.shape
+            )
             return Scalar(array) if is_scalar else array
         start = self.cursor.skip(nbytes, _WHAT)
-        if code == COMPLEX and nbytes == struct.calcsize(layout := ">xxdxd"):
+        if code == markers.COMPLEX and nbytes == struct.calcsize(layout := ">xxdxd"):
             return complex(*struct.unpack(layout, self.cursor.source.read(start, nbytes)))
         return Opaque(f"msgpack extension {code}")
 
@@ -235,7 +227,7 @@ def read(file: Input) -> Contents:
 
 
 def _is_branch(node: Any) -> bool:
-    return isinstance(node, list) or (isinstance(node, dict) and CHUNKED not in node)
+    return isinstance(node, list) or (isinstance(node, dict) and markers.CHUNKED not in node)
 
 
 def _is_plain(node: Any) -> bool:
@@ -309,24 +301,15 @@ class _Chunks(Source):
     """The bytes of several arrays, end to end."""
 
     def __init__(self, chunks: list[StoredArray]) -> None:
-        self._chunks, self._source = chunks, chunks[0].source
-        self._starts = [0, *itertools.accumulate(chunk.memory_nbytes for chunk in chunks)]
-        self.name, self.size = self._source.name, self._starts[-1]
-        self.sequential = self._source.sequential
-
-    def _parts(self, offset: int, nbytes: int) -> Iterator[tuple[int, slice]]:
-        """Yield where each part of a range lies in the file, and which of its bytes that is."""
-        done = 0
-        while done < nbytes:
-            at = bisect.bisect_right(self._starts, offset + done) - 1
-            end = min(self._starts[at + 1] - offset, nbytes)
-            yield self._chunks[at].offset + offset + done - self._starts[at], slice(done, end)
-            done = end
+        self._source = chunks[0].source
+        self._index = ChunkIndex([(chunk.offset, chunk.memory_nbytes) for chunk in chunks])
+        self.name, self.sequential = self._source.name, self._source.sequential
+        self.size = sum(chunk.memory_nbytes for chunk in chunks)
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
-        parts = self._parts(offset, nbytes)
+        parts = self._index.split(offset, nbytes)
         return sum(self._source.prefetch(at, part.stop - part.start) for at, part in parts) > 0
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        for at, part in self._parts(offset, len(out)):
+        for at, part in self._index.split(offset, len(out)):
             self._source.read_into(at, out[part])

@@ -13,7 +13,7 @@ from dltensor.arrays.sinks import FileSink
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Extent
 from dltensor.formats import base
-from dltensor.formats.builtin.flax.markers import ARRAY, CHUNKED, MARKERS, NUMBERS, TRUE
+from dltensor.formats.builtin.flax.markers import ARRAY, CHUNKED, MARKERS, NUMBERS, TRUE, ChunkIndex
 from dltensor.model import limits
 from dltensor.model.dtype import DType
 from dltensor.model.errors import CollisionError, UnsupportedError
@@ -59,7 +59,7 @@ class Writer(base.Writer):
     def lay_out(self) -> int:
         # What lies between the values, by offset; and where each tensor's chunks start.
         self._texts: list[tuple[int, bytes]] = []
-        self._places: list[tuple[Entry, list[int]]] = []
+        self._places: list[tuple[Entry, list[tuple[int, int]]]] = []
         self._pending, self._offset = bytearray(), 0
         self._lay_out_map(self._tree())
         return self._offset
@@ -95,7 +95,7 @@ class Writer(base.Writer):
             else:
                 self._places.append((child, list(self._lay_out_array(child))))
 
-    def _lay_out_array(self, entry: Entry) -> Iterator[int]:
+    def _lay_out_array(self, entry: Entry) -> Iterator[tuple[int, int]]:
         dtype, nbytes = entry.dtype, entry.data.memory_nbytes
         if nbytes <= CHUNK_BYTES:
             yield self._leave_room(dtype, entry.shape, nbytes)
@@ -112,44 +112,35 @@ class Writer(base.Writer):
             length = min(CHUNK_BYTES, nbytes - start)
             yield self._leave_room(dtype, (length // dtype.itemsize,), length)
 
-    def _leave_room(self, dtype: DType, shape: Shape, nbytes: int) -> int:
+    def _leave_room(self, dtype: DType, shape: Shape, nbytes: int) -> tuple[int, int]:
         text = bytes(self._pending + _array_head(dtype, shape, nbytes))
         self._texts.append((self._offset, text))
         self._pending.clear()
         self._offset += len(text) + nbytes
-        return self._offset - nbytes
+        return self._offset - nbytes, nbytes
 
     def write(self, file: DiskFile, move: Move) -> None:
         file.truncate(self.nbytes)
         for offset, text in self._texts:
             file.write_at(offset, text)
         move(
-            Transfer(entry.name, entry.data, FileSink(_Chunked(file, starts), 0, entry.data))
-            for entry, starts in self._places
+            Transfer(entry.name, entry.data, FileSink(_Chunked(file, chunks), 0, entry.data))
+            for entry, chunks in self._places
         )
 
 
 class _Chunked(DiskFile):
     """One array's chunks as a file of their own, so that kernel copies and casts still apply."""
 
-    def __init__(self, file: DiskFile, starts: list[int]) -> None:
+    def __init__(self, file: DiskFile, chunks: list[tuple[int, int]]) -> None:
         super().__init__(file.fd, file.name)
-        self._file, self._starts = file, starts
-
-    def _pieces(self, offset: int, nbytes: int) -> Iterator[tuple[int, range]]:
-        """Where each part of a range lies in the real file, and which of its bytes go there."""
-        done = 0
-        while done < nbytes:
-            chunk, within = divmod(offset + done, CHUNK_BYTES)
-            length = min(nbytes - done, CHUNK_BYTES - within)
-            yield self._starts[chunk] + within, range(done, done + length)
-            done += length
+        self._file, self._index = file, ChunkIndex(chunks)
 
     def write_at(self, offset: int, data: bytes | bytearray | memoryview) -> None:
-        for target, part in self._pieces(offset, len(data)):
-            self._file.write_at(target, memoryview(data)[part.start : part.stop])
+        for target, part in self._index.split(offset, len(data)):
+            self._file.write_at(target, memoryview(data)[part])
 
     def copy_from(self, extent: Extent, offset: int) -> None:
-        for target, part in self._pieces(offset, extent.nbytes):
-            piece = extent._replace(offset=extent.offset + part.start, nbytes=len(part))
+        for target, part in self._index.split(offset, extent.nbytes):
+            piece = Extent(extent.file, extent.offset + part.start, part.stop - part.start)
             self._file.copy_from(piece, target)

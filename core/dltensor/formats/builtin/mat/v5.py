@@ -190,7 +190,9 @@ class _Variable:
     def read(self, elements: _Elements, stream: ZlibStream | None) -> list[Entry | Other]:
         try:
             if stream:
-                stream.size = 8 + self._inflated_nbytes(stream, elements.order)
+                _, nbytes = struct.unpack(f"{elements.order}2I", stream.read(0, 8))
+                stream.require(8 + nbytes, "the variable")
+                stream.size = 8 + nbytes
                 whole = _Elements(_InflatingCursor(stream), stream.size, elements.order)
                 elements = whole.inside("the variable")
             head = _Head.read(elements)
@@ -208,12 +210,6 @@ class _Variable:
             error = type(error)(error.detail + place, error.path)  # with no traceback to hold
             return [Entry.dense(self._name, Unreadable(*self._described, error))]
         return found
-
-    @staticmethod
-    def _inflated_nbytes(stream: ZlibStream, order: str) -> int:
-        nbytes: int = struct.unpack(f"{order}2I", stream.read(0, 8))[1]
-        stream.require(8 + nbytes, "the variable")
-        return nbytes
 
     def _matrix(
         self, name: str, head: _Head, elements: _Elements, depth: int

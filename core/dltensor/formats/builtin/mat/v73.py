@@ -58,10 +58,6 @@ def read(file: Input) -> Contents:
     return walker.contents
 
 
-def _attributes(target: Any) -> dict[str, Any]:
-    return {name: found.value for name, found in library.read_attributes(target) if found}
-
-
 class _Walker:
     def __init__(self, file: library.File) -> None:
         self._file, self._fields, self.contents = file, Fields(file.source.size), Contents()
@@ -78,7 +74,7 @@ class _Walker:
 
     def _value(self, name: str, target: Any, depth: int) -> Entry | Opaque | None:
         """Return a tensor or what is there instead, or visit a struct's fields and return None."""
-        attributes = _attributes(target)
+        attributes = {key: found.value for key, found in library.read_attributes(target) if found}
         word = str(attributes.get("MATLAB_class", ""))
         if isinstance(target, h5g.GroupID) and word in ("struct", ""):
             return self._struct(name, target, depth + 1)
@@ -98,15 +94,8 @@ class _Walker:
         stored = open_dataset(dataset, self._file)
         if dtype is None:
             return stored if isinstance(stored, Opaque) else Transposed(stored)
-        if (
-            isinstance(stored, Opaque)
-            and _is_in_this_file(dataset)
-            and dataset.dtype.names == _HALVES
-        ):
-            values = of_class(dtype, *(_Half(self._file, dataset, half) for half in _HALVES))
-        elif isinstance(stored, Opaque):
-            error = UnsupportedError(f"its {dtype} values cannot be read: {stored.kind}")
-            values = Unreadable(dtype, checked_shape(dataset.shape or ()), error)
+        if isinstance(stored, Opaque):
+            values = self._complex_integers(dataset, dtype, stored.kind)
         elif is_empty:
             limits.RANK.check(stored.size)
             if 0 not in (shape := checked_shape(stored.read_all().reshape(-1).tolist())):
@@ -116,6 +105,13 @@ class _Walker:
             is_real = stored.dtype.in_numpy and stored.dtype.kind != "complex"
             values = of_class(dtype, stored) if is_real else stored
         return Transposed(values) if len(values.shape) > 1 else values
+
+    def _complex_integers(self, dataset: Any, dtype: DType, kind: str) -> Array:
+        """Return records of two parts as complex values. Any other `kind` is unreadable."""
+        if _is_in_this_file(dataset) and dataset.dtype.names == _HALVES:
+            return of_class(dtype, *(_Half(self._file, dataset, half) for half in _HALVES))
+        error = UnsupportedError(f"its {dtype} values cannot be read: {kind}")
+        return Unreadable(dtype, checked_shape(dataset.shape or ()), error)
 
     def _sparse(self, name: str, group: Any, dtype: DType, rows: object) -> Entry:
         indptr = self._part(group, b"jc", INT64)

@@ -21,20 +21,8 @@ from dltensor.arrays.sparse import entry_of_points, is_canonical, load_points, s
 from dltensor.arrays.views import Reshaped, Transposed
 from dltensor.files.output import DiskFile
 from dltensor.formats import base
+from dltensor.formats.builtin.mat import variables
 from dltensor.formats.builtin.mat.sinks import ComplexSink, Packer, PackingSink
-from dltensor.formats.builtin.mat.variables import (
-    CLASS_OF,
-    ELEMENT_OF,
-    INT8,
-    INT32,
-    IS_COMPLEX,
-    IS_LOGICAL,
-    MATRIX,
-    SPARSE,
-    STRUCT,
-    UINT32,
-    orders_differ,
-)
 from dltensor.kernels import sparse
 from dltensor.model import limits
 from dltensor.model.dtype import BOOL, COMPLEX_HALVES, DTYPES, UINT8, DType
@@ -168,7 +156,7 @@ def _tag(code: int, nbytes: int) -> bytes:
 
 def _tag_for(array: Array) -> bytes:
     stored = _stored_type(array.dtype)
-    return _tag(ELEMENT_OF[stored], array.size * stored.itemsize)
+    return _tag(variables.ELEMENT_OF[stored], array.size * stored.itemsize)
 
 
 def _element(code: int, data: bytes) -> bytes:
@@ -180,10 +168,10 @@ def _element(code: int, data: bytes) -> bytes:
 def _matrix(
     name: str, shape: Shape, flags: tuple[int, int], runs: list[_Run], lead: bytes = b""
 ) -> list[_Run]:
-    head = _element(UINT32, struct.pack("<2I", *flags))
-    head += _element(INT32, struct.pack(f"<{len(shape)}i", *shape))
-    head += _element(INT8, name.encode()) + lead
-    tag = _tag(MATRIX, len(head) + sum(run.nbytes for run in runs))
+    head = _element(variables.UINT32, struct.pack("<2I", *flags))
+    head += _element(variables.INT32, struct.pack(f"<{len(shape)}i", *shape))
+    head += _element(variables.INT8, name.encode()) + lead
+    tag = _tag(variables.MATRIX, len(head) + sum(run.nbytes for run in runs))
     return [runs[0]._replace(before=tag + head + runs[0].before), *runs[1:]]
 
 
@@ -192,23 +180,21 @@ def _runs(name: str, value: Entry | Tree) -> list[_Run]:
         return _tensor(name, value)
     width = 32 if max(map(len, value)) < 32 else 64
     fields = b"".join(field.encode().ljust(width, b"\0") for field in value)
-    lead = _element(INT32, struct.pack("<i", width)) + _element(INT8, fields)
+    lead = _element(variables.INT32, struct.pack("<i", width)) + _element(variables.INT8, fields)
     runs = [run for inner in value.values() for run in _runs("", inner)]
-    return _matrix(name, (1, 1), (STRUCT, 0), runs, lead)
+    return _matrix(name, (1, 1), (variables.STRUCT, 0), runs, lead)
 
 
 def _tensor(name: str, entry: Entry) -> list[_Run]:
-    flags = IS_LOGICAL * (entry.dtype == BOOL)
-    flags |= IS_COMPLEX * (entry.dtype.kind == "complex")
+    flags = variables.IS_LOGICAL * (entry.dtype == BOOL)
+    flags |= variables.IS_COMPLEX * (entry.dtype.kind == "complex")
     if entry.stype == DENSE:
-        kind, room = CLASS_OF[_stored_type(entry.dtype)], 0
+        kind, room = variables.CLASS_OF[_stored_type(entry.dtype)], 0
         arrays = [_in_column_order(entry.data)]
     else:
-        kind, room = SPARSE, min(max(entry.data.size, 1), _MOST)  # MATLAB refuses 0
-        arrays = [
-            *(cast_lossless(entry.parts[r], _INT32) for r in ("indices", "indptr")),
-            entry.data,
-        ]
+        kind, room = variables.SPARSE, min(max(entry.data.size, 1), _MOST)  # MATLAB refuses 0
+        arrays = [cast_lossless(entry.parts[role], _INT32) for role in ("indices", "indptr")]
+        arrays.append(entry.data)
     runs = [_Run(_tag_for(array), entry.name, array) for array in arrays]
     return _matrix(name, _as_matrix(entry.shape), (flags | kind, room), runs)
 
@@ -218,7 +204,7 @@ def _as_matrix(shape: Shape) -> Shape:
 
 
 def _in_column_order(array: Array) -> Array:
-    if not orders_differ(array.shape):
+    if not variables.orders_differ(array.shape):
         return array
     stored, axes = (turned := Transposed(array)).unordered()
     return stored if list(axes) == sorted(axes) else turned
@@ -238,9 +224,9 @@ class Writer(base.Writer):
             if (longest := max(entry.shape, default=0)) > _MOST:
                 detail = f"an axis of {longest:,} is over MATLAB v5's limit of {_MOST:,}"
                 raise LimitError(f"{detail}; leave it out with -x", name=name)
-        variables = []
+        laid_out = []
         for name, value in tree_of(entries).items():
-            variables.append(runs := _runs(name, value))
+            laid_out.append(runs := _runs(name, value))
             if (nbytes := sum(run.nbytes for run in runs)) > _MOST:
                 cure = "narrow it with --cast, leave it out with -x"
                 if not isinstance(value, Entry):
@@ -250,7 +236,7 @@ class Writer(base.Writer):
                     f"limit of 2 GiB; {cure}, or write .h5, which MATLAB's h5read reads",
                     name=name,
                 )
-        return variables
+        return laid_out
 
     def _as_matlab_wants(self, entry: Entry) -> Entry:
         """MATLAB takes a sparse matrix on trust: in order, with no repeats and no zeros."""

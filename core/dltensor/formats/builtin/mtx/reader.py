@@ -25,12 +25,7 @@ from dltensor.formats.shared.text.printing import COMPLEX128, UINT64
 from dltensor.kernels.numbers import range_of
 from dltensor.model.box import Box
 from dltensor.model.dtype import FLOAT64, INT64, DType
-from dltensor.model.errors import (
-    DamagedError,
-    TruncatedError,
-    UnknownFormatError,
-    UnsupportedError,
-)
+from dltensor.model.errors import DamagedError, TruncatedError, UnknownFormatError, UnsupportedError
 from dltensor.model.info import Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.limits import Limit
@@ -280,7 +275,7 @@ def _mirrored(header: Header, values: NDArray) -> NDArray:
 
 
 def _sparse(file: Input, header: Header, blocks: Iterator[Entries]) -> Entry:
-    indices, data = (Spool(file.source.name, file.resources) for _ in range(2))
+    indices, data = Spool(file), Spool(file)
     sides = set[bool]()
     for positions, values in blocks:
         indices.append(positions)
@@ -305,7 +300,7 @@ def _sparse(file: Input, header: Header, blocks: Iterator[Entries]) -> Entry:
 
 
 def _dense(file: Input, header: Header, blocks: Iterator[Entries]) -> Entry:
-    data = Spool(file.source.name, file.resources)
+    data = Spool(file)
     for _, values in blocks:
         data.append(values)
     if header.symmetry == "general":

@@ -109,9 +109,8 @@ def _decoded(chunks: Iterable[bytes], given: str | None) -> Iterator[str]:
     for data in chunks:
         try:
             if encoding in (None, "ascii"):
-                "0".encode(
-                    encoding := given or detect_encoding(data)
-                )  # refuses base64 and the like
+                encoding = given or detect_encoding(data)
+                "0".encode(encoding)  # refuses codecs that are not for text, such as base64
                 decoder = codecs.getincrementaldecoder(encoding)("strict" if given else "replace")
             yield decoder.decode(data, not data)
         except LookupError:
@@ -206,11 +205,11 @@ MEMORY_BYTES = 4 << 20
 class Spool(Source):
     """Appended to by one thread, and then read by any. It closes with `resources`."""
 
-    def __init__(self, name: str, resources: ExitStack) -> None:
-        self.name, self.size = name, 0
+    def __init__(self, file: Input) -> None:
+        self.name, self.size = file.source.name, 0
         self._held: bytearray | DiskFile | None = bytearray()
         self._closing = ExitStack()
-        resources.enter_context(self)
+        file.resources.enter_context(self)
 
     def append(self, values: NDArray) -> None:
         data = as_bytes(np.ascontiguousarray(values)).data

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
 from dltensor.arrays.entry import Entry
@@ -18,6 +19,8 @@ from dltensor.model.box import Box
 from dltensor.model.dtype import DTYPES, FLOAT64, INT64
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
+
+_TextOf: TypeAlias = Callable[[Box, NDArray], Iterable[str]]
 
 UINT64, COMPLEX128 = DTYPES["uint64"], DTYPES["complex128"]
 
@@ -41,11 +44,7 @@ class TextSink(Sink):
     is_ordered = True
 
     def __init__(
-        self,
-        file: DiskFile,
-        compression: Compression | None,
-        preamble: str,
-        text_of: Callable[[Box, NDArray], Iterable[str]],
+        self, file: DiskFile, compression: Compression | None, preamble: str, text_of: _TextOf
     ) -> None:
         self._text_of = text_of
         self._deflater = Deflater(GZIP, compression.level if compression else None)
@@ -101,12 +100,7 @@ class TextWriter(base.Writer):
         return [Entry.dense(self.entry.name, self.matrix())]
 
     def print(
-        self,
-        file: DiskFile,
-        move: Move,
-        array: Array,
-        text_of: Callable[[Box, NDArray], Iterable[str]],
-        preamble: str = "",
+        self, file: DiskFile, move: Move, array: Array, text_of: _TextOf, preamble: str = ""
     ) -> None:
         sink = TextSink(file, self.compression, preamble, text_of)
         move([Transfer(self.entry.name, array, sink)])
