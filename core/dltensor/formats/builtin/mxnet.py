@@ -37,7 +37,7 @@ _LIST_MAGIC = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _CPU = (1, 0)
 
-# Each is numbered by its place.
+# The code of a storage type or dtype is its index here.
 _STYPES = (DENSE, ROW_SPARSE, CSR)
 _DTYPES = tuple(
     DTYPES[name]
@@ -59,7 +59,7 @@ def read(file: Input) -> Contents:
     limits.TENSORS.check(count)
     records, unfilled_rows = [], 0
     for number in range(count):
-        records.append((record := _Record(cursor, number, count)).read())
+        records.append((record := _RecordReader(cursor, number, count)).read())
         _UNFILLED_ROWS.check(unfilled_rows := unfilled_rows + record.unfilled_rows)
     names = _names(cursor, count)
     contents = Contents(nameless=not names)
@@ -78,8 +78,8 @@ def _names(cursor: Cursor, count: int) -> list[str]:
     return cursor.take_names(named)
 
 
-class _Record:
-    """Reads one array. Names come last in the file, so messages can give only its number."""
+class _RecordReader:
+    """The parser of one array. Names come last in the file, so messages give only its number."""
 
     def __init__(self, cursor: Cursor, number: int, count: int) -> None:
         self._cursor, self._number, self._count = cursor, number, count
@@ -117,7 +117,10 @@ class _Record:
         return sparse_entry(self._what, stype, shape, parts)
 
     def _scalar_follows(self) -> bool:
-        """In V2, rank 0 means "no array"; yet MXNet 1.9 also writes scalars so, with a value."""
+        """Return whether a V2 record of rank 0 has a value.
+
+        Rank 0 means "no array" there, yet MXNet 1.9 also writes scalars so.
+        """
         ahead = Cursor(self._cursor.source, self._cursor.position)
         if self._number + 1 < self._count:
             return ahead.integer("<I", self._what) not in (_V1, _V2, _V3)
@@ -150,7 +153,7 @@ class _Record:
 
 class Writer(ContiguousWriter):
     def lay_out(self) -> int:
-        self._entries = [self._as_mxnet_wants(entry) for entry in self.contents.entries.values()]
+        self._entries = [self._normalize(entry) for entry in self.contents.entries.values()]
         scalars = [entry.name for entry in self._entries if not entry.shape]
         # MXNet loads either V3 records or older ones, by its mode, so a file must not mix them.
         self._version = _V3 if scalars else _V2
@@ -172,17 +175,17 @@ class Writer(ContiguousWriter):
         self.header = struct.pack("<3Q", _LIST_MAGIC, 0, len(self._entries))
         return len(self.header) + records + len(self._footer)
 
-    def _as_mxnet_wants(self, entry: Entry) -> Entry:
-        """MXNet refuses indices that are not int64, and keeps only one value of a repeated one."""
+    def _normalize(self, entry: Entry) -> Entry:
+        """Give a sparse entry int64 indices and no repeats, of which MXNet would keep only one."""
         return entry if entry.stype == DENSE else with_int64_indices(self.canonical(entry, "MXNet"))
 
     def _preamble(self, entry: Entry) -> bytes:
         fields = struct.pack("<Ii", self._version, _STYPES.index(entry.stype))
         if entry.stype != DENSE:
-            fields += _packed(entry.data.shape)
-        fields += _packed(entry.shape) + struct.pack("<3i", *_CPU, _DTYPES.index(entry.dtype))
+            fields += _pack_shape(entry.data.shape)
+        fields += _pack_shape(entry.shape) + struct.pack("<3i", *_CPU, _DTYPES.index(entry.dtype))
         for role in _INDEX_ARRAYS[entry.stype]:
-            fields += struct.pack("<i", _DTYPES.index(INT64)) + _packed(entry.parts[role].shape)
+            fields += struct.pack("<i", _DTYPES.index(INT64)) + _pack_shape(entry.parts[role].shape)
         return fields
 
     def parts(self) -> Iterator[bytes | tuple[str, Array]]:
@@ -193,5 +196,5 @@ class Writer(ContiguousWriter):
         yield self._footer
 
 
-def _packed(shape: Shape) -> bytes:
+def _pack_shape(shape: Shape) -> bytes:
     return struct.pack(f"<i{len(shape)}q", len(shape), *shape)

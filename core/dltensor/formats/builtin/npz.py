@@ -41,14 +41,14 @@ def _sparse_tensors(members: dict[str, Source]) -> dict[str, Entry]:
     found = {}
     for folder in (name.removesuffix("/format") for name in members if name.endswith("/format")):
         with located(name=folder):
-            stype = _SPARSE_WORDS.get(npz.word_in(members[f"{folder}/format"]))
+            stype = _SPARSE_WORDS.get(npz.read_word(members[f"{folder}/format"]))
             roles = ("shape", *stype.parts) if stype else ()
             if not stype or not all(f"{folder}/{role}" in members for role in roles):
                 continue
             arrays = {role: npz.parse(members[f"{folder}/{role}"]) for role in roles}
             parts = {role: array for role, array in arrays.items() if isinstance(array, Array)}
             if len(parts) == len(arrays):
-                shape = npz.shape_in(parts.pop("shape"))
+                shape = npz.read_shape(parts.pop("shape"))
                 found[folder] = sparse_entry(folder, stype, shape, parts)
     return found
 

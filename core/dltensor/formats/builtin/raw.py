@@ -27,7 +27,7 @@ def read(file: Input) -> Contents:
     if not 0 <= options.raw_offset <= size:
         raise UsageError(f"--raw-offset is {options.raw_offset:,}; the file has {size:,} bytes")
     dtype, dims = _parse(options.raw)
-    shape = _fitted(dtype, dims, size - options.raw_offset, options.raw_offset)
+    shape = _resolve_shape(dtype, dims, size - options.raw_offset, options.raw_offset)
     is_big = options.byte_order == "big"
     data = StoredArray(
         file.source, options.raw_offset, dtype, shape, big_endian=is_big, packed=True
@@ -49,8 +49,8 @@ def _parse(spec: str) -> tuple[DType, Shape]:
     return dtype, shape
 
 
-def _fitted(dtype: DType, dims: Shape, nbytes: int, offset: int) -> Shape:
-    """The shape with its -1 worked out. It must account for every byte."""
+def _resolve_shape(dtype: DType, dims: Shape, nbytes: int, offset: int) -> Shape:
+    """Return the shape with its -1 worked out. Raise unless it accounts for every byte."""
     known = math.prod(checked_shape(map(abs, dims)))
     count = nbytes * 8 // (known * dtype.bits) if -1 in dims else 1
     needed = dtype.nbytes(known * count)

@@ -46,7 +46,7 @@ _CODE_OF = {name: code for code, name in _DTYPE_OF.items()}
 
 
 class _Record(NamedTuple):
-    """A header entry. Parsed JSON would take four times the memory."""
+    """A tensor's entry in the header. As a dict, it would take four times the memory."""
 
     code: str
     shape: tuple[Any, ...]
@@ -54,7 +54,7 @@ class _Record(NamedTuple):
     end: int
 
 
-def _compact(fields: dict[str, Any]) -> Any:
+def _as_record(fields: dict[str, Any]) -> Any:
     found: list[Any] = [fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")]
     code, shape, span = found
     is_record = type(code) is str and type(shape) is list and type(span) is list and len(span) == 2
@@ -69,7 +69,7 @@ def read(file: Input) -> Contents:
     if file.head[8:].lstrip()[:1] not in (b"{", b""):
         raise wrong_format("a safetensors file", file.head)
     limits.HEADER_BYTES.check(length)
-    header = base.parse_json(source.read(8, length), "the header", object_hook=_compact)
+    header = base.parse_json(source.read(8, length), "the header", object_hook=_as_record)
     if not isinstance(header, dict):
         raise DamagedError("damaged: the header is not a JSON object")
     metadata = header.pop(_METADATA, None) or {}
@@ -91,7 +91,7 @@ def read(file: Input) -> Contents:
 
 
 def _check_ranges(header: dict[str, Any], source: Source, start: int) -> None:
-    """The ranges must tile the data exactly. Anything else means that bytes have shifted."""
+    """Raise unless the ranges tile the data exactly. Otherwise, bytes have shifted."""
     for name, record in header.items():
         if not isinstance(record, _Record) or not 0 <= record.begin <= record.end < 1 << 64:
             raise DamagedError("damaged: it needs a dtype, a shape and two offsets", name=name)
@@ -149,7 +149,7 @@ class Writer(base.ContiguousWriter):
         return len(header) + end
 
     def _metadata(self) -> dict[str, str]:
-        metadata = {"format": "pt"}  # transformers 4 refuses a file that does not say
+        metadata = {"format": "pt"}  # transformers 4 refuses a file without this key
         for key, value in self.contents.flat_metadata().items():
             if base.is_unicode(key + (text := base.as_text(value))):
                 metadata[key] = text

@@ -43,26 +43,26 @@ _Read: TypeAlias = Callable[[Box, NDArray, Scratch], None]
 def recognizes(file: Input) -> bool:
     assert file.archive
     infos = {info.filename: info for info in file.archive.members}
-    word = npz.word_in(file.archive.open(infos["format.npy"]))
+    word = npz.read_word(file.archive.open(infos["format.npy"]))
     return _layout_of(word, lambda role: f"{role}.npy" in infos) is not None
 
 
 def read(file: Input) -> Contents:
     contents, name = Contents(), file.stem
     members = dict(npz.open_members(file, contents))
-    word = npz.word_in(members.pop("format")) if "format" in members else ""
+    word = npz.read_word(members.pop("format")) if "format" in members else ""
     if (layout := _layout_of(word, members.__contains__)) is None:
         raise UnknownFormatError("an npz, but without the members of a SciPy matrix; drop --from")
     with located(name=name):
         data = npz.parse(members.pop("data"))
         parts = {role: _integers(role, members.pop(role)) for role in ("shape", *layout.roles)}
-        shape = npz.shape_in(parts.pop("shape"))
+        shape = npz.read_shape(parts.pop("shape"))
         if isinstance(data, Opaque):
             contents.others.append(Other(name, f"sparse matrix of {data.kind}"))
         else:
             contents.add(layout.entry(name, shape, {"data": data, **parts}))
     members.pop("_is_array", None)
-    for extra, member in members.items():  # people add labels, which SciPy passes over
+    for extra, member in members.items():  # people add labels, which SciPy ignores
         with located(name=extra):
             npy.add(contents, f"{name}/{extra}" if extra == name else extra, npz.parse(member))
     contents.nameless = len(contents.entries) == 1
@@ -118,7 +118,7 @@ def _coords(name: str, shape: Shape, parts: _Parts) -> Entry:
 def _row_and_col(name: str, shape: Shape, parts: _Parts) -> Entry:
     rows, columns = parts["row"], parts["col"]
     if rows.shape != columns.shape:
-        raise _misfit(shape, parts)
+        raise _shape_error(shape, parts)
     if rows.dtype != columns.dtype:
         rows, columns = cast_lossless(rows, INT64), cast_lossless(columns, INT64)
     return _coo(name, shape, parts["data"], stack([rows, columns]))
@@ -127,10 +127,10 @@ def _row_and_col(name: str, shape: Shape, parts: _Parts) -> Entry:
 def _bsr(name: str, shape: Shape, parts: _Parts) -> Entry:
     data, block = parts["data"], parts["data"].shape[1:]
     if not len(shape) == len(block) == 2 or 0 in block:
-        raise _misfit(shape, parts)
+        raise _shape_error(shape, parts)
     (down, rest_down), (across, rest_across) = map(divmod, shape, block)
     if rest_down or rest_across:
-        raise _misfit(shape, parts)
+        raise _shape_error(shape, parts)
     blocks = sparse_entry(name, CSR, (down, across), parts | {"data": Zeros(BOOL, data.shape[:1])})
     return _coo(name, shape, _flat(data), _block_indices(blocks, *block))
 
@@ -158,7 +158,7 @@ def _dia(name: str, shape: Shape, parts: _Parts) -> Entry:
     """Return the stored values that fall inside the matrix, one diagonal after another."""
     data = parts["data"]
     if not len(shape) == len(data.shape) == 2 or parts["offsets"].shape != data.shape[:1]:
-        raise _misfit(shape, parts)
+        raise _shape_error(shape, parts)
     offsets = np.clip(cast_lossless(parts["offsets"], INT64).read_all(), -shape[0], shape[1])
     stops = np.minimum(offsets + shape[0], min(shape[1], data.shape[1]))
     ends = np.cumsum(np.maximum(stops - np.maximum(offsets, 0), 0))
@@ -182,13 +182,13 @@ def _dia(name: str, shape: Shape, parts: _Parts) -> Entry:
     return _coo(name, shape, _Computed(read_values, [flat], flat.dtype, (count,)), indices)
 
 
-def _misfit(shape: Shape, parts: _Parts) -> DamagedError:
+def _shape_error(shape: Shape, parts: _Parts) -> DamagedError:
     shapes = ", ".join(f"{role} {shape_text(part.shape)}" for role, part in parts.items())
     return DamagedError(f"damaged: its parts ({shapes}) do not make a {shape_text(shape)} matrix")
 
 
 def _flat(array: Array) -> Array:
-    """One axis, in C order. Values in Fortran order are turned in memory."""
+    """Return `array` flattened in C order. One in Fortran order is reordered in memory."""
     flat = Reshaped(array, (array.size,))
     if array.grid.in_c_order(array.shape):
         return flat
@@ -198,6 +198,8 @@ def _flat(array: Array) -> Array:
 
 
 class _Layout(NamedTuple):
+    """One of SciPy's formats: its name, its index members, and the function that reads it."""
+
     word: str
     roles: tuple[str, ...]
     entry: Callable[[str, Shape, _Parts], Entry]

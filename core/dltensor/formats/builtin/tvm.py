@@ -64,16 +64,16 @@ def read(file: Input) -> Contents:
         raise DamagedError(
             f"damaged: {extra:,} bytes follow the last tensor; a download may have been appended"
         )
-    if doubtful := _doubtful(contents):
+    if ambiguous := _ambiguous_names(contents):
         contents.warnings.append(
-            f"{abbreviate(doubtful)}: type code 7 is taken as {_E3M4}, "
+            f"{abbreviate(ambiguous)}: type code 7 is taken as {_E3M4}, "
             "but means float8_e5m2 if TVM 0.20 or older wrote the file"
         )
     return contents
 
 
 def _array(cursor: Cursor) -> Array | Opaque:
-    """The next tensor, or what it is instead."""
+    """Parse the next tensor. One of an unknown type code is an `Opaque`."""
     start = cursor.position
     magic, _, _, _, rank, code, bits, lanes = cursor.unpack(_TENSOR_HEAD, "its header")
     if magic != _TENSOR_MAGIC or rank < 0 or not lanes:
@@ -103,8 +103,8 @@ def _array(cursor: Cursor) -> Array | Opaque:
     return _checked_bool(array, code) if dtype == BOOL else array
 
 
-def _doubtful(contents: Contents) -> list[str]:
-    """The tensors of code 7, unless a code beside them shows the newer numbering."""
+def _ambiguous_names(contents: Contents) -> list[str]:
+    """Return the names of tensors of code 7, unless another code shows the newer numbering."""
     entries = contents.entries.values()
     if any(entry.dtype.bits == 8 and (entry.dtype.code or 0) > 7 for entry in entries):
         return []
@@ -112,7 +112,7 @@ def _doubtful(contents: Contents) -> list[str]:
 
 
 def _checked_bool(array: Array, code: int) -> Array:
-    """Each code of bool has also stood for another type, which only the bytes give away."""
+    """Make reading raise for a byte over 1: each code of bool has also meant another type."""
 
     def check(_: Box, values: NDArray, __: Scratch) -> None:
         if (most := int(as_bytes(values).max())) > 1:
@@ -126,7 +126,7 @@ def _checked_bool(array: Array, code: int) -> Array:
 
 
 def _zero_or_one(array: Array) -> Array:
-    """Other formats let any byte but 0 be true; here that would look like float8."""
+    """Return bools as 0 or 1. Other formats allow any byte, which here would look like float8."""
 
     def clear(_: Box, blocks: list[NDArray], out: NDArray) -> None:
         out[...] = without_spare_bits(blocks[0], BOOL)
@@ -137,11 +137,11 @@ def _zero_or_one(array: Array) -> Array:
 class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         entries = self.contents.entries.values()
-        if doubtful := _doubtful(self.contents):
-            self.warn(f"TVM 0.20 and older would take {abbreviate(doubtful)} for float8_e5m2")
-        if hollow := [entry.name for entry in entries if not entry.nbytes and entry.shape[0]]:
+        if ambiguous := _ambiguous_names(self.contents):
+            self.warn(f"TVM 0.20 and older would take {abbreviate(ambiguous)} for float8_e5m2")
+        if empty := [entry.name for entry in entries if not entry.nbytes and entry.shape[0]]:
             self.warn(
-                f"TVM cannot load {abbreviate(hollow)}: an empty tensor needs a first axis of 0"
+                f"TVM cannot load {abbreviate(empty)}: an empty tensor needs a first axis of 0"
             )
         names = (entry.name.encode() for entry in entries)
         self.header = struct.pack("<3Q", _LIST_MAGIC, 0, len(entries))

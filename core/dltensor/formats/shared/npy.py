@@ -32,7 +32,7 @@ _LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 _CODES = {t: f"{_LETTERS[t.kind]}{t.itemsize}" for t in NUMERIC if t.in_numpy}
 _DTYPE_OF = {code: dtype for dtype, code in _CODES.items()} | {t.name: t for t in NUMERIC}
 # What np.save and MXNet 2 write for types that numpy lacks. A true void starts with "|".
-_DISGUISED = {
+_STAND_INS = {
     "<V2": BFLOAT16,
     "<b2": BFLOAT16,
     "[('bfloat16', '<u2')]": BFLOAT16,
@@ -51,7 +51,7 @@ _NOT_TENSORS = {
 
 
 def data_start(source: Source, start: int = 0) -> tuple[int, int]:
-    """Where the header's text and the data begin."""
+    """Return the offsets at which the header's text and the data begin."""
     lead = source.read(start, 10)
     if not lead.startswith(MAGIC):
         raise wrong_format("an npy array", lead)
@@ -68,7 +68,7 @@ def parse(source: Source, start: int = 0) -> tuple[Array | Opaque, int]:
     text_at, data_at = data_start(source, start)
     descr, fortran_order, shape = _fields(source.read(text_at, data_at - text_at))
     code = str(descr).lstrip("<>|=")
-    dtype = _DISGUISED.get(str(descr)) or _DTYPE_OF.get(code)
+    dtype = _STAND_INS.get(str(descr)) or _DTYPE_OF.get(code)
     if dtype is None:
         kind = _NOT_TENSORS.get(code[:1], f"unknown dtype {code[:40]}")
         return Opaque("records" if isinstance(descr, list) else kind), 0
@@ -105,7 +105,7 @@ def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
 
 
 def caveats(dtypes: Iterable[DType]) -> list[Change]:
-    """What whoever loads these types with numpy has to know."""
+    """Return a warning if `np.load` needs ml_dtypes for any of these dtypes."""
     names = sorted({dtype.name for dtype in dtypes if not dtype.in_numpy})
     message = (
         f"np.load reads {abbreviate(names)} only after `import ml_dtypes`; --dtype f32 avoids that"
@@ -114,7 +114,7 @@ def caveats(dtypes: Iterable[DType]) -> list[Change]:
 
 
 def header_for(dtype: DType, shape: Shape) -> bytes:
-    """Types that numpy lacks go by name, which `np.load` knows once ml_dtypes is imported."""
+    """Return an array's header. A dtype that numpy lacks goes by its name in ml_dtypes."""
     order = "|" if dtype.itemsize == 1 else "<"
     return header(order + _CODES[dtype] if dtype.in_numpy else dtype.name, shape)
 

@@ -26,7 +26,7 @@ _NOTHING = Zeros(UINT8, (0,))
 
 
 def open_members(file: Input, contents: Contents) -> list[tuple[str, Source]]:
-    """The `.npy` members, named without that suffix. The rest go to `contents.others`."""
+    """Return the `.npy` members, named without that suffix. Add the rest to `contents.others`."""
     if file.archive is None:
         raise wrong_format("an npz archive", file.head)
     members = []
@@ -42,7 +42,7 @@ def open_members(file: Input, contents: Contents) -> list[tuple[str, Source]]:
 
 
 def _is_resource_fork(name: str, member: Source) -> bool:
-    """A zip made by macOS's Finder has one named after each member."""
+    """Return whether this is the metadata that macOS's Finder adds to a zip for each member."""
     if not name.startswith("__MACOSX/"):
         return False
     return member.read(0, min(member.size, len(npy.MAGIC))) != npy.MAGIC
@@ -57,8 +57,8 @@ def parse(member: Source) -> Array | Opaque:
         member.drop_cache()
 
 
-def word_in(member: Source) -> str:
-    """The short string that a member holds, if it does.
+def read_word(member: Source) -> str:
+    """Return the short string that a member holds, or "" if it cannot be one.
 
     MXNet 2 garbles the header of such a member, so only the header's length is used.
     """
@@ -71,8 +71,8 @@ def word_in(member: Source) -> str:
     return word.replace(b"\0", b"").decode("latin-1")
 
 
-def shape_in(array: Array) -> Shape:
-    """The shape that a member spells out. The usual kind is read without numpy."""
+def read_shape(array: Array) -> Shape:
+    """Return the array's values as a shape. Little-endian int64 is read without numpy."""
     limits.RANK.check(array.size)
     if not isinstance(array, StoredArray) or array.dtype != INT64 or array.big_endian:
         return checked_shape(array.read_all().reshape(-1).tolist())
@@ -82,7 +82,7 @@ def shape_in(array: Array) -> Shape:
 
 
 class Member(NamedTuple):
-    """One to be written: its name without the suffix, its first bytes, and what follows them."""
+    """A member to write: its name without the suffix, its first bytes, and the values after."""
 
     name: str
     preamble: bytes

@@ -1,8 +1,6 @@
-"""Parses a whole block at once, where its rows are regular. The C loops are only shortcuts.
+"""Parses the rows, a block at a time: regular blocks in bulk, the others line by line.
 
-Picks the rows of the table from its records, and accounts for the other records.
-
-Parses the rows, a block at a time: regular blocks in bulk, the others line by line.
+The C loops are only shortcuts, and give the same values.
 
 Whether the table is integers is known only at its end. So every value is spooled as float64, and
 the integers too large for that are spooled once more, exactly, with their positions.
@@ -22,7 +20,7 @@ from dltensor.formats.builtin.csv.columns import EXACT_BELOW, Batch, Columns
 from dltensor.formats.builtin.csv.dialect import BLANKS, TEXT, Record, Splitter, kinds_of
 from dltensor.formats.builtin.csv.outline import Outline
 from dltensor.formats.shared.text import parsing
-from dltensor.formats.shared.text.parsing import Spool, has_fraction, loaded, overflowed, shown
+from dltensor.formats.shared.text.parsing import Spool, has_fraction, has_overflow, load_rows, quote
 from dltensor.kernels import native
 from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, UsageError
@@ -31,12 +29,21 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.model.limits import Limit
 from dltensor.model.units import pluralize
 
-_NARROW = 6
+_NARROW = 6  # the most columns for which a block is parsed as one long line
 _FRACTION, _OTHER = 1, 2  # as in kernels/_text.h
 
+_MOST_NOTES, _GAPS_AT_ONCE, _WORDS_TRIED = 20, 1 << 16, 4
+_TOTALS = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt):?\s*", re.IGNORECASE)
+_ANY_TOTALS = re.compile(rf"\0(?i:{_TOTALS.pattern})\0")
 
-class Mixed(NamedTuple):
-    """Rows of plain numbers, but for `cells`, whose indexes in the flat `values` are `places`.
+_OPEN_ROW = Limit("the length of a row with line breaks in its cells", 4 << 20)
+# Quotes, and letters that are not in 1e3, nan or infinity. Labels put one near a block's start.
+_NOT_PLAIN, _HEAD_CHARS = re.compile(r'(?i)["b-dghj-mo-su-xz]'), 256
+_LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,}(?![\d.eE])")
+
+
+class MixedRows(NamedTuple):
+    """Rows of plain numbers, but for `cells`, which belong at `positions` in the flat `values`.
 
     `has_fraction` tells, for each column, whether one of its plain numbers is not an integer.
     """
@@ -44,11 +51,11 @@ class Mixed(NamedTuple):
     values: NDArray
     has_fraction: NDArray
     cells: list[str]
-    places: NDArray
+    positions: NDArray
 
 
 def plain_rows(block: str, delimiter: str, width: int, dtype: Any) -> tuple[NDArray | None, int]:
-    """Also gives the number of lines."""
+    """Return the values and the number of lines, or (None, 0) unless all are plain numbers."""
     if native.chosen() != "numpy" and delimiter.isascii():
         from dltensor.kernels import _native
 
@@ -61,19 +68,19 @@ def plain_rows(block: str, delimiter: str, width: int, dtype: Any) -> tuple[NDAr
         marks = block.encode().translate(None, bytes(range(256)).translate(None, full_row))
         count = len(marks) // width
         if marks == full_row * count:
-            values = loaded([block[:-1].replace("\n", delimiter)], dtype, delimiter)
+            values = load_rows([block[:-1].replace("\n", delimiter)], dtype, delimiter)
             if values is not None and values.size == count * width:
                 return values.reshape(count, width), count
-    held = parsing.split(block)
-    values = loaded(held, dtype, None if delimiter == BLANKS else delimiter)
+    lines = parsing.split(block)
+    values = load_rows(lines, dtype, None if delimiter == BLANKS else delimiter)
     # numpy skips empty lines, which in one column are cells.
-    if values is None or values.shape[1] != width or (width == 1 and len(values) != len(held)):
+    if values is None or values.shape[1] != width or (width == 1 and len(values) != len(lines)):
         return None, 0
-    return values, len(held)
+    return values, len(lines)
 
 
-def mixed_rows(block: str, delimiter: str, width: int, decimal: str | None) -> Mixed | None:
-    """None unless each line is a full row, which `Splitter` would cut into the same cells.
+def mixed_rows(block: str, delimiter: str, width: int, decimal: str | None) -> MixedRows | None:
+    """Parse in C, or return None unless each line is a full row that `Splitter` would cut alike.
 
     While `decimal` is unknown, no number with a mark is plain.
     """
@@ -82,10 +89,10 @@ def mixed_rows(block: str, delimiter: str, width: int, decimal: str | None) -> M
     from dltensor.kernels import _native
 
     room = len(block) + 1  # a cell takes at least its delimiter; unused pages cost nothing
-    values, sorts = np.empty(room), np.empty(room, np.uint8)
+    values, kinds = np.empty(room), np.empty(room, np.uint8)
     others = np.empty(len(block) * (1 if block.isascii() else 4) + 1, np.uint8)
     mark = ord(decimal) if decimal else -1
-    rows, nbytes = _native.parse_cells(block, delimiter, mark, width, values, sorts, others)
+    rows, nbytes = _native.parse_cells(block, delimiter, mark, width, values, kinds, others)
     if rows <= 0:
         return None
     text = "\0" + str(others[:nbytes].data, "utf-8")
@@ -94,22 +101,20 @@ def mixed_rows(block: str, delimiter: str, width: int, decimal: str | None) -> M
             return None
     elif '"' in block and ("\0 " in text or '" ' in block):
         return None  # blanks beside quotes are dropped
-    sorts = sorts[: rows * width]
-    return Mixed(
+    kinds = kinds[: rows * width]
+    return MixedRows(
         values[: rows * width],
-        (sorts == _FRACTION).reshape(rows, width).any(axis=0),
+        (kinds == _FRACTION).reshape(rows, width).any(axis=0),
         text.split("\0")[1:-1],
-        np.flatnonzero(sorts == _OTHER),
+        np.flatnonzero(kinds == _OTHER),
     )
 
 
-_MOST_NOTES, _GAPS_AT_ONCE, _WORDS_TRIED = 20, 1 << 16, 4
-_TOTALS = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt):?\s*", re.IGNORECASE)
-_ANY_TOTALS = re.compile(rf"\0(?i:{_TOTALS.pattern})\0")
-
-
 class RowFilter:
-    """Totals, prose and the empty lines of one column wait to see whether another row follows."""
+    """Picks the table's rows from its records, and lists the records that it leaves out.
+
+    Totals, prose and the empty lines of a one-column table are held back until another row follows.
+    """
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
@@ -120,25 +125,25 @@ class RowFilter:
         self._gaps = 0
         self._totals: Record | None = None
         self._notes: list[Record] = []
-        # For each sort of row that is skipped, the line of the first and their number.
+        # For each kind of row that is skipped, the line of the first and their number.
         self._skipped: dict[str, tuple[int, int]] = {}
         self.count = 0
 
     @property
-    def is_waiting(self) -> bool:
+    def has_pending(self) -> bool:
         return bool(self._gaps or self._notes or self._totals)
 
     def rows(self, records: list[Record]) -> Iterator[list[Record]]:
-        """Batches of rows, each of the table's width."""
+        """Yield the rows among `records` in batches, each row fitted to the table's width."""
         batch, width = list[Record](), self._outline.width
         for record in records:
             line, cells = record
             if len(cells) != width or not cells[-1].strip() or cells == self._repeat:
-                if not (fitted := self._fitted(line, cells)):
+                if not (fitted := self._fit_to_width(line, cells)):
                     continue
                 record = line, fitted
             if self._notes:
-                raise self._ragged(*self._notes[0])
+                raise self._width_error(*self._notes[0])
             if self._totals:
                 batch.append(self._totals)
                 self._totals = None
@@ -157,19 +162,19 @@ class RowFilter:
         if batch:
             yield batch
 
-    def are_ordinary(self, cells: list[str], places: NDArray) -> bool:
-        """Whether `rows` would surely pass some full rows as they are.
+    def are_ordinary(self, cells: list[str], positions: NDArray) -> bool:
+        """Return whether `rows` would surely pass some full rows unchanged.
 
-        It is given only their cells that are not plain numbers, and the indexes of those.
+        `cells` are only those that are not plain numbers, and `positions` are their flat indices.
         """
         width = self._outline.width
         if width == 1:
             return all(map(str.strip, cells)) and not self._may_repeat(cells)
-        labels = itertools.compress(cells, (places % width == 0).tobytes())
+        labels = itertools.compress(cells, (positions % width == 0).tobytes())
         if self._may_repeat(cells) or _ANY_TOTALS.search("\0".join(["", *labels, ""])):
             return False
-        runs = np.flatnonzero(places[width - 1 :] - places[: 1 - width] == width - 1)
-        for first in runs[places[runs] % width == 0].tolist():  # the rows with no plain number
+        runs = np.flatnonzero(positions[width - 1 :] - positions[: 1 - width] == width - 1)
+        for first in runs[positions[runs] % width == 0].tolist():  # the rows with no plain number
             filled = any(map(str.strip, cells[first + 1 : first + width]))
             if not filled and not (self._outline.is_labelled and cells[first].strip()):
                 return False
@@ -179,7 +184,7 @@ class RowFilter:
         return bool(self._repeat) and all(word in cells for word in self._words)
 
     def comment(self, record: Record) -> None:
-        """`# of users,30,40` may have been meant as a row, so it must not vanish."""
+        """List a comment that may have been meant as a row, such as `# of users,30,40`."""
         line, cells = record
         if len(cells) == self._outline.width > 1 and not kinds_of(cells[1:]).strip(dialect.NUMBERS):
             self._skip(line, "comment that looks like a row; quote its first cell if it is one")
@@ -192,10 +197,11 @@ class RowFilter:
         if self._totals:
             found.append(Other(f"line {self._totals[0]}", "last row, of totals"))
         for line, cells in self._notes:
-            found.append(Other(f"line {line}", f"text below the table: {shown(' '.join(cells))}"))
+            found.append(Other(f"line {line}", f"text below the table: {quote(' '.join(cells))}"))
         return found
 
-    def _fitted(self, line: int, cells: list[str]) -> list[str] | None:
+    def _fit_to_width(self, line: int, cells: list[str]) -> list[str] | None:
+        """Return the cells padded or cut to the table's width, or None if they are not a row."""
         width, filled = self._outline.width, len(cells)
         while filled and not cells[filled - 1].strip():
             filled -= 1
@@ -214,11 +220,11 @@ class RowFilter:
             self._notes.append((line, cells[:filled]))
             return None
         if not fits:
-            raise self._ragged(*(self._notes[0] if self._notes else (line, cells)))
+            raise self._width_error(*(self._notes[0] if self._notes else (line, cells)))
         return (cells + [""] * (width - len(cells)))[:width]
 
     def _is_note(self, cells: list[str], fits: bool) -> bool:
-        """Such as `Source: the survey`. A lone label is a row that was cut off."""
+        """Return whether it is prose, as `Source: the survey` is. A lone label is a cut-off row."""
         if fits and (self._outline.is_labelled or len(cells) > 1 or self._outline.width == 1):
             return False
         is_prose = re.search(r"[^\W\d]{2}[:\s]", " ".join(cells).strip())
@@ -230,18 +236,12 @@ class RowFilter:
         first, count = self._skipped.get(what, (line, 0))
         self._skipped[what] = first, count + 1
 
-    def _ragged(self, line: int, cells: list[str]) -> DamagedError:
+    def _width_error(self, line: int, cells: list[str]) -> DamagedError:
         width = self._outline.width
         return DamagedError(
             f"line {line:,}, column {min(len(cells), width) + 1:,}: the row has "
             f"{pluralize(len(cells), 'cell')} where the table has {width:,}"
         )
-
-
-_OPEN_ROW = Limit("the length of a row with line breaks in its cells", 4 << 20)
-# Quotes, and the letters that are not in 1e3, nan or infinity. Labels mostly show one at a glance.
-_NOT_PLAIN, _GLANCE = re.compile(r'(?i)["b-dghj-mo-su-xz]'), 256
-_LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,}(?![\d.eE])")
 
 
 class Body:
@@ -257,14 +257,14 @@ class Body:
         self.columns = Columns(outline.width, outline.header)
 
     def take(self, block: str) -> None:
-        is_between_rows = not self._unfinished and not self.filter.is_waiting
+        is_between_rows = not self._unfinished and not self.filter.has_pending
         if is_between_rows and (self._take_plain(block) or self._take_mixed(block)):
             return
-        held = self._unfinished + parsing.split(block)
-        records, self._unfinished = self._splitter.records(held, self._line, self.filter.comment)
+        lines = self._unfinished + parsing.split(block)
+        records, self._unfinished = self._splitter.records(lines, self._line, self.filter.comment)
         for batch in self.filter.rows(records):
             self._take_records(batch)
-        self._line += len(held) - len(self._unfinished)
+        self._line += len(lines) - len(self._unfinished)
         _OPEN_ROW.check(sum(map(len, self._unfinished)))
 
     def end(self) -> None:
@@ -294,9 +294,9 @@ class Body:
         self._blocks.append((len(values), len(large)))
 
     def _take_plain(self, block: str) -> bool:
-        """Whether the block was nothing but full rows of plainly spelled numbers."""
+        """Store the block and return True, if it is only full rows of plainly spelled numbers."""
         delimiter = self._splitter.delimiter
-        if not block.isascii() or not block.lstrip() or _NOT_PLAIN.search(block, 0, _GLANCE):
+        if not block.isascii() or not block.lstrip() or _NOT_PLAIN.search(block, 0, _HEAD_CHARS):
             return False
         shows_point = self.decimal is None and "." in block
         if self.decimal == delimiter or (shows_point and delimiter == ";"):
@@ -310,7 +310,7 @@ class Body:
             return False
         values = values.astype(np.float64, copy=False)
         is_large = (np.abs(values) >= EXACT_BELOW).any()
-        if is_large and (overflowed(values, block) or _LONG_INTEGER.search(block)):
+        if is_large and (has_overflow(values, block) or _LONG_INTEGER.search(block)):
             return False
         self.decimal = "." if shows_point else self.decimal
         self.columns.is_float |= is_float
@@ -320,16 +320,16 @@ class Body:
         return True
 
     def _take_mixed(self, block: str) -> bool:
-        """Whether the block was nothing but full rows, whatever their cells."""
+        """Store the block and return True, if it is only full rows, whatever their cells."""
         if dialect.has_comments(block):
             return False
         mixed = mixed_rows(block, self._splitter.delimiter, self._width, self.decimal)
-        if mixed is None or not self.filter.are_ordinary(mixed.cells, mixed.places):
+        if mixed is None or not self.filter.are_ordinary(mixed.cells, mixed.positions):
             return False
         values, large = mixed.values.reshape(-1, self._width), list[tuple[int, int]]()
         if mixed.cells:
-            numbers = range(self._line, self._line + len(values))
-            mixed.values[mixed.places], large = self._parse(mixed.cells, mixed.places, numbers)
+            lines = range(self._line, self._line + len(values))
+            mixed.values[mixed.positions], large = self._parse(mixed.cells, mixed.positions, lines)
         self.columns.is_float |= mixed.has_fraction
         self.filter.count += len(values)
         self._line += len(values)
@@ -342,9 +342,9 @@ class Body:
         self._store(values.reshape(-1, self._width), large)
 
     def _parse(
-        self, cells: list[str], places: NDArray, line_numbers: Sequence[int]
+        self, cells: list[str], positions: NDArray, line_numbers: Sequence[int]
     ) -> tuple[NDArray, list[tuple[int, int]]]:
-        batch = Batch(cells, places, line_numbers, self.columns)
+        batch = Batch(cells, positions, line_numbers, self.columns)
         if self.decimal is None:
             mark = dialect.decimal_mark(cells, self._splitter.delimiter)
             if isinstance(mark, int):

@@ -1,7 +1,4 @@
-"""What the whole file has shown of each column, and what follows from it.
-
-Gives cells their values, and tells `Columns` of those that are not plain numbers.
-"""
+"""Parses cells, and tallies what each column holds to choose the columns and the dtype."""
 
 from __future__ import annotations
 
@@ -11,9 +8,9 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from dltensor.formats.builtin.csv.dialect import SWAP_MARKS, TRUTHS, with_comma
+from dltensor.formats.builtin.csv.dialect import SWAP_MARKS, TRUTHS, normalize_comma_number
 from dltensor.formats.builtin.csv.outline import no_numbers
-from dltensor.formats.shared.text.parsing import has_fraction, respelled, shown
+from dltensor.formats.shared.text.parsing import has_fraction, normalize_number, quote
 from dltensor.formats.shared.text.printing import UINT64
 from dltensor.model.dtype import FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, DltError, UnsupportedError
@@ -24,6 +21,14 @@ from dltensor.model.units import pluralize
 # So many different words, in a tenth of a column or more, are codes rather than mistakes.
 _MANY_WORDS = 10
 
+# float64 holds every integer of smaller magnitude.
+EXACT_BELOW = 2.0**53
+
+# A cell's pattern is its text with 1 for every digit. A cell is a number only if its pattern is,
+# so classifying the few patterns of a column classifies most of its cells.
+_PATTERN = bytes.maketrans(b"023456789", b"1" * 9)
+_INTEGER, _FRACTION, _EMPTY, _MISSING, _TEXT, _UNRESOLVED = range(6)
+
 
 class Cell(NamedTuple):
     line: int
@@ -31,11 +36,11 @@ class Cell(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"line {self.line:,}, column {self.column + 1:,}: {shown(self.text)}"
+        return f"line {self.line:,}, column {self.column + 1:,}: {quote(self.text)}"
 
 
-class Finding:
-    """Cells of one sort: how many each column has, and its first."""
+class Tally:
+    """The cells of one kind: how many each column has, and the first in each."""
 
     def __init__(self, width: int) -> None:
         self.counts: NDArray = np.zeros(width, np.int64)
@@ -46,22 +51,24 @@ class Finding:
 
 
 class Columns:
+    """What has been seen in each column so far."""
+
     def __init__(self, width: int, header: list[str]) -> None:
         self.width, self._header, self.rows = width, header, 0
-        self.texts, self.truths, self.empty, self.missing = (Finding(width) for _ in range(4))
+        self.texts, self.truths, self.empty, self.missing = (Tally(width) for _ in range(4))
         # Numbers that need the other decimal mark, and those that no float64 can hold.
-        self.foreign, self.too_large, self.inexact = (Finding(width) for _ in range(3))
+        self.other_mark, self.too_large, self.inexact = (Tally(width) for _ in range(3))
         self.words: dict[int, set[str]] = {}
         self.has_many_words = np.zeros(width, bool)
         self.is_float, self.is_negative = np.zeros(width, bool), np.zeros(width, bool)
         self.past_int64, self.past_uint64 = np.zeros(width, bool), np.zeros(width, bool)
-        # Where the first column counts the rows, the number that it gives to the first.
-        self._counts_from = {0, 1} if header[:1] == [""] and width > 1 else set()
+        # The numbers from which the first column may still be counting the rows.
+        self._index_starts = {0, 1} if header[:1] == [""] and width > 1 else set()
 
     def count_rows(self, values: NDArray) -> None:
-        if self._counts_from:
+        if self._index_starts:
             ahead = values[:, 0] - np.arange(self.rows, self.rows + len(values))
-            self._counts_from = {start for start in self._counts_from if (ahead == start).all()}
+            self._index_starts = {start for start in self._index_starts if (ahead == start).all()}
         if not self.is_float.all():
             self.is_negative |= (values < 0).any(axis=0)
         self.rows += len(values)
@@ -72,19 +79,20 @@ class Columns:
             self.has_many_words[column] = len(words) == _MANY_WORDS
 
     def choose(self, decimal: str | None) -> tuple[NDArray, list[Other]]:
-        """Which columns are values, and a listing of the rest. Raises for a bad cell."""
+        """Return a mask of the columns to keep, and a list of the rest. Raise for a bad cell."""
         texts = self.texts.counts
         numbers = self.rows - texts - self.empty.counts - self.missing.counts
         left_out = {}
         for at in self.words:
             are_codes = self.has_many_words[at] and 9 * texts[at] >= numbers[at]
-            # Such as [1 or 3; which are values in some other notation, and must not vanish.
-            is_wrapped = respelled(self.texts.first[at].text.strip("[]{};")) not in (None, "nan")
+            example = self.texts.first[at].text
+            # Cells such as `[1` or `3;` are values in another notation, and must not be left out.
+            is_wrapped = normalize_number(example.strip("[]{};")) not in (None, "nan")
             if (texts[at] > 2 * numbers[at] or are_codes) and not is_wrapped:
-                left_out[at] = f"column of text, such as {shown(self.texts.first[at].text)}"
+                left_out[at] = f"column of text, such as {quote(example)}"
                 if numbers[at]:
                     left_out[at] += f", with {pluralize(int(numbers[at]), 'number')} among it"
-        if self._counts_from:
+        if self._index_starts:
             left_out.setdefault(0, "column of row numbers")
 
         is_used = self.empty.counts < self.rows
@@ -127,7 +135,7 @@ class Columns:
             (self.truths.first_in(among_numbers), "is in a column of numbers; write 1 or 0"),
             (self.too_large.first_in(kept), "is too large for float64"),
             (
-                self.foreign.first_in(kept),
+                self.other_mark.first_in(kept),
                 f'is not a number with "{decimal or "."}" as the decimal mark; '
                 f"correct it, or pass --decimal {other}",
             ),
@@ -136,83 +144,76 @@ class Columns:
         return DamagedError(f"{first[0]} {first[1]}") if first else None
 
 
-EXACT_BELOW = 2.0**53
-
-# A cell's shape is its text with 1 for every digit. No digit makes a number of what is not one
-# with 1 in its place, so the few shapes of a column mostly settle all its cells.
-_SHAPE = bytes.maketrans(b"023456789", b"1" * 9)
-_INTEGER, _FRACTION, _EMPTY, _MISSING, _TEXT, _UNSETTLED = range(6)
-
-
 class Batch:
-    """Some cells of the rows that are on `lines`. `places` counts along those rows, end to end."""
+    """Cells to parse. `positions` are their flat indices in the rows that are on `lines`."""
 
     def __init__(
-        self, cells: list[str], places: NDArray, lines: Sequence[int], columns: Columns
+        self, cells: list[str], positions: NDArray, lines: Sequence[int], columns: Columns
     ) -> None:
-        self.cells, self._places = cells, places
+        self.cells, self._positions = cells, positions
         self._lines, self._columns = lines, columns
-        self._owners = places % columns.width
-        self._found: dict[Finding, list[int]] = defaultdict(list)
+        self._column_of = positions % columns.width
+        self._found: dict[Tally, list[int]] = defaultdict(list)
 
     def cell(self, at: int) -> Cell:
-        row, column = divmod(int(self._places[at]), self._columns.width)
+        row, column = divmod(int(self._positions[at]), self._columns.width)
         return Cell(self._lines[row], column, self.cells[at].strip())
 
     def parse(self, has_decimal_comma: bool) -> tuple[NDArray, list[tuple[int, int]]]:
-        """Also gives the place and the lowest 64 bits of each large integer."""
+        """Return the values, and the position and lowest 64 bits of each large integer."""
         columns, plain = self._columns, self.cells.copy()
         joined = "\0".join(plain)
         if has_decimal_comma:
             joined = joined.translate(SWAP_MARKS)
             plain = joined.split("\0")
-        shapes = joined.encode().translate(_SHAPE).split(b"\0")
-        sort_of = {shape: self._sort(shape.decode()) for shape in set(shapes)}
-        sorts = np.frombuffer(bytearray(map(sort_of.__getitem__, shapes)), np.uint8)
-        self._settle(plain, sorts)
+        patterns = joined.encode().translate(_PATTERN).split(b"\0")
+        kind_of = {pattern: self._classify(pattern.decode()) for pattern in set(patterns)}
+        kinds = np.frombuffer(bytearray(map(kind_of.__getitem__, patterns)), np.uint8)
+        self._resolve(plain, kinds)
 
-        is_number = sorts <= _FRACTION
-        values = np.where(sorts == _TEXT, 0.0, np.nan)
+        is_number = kinds <= _FRACTION
+        values = np.where(kinds == _TEXT, 0.0, np.nan)
         numbers = map(float, itertools.compress(plain, is_number.tobytes()))
         values[is_number] = np.fromiter(numbers, np.float64)
-        columns.is_float[self._owners[(sorts != _INTEGER) & (sorts != _TEXT)]] = True
+        columns.is_float[self._column_of[(kinds != _INTEGER) & (kinds != _TEXT)]] = True
         large = self._large_integers(plain, values)
-        self._report(sorts)
+        self._tally(kinds)
         return values, large
 
-    def _sort(self, shape: str) -> int:
-        if _is_plain(shape):
-            return _FRACTION if has_fraction(shape) else _INTEGER
-        columns, finding = self._columns, self._meaning(shape)[1]
-        if finding is columns.texts:
+    def _classify(self, pattern: str) -> int:
+        if _is_plain(pattern):
+            return _FRACTION if has_fraction(pattern) else _INTEGER
+        columns, tally = self._columns, self._interpret(pattern)[1]
+        if tally is columns.texts:
             return _TEXT
-        if finding is columns.empty:
+        if tally is columns.empty:
             return _EMPTY
-        return _MISSING if finding is columns.missing and "1" not in shape else _UNSETTLED
+        return _MISSING if tally is columns.missing and "1" not in pattern else _UNRESOLVED
 
-    def _settle(self, plain: list[str], sorts: NDArray) -> None:
-        """Respell, in place, the cells whose shapes do not tell enough."""
-        known: dict[str, tuple[str, int, Finding | None]] = {}
-        for at in np.flatnonzero(sorts == _UNSETTLED).tolist():
+    def _resolve(self, plain: list[str], kinds: NDArray) -> None:
+        """Classify and normalize, in place, the cells whose patterns do not tell enough."""
+        known: dict[str, tuple[str, int, Tally | None]] = {}
+        for at in np.flatnonzero(kinds == _UNRESOLVED).tolist():
             if (meaning := known.get(cell := plain[at])) is None:
-                number, finding = self._meaning(cell)
-                sort = _FRACTION if has_fraction(number) else _INTEGER
-                is_text = finding is self._columns.texts
-                meaning = known[cell] = (cell, _TEXT, None) if is_text else (number, sort, finding)
-            plain[at], sorts[at], finding = meaning
-            if finding:
-                self._found[finding].append(at)
+                number, tally = self._interpret(cell)
+                kind = _FRACTION if has_fraction(number) else _INTEGER
+                is_text = tally is self._columns.texts
+                meaning = known[cell] = (cell, _TEXT, None) if is_text else (number, kind, tally)
+            plain[at], kinds[at], tally = meaning
+            if tally:
+                self._found[tally].append(at)
 
-    def _meaning(self, cell: str) -> tuple[str, Finding | None]:
+    def _interpret(self, cell: str) -> tuple[str, Tally | None]:
+        """Return a cell spelled as `float` reads it, and the tally that it counts in, if any."""
         columns, word = self._columns, cell.strip().lower()
         if not word:
             return "nan", columns.empty
-        if plain := respelled(word):
+        if plain := normalize_number(word):
             return plain, columns.missing if plain == "nan" else None
         if word in TRUTHS:
             return TRUTHS[word], columns.truths
-        if ("," in word or "." in word) and (plain := with_comma(word)):
-            return "nan", columns.missing if plain == "nan" else columns.foreign
+        if ("," in word or "." in word) and (plain := normalize_comma_number(word)):
+            return "nan", columns.missing if plain == "nan" else columns.other_mark
         return "0", columns.texts
 
     def _large_integers(self, plain: list[str], values: NDArray) -> list[tuple[int, int]]:
@@ -224,29 +225,29 @@ class Batch:
                     self._found[columns.too_large].append(at)
             elif not has_fraction(text):
                 exact = int(Decimal(text))  # int refuses a long row of leading zeros
-                large.append((int(self._places[at]), exact % 2**64))
+                large.append((int(self._positions[at]), exact % 2**64))
                 if exact != value:
                     self._found[columns.inexact].append(at)
                 if not -(2**63) <= exact < 2**63:
                     past = columns.past_int64 if 0 < exact < 2**64 else columns.past_uint64
-                    past[self._owners[at]] = True
+                    past[self._column_of[at]] = True
         return large
 
-    def _report(self, sorts: NDArray) -> None:
-        columns, texts = self._columns, np.flatnonzero(sorts == _TEXT)
-        for gaps, sort in ((columns.empty, _EMPTY), (columns.missing, _MISSING)):
-            gaps.counts += np.bincount(self._owners[sorts == sort], minlength=columns.width)
-        found = {finding: np.array(ats) for finding, ats in self._found.items()}
-        for finding, ats in (found | {columns.texts: texts}).items():
-            new = ats[finding.counts[self._owners[ats]] == 0]
-            if finding is not columns.missing:
-                numbers, firsts = np.unique(self._owners[new], return_index=True)
+    def _tally(self, kinds: NDArray) -> None:
+        columns, texts = self._columns, np.flatnonzero(kinds == _TEXT)
+        for gaps, kind in ((columns.empty, _EMPTY), (columns.missing, _MISSING)):
+            gaps.counts += np.bincount(self._column_of[kinds == kind], minlength=columns.width)
+        found = {tally: np.array(ats) for tally, ats in self._found.items()}
+        for tally, ats in (found | {columns.texts: texts}).items():
+            new = ats[tally.counts[self._column_of[ats]] == 0]
+            if tally is not columns.missing:
+                numbers, firsts = np.unique(self._column_of[new], return_index=True)
                 for column, index in zip(numbers, firsts, strict=True):
-                    finding.first[int(column)] = self.cell(new[index])
-            finding.counts += np.bincount(self._owners[ats], minlength=columns.width)
-        texts = texts[~columns.has_many_words[self._owners[texts]]]
+                    tally.first[int(column)] = self.cell(new[index])
+            tally.counts += np.bincount(self._column_of[ats], minlength=columns.width)
+        texts = texts[~columns.has_many_words[self._column_of[texts]]]
         words = map(self.cells.__getitem__, texts.tolist())
-        for column, word in set(zip(self._owners[texts].tolist(), words, strict=True)):
+        for column, word in set(zip(self._column_of[texts].tolist(), words, strict=True)):
             columns.note_word(column, word)
 
 

@@ -1,8 +1,6 @@
-"""What a cell is, and which decimal mark a set of them uses.
+"""The dialect of a table: its delimiter, decimal mark and comments, and the kinds of its cells.
 
-Cuts lines into cells, and leaves out comments.
-
-Finds the delimiter by trying each on the first lines. Where two fit, it asks.
+The delimiter is found by trying each on the first lines. Where two fit, the user has to choose.
 """
 
 from __future__ import annotations
@@ -15,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from dltensor.formats.base import ReadOptions
-from dltensor.formats.shared.text.parsing import has_fraction, respelled, shown
+from dltensor.formats.shared.text.parsing import has_fraction, normalize_number, quote
 from dltensor.model.errors import DamagedError, UsageError
 
 # One letter for each cell, so that a row's kinds are a string.
@@ -28,20 +26,38 @@ SWAP_MARKS = str.maketrans(",.", ".,")
 _PLAIN = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,9})?")
 _ENOUGH_VOTES = 200
 
+# As a delimiter: any run of spaces and tabs.
+BLANKS = " "
 
-def with_comma(cell: str) -> str | None:
-    """`respelled` for a decimal comma. One that ends the cell is more likely a delimiter."""
-    return None if cell.rstrip().endswith(",") else respelled(cell.translate(SWAP_MARKS))
+# A row as it is in the file: the number of its first line, and its cells.
+Record: TypeAlias = tuple[int, list[str]]
+
+# The error values of spreadsheets start with # too.
+_HASH = r"\#(?!(?i:N/A|NA\b|NV\b|NAME\?|[A-Z/0]+!|\#+(?:[,;|\t]\s*[-+.\d])))"
+_COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//|```)")
+_ANY_COMMENT = re.compile(r"\n\ *(?:\#|%|//|```)")
+_BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])(?: +{_HASH}|# )")
+_WORD = re.compile(r'"((?:[^"]|"")*)"(?![^ \t])|([^ \t\v\f]+)')
+
+# Of two delimiters that do equally well the earlier wins: commas also occur within numbers.
+_USUAL_DELIMITERS = "\t;|,"
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": BLANKS, "comma": ",", "semicolon": ";"}
+_CELLS_TRIED = 100
+
+
+def normalize_comma_number(cell: str) -> str | None:
+    """Do as `normalize_number` for a decimal comma. Take a final comma for a delimiter."""
+    return None if cell.rstrip().endswith(",") else normalize_number(cell.translate(SWAP_MARKS))
 
 
 def kind_of(cell: str) -> str:
-    """With either decimal mark."""
+    """Return the letter for what a cell holds. A number may have either decimal mark."""
     if plainly := _PLAIN.fullmatch(cell):
         return FLOAT if plainly.lastindex else INTEGER
     word = cell.strip().lower()
     if not word or word in TRUTHS:
         return TRUTH if word else EMPTY
-    plain = respelled(word) or with_comma(word)
+    plain = normalize_number(word) or normalize_comma_number(word)
     if plain is None:
         return TEXT
     if plain == "nan" and word != "nan":
@@ -58,15 +74,15 @@ def count_numbers(kinds: str) -> int:
 
 
 def decimal_mark(cells: list[str], delimiter: str) -> str | int | None:
-    """The mark that most cells need. If cells such as 1,234 leave it open, the first one's index.
+    """Return the decimal mark that most cells need, or None if no number has one.
 
-    None if no number has a mark.
+    If cells such as 1,234 leave it open, return the index of the first of them.
     """
     votes, doubtful, has_points = Counter[str](), None, False
     for at, cell in enumerate(cells):
         if "." not in cell and "," not in cell:
             continue
-        as_point, as_comma = respelled(cell), with_comma(cell)
+        as_point, as_comma = normalize_number(cell), normalize_comma_number(cell)
         if bool(as_point) != bool(as_comma):
             votes["." if as_point else ","] += 1
         elif as_point and "." in cell and delimiter == ",":
@@ -83,26 +99,12 @@ def decimal_mark(cells: list[str], delimiter: str) -> str | int | None:
     return "." if has_points and doubtful is None else doubtful
 
 
-# As a delimiter: any run of spaces and tabs.
-BLANKS = " "
-
-# The number of its first line, and its cells.
-Record: TypeAlias = tuple[int, list[str]]
-
-# The error values of spreadsheets start with # too.
-_HASH = r"\#(?!(?i:N/A|NA\b|NV\b|NAME\?|[A-Z/0]+!|\#+(?:[,;|\t]\s*[-+.\d])))"
-_COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//|```)")
-_ANY_COMMENT = re.compile(r"\n\ *(?:\#|%|//|```)")
-_BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])(?: +{_HASH}|# )")
-_WORD = re.compile(r'"((?:[^"]|"")*)"(?![^ \t])|([^ \t\v\f]+)')
-
-
 def is_comment(line: str) -> bool:
     return bool(_COMMENT.match(line))
 
 
 def has_comments(block: str) -> bool:
-    """Whether `Splitter` might leave out a line of the block, or the end of one."""
+    """Return whether `Splitter` might leave out a line of the block, or the end of one."""
     if not any(mark in block for mark in ("#", "%", "/", "`")):
         return False
     return bool(_ANY_COMMENT.search("\n" + block)) or (
@@ -112,7 +114,11 @@ def has_comments(block: str) -> bool:
 
 
 class Splitter(NamedTuple):
-    """`labelled_width` is the width of a table whose rows start with a label, such as #ff0000."""
+    """Cuts lines into cells, and leaves out comments.
+
+    `labelled_width` is the width of a table whose rows start with a label, which may look like a
+    comment, as #ff0000 does.
+    """
 
     delimiter: str
     labelled_width: int = 0
@@ -120,7 +126,7 @@ class Splitter(NamedTuple):
     def records(
         self, lines: list[str], first: int, on_comment: Callable[[Record], None] | None = None
     ) -> tuple[list[Record], list[str]]:
-        """Also gives the last lines, if they are a record whose quotes are still open."""
+        """Return the records, and the last lines if they end within a quoted cell."""
         found, numbered = list[Record](), enumerate(lines, first)
         for number, line in numbered:
             if "#" in line or "%" in line or "//" in line or "`" in line:
@@ -169,14 +175,8 @@ class Splitter(NamedTuple):
         return count_numbers(kinds) > 0
 
 
-# Of two that do equally well the earlier wins: commas are also found within numbers.
-_USUAL = "\t;|,"
-_NAMES = {"tab": "\t", "\\t": "\t", "space": BLANKS, "comma": ",", "semicolon": ";"}
-_CELLS_TRIED = 100
-
-
 class Trial(NamedTuple):
-    """How a delimiter does on the lines that it cuts in several cells, with a number among them."""
+    """A delimiter's score, over the lines that it cuts in several cells, one of them a number."""
 
     delimiter: str
     rows: int = 0
@@ -187,12 +187,12 @@ class Trial(NamedTuple):
 
 
 def given_delimiter(options: ReadOptions) -> str | None:
-    """Checks `--decimal` too."""
+    """Return the character that `--delimiter` names, if any. Check it and `--decimal`."""
     if options.decimal not in (None, ".", ","):
         raise UsageError(f'--decimal is "{options.decimal}"; it must be . or ,')
     if options.delimiter is None:
         return None
-    char = _NAMES.get(options.delimiter.lower(), options.delimiter)
+    char = _DELIMITER_NAMES.get(options.delimiter.lower(), options.delimiter)
     if len(char) != 1 or char.isalnum() or char in '"\r\n\0.+-#':
         raise UsageError(
             f'--delimiter is "{options.delimiter}"; it must be tab, space, '
@@ -202,11 +202,12 @@ def given_delimiter(options: ReadOptions) -> str | None:
 
 
 def declared_delimiter(line: str) -> str | None:
+    """Return the delimiter of a line such as Excel's `sep=;`, or None for any other line."""
     found = re.fullmatch(r'(?i)"?sep=([\t ,;|:^~])"?[\t,;]*', line)
     return found[1] if found else None
 
 
-def tried(lines: list[str], delimiter: str) -> Trial:
+def try_delimiter(lines: list[str], delimiter: str) -> Trial:
     starts = [line if '"' in line else line[: 40 * _CELLS_TRIED] for line in lines]
     try:
         records, _ = Splitter(delimiter).records(starts, 1)
@@ -227,10 +228,10 @@ def tried(lines: list[str], delimiter: str) -> Trial:
 
 def find_delimiter(lines: list[str], decimal: str | None) -> str:
     text = "\n".join(lines)
-    usual = [c for c in _USUAL if c in text and (c != decimal or '"' in text)]
-    trials = [trial for char in usual if (trial := tried(lines, char)).rows]
+    usual = [c for c in _USUAL_DELIMITERS if c in text and (c != decimal or '"' in text)]
+    trials = [trial for char in usual if (trial := try_delimiter(lines, char)).rows]
     best = max(trials, key=lambda trial: trial.digits_in_numbers, default=None)
-    blanks = tried(lines, BLANKS)
+    blanks = try_delimiter(lines, BLANKS)
     if best is None:
         # With one column, a later line that has a comma is then an error and not a guess.
         return BLANKS if blanks.rows else next(iter(usual), ";" if decimal == "," else ",")
@@ -250,16 +251,16 @@ def _refuse_doubtful_commas(
     is_as_clean = blanks.rows_without_text >= commas.rows_without_text > 0
     if is_as_clean or (blanks.numbers > commas.numbers and blanks.rows == commas.rows):
         raise UsageError(
-            f"line {lines.index(rows[-1]) + 1:,}: {shown(rows[-1])} may be cut at commas or at "
+            f"line {lines.index(rows[-1]) + 1:,}: {quote(rows[-1])} may be cut at commas or at "
             "blanks; pass --delimiter , or --delimiter space"
         )
     title = rows.pop(0) if kind_of(rows[0]) == TEXT else None
     if rows and all(kind_of(row) != TEXT and " " not in row for row in rows):
-        signs = [row for row in rows if "," not in row or re.search(r",0\d", row)]
-        if signs or (title and "," not in title):
-            row = (signs or rows)[0]
+        clues = [row for row in rows if "," not in row or re.search(r",0\d", row)]
+        if clues or (title and "," not in title):
+            row = (clues or rows)[0]
             raise UsageError(
-                f"line {lines.index(row) + 1:,}: {shown(row)} leaves it open whether this is one "
+                f"line {lines.index(row) + 1:,}: {quote(row)} leaves it open whether this is one "
                 "column or two; pass --delimiter , for two, --decimal , for one with decimal "
                 "commas, or --delimiter tab for one with thousands"
             )

@@ -18,7 +18,7 @@ from dltensor.formats.builtin.csv.dialect import (
     count_numbers,
     kinds_of,
 )
-from dltensor.formats.shared.text.parsing import shown
+from dltensor.formats.shared.text.parsing import quote
 from dltensor.model.errors import DamagedError, UnknownFormatError, UsageError
 from dltensor.model.limits import Limit
 
@@ -42,9 +42,10 @@ class Row(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """A row has `width` cells, but may stop at `least` where the rest are trailing delimiters.
+    """The width of a table, and what lies above its rows, which start at `first_line`.
 
-    `header` has a heading for each column, or is empty. The rows start at `first_line`.
+    A row has `width` cells, but may stop at `least` where the rest are trailing delimiters.
+    `header` has a heading for each column, or is empty.
     """
 
     width: int
@@ -76,25 +77,25 @@ def no_numbers() -> UnknownFormatError:
 class _Sample:
     def __init__(self, rows: list[Row], lines: list[str], delimiter: str) -> None:
         self._rows, self._lines, self._delimiter = rows, lines, delimiter
-        voters = self._voters()
+        numeric_rows = self._numeric_rows()
         widths = Counter[int]()
-        for row in voters:
+        for row in numeric_rows:
             widths[len(row.cells)] += 2 * row.numbers - (TEXT in row.kinds and row.numbers > 0)
         self._width = widths.most_common(1)[0][0]
-        usual = [row.kinds for row in voters if len(row.kinds) == self._width]
+        usual = [row.kinds for row in numeric_rows if len(row.kinds) == self._width]
         self._least = max(len(kinds.rstrip()) for kinds in usual)
         columns = ["".join(column) for column in zip(*usual, strict=True)]
         self._numeric = [count_numbers(c) >= max(c.count(TEXT), 1) for c in columns]
         self._is_labelled = TEXT in columns[0] and not self._numeric[0]
 
-    def _voters(self) -> list[Row]:
-        """The rows of numbers after the last row of words. Those before may be settings."""
+    def _numeric_rows(self) -> list[Row]:
+        """Return the rows of numbers after the last row of words. Earlier ones may be settings."""
         runs = itertools.groupby(self._rows, lambda r: r.kinds.count(TEXT) > 1 and not r.numbers)
         found = [[row for row in run if row.numbers] for _, run in runs]
-        voters = next(filter(None, reversed(found)), None)
-        if not (voters := voters or [row for row in self._rows if TEXT not in row.kinds]):
+        rows = next(filter(None, reversed(found)), None)
+        if not (rows := rows or [row for row in self._rows if TEXT not in row.kinds]):
             raise no_numbers()
-        return voters
+        return rows
 
     def outline(self, has_header: bool | None) -> Outline:
         rows, is_doubtful = self._rows, False
@@ -123,8 +124,8 @@ class _Sample:
         widths = self._width, min(least, self._width)
         return Outline(*widths, self._is_labelled, headings, titles, first_line, is_doubtful)
 
-    def _over_numbers(self, row: Row) -> str:
-        """The kinds of its cells in the columns of numbers."""
+    def _value_kinds(self, row: Row) -> str:
+        """Return the kinds of the row's cells in the columns that hold numbers."""
         return "".join(itertools.compress(row.kinds, self._numeric))
 
     def _fits(self, row: Row) -> bool:
@@ -133,10 +134,10 @@ class _Sample:
     def _is_data(self, row: Row) -> bool:
         if TEXT not in row.kinds:
             return row.numbers > 0
-        return self._fits(row) and not self._over_numbers(row).strip(NUMBERS)
+        return self._fits(row) and not self._value_kinds(row).strip(NUMBERS)
 
     def _lacks_corner(self, row: Row) -> bool:
-        """R writes no heading for the names of the rows, and quotes both."""
+        """Return whether the row is headings as R writes them, with none over the row names."""
         pair = self._lines[row.line - 1 : row.line + 1]
         is_quoted = all(line.startswith('"') for line in pair)
         return len(row.cells) == self._width - 1 and (
@@ -149,11 +150,11 @@ class _Sample:
         if self._lacks_corner(row):
             return True
         filled = len(row.kinds) - row.kinds[1:].count(EMPTY)
-        return self._fits(row) and TEXT in self._over_numbers(row) and 2 * filled > self._least
+        return self._fits(row) and TEXT in self._value_kinds(row) and 2 * filled > self._least
 
     def _is_units(self, row: Row) -> bool:
-        """With a label and one number to a row, these could not be told from a bad row."""
-        over = self._over_numbers(row)
+        """Return whether the row gives units. A label and one word could be a bad row instead."""
+        over = self._value_kinds(row)
         is_clear = over.count(TEXT) > 1 or over.count(TEXT) == row.kinds.count(TEXT) > 0
         return is_clear and self._fits(row) and not row.numbers
 
@@ -162,14 +163,14 @@ class _Sample:
             return False
         if row.numbers:
             return not self._fits(row) and (self._delimiter == BLANKS or not self._is_labelled)
-        return not self._is_names(row) and (TEXT in self._over_numbers(row) or not self._fits(row))
+        return not self._is_names(row) and (TEXT in self._value_kinds(row) or not self._fits(row))
 
     def _headings(self, header: Row) -> list[str]:
         names = [""] * self._lacks_corner(header) + [cell.strip() for cell in header.cells]
         return (names + [""] * self._width)[: self._width]
 
     def _refuse_odd_headings(self, titles: list[Row], first: Row) -> None:
-        """More cells than headings is what unquoted decimal commas look like."""
+        """Raise if headings do not match the rows, as happens with unquoted decimal commas."""
         if len(titles) != 1 or self._delimiter == BLANKS or titles[0].next_line != first.line:
             return
         (title,) = titles
@@ -181,8 +182,8 @@ class _Sample:
             )
 
     def _is_numbered_header(self, row: Row, later: list[Row]) -> bool:
-        """For a first row with numbers in it, which may be headings such as years or 0, 1, 2."""
-        over = self._over_numbers(row)
+        """Return whether a first row with numbers is headings, such as years. Raise if unsure."""
+        over = self._value_kinds(row)
         if not row.numbers or not later or not self._fits(row):
             return False
         cells = [c.strip() for c, k in zip(row.cells, row.kinds, strict=True) if k in NUMBERS]
@@ -190,7 +191,7 @@ class _Sample:
         counts_up = values[0] in (0, 1) and values == [*range(values[0], values[0] + len(values))]
         are_years = len(values) > 1 and _are_years(cells) and values == sorted(set(values))
         are_years = are_years and not _are_years(later[0].cells[len(row.cells) - len(cells) :])
-        below = "".join(self._over_numbers(other) for other in later)
+        below = "".join(self._value_kinds(other) for other in later)
         has_corner = row.kinds[0] in (EMPTY, TEXT) and row.numbers == len(row.kinds.rstrip()) - 1
         if has_corner and row.kinds[0] == EMPTY:
             is_indexed = all(other.cells[0].strip() for other in later)
@@ -203,20 +204,20 @@ class _Sample:
                 at for at, kind in enumerate(row.kinds) if kind == TEXT and self._numeric[at]
             )
             raise UsageError(
-                f"line {row.line:,}, column {column + 1:,}: {shown(row.cells[column])} is not a "
+                f"line {row.line:,}, column {column + 1:,}: {quote(row.cells[column])} is not a "
                 "number, but other cells of the row are; if they are all headings, pass --header"
             )
         is_odd_one = FLOAT in below and INTEGER not in below
         if is_odd_one and (are_years or (counts_up and not values[0])):
             raise UsageError(
-                f"line {row.line:,}: {shown(self._lines[row.line - 1])} may be headings or values, "
+                f"line {row.line:,}: {quote(self._lines[row.line - 1])} may be headings or values, "
                 "being the only row of integers; pass --header or --no-header"
             )
         return False
 
 
 def _may_be_headings(row: Row, later: list[Row]) -> bool:
-    """Rising integers that are unlike the rows below: 0, 1, 2 from pandas, or wavelengths."""
+    """Return whether the row is rising integers unlike those below, such as pandas' 0, 1, 2."""
     cells = [cell.strip() for cell in row.cells]
     if len(cells) < 3 or not later or not all(c.isdecimal() and len(c) < 9 for c in cells):
         return False

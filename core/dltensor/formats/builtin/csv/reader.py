@@ -1,4 +1,4 @@
-"""Reads a table in one pass, and says whether unnamed text is one."""
+"""Reads a table in one pass, and recognizes one in a file whose suffix does not tell."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from dltensor.formats.builtin.csv.outline import Outline, find_outline
 from dltensor.formats.shared.text import parsing
 from dltensor.model.info import Metadata, Other
 
-# The sample ends once it has so many rows that are at least so long.
 _LONG_ROW = 1 << 18
+# For each length, the number of rows at least that long at which the sample ends.
 _ENOUGH_ROWS = {0: 200, 1 << 9: 20, _LONG_ROW: 3}
 _MOST_SAMPLE_LINES = 100_000
 
 
 def recognizes(file: Input) -> bool:
-    """Most lines must be rows, and prose with a figure in it is not one."""
+    """Return whether most of the first lines are rows. Prose with a figure in it is not one."""
     if parsing.is_gzip(file) and file.name.lower().endswith((".csv.gz", ".tsv.gz", ".txt.gz")):
         return True
     text = parsing.peek(file)
@@ -34,7 +34,7 @@ def recognizes(file: Input) -> bool:
     if 2 * count_numbers("".join(words)) >= max(len(rows), 1):
         return True
     for delimiter in dialect.given_delimiter(file.options) or (*"\t;|,", BLANKS):
-        trial = dialect.tried(sample, delimiter)
+        trial = dialect.try_delimiter(sample, delimiter)
         if 2 * trial.rows_without_text >= max(len(rows), 1):
             return True
         is_mostly_numbers = trial.numbers * (1.5 if delimiter == BLANKS else 4) >= trial.cells
@@ -68,7 +68,7 @@ def read(file: Input) -> Contents:
     data = body.array(kept, body.columns.dtype(kept))
 
     contents = Contents(nameless=True)
-    contents.add_metadata(_words_above(sample, outline))
+    contents.add_metadata(_title_and_comments(sample, outline))
     if any(headings := list(itertools.compress(outline.header, kept))):
         contents.add_metadata({"columns": headings})
     if outline.header[:1] == [""] and kept[0] and kept[1:].any():
@@ -80,7 +80,7 @@ def read(file: Input) -> Contents:
             "the first row was read as values, but may be headings; see --header"
         )
     contents.others = [
-        Other(f"line {row.line}", f"text above the table: {parsing.shown(sample[row.line - 1])}")
+        Other(f"line {row.line}", f"text above the table: {parsing.quote(sample[row.line - 1])}")
         for row in outline.titles
         if row.numbers and TEXT in row.kinds
     ]
@@ -90,7 +90,7 @@ def read(file: Input) -> Contents:
 
 
 def _sample(blocks: Iterator[str]) -> tuple[list[str], str]:
-    """The first lines, and the rest of the block in which they end."""
+    """Return the first lines, and the rest of the block in which they end."""
     sample, wanted, spent = list[str](), dict(_ENOUGH_ROWS), 0
     for block in blocks:
         used = 0
@@ -108,7 +108,7 @@ def _sample(blocks: Iterator[str]) -> tuple[list[str], str]:
     return sample, ""
 
 
-def _words_above(sample: list[str], outline: Outline) -> Metadata:
+def _title_and_comments(sample: list[str], outline: Outline) -> Metadata:
     titles = [" ".join(filter(None, map(str.strip, row.cells))) for row in outline.titles]
     comments = []
     for number, line in enumerate(sample, 1):

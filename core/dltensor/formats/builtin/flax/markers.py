@@ -1,4 +1,6 @@
-"""The first byte of each msgpack value, and the words that Flax adds. Lengths are big-endian.
+"""What the reader and writer share: msgpack's markers, Flax's codes, and the index of chunks.
+
+A marker is the first byte of a value. Lengths are big-endian.
 
 Specification: https://github.com/msgpack/msgpack/blob/master/spec.md
 """

@@ -1,6 +1,6 @@
-"""Parses msgpack into a tree whose arrays stay in the file.
+"""Parses msgpack into a tree whose arrays stay in the file, and flattens it to dotted names.
 
-Flattens the tree: arrays become tensors, and the other leaves metadata.
+Arrays become tensors, and the other leaves become metadata.
 """
 
 from __future__ import annotations
@@ -33,6 +33,16 @@ _VALUES = limits.Limit("the number of values in the tree", 2 * limits.TENSORS.mo
 _VALUES_LOOKED_AT = limits.Limit("the number of values before the first array", 10_000)
 _WHAT = "the tree"
 
+# What Orbax leaves in the tree for an array that it keeps in a folder of its own.
+_PLACEHOLDER = "PLACEHOLDER://"
+# The `struct` codes of the scalars that can be read without numpy.
+_STRUCT_CODES = {
+    "bool": "?",
+    **{f"int{8 << at}": letter for at, letter in enumerate("bhiq")},
+    **{f"uint{8 << at}": letter for at, letter in enumerate("BHIQ")},
+    **{f"float{16 << at}": letter for at, letter in enumerate("efd")},
+}
+
 
 class Scalar(NamedTuple):
     """A numpy scalar, which Flax keeps apart from a 0-d array."""
@@ -41,14 +51,14 @@ class Scalar(NamedTuple):
 
 
 class Unpacker:
-    """`path` holds the keys down to the value being parsed, and stays so after an error."""
+    """A msgpack parser. `path` has the keys down to the current value, even after an error."""
 
     def __init__(self, source: Source, most_values: limits.Limit = _VALUES) -> None:
         self.cursor = Cursor(source)
         self.path: list[str] = []
         # The top of the tree as far as it has been read, with lists still keyed by number.
-        self.so_far: dict[str, Any] = {}
-        self._open = [self.so_far]
+        self.partial_tree: dict[str, Any] = {}
+        self._open = [self.partial_tree]
         self._most_values = most_values
         self._values = self._text_nbytes = 0
 
@@ -61,7 +71,7 @@ class Unpacker:
         return root
 
     def _head(self) -> tuple[str, Any]:
-        """The next value's family, and its length or, in the family `plain`, the value itself."""
+        """Return the next value's family and length, or "plain" and a number or constant."""
         marker = self.cursor.take(1, _WHAT)[0]
         if marker < 0x80 or marker >= 0xE0:
             return "plain", marker if marker < 0x80 else marker - 256
@@ -89,7 +99,7 @@ class Unpacker:
 
     def _children(self, family: str, count: int) -> Any:
         limits.NESTING.check(len(self.path) + 1)
-        children: dict[str, Any] = {} if self.path else self.so_far
+        children: dict[str, Any] = {} if self.path else self.partial_tree
         if self.path:
             self._open[-1][self.path[-1]] = children
         self._open.append(children)
@@ -152,7 +162,7 @@ class Unpacker:
         return StoredArray(self.cursor.source, offset, dtype, shape)
 
     def _found_array(self, dtype_name: str) -> None:
-        """Called before the values of each array."""
+        """Do nothing. A subclass can stop here, before the values of an array."""
 
     def _expect(self, what: str, *families: str) -> Any:
         family, found = self._head()
@@ -164,8 +174,8 @@ class Unpacker:
         return DamagedError(f"damaged: expected {expected} before byte {self.cursor.position:,}")
 
 
-class _FoundError(Exception):
-    """Nothing but Flax writes an array so."""
+class _ArrayFoundError(Exception):
+    """Stops the sniffer at the first array, which only Flax encodes in this way."""
 
 
 class _Sniffer(Unpacker):
@@ -180,32 +190,21 @@ class _Sniffer(Unpacker):
         return key
 
     def _found_array(self, dtype_name: str) -> None:
-        raise _FoundError
+        raise _ArrayFoundError
 
 
 def recognizes(file: Input) -> bool:
-    """Whether the file is msgpack as far as its first array or, having named keys, its end."""
+    """Return whether it is msgpack up to its first array, or else to its end with named keys."""
     sniffer = _Sniffer(file.source, _VALUES_LOOKED_AT)
     try:
         sniffer.tree()
-    except _FoundError:
+    except _ArrayFoundError:
         return True
     except DamagedError:
         return False
     except (TruncatedError, LimitError):
         pass
     return sniffer.has_named_key
-
-
-# What Orbax leaves in the tree for an array that it keeps in a folder of its own.
-_PLACEHOLDER = "PLACEHOLDER://"
-# The scalars that need no numpy.
-_LETTERS = {
-    "bool": "?",
-    **{f"int{8 << at}": letter for at, letter in enumerate("bhiq")},
-    **{f"uint{8 << at}": letter for at, letter in enumerate("BHIQ")},
-    **{f"float{16 << at}": letter for at, letter in enumerate("efd")},
-}
 
 
 def read(file: Input) -> Contents:
@@ -216,7 +215,7 @@ def read(file: Input) -> Contents:
         root = unpacker.tree()
     except DltError as error:
         with contextlib.suppress(DltError):
-            _Flattener(file.contents).branch(unpacker.so_far, ())
+            _Flattener(file.contents).branch(unpacker.partial_tree, ())
         raise error.locate(name=".".join(unpacker.path)[:200] or None) from None
     flattener = _Flattener(Contents(nameless=not _is_branch(root) or isinstance(root, list)))
     if _is_branch(root):
@@ -255,7 +254,7 @@ class _Flattener:
             return
         if isinstance(node, dict):
             with located(name=name):
-                node = _joined(node)
+                node = _join_chunks(node)
         if isinstance(node, Array):
             contents.add(Entry.dense(name, node))
         elif isinstance(node, Opaque):
@@ -268,12 +267,12 @@ class _Flattener:
 
 
 def _value_of(scalar: StoredArray) -> Any:
-    if letter := _LETTERS.get(scalar.dtype.name):
+    if letter := _STRUCT_CODES.get(scalar.dtype.name):
         return struct.unpack(f"<{letter}", scalar.source.read(scalar.offset, scalar.nbytes))[0]
     return scalar.dtype.show(scalar.read_all()).item()
 
 
-def _joined(node: dict[str, Any]) -> StoredArray | Opaque:
+def _join_chunks(node: dict[str, Any]) -> StoredArray | Opaque:
     shape, chunks = checked_shape(_numbered(node, "shape")), _numbered(node, "chunks")
     if chunks and all(isinstance(chunk, Opaque) for chunk in chunks):
         return Opaque(chunks[0].kind)
@@ -286,18 +285,18 @@ def _joined(node: dict[str, Any]) -> StoredArray | Opaque:
             f"damaged: {shape_text(shape)} needs {math.prod(shape):,} values, "
             f"but its chunks have {size:,}"
         )
-    return StoredArray(_Chunks(chunks), 0, chunks[0].dtype, shape)
+    return StoredArray(_ChunkedSource(chunks), 0, chunks[0].dtype, shape)
 
 
 def _numbered(node: dict[str, Any], key: str) -> list[Any]:
-    """A tuple as Flax keeps one: a map with the keys "0", "1" and so on, in any order."""
+    """Return the tuple under `key`, which Flax stores as a map with keys "0", "1" and so on."""
     items = node.get(key)
     if not isinstance(items, dict) or items.keys() != set(map(str, range(len(items)))):
         raise DamagedError(f'damaged: "{key}" of this chunked array is not numbered from 0')
     return [items[str(number)] for number in range(len(items))]
 
 
-class _Chunks(Source):
+class _ChunkedSource(Source):
     """The bytes of several arrays, end to end."""
 
     def __init__(self, chunks: list[StoredArray]) -> None:

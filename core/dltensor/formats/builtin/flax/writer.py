@@ -57,9 +57,9 @@ def _array_head(dtype: DType, shape: Shape, nbytes: int) -> bytes:
 
 class Writer(base.Writer):
     def lay_out(self) -> int:
-        # What lies between the values, by offset; and where each tensor's chunks start.
-        self._texts: list[tuple[int, bytes]] = []
-        self._places: list[tuple[Entry, list[tuple[int, int]]]] = []
+        # The msgpack between the arrays, by offset; and the offset and size of every chunk.
+        self._headers: list[tuple[int, bytes]] = []
+        self._arrays: list[tuple[Entry, list[tuple[int, int]]]] = []
         self._pending, self._offset = bytearray(), 0
         self._lay_out_map(self._tree())
         return self._offset
@@ -93,12 +93,12 @@ class Writer(base.Writer):
             if isinstance(child, dict):
                 self._lay_out_map(child)
             else:
-                self._places.append((child, list(self._lay_out_array(child))))
+                self._arrays.append((child, list(self._lay_out_array(child))))
 
     def _lay_out_array(self, entry: Entry) -> Iterator[tuple[int, int]]:
         dtype, nbytes = entry.dtype, entry.data.memory_nbytes
         if nbytes <= CHUNK_BYTES:
-            yield self._leave_room(dtype, entry.shape, nbytes)
+            yield self._reserve(dtype, entry.shape, nbytes)
             return
         self._pending += _head("map", 3) + _text(CHUNKED) + bytes([TRUE])
         self._pending += _text("shape") + _head("map", len(entry.shape))
@@ -110,26 +110,26 @@ class Writer(base.Writer):
         for number, start in enumerate(starts):
             self._pending += _text(str(number))
             length = min(CHUNK_BYTES, nbytes - start)
-            yield self._leave_room(dtype, (length // dtype.itemsize,), length)
+            yield self._reserve(dtype, (length // dtype.itemsize,), length)
 
-    def _leave_room(self, dtype: DType, shape: Shape, nbytes: int) -> tuple[int, int]:
-        text = bytes(self._pending + _array_head(dtype, shape, nbytes))
-        self._texts.append((self._offset, text))
+    def _reserve(self, dtype: DType, shape: Shape, nbytes: int) -> tuple[int, int]:
+        header = bytes(self._pending + _array_head(dtype, shape, nbytes))
+        self._headers.append((self._offset, header))
         self._pending.clear()
-        self._offset += len(text) + nbytes
+        self._offset += len(header) + nbytes
         return self._offset - nbytes, nbytes
 
     def write(self, file: DiskFile, move: Move) -> None:
         file.truncate(self.nbytes)
-        for offset, text in self._texts:
-            file.write_at(offset, text)
+        for offset, header in self._headers:
+            file.write_at(offset, header)
         move(
-            Transfer(entry.name, entry.data, FileSink(_Chunked(file, chunks), 0, entry.data))
-            for entry, chunks in self._places
+            Transfer(entry.name, entry.data, FileSink(_ChunkedFile(file, chunks), 0, entry.data))
+            for entry, chunks in self._arrays
         )
 
 
-class _Chunked(DiskFile):
+class _ChunkedFile(DiskFile):
     """One array's chunks as a file of their own, so that kernel copies and casts still apply."""
 
     def __init__(self, file: DiskFile, chunks: list[tuple[int, int]]) -> None:

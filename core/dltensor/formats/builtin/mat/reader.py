@@ -1,4 +1,4 @@
-"""Tells the three layouts apart."""
+"""Picks the reader for version 4, 5 or 7.3 from the file's first bytes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the writer's values go: split into real and imaginary parts, or into zlib streams."""
+"""The writer's sinks, which split complex values into their parts and compress variables."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class ComplexSink(Sink):
             sink.write(box, half)
 
 
-class Packer:
+class Compressor:
     """Appends compressed variables to a file, from blocks that any thread may deflate.
 
     Imaginary parts follow all the real ones, so they wait in a temporary file. That way the input
@@ -39,7 +39,7 @@ class Packer:
     def __init__(self, file: DiskFile, level: int, spills: ExitStack) -> None:
         self._file, self._spills, self.deflater = file, spills, Deflater(ZLIB, level)
         self._variable: BlockJoiner | None = None
-        self._waiting: list[tuple[int, int, int, int]] = []
+        self._spilled: list[tuple[int, int, int, int]] = []
 
     def append(self, block: DeflatedBlock) -> None:
         if self._variable is None:
@@ -53,20 +53,21 @@ class Packer:
             self.append(self.deflater.block(data))
 
     @functools.cached_property
-    def _spill(self) -> DiskFile:
+    def _spill_file(self) -> DiskFile:
         folder = os.path.dirname(self._file.name) or "."
         return self._spills.enter_context(temporary_file(folder, 0))
 
-    def hold(self, block: DeflatedBlock) -> None:
-        self._waiting.append((self._spill.size, len(block.data), block.nbytes, block.checksum))
-        self._spill.append(block.data)
+    def spill(self, block: DeflatedBlock) -> None:
+        """Spill a block of imaginary parts until `append_spilled`."""
+        self._spilled.append((self._spill_file.size, len(block.data), block.nbytes, block.checksum))
+        self._spill_file.append(block.data)
 
-    def append_held(self) -> None:
-        for offset, length, *rest in self._waiting:
-            self.append(DeflatedBlock(self._spill.read(offset, length), *rest))
-        if self._waiting:
-            self._spill.truncate(0)
-        self._waiting = []
+    def append_spilled(self) -> None:
+        for offset, length, *rest in self._spilled:
+            self.append(DeflatedBlock(self._spill_file.read(offset, length), *rest))
+        if self._spilled:
+            self._spill_file.truncate(0)
+        self._spilled = []
 
     def end_variable(self) -> None:
         assert self._variable
@@ -76,35 +77,35 @@ class Packer:
         self._variable = None
 
 
-class PackingSink(Sink):
-    """One array, with the bytes before it, between its halves and after it."""
+class CompressingSink(Sink):
+    """A sink that compresses one array, and the bytes before, between and after its parts."""
 
     grid = STREAM
     is_ordered = True
 
     def __init__(
-        self, packer: Packer, before: bytes, between: bytes, after: bytes, is_last: bool
+        self, compressor: Compressor, before: bytes, between: bytes, after: bytes, is_last: bool
     ) -> None:
-        self._packer, self._is_last = packer, is_last
+        self._compressor, self._is_last = compressor, is_last
         self._before, self._between, self._after = before, between, after
 
     def encode(self, box: Box, values: NDArray) -> list[DeflatedBlock]:
-        return [self._packer.deflater.block(as_bytes(half).data) for half in _halves(values)]
+        return [self._compressor.deflater.block(as_bytes(half).data) for half in _halves(values)]
 
     def write(self, box: Box, encoded: list[DeflatedBlock]) -> None:
         self._begin()
-        self._packer.append(encoded[0])
+        self._compressor.append(encoded[0])
         for imaginary in encoded[1:]:
-            self._packer.hold(imaginary)
+            self._compressor.spill(imaginary)
 
     def finish(self) -> None:
         self._begin()
-        self._packer.append_bytes(self._between)
-        self._packer.append_held()
-        self._packer.append_bytes(self._after)
+        self._compressor.append_bytes(self._between)
+        self._compressor.append_spilled()
+        self._compressor.append_bytes(self._after)
         if self._is_last:
-            self._packer.end_variable()
+            self._compressor.end_variable()
 
     def _begin(self) -> None:
-        self._packer.append_bytes(self._before)
+        self._compressor.append_bytes(self._before)
         self._before = b""

@@ -41,7 +41,7 @@ _KINDS = {
 
 
 def byte_order(head: bytes) -> str | None:
-    """None unless the file starts as a v4 matrix does."""
+    """Return "<" or ">" if the file starts as a v4 matrix does, and otherwise None."""
     if len(head) >= 4 and ("<", int.from_bytes(head[:4], "little")) in _KINDS:
         return "<"
     return ">" if (">", int.from_bytes(head[:4], "big")) in _KINDS else None
@@ -67,15 +67,15 @@ def read(file: Input, order: str) -> Contents:
     return contents
 
 
-def _piece(first: StoredArray, number: int, shape: Shape) -> Array:
-    """One of several arrays of one shape, which start where `first` does."""
+def _nth_array(first: StoredArray, number: int, shape: Shape) -> Array:
+    """Return array `number` of several that have `shape`, and lie end to end from `first`."""
     offset = first.offset + number * first.dtype.nbytes(math.prod(shape))
     return StoredArray(first.source, offset, first.dtype, shape, big_endian=first.big_endian)
 
 
 def _dense(name: str, first: StoredArray, is_complex: int) -> Entry:
     def stored(shape: Shape) -> Array:
-        return of_class(FLOAT64, *(_piece(first, at, shape) for at in range(1 + is_complex)))
+        return of_class(FLOAT64, *(_nth_array(first, at, shape) for at in range(1 + is_complex)))
 
     return Entry.dense(name, column_major(first.shape, stored))
 
@@ -84,11 +84,11 @@ def _sparse(name: str, table: StoredArray) -> Entry:
     lines, width = table.shape
     if not lines or width not in (3, 4):
         raise DamagedError(f"damaged: a sparse matrix is stored as {shape_text(table.shape)}")
-    columns = [_piece(table, at, (lines,)) for at in range(width)]
-    places = [cast_lossless(column, INT64) for column in columns[:2]]
-    shape = checked_shape(int(read_span(axis, lines - 1, lines, Scratch())[0]) for axis in places)
+    columns = [_nth_array(table, at, (lines,)) for at in range(width)]
+    coords = [cast_lossless(column, INT64) for column in columns[:2]]
+    shape = checked_shape(int(read_span(axis, lines - 1, lines, Scratch())[0]) for axis in coords)
     data = of_class(FLOAT64, *(Sliced(column, slice(-1)) for column in columns[2:]))
-    indices = stack([_from_zero(Sliced(axis, slice(-1))) for axis in places])
+    indices = stack([_from_zero(Sliced(axis, slice(-1))) for axis in coords])
     return sparse_entry(name, COO, shape, {"data": data, "indices": indices})
 
 

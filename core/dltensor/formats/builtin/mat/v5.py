@@ -60,7 +60,7 @@ def read(file: Input, order: str) -> Contents:
         stream = ZlibStream(source, start + 8, nbytes, seek_points)
         elements = _Elements(cursor, end, order)
         variable = _Variable(fields, f"(variable at byte {start})", nbytes)
-        if start != objects_at:  # the insides of objects, each of which is listed where it stands
+        if start != objects_at:  # the objects' data; each object is listed as its own variable
             for found in variable.read(elements, stream if code == variables.COMPRESSED else None):
                 if isinstance(found, Entry):
                     contents.add(found)
@@ -72,7 +72,7 @@ def read(file: Input, order: str) -> Contents:
 
 
 class _InflatingCursor(Cursor):
-    """Damage in what was only read ahead must not hide the headers before it."""
+    """A cursor that stops reading ahead at damage, so that the headers before it still show."""
 
     most_ahead = Cursor.least_ahead  # what is read ahead has to be inflated
 
@@ -132,23 +132,24 @@ class _Elements:
         return struct.unpack(f"{self.order}{len(raw) // 4}i", raw)
 
     def array(self, element: _Element, shape: Shape | None = None) -> StoredArray:
-        """The element's first values, or all of them."""
+        """Return the element's first values in `shape`, or by default all of them as a vector."""
         if (dtype := variables.DTYPE_OF_ELEMENT.get(element.code)) is None:
             raise DamagedError(f"damaged: its numbers have the unknown type {element.code}")
         shape = shape or (element.nbytes // dtype.itemsize,)
         if dtype.nbytes(count := math.prod(shape)) > element.nbytes:
-            raise _miscount(element, dtype, count)
+            raise _size_error(element, dtype, count)
         source, big_endian = self.cursor.source, self.order == ">"
         return StoredArray(source, element.offset, dtype, shape, big_endian=big_endian)
 
     def exact(self, what: str, shape: Shape) -> Array:
+        """Return the next element's values, which must fill `shape` exactly."""
         array = self.array(element := self.next(what), shape)
         if array.nbytes != element.nbytes:
-            raise _miscount(element, array.dtype, array.size)
+            raise _size_error(element, array.dtype, array.size)
         return array
 
 
-def _miscount(element: _Element, dtype: DType, count: int) -> DamagedError:
+def _size_error(element: _Element, dtype: DType, count: int) -> DamagedError:
     return DamagedError(f"damaged: it has {element.nbytes:,} bytes for {count:,} {dtype} values")
 
 
@@ -157,7 +158,7 @@ def _name(raw: bytes) -> str:
 
 
 class _Head(NamedTuple):
-    """`dtype` is that of the class, or of each half; None for what is not numbers."""
+    """A matrix's header. `dtype` is that of the class or of each complex part, if numeric."""
 
     name: str
     shape: Shape
@@ -178,14 +179,14 @@ class _Head(NamedTuple):
 
 
 class _Variable:
-    """Damage stays within a variable, which is then listed as unreadable.
+    """The parser of one variable. A damaged one is listed as unreadable, and the rest go on.
 
-    It shows as plain bytes if its own header does not say better.
+    It is listed as plain bytes if the damage comes before its dtype and shape.
     """
 
     def __init__(self, fields: Fields, name: str, nbytes: int) -> None:
         self._fields, self._name = fields, name
-        self._described: tuple[DType, Shape] = UINT8, (nbytes,)
+        self._dtype_and_shape: tuple[DType, Shape] = UINT8, (nbytes,)
 
     def read(self, elements: _Elements, stream: ZlibStream | None) -> list[Entry | Other]:
         try:
@@ -199,7 +200,7 @@ class _Variable:
             self._name = head.name or self._name
             if head.dtype:
                 dtype = complex_type(head.dtype) if head.is_complex else head.dtype
-                self._described = dtype, head.shape
+                self._dtype_and_shape = dtype, head.shape
             found = list(self._matrix(self._name, head, elements, 0))
             # Nobody will read what is not a tensor, yet it may be a tensor with a damaged class.
             is_unread = all(isinstance(each, Other) for each in found)
@@ -208,7 +209,7 @@ class _Variable:
         except (DamagedError, variables.TooManyFieldsError) as error:
             place = "" if error.name in (None, self._name) else f' (in "{error.name}")'
             error = type(error)(error.detail + place, error.path)  # with no traceback to hold
-            return [Entry.dense(self._name, Unreadable(*self._described, error))]
+            return [Entry.dense(self._name, Unreadable(*self._dtype_and_shape, error))]
         return found
 
     def _matrix(
@@ -246,7 +247,7 @@ class _Variable:
 
 
 def _field_names(elements: _Elements, fields: Fields) -> list[str]:
-    """Old versions cut long names short, which made repeats. They are numbered as by SciPy."""
+    """Read a struct's field names. Old versions cut them short; number repeats as SciPy does."""
     width = elements.integers("the length of its field names", 1)[0]
     raw = elements.raw("its field names", _MOST_NAME_BYTES)
     if raw and (width <= 0 or len(raw) % width):
@@ -279,7 +280,7 @@ def _dense(name: str, head: _Head, elements: _Elements) -> Entry:
 
 
 def _sparse(name: str, head: _Head, elements: _Elements) -> Entry:
-    """The indices and values may have room to spare, so the last pointer gives their count."""
+    """Parse a sparse matrix. Its parts may have room to spare; the last pointer is the count."""
     assert head.dtype
     rows = elements.next("its row indices")
     indptr = elements.array(elements.next("its column pointers"), (head.shape[-1] + 1,))

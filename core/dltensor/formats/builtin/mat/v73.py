@@ -90,7 +90,7 @@ class _Walker:
     def _values(
         self, dataset: Any, dtype: DType | None, is_empty: object = False
     ) -> Array | Opaque:
-        """`dtype` is None for a dataset that another program added."""
+        """Return a dataset's values in MATLAB's axis order. `dtype` is None if it has no class."""
         stored = open_dataset(dataset, self._file)
         if dtype is None:
             return stored if isinstance(stored, Opaque) else Transposed(stored)
@@ -167,7 +167,7 @@ def _is_field_of_array(member: Any) -> bool:
 
 
 def _is_in_this_file(dataset: Any) -> bool:
-    """For the two kinds of dataset that are read through h5py, which would open other files."""
+    """Return whether h5py can read the dataset without opening other files."""
     is_here = isinstance(dataset, h5d.DatasetID) and not is_elsewhere(dataset.get_create_plist())
     return is_here and dataset.shape is not None
 

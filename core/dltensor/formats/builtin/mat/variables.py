@@ -1,7 +1,4 @@
-"""The numbers by which a v5 file names its element types, array classes and flags.
-
-What the three versions share: how MATLAB's values become tensors, and what they are called.
-"""
+"""What the versions share: MATLAB's type codes, and how its variables become named tensors."""
 
 from __future__ import annotations
 
@@ -19,6 +16,7 @@ from dltensor.model.info import Shape
 
 HEADER_NBYTES = 128
 
+# Version 5's element types, array classes and array flags.
 INT8, INT32, UINT32, MATRIX, COMPRESSED = 1, 5, 6, 14, 15
 CELL, STRUCT, OBJECT, CHAR, SPARSE, FUNCTION, OPAQUE = 1, 2, 3, 4, 5, 16, 17
 IS_LOGICAL, IS_COMPLEX = 0x200, 0x800
@@ -42,27 +40,27 @@ DTYPE_OF_WORD: dict[str, DType] = {word: DTYPES[name] for name, word, _, _ in _N
 ELEMENT_OF = {dtype: code for code, dtype in DTYPE_OF_ELEMENT.items()}
 CLASS_OF = {dtype: code for code, dtype in DTYPE_OF_CLASS.items()}
 
-
+# What a listing calls the values that are not numbers.
 TEXT, CELLS, FUNCTION_HANDLE, EMPTY_STRUCT = "text", "cell array", "function handle", "empty struct"
 
 
 def orders_differ(shape: Shape) -> bool:
-    """Whether column-major order is not also row-major, as it is for a vector."""
+    """Return whether column-major and row-major order differ. For a vector they do not."""
     return sum(dim > 1 for dim in shape) > 1
 
 
 def column_major(shape: Shape, stored: Callable[[Shape], Array]) -> Array:
-    """`stored` gives the values in the file's order, as a row-major array of the shape asked."""
+    """Return a column-major array. `stored(shape)` gives the file's values in C order."""
     return Transposed(stored(shape[::-1])) if orders_differ(shape) else stored(shape)
 
 
 def complex_type(dtype: DType) -> DType:
-    """There are no complex integers outside MATLAB, so they widen to a type that is exact."""
+    """Return the complex dtype for parts of `dtype`. Integers widen, as no dtype pairs them."""
     return DTYPES["complex64" if dtype == FLOAT32 or dtype.bits <= 16 else "complex128"]
 
 
 def of_class(dtype: DType, real: Array, imaginary: Array | None = None) -> Array:
-    """MATLAB stores values in the narrowest type that holds them; `dtype` is what they are."""
+    """Return values in their class's `dtype`. MATLAB stores them in the narrowest that fits."""
     if imaginary is None:
         return cast_lossless(real, dtype)
     if dtype.is_integer and dtype.bits == 64:
@@ -73,7 +71,7 @@ def of_class(dtype: DType, real: Array, imaginary: Array | None = None) -> Array
 
 
 class TooManyFieldsError(LimitError):
-    """Says nothing against the file's other variables."""
+    """A struct has too many fields. The file's other variables can still be read."""
 
 
 class Fields:
@@ -95,7 +93,7 @@ class Fields:
         limits.TENSORS.check(self._count + count)
 
     def names(self, struct: str, shape: Shape, fields: Sequence[str]) -> Iterator[str]:
-        """Element by element. Those of an array are numbered from 0, in MATLAB's order."""
+        """Return the dotted names of all fields. Elements count from 0, in MATLAB's order."""
         elements = math.prod(shape) if fields else 0
         self.check_room(count := max(elements, 1) * len(fields))
         self._count += count

@@ -1,6 +1,7 @@
-"""Turns dotted names into nested structs, or finds the `--rename` after which they can be.
+"""Writes version 5, little-endian, with dotted names as nested structs.
 
-Writes version 5, little-endian. Each variable is laid out as arrays with bytes between them.
+Each variable is laid out as arrays with bytes between them. A name that MATLAB cannot take is
+refused, with the `--rename` that would fix it.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from dltensor.arrays.views import Reshaped, Transposed
 from dltensor.files.output import DiskFile
 from dltensor.formats import base
 from dltensor.formats.builtin.mat import variables
-from dltensor.formats.builtin.mat.sinks import ComplexSink, Packer, PackingSink
+from dltensor.formats.builtin.mat.sinks import ComplexSink, CompressingSink, Compressor
 from dltensor.kernels import sparse
 from dltensor.model import limits
 from dltensor.model.dtype import BOOL, COMPLEX_HALVES, DTYPES, UINT8, DType
@@ -39,12 +40,16 @@ _KEYWORD = re.compile(
     r"(break|case|catch|classdef|continue|else|elseif|end|for|function|global|if|otherwise|parfor"
     r"|persistent|return|spmd|switch|try|while)(?=[./]|$)"
 )
-_MOST_SINGLED_OUT = 5
+_MOST_SINGLE_RULES = 5
+
+_HEADER = b"MATLAB 5.0 MAT-file, written by dltensor".ljust(116) + bytes(8) + b"\0\1IM"
+_MOST = (1 << 31) - 1  # for a variable's bytes, and for a dimension
+_INT32 = DTYPES["int32"]
 
 
 def tree_of(entries: dict[str, Entry]) -> Tree:
-    for name, why in _faults(entries):
-        raise UnsupportedError(f"{why}; use {_cure(list(entries))}", name=name)
+    for name, why in _bad_names(entries):
+        raise UnsupportedError(f"{why}; use {_rename_advice(list(entries))}", name=name)
     tree: Tree = {}
     for name, entry in entries.items():
         *structs, field = name.split(".")
@@ -59,7 +64,8 @@ def tree_of(entries: dict[str, Entry]) -> Tree:
     return tree
 
 
-def _faults(names: Collection[str]) -> Iterator[tuple[str, str]]:
+def _bad_names(names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yield each name that MATLAB cannot take, with the reason."""
     for name in names:
         if not _VALID.fullmatch(name):
             yield name, "a MATLAB name, or field, is a letter and up to 62 letters, digits or _"
@@ -71,14 +77,14 @@ def _faults(names: Collection[str]) -> Iterator[tuple[str, str]]:
             yield name, f'it cannot be both a tensor and the struct that holds "{after}"'
 
 
-def _cure(names: list[str]) -> str:
-    """Rules for all names, after one for each name that those would make clash with another."""
+def _rename_advice(names: list[str]) -> str:
+    """Return `--rename` flags that make all names valid. Those that would clash go first."""
     rules, renamed = _general_rules(names, flatten=False)
-    if any(_faults(renamed)):
+    if any(_bad_names(renamed)):
         rules, renamed = _general_rules(names, flatten=True)
-    clashing = {name for name, _ in _faults(renamed)}
+    clashing = {name for name, _ in _bad_names(renamed)}
     odd = [old for old, new in zip(names, renamed, strict=True) if new in clashing and old != new]
-    if len(odd) > _MOST_SINGLED_OUT:
+    if len(odd) > _MOST_SINGLE_RULES:
         return f"{_flags(rules)}, after renaming the {len(odd):,} that this would make clash"
     if odd:
         taken = {name.partition(".")[0] for name in renamed}
@@ -90,7 +96,7 @@ def _cure(names: list[str]) -> str:
 
 
 def _general_rules(names: list[str], *, flatten: bool) -> tuple[list[_Rule], list[str]]:
-    """Only the rules that are needed, since one that matches no name is an error."""
+    """Return the rules that are needed, and the new names. One that matches none is an error."""
     keywords = sorted({found[1] for found in map(_KEYWORD.match, names) if found})
     rules = []
     for old, new in (
@@ -101,7 +107,7 @@ def _general_rules(names: list[str], *, flatten: bool) -> tuple[list[_Rule], lis
         (rf"^(?=({'|'.join(keywords) or '_'})\b)", "x"),
         (r"(\w{62})(?=\w)", r"\1.x"),
     ):
-        if any(_faults(names)) and (renamed := [re.sub(old, new, n) for n in names]) != names:
+        if any(_bad_names(names)) and (renamed := [re.sub(old, new, n) for n in names]) != names:
             rules.append((old, new))
             names = renamed
     return rules, names
@@ -116,13 +122,8 @@ def _flags(rules: list[_Rule]) -> str:
     return " ".join(f"--rename {shlex.quote(text)}" for text in texts)
 
 
-_HEADER = b"MATLAB 5.0 MAT-file, written by dltensor".ljust(116) + bytes(8) + b"\0\1IM"
-_MOST = (1 << 31) - 1  # for a variable's bytes, and for a dimension
-_INT32 = DTYPES["int32"]
-
-
 class _Run(NamedTuple):
-    """Some bytes, and then the data of one element, or of two if the array is complex."""
+    """A run of the file: some bytes, then one element's data, or two for a complex array."""
 
     before: bytes
     name: str
@@ -138,7 +139,7 @@ class _Run(NamedTuple):
 
     @property
     def between(self) -> bytes:
-        """What parts the real values from the imaginary ones."""
+        """The bytes between the real values and the imaginary ones."""
         return self.padding + _tag_for(self.array) if self.array.dtype.kind == "complex" else b""
 
     @property
@@ -214,7 +215,7 @@ class Writer(base.Writer):
     def lay_out(self) -> int:
         # Sizes first, since putting a sparse matrix in order takes time in proportion to its own.
         self._variables = self._laid_out(self.contents.entries)
-        entries = {name: self._as_matlab_wants(e) for name, e in self.contents.entries.items()}
+        entries = {name: self._normalize(e) for name, e in self.contents.entries.items()}
         if any(entry.stype != DENSE for entry in entries.values()):
             self._variables = self._laid_out(entries)
         return len(_HEADER) + sum(run.nbytes for runs in self._variables for run in runs)
@@ -228,18 +229,18 @@ class Writer(base.Writer):
         for name, value in tree_of(entries).items():
             laid_out.append(runs := _runs(name, value))
             if (nbytes := sum(run.nbytes for run in runs)) > _MOST:
-                cure = "narrow it with --cast, leave it out with -x"
+                advice = "narrow it with --cast, leave it out with -x"
                 if not isinstance(value, Entry):
-                    cure = r"make each field a variable with --rename 's/\./_/'"
+                    advice = r"make each field a variable with --rename 's/\./_/'"
                 raise LimitError(
                     f"the variable takes {size_text(nbytes)} ({nbytes:,} bytes), over MATLAB v5's "
-                    f"limit of 2 GiB; {cure}, or write .h5, which MATLAB's h5read reads",
+                    f"limit of 2 GiB; {advice}, or write .h5, which MATLAB's h5read reads",
                     name=name,
                 )
         return laid_out
 
-    def _as_matlab_wants(self, entry: Entry) -> Entry:
-        """MATLAB takes a sparse matrix on trust: in order, with no repeats and no zeros."""
+    def _normalize(self, entry: Entry) -> Entry:
+        """Sort a sparse entry and drop repeats and zeros, since MATLAB assumes that unchecked."""
         if len(entry.shape) < 2:
             message = f"written as {shape_text(_as_matrix(entry.shape))}: MATLAB has no lower rank"
             self.warn(message, entry.name)
@@ -261,7 +262,7 @@ class Writer(base.Writer):
         file.append(_HEADER)
         if self.compression:
             with ExitStack() as spills:
-                move(self._packed(Packer(file, self.compression.level, spills)))
+                move(self._compressed(Compressor(file, self.compression.level, spills)))
         else:
             file.truncate(self.nbytes)
             move(self._plain(file))
@@ -277,8 +278,9 @@ class Writer(base.Writer):
                 sink = ComplexSink(sink, FileSink(file, start + len(run.between), run.array))
             yield Transfer(run.name, run.array, sink)
 
-    def _packed(self, packer: Packer) -> Iterator[Transfer]:
+    def _compressed(self, compressor: Compressor) -> Iterator[Transfer]:
         for runs in self._variables:
             for run in runs:
-                sink = PackingSink(packer, run.before, run.between, run.padding, run is runs[-1])
+                is_last = run is runs[-1]
+                sink = CompressingSink(compressor, run.before, run.between, run.padding, is_last)
                 yield Transfer(run.name, run.array, sink)

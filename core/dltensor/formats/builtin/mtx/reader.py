@@ -1,9 +1,4 @@
-"""The banner, the comments and the line of sizes.
-
-Parses a block of entries: through numpy if it can, and else line by line, to name a fault.
-
-Parses the entries once, into spools, and fills in the half that a symmetry leaves out.
-"""
+"""Parses the header, then the entries into spools, and mirrors a symmetric matrix's half."""
 
 from __future__ import annotations
 
@@ -20,7 +15,7 @@ from dltensor.arrays.sparse import read_span
 from dltensor.arrays.views import Transposed
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.shared.text import parsing
-from dltensor.formats.shared.text.parsing import Spool, loaded, overflowed
+from dltensor.formats.shared.text.parsing import Spool, has_overflow, load_rows
 from dltensor.formats.shared.text.printing import COMPLEX128, UINT64
 from dltensor.kernels.numbers import range_of
 from dltensor.model.box import Box
@@ -49,9 +44,14 @@ _WORDS = {
     "symmetry": ("general", "symmetric", "skew-symmetric", "hermitian"),
 }
 
+_FORTRAN = str.maketrans("Dd\u2212", "ee-")
+_COMMENTS = re.compile(r"%.*+(?:\n%.*+)*+")
+# How many numbers spell a value, where that is not one.
+_VALUE_WORDS = {"pattern": 0, "complex": 2}
+
 
 class Header(NamedTuple):
-    """`entries` counts the lines of values, which start after line `last_line`."""
+    """The banner and sizes. `entries` counts the lines of values, which follow `last_line`."""
 
     is_sparse: bool
     field: str
@@ -76,7 +76,7 @@ def recognizes(file: Input) -> bool:
 
 
 def read_header(blocks: Iterator[str]) -> tuple[Header, str]:
-    """Also gives the rest of the block in which the header ends."""
+    """Return the header, and the rest of the block in which it ends."""
     banner, comments, number, length = "", list[str](), 0, 0
     for block in blocks:
         used = 0
@@ -87,7 +87,7 @@ def read_header(blocks: Iterator[str]) -> tuple[Header, str]:
                     break
                 if not (found := _BANNER.match(text)):
                     raise UnknownFormatError(
-                        f"not Matrix Market: it starts with {parsing.shown(text)}, "
+                        f"not Matrix Market: it starts with {parsing.quote(text)}, "
                         "not %%MatrixMarket"
                     )
                 banner = text[found.end() :] + " "
@@ -108,7 +108,7 @@ def _parse(banner: str, sizes: str, comments: str, line: int, is_whole: bool) ->
     for word, (what, known) in zip(words, _WORDS.items(), strict=False):
         if word not in known:
             raise UnsupportedError(
-                f"the {what} is {parsing.shown(word)}; it must be {', '.join(known)}"
+                f"the {what} is {parsing.quote(word)}; it must be {', '.join(known)}"
             )
     _, layout, field, symmetry = words[:4]
     is_sparse = layout == "coordinate"
@@ -122,7 +122,7 @@ def _parse(banner: str, sizes: str, comments: str, line: int, is_whole: bool) ->
     if len(counts) != len(wanted) or not all(re.fullmatch("[0-9]{1,19}", n) for n in counts):
         if not is_whole and len(counts) < len(wanted):
             raise TruncatedError(f"truncated: it ends within line {line:,}, which gives the size")
-        raise DamagedError(f"line {line:,}: {parsing.shown(sizes)} should give {', '.join(wanted)}")
+        raise DamagedError(f"line {line:,}: {parsing.quote(sizes)} should give {', '.join(wanted)}")
     rows, columns = shape = checked_shape(map(int, counts[:2]))
     if symmetry != "general" and rows != columns:
         raise DamagedError(f"damaged: it is {symmetry} but {shape_text(shape)}, not square")
@@ -135,19 +135,16 @@ def _parse(banner: str, sizes: str, comments: str, line: int, is_whole: bool) ->
     return Header(is_sparse, field, symmetry, shape, entries, comments, line)
 
 
-_FORTRAN = str.maketrans("Dd\u2212", "ee-")
-_COMMENTS = re.compile(r"%.*+(?:\n%.*+)*+")
-_VALUE_WORDS = {"pattern": 0, "complex": 2}
-
-
 class Entries(NamedTuple):
-    """`positions` has a row and a column for each value, counted from 0; none for an array."""
+    """A block's values. `positions` has each one's row and column from 0, if it is sparse."""
 
     positions: NDArray
     values: NDArray
 
 
 class Parser:
+    """Parses a block of entries through numpy, or line by line where that fails, to say why."""
+
     def __init__(self, header: Header) -> None:
         self._header = header
         self._indices = 2 if header.is_sparse else 0
@@ -156,37 +153,37 @@ class Parser:
         self._record = np.dtype([("at", "i8", (self._indices,)), ("is", number, (self._words,))])
 
     def parse(self, block: str, first_line: int) -> Entries:
-        records = self._plain(block)
+        records = self._parse_bulk(block)
         if records is None:
             numbered = enumerate(parsing.split(block), first_line)
             split = ((number, line.partition("%")[0].split()) for number, line in numbered)
-            found = [self._checked(number, words) for number, words in split if words]
+            found = [self._parse_line(number, words) for number, words in split if words]
             records = np.array(found, self._record)
         if not self._words:
             return Entries(records["at"] - 1, np.ones(len(records)))
         values = np.ascontiguousarray(records["is"]).view(self._header.dtype.name)
         return Entries(records["at"] - 1, values.reshape(-1))
 
-    def is_cut(self, line: str) -> bool:
-        """Whether a line that does not parse may be the start of one that does."""
+    def may_be_truncated(self, line: str) -> bool:
+        """Return whether a line that does not parse may be the start of one that does."""
         return len(line.split()) < self._indices + self._words or line[-1] in "+-.eEdDiInNaA"
 
-    def _plain(self, block: str) -> NDArray | None:
+    def _parse_bulk(self, block: str) -> NDArray | None:
         if "%" in block:
             block = _COMMENTS.sub("", block)
         if not block or block.isspace():
             return np.empty(0, self._record)
         if "D" in block or "d" in block:
             block = block.translate(_FORTRAN)
-        records = loaded(parsing.split(block), self._record)
-        if records is None or overflowed(records["is"], block):
+        records = load_rows(parsing.split(block), self._record)
+        if records is None or has_overflow(records["is"], block):
             return None
         records = records.reshape(-1)
         at = records["at"]
         is_inside = not at.size or (at.min() > 0 and (at <= self._header.shape).all())
         return records if is_inside else None
 
-    def _checked(self, line: int, words: list[str]) -> tuple[list[float], list[float]]:
+    def _parse_line(self, line: int, words: list[str]) -> tuple[list[float], list[float]]:
         header, wanted = self._header, self._indices + self._words
         if len(words) != wanted:
             raise DamagedError(
@@ -204,7 +201,7 @@ class Parser:
                 else:
                     numbers.append(_real(word))
             except DamagedError as error:
-                place = f"line {line:,}, column {column + 1}: {parsing.shown(word)}"
+                place = f"line {line:,}, column {column + 1}: {parsing.quote(word)}"
                 raise DamagedError(f"{place} {error.detail}") from None
         return numbers[: self._indices], numbers[self._indices :]
 
@@ -220,7 +217,7 @@ def _real(word: str) -> float:
 
 
 def _integer(word: str, least: float, most: float, what: str) -> float:
-    """2.0 and 2e0 will do, since `savetxt` writes indices so."""
+    """Parse an integer in a range. Accept 2.0 and 2e0, since `savetxt` writes indices so."""
     try:
         value = Decimal(word.translate(_FORTRAN).replace("_", "!"))
         if least <= value <= most and value == value.to_integral_value():
@@ -249,7 +246,7 @@ def _entries(header: Header, blocks: Iterator[str]) -> Iterator[Entries]:
         except DamagedError:
             # A last line with no end is a block of its own. It may be half of an entry.
             left = header.entries - count
-            if "\n" in block or not left or (left == 1 and not parser.is_cut(block)):
+            if "\n" in block or not left or (left == 1 and not parser.may_be_truncated(block)):
                 raise
             break
         line, count = line + block.count("\n"), count + len(found.values)
@@ -305,10 +302,11 @@ def _dense(file: Input, header: Header, blocks: Iterator[Entries]) -> Entry:
         data.append(values)
     if header.symmetry == "general":
         return Entry.dense(file.stem, Transposed(data.array(header.dtype, header.shape[::-1])))
-    return Entry.dense(file.stem, _Unfolded(header, data.array(header.dtype, (header.entries,))))
+    half = data.array(header.dtype, (header.entries,))
+    return Entry.dense(file.stem, _SymmetricArray(header, half))
 
 
-class _Unfolded(Array):
+class _SymmetricArray(Array):
     """A square matrix from its lower half, which is stored column by column."""
 
     def __init__(self, header: Header, half: Array) -> None:
@@ -330,7 +328,10 @@ class _Unfolded(Array):
     def _columns(
         self, rows: slice, columns: slice, below: int, scratch: Scratch
     ) -> Iterator[tuple[int, int, NDArray]]:
-        """Each column's values from `below` rows under the diagonal, and their place in the box."""
+        """Yield each column's values in a box, from `below` rows under the diagonal downward.
+
+        Before the values come their column and first row, counted within the box.
+        """
         side, skipped = self.shape[0], self._header.is_skew
         for column in range(columns.start, min(columns.stop, rows.stop - below)):
             first = max(rows.start, column + below)

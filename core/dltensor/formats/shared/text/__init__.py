@@ -1,1 +1,1 @@
-"""What the text formats share: lines in, numbers to a spool, and lines out."""
+"""What the text formats share: `parsing` reads lines and numbers, and `printing` writes them."""

@@ -1,8 +1,7 @@
-"""A file as blocks of whole lines, whatever its encoding, line ends or gzip wrapping.
+"""Reads a text file as blocks of whole lines, parses its numbers, and spools them.
 
-Numbers from text: many lines at once through numpy's parser, or one cell with every care.
-
-Where parsed values wait: in memory while they are few, then in a nameless temporary file.
+The file may be gzipped, and have any encoding and line ends. `load_rows` parses many lines at once
+through numpy, and `normalize_number` takes one cell in the spellings that spreadsheets use.
 """
 
 from __future__ import annotations
@@ -30,104 +29,12 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.model.limits import Limit
 
 LINE_LENGTH = Limit("the length of a line", 64 << 20)
-# Small enough to stay in cache while it is parsed. Tests shrink it.
+# Small enough to stay in cache while it is parsed.
 BLOCK_BYTES = 1 << 18
+# The most that a `Spool` keeps in memory.
+MEMORY_BYTES = 4 << 20
 
 _READ_BYTES, _PEEK_BYTES = 1 << 20, 1 << 16
-
-
-def is_gzip(file: Input) -> bool:
-    return file.head.startswith(b"\x1f\x8b")
-
-
-def peek(file: Input) -> str:
-    """The start of the text, which may end within a line. Empty if it cannot be text."""
-    data = file.source.read(0, min(file.source.size, _PEEK_BYTES))
-    if is_gzip(file):
-        try:
-            data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _PEEK_BYTES)
-        except zlib.error:
-            return ""
-    text = _tidied(next(_decoded([data], file.options.encoding)))
-    return "" if re.search(r"[\0-\x08\x0e-\x19\x1b-\x1f]", text) else text
-
-
-def blocks(file: Input) -> Iterator[str]:
-    """Each block ends in a line feed, but for a last line that has no end of its own."""
-    held, length = list[str](), 0
-    for text in _decoded(_chunks(file), file.options.encoding):
-        if "\0" in text:
-            raise UnknownFormatError(
-                "not text: it holds NUL bytes; for bare values use --raw, and for UTF-16 --encoding"
-            )
-        # A CR at the very end may be the first half of a line end.
-        end = text.rfind("\n") + 1 or text.rstrip("\r").rfind("\r") + 1
-        if end:
-            yield _tidied("".join([*held, text[:end]]))
-            held, length = [], 0
-        held.append(text[end:])
-        length += len(held[-1])
-        LINE_LENGTH.check(length)
-    if last := _tidied("".join(held)).removesuffix("\x1a"):  # the end-of-file mark of DOS
-        yield last
-
-
-def split(block: str) -> list[str]:
-    """Not `splitlines`, which also splits at characters that a cell may hold."""
-    lines = block.split("\n")
-    if not lines[-1]:
-        lines.pop()
-    return lines
-
-
-def shown(text: str) -> str:
-    """A cell or line as a message quotes it."""
-    return f'"{text[:40]}..."' if len(text) > 40 else f'"{text}"'
-
-
-def _chunks(file: Input) -> Iterator[bytes]:
-    """The last one is empty."""
-    stream: IO[bytes] = io.BufferedReader(SourceFile(file.source), _READ_BYTES)
-    if is_gzip(file):
-        stream = cast("IO[bytes]", gzip.GzipFile(fileobj=stream))
-    try:
-        while data := stream.read(BLOCK_BYTES):
-            yield data
-    except EOFError:
-        raise TruncatedError(
-            f"truncated: the gzip stream breaks off at byte {file.source.size:,}; "
-            "the download or copy may be incomplete"
-        ) from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise DamagedError(f"damaged gzip data ({error})") from error
-    yield b""
-
-
-def _decoded(chunks: Iterable[bytes], given: str | None) -> Iterator[str]:
-    """Decode in the `given` encoding, or else in that of the first chunk that is not ASCII."""
-    encoding = None
-    for data in chunks:
-        try:
-            if encoding in (None, "ascii"):
-                encoding = given or detect_encoding(data)
-                "0".encode(encoding)  # refuses codecs that are not for text, such as base64
-                decoder = codecs.getincrementaldecoder(encoding)("strict" if given else "replace")
-            yield decoder.decode(data, not data)
-        except LookupError:
-            raise UsageError(f'--encoding "{given}" is unknown; try utf-8 or cp1252') from None
-        except UnicodeError as error:
-            raise UsageError(f"it is not {given} text ({error}); check --encoding") from None
-
-
-def _tidied(text: str) -> str:
-    if "\r" in text:
-        ends = io.IncrementalNewlineDecoder(None, translate=True)
-        translated = ends.decode(text, True)
-        if ends.newlines != "\r\n":  # Python's csv module writes CR CR LF to a text file on Windows
-            translated = ends.decode(text.replace("\r\r\n", "\n"), True)
-        text = translated
-    return text.replace("\ufeff", "")  # files that were joined have marks in the middle
-
 
 _MISSING = frozenset(
     r"""na n/a n.a. #n/a #na <na> null none nil missing ? \n nan(ind) -nan(ind) nan(snan)
@@ -153,10 +60,105 @@ _TYPOGRAPHY = str.maketrans(
 )
 
 
-def respelled(cell: str) -> str | None:
-    """A number as `float` reads it, whose decimal mark must be a point. None for other text.
+def is_gzip(file: Input) -> bool:
+    return file.head.startswith(b"\x1f\x8b")
 
-    An integer stays digits alone. What stands for a missing value becomes `nan`.
+
+def peek(file: Input) -> str:
+    """Return the start of the text, which may end within a line, or "" if it is not text."""
+    data = file.source.read(0, min(file.source.size, _PEEK_BYTES))
+    if is_gzip(file):
+        try:
+            data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _PEEK_BYTES)
+        except zlib.error:
+            return ""
+    text = _normalize_newlines(next(_decode([data], file.options.encoding)))
+    return "" if re.search(r"[\0-\x08\x0e-\x19\x1b-\x1f]", text) else text
+
+
+def blocks(file: Input) -> Iterator[str]:
+    """Yield the text in blocks of whole lines. A last line with no line feed is its own block."""
+    held, length = list[str](), 0
+    for text in _decode(_chunks(file), file.options.encoding):
+        if "\0" in text:
+            raise UnknownFormatError(
+                "not text: it holds NUL bytes; for bare values use --raw, and for UTF-16 --encoding"
+            )
+        # A CR at the very end may be the first half of a line end.
+        end = text.rfind("\n") + 1 or text.rstrip("\r").rfind("\r") + 1
+        if end:
+            yield _normalize_newlines("".join([*held, text[:end]]))
+            held, length = [], 0
+        held.append(text[end:])
+        length += len(held[-1])
+        LINE_LENGTH.check(length)
+    if last := _normalize_newlines("".join(held)).removesuffix("\x1a"):  # DOS's end-of-file mark
+        yield last
+
+
+def split(block: str) -> list[str]:
+    """Return the lines. `splitlines` would also split at characters that a cell may hold."""
+    lines = block.split("\n")
+    if not lines[-1]:
+        lines.pop()
+    return lines
+
+
+def quote(text: str) -> str:
+    """Return a cell or line in quotes, cut short for a message."""
+    return f'"{text[:40]}..."' if len(text) > 40 else f'"{text}"'
+
+
+def _chunks(file: Input) -> Iterator[bytes]:
+    """Yield the file's bytes, decompressed if it is gzipped, and then an empty chunk."""
+    stream: IO[bytes] = io.BufferedReader(SourceFile(file.source), _READ_BYTES)
+    if is_gzip(file):
+        stream = cast("IO[bytes]", gzip.GzipFile(fileobj=stream))
+    try:
+        while data := stream.read(BLOCK_BYTES):
+            yield data
+    except EOFError:
+        raise TruncatedError(
+            f"truncated: the gzip stream breaks off at byte {file.source.size:,}; "
+            "the download or copy may be incomplete"
+        ) from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise DamagedError(f"damaged gzip data ({error})") from error
+    yield b""
+
+
+def _decode(chunks: Iterable[bytes], given: str | None) -> Iterator[str]:
+    """Decode in the `given` encoding, or else in that of the first chunk that is not ASCII."""
+    encoding = None
+    for data in chunks:
+        try:
+            if encoding in (None, "ascii"):
+                encoding = given or detect_encoding(data)
+                "0".encode(encoding)  # refuses codecs that are not for text, such as base64
+                decoder = codecs.getincrementaldecoder(encoding)("strict" if given else "replace")
+            yield decoder.decode(data, not data)
+        except LookupError:
+            raise UsageError(f'--encoding "{given}" is unknown; try utf-8 or cp1252') from None
+        except UnicodeError as error:
+            raise UsageError(f"it is not {given} text ({error}); check --encoding") from None
+
+
+def _normalize_newlines(text: str) -> str:
+    """Return `text` with line feeds for line ends, and without byte order marks."""
+    if "\r" in text:
+        ends = io.IncrementalNewlineDecoder(None, translate=True)
+        translated = ends.decode(text, True)
+        if ends.newlines != "\r\n":  # Python's csv module writes CR CR LF to a text file on Windows
+            translated = ends.decode(text.replace("\r\r\n", "\n"), True)
+        text = translated
+    return text.replace("\ufeff", "")  # files that were joined have marks in the middle
+
+
+def normalize_number(cell: str) -> str | None:
+    """Return a number spelled as `float` reads it, or None if the cell is other text.
+
+    The cell's decimal mark must be a point. An integer stays digits alone, and a word for a missing
+    value becomes `nan`.
     """
     text = (cell if cell.isascii() else cell.translate(_TYPOGRAPHY)).strip().lower()
     if word := _WORDS.get(text):
@@ -175,12 +177,12 @@ def respelled(cell: str) -> str | None:
 
 
 def has_fraction(text: str) -> bool:
-    """Whether plainly spelled numbers are anything but integers."""
+    """Return whether any number in `text`, spelled as `float` reads it, is not an integer."""
     return any(char in text for char in ".eEnN")
 
 
-def loaded(lines: list[str], dtype: Any, delimiter: str | None = None) -> NDArray | None:
-    """Rows of plain numbers, or None if they are anything else. Some line must not be blank."""
+def load_rows(lines: list[str], dtype: Any, delimiter: str | None = None) -> NDArray | None:
+    """Parse rows of plain numbers, or return None for anything else. Not all may be blank."""
     if np.lib.NumpyVersion(np.__version__) < "1.24.4":  # whose loadtxt can crash on odd text
         return None
     with warnings.catch_warnings():
@@ -193,17 +195,17 @@ def loaded(lines: list[str], dtype: Any, delimiter: str | None = None) -> NDArra
     return rows
 
 
-def overflowed(values: NDArray, text: str) -> bool:
-    """Whether a number such as 1e999 has become infinite, beside those that were spelled so."""
+def has_overflow(values: NDArray, text: str) -> bool:
+    """Return whether a finite number in `text`, such as 1e999, is infinite in `values`."""
     count = int(np.count_nonzero(np.isinf(values)))
     return bool(count) and count != text.lower().count("inf")
 
 
-MEMORY_BYTES = 4 << 20
-
-
 class Spool(Source):
-    """Appended to by one thread, and then read by any. It closes with `resources`."""
+    """Parsed values, kept in memory while they are few and then in a temporary file.
+
+    One thread appends, and then any may read. It closes with the input `file`.
+    """
 
     def __init__(self, file: Input) -> None:
         self.name, self.size = file.source.name, 0

@@ -24,7 +24,7 @@ _TextOf: TypeAlias = Callable[[Box, NDArray], Iterable[str]]
 
 UINT64, COMPLEX128 = DTYPES["uint64"], DTYPES["complex128"]
 
-# Values that are Python objects at one time.
+# The number of values that are turned into Python objects at one time.
 _STEP = 1 << 13
 
 
@@ -33,12 +33,12 @@ def steps(count: int) -> Iterator[slice]:
 
 
 def matrix_shape(shape: Shape) -> Shape:
-    """A vector is one column."""
+    """Return the shape with two axes. A vector becomes one column."""
     return (*shape, 1, 1)[:2]
 
 
 class TextSink(Sink):
-    """Appends the text of each box to a file, which it ends once the array does."""
+    """A sink that appends the text of each box to a file, through gzip if asked."""
 
     grid = STREAM
     is_ordered = True
@@ -62,7 +62,7 @@ class TextSink(Sink):
 
 
 class TextWriter(base.Writer):
-    """For one tensor, whose values are printed in `dtype`: the widest type of their kind.
+    """The writer of one tensor as text. Values are printed in `dtype`, the widest of their kind.
 
     `%r` gives the fewest digits that read back as the same float64, and always a point or an
     exponent. The fewest for a float32 would read back as another number.
@@ -82,11 +82,11 @@ class TextWriter(base.Writer):
 
     @abstractmethod
     def plan_text(self) -> int:
-        """The rest of `lay_out`."""
+        """Finish `lay_out`: check the format's own limits, and return the estimated size."""
 
     @property
     def value_nbytes(self) -> int:
-        """About how long a value is as text."""
+        """The estimated length of one value as text."""
         bits = self.entry.dtype.bits
         return {"float": 18, "complex": 36}.get(self.dtype.kind, 2 + bits // 16)
 
