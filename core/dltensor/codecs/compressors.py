@@ -33,7 +33,7 @@ def numcodecs_for(codec: str) -> ModuleType:
     return numcodecs
 
 
-def _allowance(out: memoryview) -> Callable[[], None]:
+def _piece_counter(out: memoryview) -> Callable[[], None]:
     """Called for each stream, frame or block, any number of which could be empty."""
     limit = Limit("the number of pieces that a chunk is compressed in", 64 + len(out) // 256)
     counter = itertools.count(1)
@@ -44,17 +44,14 @@ def _streamed(
     new: Callable[[], Any], errors: type[Exception], data: memoryview, out: memoryview
 ) -> memoryview:
     steps = (data[at : at + _STEP] for at in range(0, len(data), _STEP))
-    count_one = _allowance(out)
+    count_one = _piece_counter(out)
 
     def counted() -> Any:
         count_one()
         return new()
 
-    pieces, end = streams.decompressed(steps, counted, errors, concatenated=True), 0
-    for offset, piece in streams.placed(pieces, len(out), exactly=False):
-        end = offset + len(piece)
-        out[offset:end] = piece
-    return out[:end]
+    pieces = streams.decompressed(steps, counted, errors, concatenated=True)
+    return streams.pour(pieces, out, exactly=False)
 
 
 def inflate(config: Config, data: memoryview, out: memoryview) -> memoryview:
@@ -74,13 +71,13 @@ def lzma(config: Config, data: memoryview, out: memoryview) -> memoryview:
     return _streamed(lambda: module.LZMADecompressor(**settings), Exception, data, out)
 
 
-def _need(data: memoryview, end: int) -> None:
+def _require(data: memoryview, end: int) -> None:
     if end > len(data):
         raise TruncatedError(f"truncated: it has {len(data):,} bytes and needs {end:,} or more")
 
 
-def _number(data: memoryview, at: int, width: int) -> int:
-    _need(data, at + width)
+def _read_uint(data: memoryview, at: int, width: int) -> int:
+    _require(data, at + width)
     return int.from_bytes(data[at : at + width], "little")
 
 
@@ -92,25 +89,25 @@ def _decompress(codec: str, data: memoryview, out: memoryview, nbytes: int) -> m
 
 
 def blosc(config: Config, data: memoryview, out: memoryview) -> memoryview:
-    _need(data, _BLOSC_HEADER.size)
+    _require(data, _BLOSC_HEADER.size)
     nbytes, packed_nbytes = _BLOSC_HEADER.unpack_from(data)
-    _need(data, packed_nbytes)
+    _require(data, packed_nbytes)
     return _decompress("blosc", data, out, nbytes)
 
 
 def lz4(config: Config, data: memoryview, out: memoryview) -> memoryview:
-    return _decompress("lz4", data, out, _number(data, 0, 4))
+    return _decompress("lz4", data, out, _read_uint(data, 0, 4))
 
 
 def zstd(config: Config, data: memoryview, out: memoryview) -> memoryview:
     """A frame that does not state its size must fill the rest of `out`; numcodecs checks that."""
-    _need(data, 4)
-    start, done, count_one = 0, 0, _allowance(out)
+    _require(data, 4)
+    start, done, count_one = 0, 0, _piece_counter(out)
     while start < len(data):
         count_one()
-        magic = _number(data, start, 4)
+        magic = _read_uint(data, start, 4)
         if magic >> 4 == _ZSTD_SKIPPABLE:
-            start += 8 + _number(data, start + 4, 4)
+            start += 8 + _read_uint(data, start + 4, 4)
             continue
         if magic != _ZSTD_MAGIC:
             raise DamagedError(f"damaged: there is no zstd frame at byte {start:,}")
@@ -125,16 +122,16 @@ def zstd(config: Config, data: memoryview, out: memoryview) -> memoryview:
 
 def _zstd_frame(data: memoryview, at: int, count_one: Callable[[], None]) -> tuple[int, int | None]:
     """Where the frame whose descriptor is at `at` ends, and its size if stated (RFC 8878)."""
-    flags = _number(data, at, 1)
+    flags = _read_uint(data, at, 1)
     is_one_segment, has_checksum = flags >> 5 & 1, flags >> 2 & 1
     at += 2 - is_one_segment + (0, 1, 2, 4)[flags & 3]
     width = (is_one_segment, 2, 4, 8)[flags >> 6]
-    nbytes = _number(data, at, width) + (256 if width == 2 else 0) if width else None
+    nbytes = _read_uint(data, at, width) + (256 if width == 2 else 0) if width else None
     at, is_last = at + width, 0
     while not is_last:
         count_one()
-        header = _number(data, at, 3)
+        header = _read_uint(data, at, 3)
         is_last = header & 1
         at += 3 + (1 if header >> 1 & 3 == _ZSTD_RLE_BLOCK else header >> 3)
-    _need(data, end := at + 4 * has_checksum)
+    _require(data, end := at + 4 * has_checksum)
     return end, nbytes

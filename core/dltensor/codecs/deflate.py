@@ -72,11 +72,8 @@ class BlockJoiner:
     """Passes one stream to `put`: its header now, then its blocks, and its trailer at the `end`."""
 
     def __init__(self, deflater: Deflater, put: Callable[[bytes | memoryview], object]) -> None:
-        self._framing, self._put, self._is_framed = (
-            deflater.framing,
-            put,
-            deflater.level is not None,
-        )
+        self._framing, self._put = deflater.framing, put
+        self._is_framed = deflater.level is not None
         self.nbytes, self.checksum = 0, self._framing.checksum(b"")
         if self._is_framed:
             put(self._framing.header)

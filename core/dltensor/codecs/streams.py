@@ -70,9 +70,13 @@ def check_size(nbytes: int, most: int, exactly: bool = True) -> None:
         raise DamagedError(f"damaged: it holds {nbytes:,} bytes, and its shape needs {most:,}")
 
 
-def pour(pieces: Pieces, out: memoryview) -> None:
-    for offset, piece in placed(pieces, len(out)):
-        out[offset : offset + len(piece)] = piece
+def pour(pieces: Pieces, out: memoryview, exactly: bool = True) -> memoryview:
+    """Copy the pieces into `out`, and return the part that they fill."""
+    end = 0
+    for offset, piece in placed(pieces, len(out), exactly):
+        end = offset + len(piece)
+        out[offset:end] = piece
+    return out[:end]
 
 
 def joined(pieces: Pieces, most: int) -> memoryview:

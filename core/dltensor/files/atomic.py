@@ -8,7 +8,6 @@ that is not locked was left by a kill, and the next run to the same name removes
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import shutil
@@ -17,18 +16,19 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from dltensor.files import syscalls
 from dltensor.files.filesystem import LOCAL, Folder
-from dltensor.files.output import DiskFile, already_exists, writing
+from dltensor.files.output import DiskFile, already_exists
+from dltensor.files.syscalls import os_errors
 from dltensor.model.errors import DltError, IoError
 from dltensor.model.units import size_text
 from dltensor.threads import uninterrupted
 
-_BRIDGE = ".bridge"
+_INTERIM_INDEX, _PIN, _OLD = ".bridge", ".in-use", ".old"
 
 
 def lock_name(name: str) -> str:
@@ -54,7 +54,7 @@ class Staging(ABC):
     @abstractmethod
     def _open(self, name: str) -> AbstractContextManager[DiskFile]: ...
 
-    @contextlib.contextmanager
+    @contextmanager
     def file(self, name: str) -> Iterator[DiskFile]:
         """Open a file to write by position. It is staged once the block has ended well."""
         with self._open(name) as file:
@@ -89,9 +89,9 @@ class Transaction(ABC):
         self.folder, self.name, self.force, self.sync = folder, name, force, sync
         self.staging_prefix = f".{name[:50]}."
         self.staging_name = f"{self.staging_prefix}{os.urandom(4).hex()}.part"
+        self.staging_pattern = re.compile(rf"{re.escape(self.staging_prefix)}[0-9a-f]{{8}}\.part")
 
-    @abstractmethod
-    def check_room(self, nbytes: int) -> None:
+    def check_room(self, nbytes: int) -> None:  # noqa: B027
         """Refuse, without touching anything, what writing this much would fail on."""
 
     def sweep(self) -> None:  # noqa: B027
@@ -117,9 +117,9 @@ class Transaction(ABC):
         with self._committing():
             old = find_old()
             if files.index_name in old and not old.isdisjoint(files.names):
-                self.staging.put(_BRIDGE, files.index_with(f"{self.staging_name}/"))
+                self.staging.put(_INTERIM_INDEX, files.index_with(f"{self.staging_name}/"))
                 self._pin(True)
-                self._move(_BRIDGE, files.index_name)
+                self._move(_INTERIM_INDEX, files.index_name)
                 for name in files.names:
                     self._copy(name)
                 self._move(files.index_name, files.index_name)
@@ -161,37 +161,30 @@ class Transaction(ABC):
         """A pinned draft holds data that is in use, and outlives a failure."""
 
 
-_PIN, _OLD = ".in-use", ".old"
-
-
 @dataclass(frozen=True)
 class LocalStaging(Staging):
-    """`contested` is for a draft in which two processes may write one name at once."""
+    """`is_shared` is for a draft in which two processes may write one name at once."""
 
-    contested: bool = False
+    is_shared: bool = False
 
-    @contextlib.contextmanager
+    @contextmanager
     def _open(self, name: str) -> Iterator[DiskFile]:
         path, final = self.path_of(name), self.final.path_of(self.prefix + name)
-        written = os.path.join(self.folder.path, os.urandom(8).hex()) if self.contested else path
-        with writing(final):
+        written = os.path.join(self.folder.path, os.urandom(8).hex()) if self.is_shared else path
+        with os_errors("write", final):
             self._make_folders(os.path.dirname(path))
-            flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | syscalls.OPEN_FLAGS
-            fd = os.open(written, flags, 0o666)
-            try:
-                yield DiskFile(fd, final)
+            with open(written, "w+b", buffering=0) as handle:
+                yield DiskFile(handle.fileno(), final)
                 if self.sync:
-                    os.fsync(fd)
-            finally:
-                os.close(fd)
-            if self.contested:
+                    os.fsync(handle.fileno())
+            if self.is_shared:
                 os.replace(written, path)
 
     def _make_folders(self, path: str) -> None:
         """Never the draft itself, which a late writer must not bring back."""
         if len(path) > len(self.folder.path) and not os.path.isdir(path):
             self._make_folders(os.path.dirname(path))
-            with contextlib.suppress(FileExistsError):
+            with suppress(FileExistsError):
                 os.mkdir(path)
 
 
@@ -201,8 +194,8 @@ class LocalTransaction(Transaction):
     def __init__(self, folder: str, name: str, force: bool, sync: bool) -> None:
         super().__init__(Folder(LOCAL, folder), name, force, sync)
         self._where, self._path = folder or ".", os.path.join(folder, name)
-        self._hidden = os.path.join(folder, self.staging_name)
-        self.staging = LocalStaging(Folder(LOCAL, self._hidden), self.folder, sync=sync)
+        self._staging_path = os.path.join(folder, self.staging_name)
+        self.staging = LocalStaging(Folder(LOCAL, self._staging_path), self.folder, sync=sync)
 
     def check_room(self, nbytes: int) -> None:
         if not os.path.isdir(self._where):
@@ -220,27 +213,28 @@ class LocalTransaction(Transaction):
 
     def sweep(self, pinned_too: bool = False) -> None:
         """Remove the drafts of this output whose processes have died."""
-        pattern = re.compile(rf"{re.escape(self.staging_prefix)}[0-9a-f]{{8}}\.part")
-        with contextlib.suppress(OSError):
-            for name in filter(pattern.fullmatch, os.listdir(self._where)):
+        with suppress(OSError):
+            for name in filter(self.staging_pattern.fullmatch, os.listdir(self._where)):
                 path = os.path.join(self._where, name)
                 with syscalls.locked(path) as is_dead:
                     if is_dead and (pinned_too or not os.path.exists(os.path.join(path, _PIN))):
                         shutil.rmtree(path, ignore_errors=True)
 
-    @contextlib.contextmanager
+    @contextmanager
     def begin(self) -> Iterator[Staging]:
-        with contextlib.ExitStack() as stack, writing(self._path):
+        with ExitStack() as stack, os_errors("write", self._path):
             stack.callback(self._discard)
-            while not os.path.isdir(self._hidden):  # another run may sweep it before it is locked
-                os.mkdir(self._hidden)
-                stack.enter_context(syscalls.locked(self._hidden, patience_s=1))
+            while not os.path.isdir(
+                self._staging_path
+            ):  # another run may sweep it before it is locked
+                os.mkdir(self._staging_path)
+                stack.enter_context(syscalls.locked(self._staging_path, patience_s=1))
             yield self.staging
 
     def _discard(self) -> None:
-        if not os.path.exists(os.path.join(self._hidden, _PIN)):
+        if not os.path.exists(os.path.join(self._staging_path, _PIN)):
             with uninterrupted():
-                shutil.rmtree(self._hidden, ignore_errors=True)
+                shutil.rmtree(self._staging_path, ignore_errors=True)
 
     def publish_file(self) -> None:
         with self._committing():
@@ -271,7 +265,7 @@ class LocalTransaction(Transaction):
                     raise
                 self._pin(False)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _committing(self) -> Iterator[None]:
         # Not for ever: whoever started us may hold this lock, as `flock FOLDER dlt ...` does.
         with syscalls.locked(self._where, patience_s=10), uninterrupted():
@@ -283,7 +277,7 @@ class LocalTransaction(Transaction):
     def _move(self, staged: str, final: str) -> None:
         source, target = self.staging.path_of(staged), self.folder.path_of(final)
         if os.path.isfile(target):
-            with contextlib.suppress(OSError):  # not every file system has permissions
+            with suppress(OSError):  # not every file system has permissions
                 os.chmod(source, stat.S_IMODE(os.stat(target).st_mode))
         os.replace(source, target)
 
@@ -296,7 +290,7 @@ class LocalTransaction(Transaction):
         self._move(_OLD, name)
 
     def _remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             os.unlink(self.folder.path_of(name))
 
     def _pin(self, pinned: bool) -> None:
@@ -313,7 +307,7 @@ class SpooledTransaction(LocalTransaction):
         super().__init__(tempfile.gettempdir(), name, force=True, sync=False)
         self._send = send
 
-    @contextlib.contextmanager
+    @contextmanager
     def begin(self) -> Iterator[Staging]:
         with super().begin() as staging:
             os.chmod(staging.folder.path, 0o700)  # the temporary folder is everyone's
@@ -324,13 +318,13 @@ class SpooledTransaction(LocalTransaction):
 
 
 def send_to_stdout(path: str) -> None:
-    with open(path, "rb") as file, writing("stdout"), contextlib.suppress(BrokenPipeError):
+    with open(path, "rb") as file, os_errors("write", "stdout"), suppress(BrokenPipeError):
         sys.stdout.flush()
         shutil.copyfileobj(file, sys.stdout.buffer, 1 << 20)
         sys.stdout.buffer.flush()
 
 
-@contextlib.contextmanager
+@contextmanager
 def whole_file(path: str, force: bool) -> Iterator[DiskFile]:
     """Write or replace one local file."""
     transaction = LocalTransaction(*os.path.split(path), force, sync=os.path.lexists(path))

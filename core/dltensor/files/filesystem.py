@@ -7,13 +7,8 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
 from dltensor.files.source import LocalFile, Source
-from dltensor.model.errors import (
-    DamagedError,
-    IoError,
-    NotFoundError,
-    UnsupportedError,
-    from_os_error,
-)
+from dltensor.files.syscalls import os_errors
+from dltensor.model.errors import DamagedError, IoError, NotFoundError, UnsupportedError
 
 if TYPE_CHECKING:
     from dltensor.files.atomic import Staging, Transaction
@@ -100,10 +95,8 @@ class _LocalFileSystem(FileSystem):
         return os.path.isdir(path)
 
     def names(self, folder: str) -> list[str]:
-        try:
+        with os_errors("read", folder):
             return sorted(os.listdir(folder or "."))
-        except OSError as error:
-            raise from_os_error(error, "read", folder) from error
 
     def join(self, folder: str, *steps: str) -> str:
         return os.path.join(folder, *steps)
@@ -143,9 +136,7 @@ class _LocalFileSystem(FileSystem):
     def join_staging(self, folder: str, final: str, prefix: str, sync: bool) -> Staging:
         from dltensor.files.atomic import LocalStaging
 
-        return LocalStaging(
-            Folder(self, folder), Folder(self, final), prefix, sync=sync, contested=True
-        )
+        return LocalStaging(Folder(self, folder), Folder(self, final), prefix, sync, is_shared=True)
 
 
 LOCAL = _LocalFileSystem()

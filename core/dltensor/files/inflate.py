@@ -17,7 +17,7 @@ from dltensor.model.errors import DamagedError
 
 BEST_RATIO = 1032
 _STEP, _INPUT_STEP = 1 << 20, 1 << 16
-_LANDMARKS_IN_A_STREAM = 64
+_POINTS_PER_STREAM = 64
 _SYNC_FLUSH = b"\0\0\xff\xff"
 
 
@@ -35,13 +35,13 @@ class _State:
         return _State(self.packed, self.inflater.copy(), self.consumed, self.produced, self.crc)
 
 
-_Mark: TypeAlias = tuple[_State, ...]
+_SeekPoint: TypeAlias = tuple[_State, ...]
 
 
 class SeekPoints:
     """Saved states, which are only ever copied. The oldest give way to new ones.
 
-    `reads` has the start and the end of each reader's latest read. `landmarks` are spread along
+    `reads` has the start and the end of each reader's latest read. `periodic` are spread along
     whatever has been decoded, for readers that jump about.
     """
 
@@ -49,29 +49,29 @@ class SeekPoints:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self.reads: list[_Mark] = []
-        self.landmarks: list[_Mark] = []
+        self.reads: list[_SeekPoint] = []
+        self.periodic: list[_SeekPoint] = []
 
-    def nearest(self, packed: range, offset: int) -> tuple[_State | None, _Mark]:
-        best, home = None, tuple[_State, ...]()
+    def nearest(self, packed: range, offset: int) -> tuple[_State | None, _SeekPoint]:
+        best, best_point = None, tuple[_State, ...]()
         with self._lock:
-            for mark in (*self.landmarks, *self.reads):
-                for state in mark if mark[0].packed is packed else ():
+            for point in (*self.periodic, *self.reads):
+                for state in point if point[0].packed is packed else ():
                     if (best.produced if best else 0) <= state.produced <= offset:
-                        best, home = state, mark
-        return best, home
+                        best, best_point = state, point
+        return best, best_point
 
-    def add(self, marks: list[_Mark], mark: _Mark, instead_of: _Mark = ()) -> None:
+    def add(self, points: list[_SeekPoint], point: _SeekPoint, instead_of: _SeekPoint = ()) -> None:
         with self._lock:
-            if instead_of in marks:
-                marks.remove(instead_of)
-            marks.append(mark)
-            del marks[: -self._MOST]
+            if instead_of in points:
+                points.remove(instead_of)
+            points.append(point)
+            del points[: -self._MOST]
 
     def forget(self, packed: range) -> None:
         with self._lock:
-            for marks in (self.landmarks, self.reads):
-                marks[:] = [mark for mark in marks if mark[0].packed is not packed]
+            for points in (self.periodic, self.reads):
+                points[:] = [point for point in points if point[0].packed is not packed]
 
 
 class Inflated(Source):
@@ -87,32 +87,31 @@ class Inflated(Source):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data")
-        state, mark = self._state_at(offset)
+        state, point = self._state_at(offset)
         start, done = state.copy(), 0
         while done < len(out):
             piece = self._take(state, len(out) - done)
             out[done : done + len(piece)] = piece
             done += len(piece)
         if state.produced == self.size:
-            self._at_the_end(state.crc)
-        # After a long jump, the mark is probably another reader's.
-        is_own = mark and offset - mark[-1].produced < _INPUT_STEP
-        self._seek_points.add(self._seek_points.reads, (start, state), mark if is_own else ())
+            self._on_end(state.crc)
+        # After a long jump, the point is probably another reader's.
+        is_own = point and offset - point[-1].produced < _INPUT_STEP
+        self._seek_points.add(self._seek_points.reads, (start, state), point if is_own else ())
 
-    def _at_the_end(self, crc: int) -> None:
+    def _on_end(self, crc: int) -> None:
         """A read has come to the last byte."""
 
-    def _state_at(self, offset: int) -> tuple[_State, _Mark]:
-        state, mark = self._resume(offset)
+    def _state_at(self, offset: int) -> tuple[_State, _SeekPoint]:
+        state, point = self._resume(offset)
         while state.produced < offset:
             self._take(state, offset - state.produced)
-        return state, mark
+        return state, point
 
-    def _resume(self, offset: int) -> tuple[_State, _Mark]:
-        saved, mark = self._seek_points.nearest(self._packed, offset)
-        return saved.copy() if saved else _State(
-            self._packed, zlib.decompressobj(self._WBITS)
-        ), mark
+    def _resume(self, offset: int) -> tuple[_State, _SeekPoint]:
+        saved, point = self._seek_points.nearest(self._packed, offset)
+        state = saved.copy() if saved else _State(self._packed, zlib.decompressobj(self._WBITS))
+        return state, point
 
     def _take(self, state: _State, most: int) -> bytes:
         if not (piece := self._inflate(state, min(most, _STEP))):
@@ -136,9 +135,9 @@ class Inflated(Source):
         state.produced += len(piece)
         if self._WBITS < 0:
             state.crc = crc32(piece, state.crc)
-        if state.produced >= self._furthest + max(_STEP, self.size // _LANDMARKS_IN_A_STREAM):
+        if state.produced >= self._furthest + max(_STEP, self.size // _POINTS_PER_STREAM):
             self._furthest = state.produced
-            self._seek_points.add(self._seek_points.landmarks, (state.copy(),))
+            self._seek_points.add(self._seek_points.periodic, (state.copy(),))
         return piece
 
     def _damage(self, detail: str) -> DamagedError:
@@ -151,17 +150,13 @@ class Inflated(Source):
 class ZlibStream(Inflated):
     """zlib records no length, so `size` is the most that is possible until the owner lowers it."""
 
-    __slots__ = ("_checksum", "_fault", "_whole")
+    __slots__ = ("_fault", "_is_verified", "checksum")
+    checksum: str | None
     _WBITS = zlib.MAX_WBITS
 
     def __init__(self, file: Source, start: int, nbytes: int, seek_points: SeekPoints) -> None:
         super().__init__(file, range(start, start + nbytes), nbytes * BEST_RATIO, seek_points)
-        self._whole, self._fault = False, ""
-        self._checksum: str | None = "adler32"
-
-    @property
-    def checksum(self) -> str | None:
-        return self._checksum
+        self.checksum, self._is_verified, self._fault = "adler32", False, ""
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:
@@ -169,15 +164,15 @@ class ZlibStream(Inflated):
 
     def verify(self) -> None:
         """Done once, though each field of a struct asks."""
-        if not self._whole and not self._fault:
+        if not self._is_verified and not self._fault:
             try:
-                self._read_to_the_end()
+                self._check_trailer()
             except DamagedError as error:
                 self._fault = error.detail
         if self._fault:
             raise DamagedError(self._fault, self.name)
 
-    def _read_to_the_end(self) -> None:
+    def _check_trailer(self) -> None:
         """zlib compares the checksum on reaching it."""
         state, _ = self._resume(self.size)
         while self._inflate(state, _STEP):
@@ -190,5 +185,5 @@ class ZlibStream(Inflated):
                 or self._file.read(self._packed.stop - 4, 4) != _SYNC_FLUSH
             ):
                 raise self._damage(f"it stops at byte {state.produced:,}, with no checksum")
-            self._checksum = None
-        self._whole = True
+            self.checksum = None
+        self._is_verified = True

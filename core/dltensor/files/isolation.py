@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 is_allowed = False
 # Processor time for which C code may keep the interpreter from running. Tests shorten it.
 STUCK_S = 8.0
-_PROBE_S, _BEAT_S = 2.0, 0.1
+_PROBE_S, _WATCHDOG_S = 2.0, 0.1
 
 
 def _can_fork() -> bool:
@@ -32,7 +32,7 @@ def _can_fork() -> bool:
 
 def isolated(work: Callable[[], Result], path: str) -> Result:
     """The result must be something that pickles."""
-    if not _can_fork() or (answer := _in_a_child(work, path, None)) is None:
+    if not _can_fork() or (answer := _run_in_child(work, path, None)) is None:
         return work()
     import pickle
 
@@ -50,10 +50,10 @@ def probe(work: Callable[[], object], path: str) -> None:
             work()
 
     if _can_fork():
-        _in_a_child(quietly, path, _PROBE_S)
+        _run_in_child(quietly, path, _PROBE_S)
 
 
-def _in_a_child(work: Callable[[], object], path: str, enough_s: float | None) -> bytes | None:
+def _run_in_child(work: Callable[[], object], path: str, timeout_s: float | None) -> bytes | None:
     """None if the system has no process to spare."""
     sys.stdout.flush()
     # Whoever started us may have had it ignored, and the system then keeps no child's status.
@@ -66,7 +66,7 @@ def _in_a_child(work: Callable[[], object], path: str, enough_s: float | None) -
         os.close(writing)
         return None
     if not child:
-        _be_the_child(work, writing, enough_s)
+        _child_main(work, writing, timeout_s)
     os.close(writing)
     try:
         with open(reading, "rb") as pipe:
@@ -80,19 +80,18 @@ def _in_a_child(work: Callable[[], object], path: str, enough_s: float | None) -
         raise LimitError("reading it was killed, most likely for lack of memory", path)
     if code:
         fate = "loops without end" if code == -signal.SIGPROF else "crashes"
-        culprit = "the library that parses it"
-        raise DamagedError(f"damaged: {culprit} {fate} on this file", path)
+        raise DamagedError(f"damaged: the library that parses it {fate} on this file", path)
     return answer
 
 
-def _be_the_child(work: Callable[[], object], pipe: int, enough_s: float | None) -> NoReturn:
+def _child_main(work: Callable[[], object], pipe: int, timeout_s: float | None) -> NoReturn:
     parent, started = os.getppid(), time.monotonic()
 
-    def beat() -> None:
+    def watchdog() -> None:
         """The timer kills the process, unless this thread gets to wind it again."""
-        while os.getppid() == parent and (not enough_s or time.monotonic() < started + enough_s):
+        while os.getppid() == parent and (not timeout_s or time.monotonic() < started + timeout_s):
             signal.setitimer(signal.ITIMER_PROF, STUCK_S)
-            time.sleep(_BEAT_S)
+            time.sleep(_WATCHDOG_S)
         os._exit(0)
 
     try:
@@ -100,7 +99,7 @@ def _be_the_child(work: Callable[[], object], pipe: int, enough_s: float | None)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_PROF, STUCK_S)
-        in_background(beat)
+        in_background(watchdog)
         try:
             outcome = work()
         except (DltError, KeyboardInterrupt, MemoryError, OSError) as error:

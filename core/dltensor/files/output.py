@@ -14,15 +14,6 @@ from dltensor.model.errors import ExistsError, from_os_error
 _STEP = 1 << 20
 
 
-@contextlib.contextmanager
-def writing(path: str) -> Iterator[None]:
-    """Turn the system's refusal into our error."""
-    try:
-        yield
-    except OSError as error:
-        raise from_os_error(error, "write", path) from error
-
-
 class DiskFile(Source):
     """An open file that threads may write and read by position. Its opener closes it."""
 
@@ -30,12 +21,12 @@ class DiskFile(Source):
         self.fd, self.name, self.size = fd, name, 0
 
     def truncate(self, nbytes: int) -> None:
-        with writing(self.name):
+        with syscalls.os_errors("write", self.name):
             os.ftruncate(self.fd, nbytes)
         self.size = nbytes
 
     def write_at(self, offset: int, data: bytes | bytearray | memoryview) -> None:
-        try:  # not `writing`, which would cost more than a short write does
+        try:  # not `os_errors`, which would cost more than a short write does
             syscalls.write_at(self.fd, offset, memoryview(data))
         except OSError as error:
             raise from_os_error(error, "write", self.name) from error
@@ -57,7 +48,7 @@ class DiskFile(Source):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         """What was never written reads as zeros."""
-        with writing(self.name):
+        with syscalls.os_errors("write", self.name):
             count = syscalls.read_at(self.fd, offset, out)
         out[count:] = bytes(len(out) - count)
 
@@ -71,10 +62,8 @@ def temporary_file(folder: str | None, nbytes: int) -> Iterator[DiskFile]:
     """A file with no name, which the system removes however the process ends."""
     name = f"a temporary file in {folder or tempfile.gettempdir()}"
     with contextlib.ExitStack() as stack:
-        try:
+        with syscalls.os_errors("write", name):
             handle = stack.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
-        except OSError as error:
-            raise from_os_error(error, "write", name) from error
         file = DiskFile(handle.fileno(), name)
         file.truncate(nbytes)
         yield file

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from dltensor.files.filesystem import LOCAL, FileSystem
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Source
+from dltensor.files.syscalls import os_errors
 from dltensor.model import urls
-from dltensor.model.errors import NotFoundError, TruncatedError, UsageError, from_os_error
+from dltensor.model.errors import NotFoundError, TruncatedError, UsageError
 
 _STDIN = "stdin"
 _STEP = 1 << 20
@@ -40,11 +41,9 @@ class _StandardInput(FileSystem):
         if sys.stdin is None or sys.stdin.isatty():
             raise UsageError("- means standard input, and nothing is piped to it")
         file = self._resources.enter_context(temporary_file(None, 0))
-        try:
+        with os_errors("read", _STDIN):
             while data := sys.stdin.buffer.read(_STEP):
                 file.append(data)
-        except OSError as error:
-            raise from_os_error(error, "read", _STDIN) from error
         if not file.size:
             raise TruncatedError("standard input is empty, or has been read already", _STDIN)
         file.name = _STDIN

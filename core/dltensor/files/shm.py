@@ -45,13 +45,10 @@ class Segment(LocalFile):
         """All of it, writable. Other processes see the writes unless the mapping is `private`."""
         if private:
             return mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY)
-        try:
-            with open(self._path, "r+b") as file:
-                if not os.path.sameopenfile(file.fileno(), self.fd):
-                    raise IoError("it was replaced while being opened; try again", self.name)
-                return mmap.mmap(file.fileno(), 0)
-        except OSError as error:
-            raise from_os_error(error, "map", self.name) from error
+        with syscalls.os_errors("map", self.name), open(self._path, "r+b") as file:
+            if not os.path.sameopenfile(file.fileno(), self.fd):
+                raise IoError("it was replaced while being opened; try again", self.name)
+            return mmap.mmap(file.fileno(), 0)
 
     def mapped_read_only(self) -> mmap.mmap:
         self.read_into(0, memoryview(bytearray()))  # refuses a closed file
@@ -106,11 +103,9 @@ def _open_staged(staging: str) -> tuple[int, bool]:
 def free(name: str) -> int:
     """Drop the name, and return the size. Processes that have the model mapped keep it."""
     path = _own_path(name)
-    try:
+    with syscalls.os_errors("free it", _url(name)):
         nbytes = os.lstat(path).st_size
         os.unlink(path)
-    except OSError as error:
-        raise from_os_error(error, "free it", _url(name)) from error
     return nbytes
 
 

@@ -23,6 +23,9 @@ from dltensor.model.errors import (
     from_os_error,
 )
 
+_STEP = 1 << 20
+_MOST_COALESCED = 32 << 20
+
 
 def changed(path: str) -> IoError:
     return IoError("the file changed while it was being read; try again", path)
@@ -55,10 +58,7 @@ class Source(ABC):
         """Fill `out` completely, or raise."""
 
     def read(self, offset: int, nbytes: int, what: str = "the header") -> bytes:
-        self.require(offset + nbytes, what)
-        data = bytearray(nbytes)
-        self.read_into(offset, memoryview(data))
-        return bytes(data)
+        return bytes(read_view(self, offset, nbytes, what))
 
     def require(self, end: int, what: str) -> None:
         """Refuse a claim that the real size contradicts, before anything is allocated for it."""
@@ -257,10 +257,6 @@ class SourceFile(SeekableFile):
         return len(view)
 
 
-_STEP = 1 << 20
-_MOST_GATHERED = 32 << 20
-
-
 class SourceView(Source):
     """`size` bytes of another source from `start`, counted from 0; by default, all of it."""
 
@@ -311,13 +307,13 @@ def coalesce_reads(source: Source, spans: Iterable[tuple[int, int]]) -> Source:
     if len(spans) < 2 or any(size > _STEP for _, size in spans):
         return source
     start, stop = min(at for at, _ in spans), max(at + size for at, size in spans)
-    is_dense = stop - start <= min(4 * sum(size for _, size in spans) + (1 << 16), _MOST_GATHERED)
+    is_dense = stop - start <= min(4 * sum(size for _, size in spans) + (1 << 16), _MOST_COALESCED)
     return _Coalesced(source, start, stop) if is_dense and stop <= source.size else source
 
 
-def read_view(source: Source, offset: int, nbytes: int) -> memoryview:
+def read_view(source: Source, offset: int, nbytes: int, what: str = "the data") -> memoryview:
     """`Source.read` without its second copy."""
-    source.require(offset + nbytes, "the data")
+    source.require(offset + nbytes, what)
     view = memoryview(bytearray(nbytes))
     source.read_into(offset, view)
     return view

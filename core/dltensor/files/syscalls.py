@@ -13,6 +13,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from dltensor.model.errors import from_os_error
+
 # Tests empty this set to run what macOS and Windows run.
 SUPPORTED = {
     call
@@ -24,6 +26,15 @@ OPEN_FLAGS = getattr(os, "O_BINARY", 0)
 # Some systems refuse a single transfer of 2 GiB.
 _MOST_AT_ONCE = 1 << 30
 _seek_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def os_errors(doing: str, path: str) -> Iterator[None]:
+    """Raise an `OSError` from the block as an `IoError`; `doing` is a verb such as "read"."""
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error, doing, path) from error
 
 
 def open_to_read(path: str) -> int:

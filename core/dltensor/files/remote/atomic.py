@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import tempfile
 import threading
 import time
@@ -20,23 +19,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from dltensor.files import syscalls
-from dltensor.files.atomic import SpooledTransaction, Staging, Transaction, lock_name
+from dltensor.files.atomic import Staging, Transaction, lock_name
 from dltensor.files.filesystem import Folder
 from dltensor.files.output import DiskFile, already_exists
 from dltensor.files.remote.base import AT_ONCE
 from dltensor.files.remote.stores import ObjectStore, modified
-from dltensor.model.errors import (
-    DltError,
-    ExistsError,
-    IoError,
-    NotFoundError,
-    from_os_error,
-)
+from dltensor.files.syscalls import os_errors
+from dltensor.model.errors import DltError, ExistsError, IoError, NotFoundError
 from dltensor.threads import in_background, run_together, uninterrupted
 
-# Tests shorten this.
-DEAD_AFTER_S = 20.0
+# A lock or a staging folder whose heartbeat is this old was left by a kill. Tests shorten these.
+DEAD_AFTER_S, ABANDONED_AFTER_S = 20.0, 60.0
+# `_OWNER` holds the output's name. A sweep removes it first, so while it exists the rest is intact.
+_OLD, _OWNER, _HEARTBEAT = ".old", ".owner", ".pulse"
 
 
 @contextlib.contextmanager
@@ -84,25 +79,13 @@ def locked(store: ObjectStore, path: str) -> Iterator[None]:
             store.remove(path)
 
 
-# `_OWNER` holds the output's name. It is written once and swept first, so it vouches for the rest.
-_OLD, _OWNER, _PULSE = ".old", ".owner", ".pulse"
-# A draft whose pulse is this old was left by a kill. Tests shorten it.
-ABANDONED_AFTER_S = 60.0
-
-
-def remote_transaction(folder: Folder, name: str, force: bool, is_one_file: bool) -> Transaction:
+def upload_locked(folder: Folder, name: str, force: bool, local: str) -> None:
+    """Upload the file `local` as `name`, while holding that name's lock."""
     store, path = _store_of(folder), folder.path_of(name)
-    store.check_bucket(path)
-    if not is_one_file:
-        return _StoreTransaction(folder, name, force)
-
-    def send(local: str) -> None:
-        with locked(store, folder.path_of(lock_name(name))):
-            if not force and store.exists(path):
-                raise already_exists(path)
-            store.upload(local, path, path)
-
-    return SpooledTransaction(name, send)
+    with locked(store, folder.path_of(lock_name(name))):
+        if not force and store.exists(path):
+            raise already_exists(path)
+        store.upload(local, path, path)
 
 
 def _store_of(folder: Folder) -> ObjectStore:
@@ -115,43 +98,34 @@ class RemoteStaging(Staging):
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[DiskFile]:
         spool = f"a temporary file in {tempfile.gettempdir()}"
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                local = os.path.join(folder, "upload")
-                fd = os.open(local, os.O_RDWR | os.O_CREAT | syscalls.OPEN_FLAGS)
-                try:
-                    yield DiskFile(fd, spool)
-                finally:
-                    os.close(fd)
-                final = self.final.path_of(self.prefix + name)
-                _store_of(self.folder).upload(local, self.path_of(name), final)
-        except OSError as error:
-            raise from_os_error(error, "write", spool) from error
+        with os_errors("write", spool), tempfile.TemporaryDirectory() as folder:
+            local = os.path.join(folder, "upload")
+            with open(local, "w+b", buffering=0) as handle:
+                yield DiskFile(handle.fileno(), spool)
+            final = self.final.path_of(self.prefix + name)
+            _store_of(self.folder).upload(local, self.path_of(name), final)
 
 
 def _top_first(names: list[str]) -> tuple[list[str], list[str]]:
     return [name for name in names if "/" not in name], [name for name in names if "/" in name]
 
 
-class _StoreTransaction(Transaction):
+class StoreTransaction(Transaction):
     def __init__(self, folder: Folder, name: str, force: bool) -> None:
         super().__init__(folder, name, force, sync=False)
         self._store, self._is_pinned = _store_of(folder), False
         self.staging = RemoteStaging(Folder(folder.fs, folder.path_of(self.staging_name)), folder)
 
-    def check_room(self, nbytes: int) -> None:
-        """A store does not say how much it will take."""
-
     @contextlib.contextmanager
     def begin(self) -> Iterator[Staging]:
         try:
             self._store.put_small(self.staging.path_of(_OWNER), ascii(self.name).encode())
-            with kept_alive(self._store, self.staging.path_of(_PULSE), ABANDONED_AFTER_S / 4):
+            with kept_alive(self._store, self.staging.path_of(_HEARTBEAT), ABANDONED_AFTER_S / 4):
                 yield self.staging
         finally:
             if not self._is_pinned:
                 with contextlib.suppress(DltError):
-                    self._delete(self.staging.folder.path, recursive=True)
+                    self._delete_tree(self.staging.folder.path)
 
     def publish_file(self) -> None:
         self._move(self.name, self.name)
@@ -164,11 +138,11 @@ class _StoreTransaction(Transaction):
                 self._copy_tree(path, aside)
             self._pin(replaces)
             try:
-                self._delete(path, recursive=True)
+                self._delete_tree(path)
                 self._copy_tree(self.staging.path_of(self.name), path)
             except DltError as failure:
                 try:
-                    self._delete(path, recursive=True)
+                    self._delete_tree(path)
                     if replaces:
                         self._copy_tree(aside, path)
                     self._pin(False)
@@ -200,15 +174,16 @@ class _StoreTransaction(Transaction):
 
     def _sweep_abandoned(self) -> None:
         """Only once the new output stands, since until then the old one may live in a draft."""
-        store, pattern = self._store, rf"{re.escape(self.staging_prefix)}[0-9a-f]{{8}}\.part"
+        store = self._store
         names = store.names_starting(self.folder.path, self.staging_prefix)
-        if others := [n for n in names if re.fullmatch(pattern, n) and n != self.staging_name]:
-            store.put_small(pulse := self.staging.path_of(_PULSE), b"")
-            now = modified(store.info(pulse) or {})  # by the store's clock, like the other dates
+        others = [n for n in names if self.staging_pattern.fullmatch(n) and n != self.staging_name]
+        if others:
+            store.put_small(pulse := self.staging.path_of(_HEARTBEAT), b"")
+            now = modified(store.info(pulse))  # by the store's clock, like the other dates
             for staging in (Folder(store, self.folder.path_of(name)) for name in others):
                 if now and self._is_abandoned(staging, now):
-                    self._delete(staging.path_of(_OWNER), recursive=False)
-                    self._delete(staging.path, recursive=True)
+                    self._delete(staging.path_of(_OWNER))
+                    self._delete_tree(staging.path)
 
     def _is_abandoned(self, staging: Folder, now: float) -> bool:
         if (owner := staging.open(_OWNER)) is None:
@@ -216,10 +191,9 @@ class _StoreTransaction(Transaction):
         with owner:
             if owner.read(0, owner.size) != ascii(self.name).encode():
                 return False  # long names that begin alike share a prefix
-        last = self._store.info(staging.path_of(_PULSE)) or self._store.info(
-            staging.path_of(_OWNER)
-        )
-        return (modified(last or {}) or now) < now - ABANDONED_AFTER_S
+        info = self._store.info
+        last = info(staging.path_of(_HEARTBEAT)) or info(staging.path_of(_OWNER))
+        return (modified(last) or now) < now - ABANDONED_AFTER_S
 
     def _move(self, staged: str, final: str) -> None:
         """A copy: the draft goes as a whole afterwards."""
@@ -229,21 +203,17 @@ class _StoreTransaction(Transaction):
         self._move(name, name)
 
     def _remove(self, name: str) -> None:
-        self._delete(self.folder.path_of(name), recursive=False)
+        self._delete(self.folder.path_of(name))
 
-    def _delete(self, path: str, recursive: bool) -> None:
+    def _delete(self, path: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            self._store.remove(path)
+
+    def _delete_tree(self, path: str) -> None:
         store = self._store
-        batches = [[path]]
-        if recursive:
-            batches = [[f"{path}/{n}" for n in b] for b in _top_first(store.files_under(path))]
-
-        def remove(each: str) -> None:
-            with contextlib.suppress(NotFoundError):
-                store.remove(each)
-
-        for batch in batches:
-            run_together([partial(remove, each) for each in batch], AT_ONCE)
-        if recursive and not store.fs.async_impl and store.is_folder(path):
+        for batch in _top_first(store.files_under(path)):
+            run_together([partial(self._delete, f"{path}/{name}") for name in batch], AT_ONCE)
+        if not store.fs.async_impl and store.is_folder(path):
             for folder, _, _ in reversed(list(store.fs.walk(store.inner(path)))):
                 store.call("remove", path, partial(store.fs.rmdir, folder))
 

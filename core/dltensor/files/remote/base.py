@@ -21,12 +21,21 @@ from functools import partial
 from typing import TypeVar
 
 from dltensor.files.filesystem import FileSystem
-from dltensor.files.remote.ranges import Blocks, RemoteFile, RemoteSource
+from dltensor.files.remote.ranges import BlockCache, RemoteFile, RemoteSource
 from dltensor.files.source import Source, changed
 from dltensor.model.errors import IoError, NotFoundError
 from dltensor.threads import run_together
 
-_DOCUMENTS = (".json", "/.zarray", "/.zgroup")
+Result = TypeVar("Result")
+
+# The waits between attempts. Tests shorten them.
+BACKOFF_S = (0.2, 0.5, 1.0, 2.0, 4.0)
+# An attempt that fails this long after the first did is the last, so that timeouts do not add up.
+GIVE_UP_S = 12.0
+AT_ONCE = 8
+TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+
+_METADATA = (".json", "/.zarray", "/.zgroup")
 # Clocks differ, and S3 dates an object by the start of its upload. Tests shorten this.
 RECENT_S = 3600.0
 _MOST_FILES = 100_000
@@ -62,20 +71,10 @@ class ChangeDetector:
         paths = [
             path
             for path, version in list(self._versions.items())
-            if self._is_needed and (self._saw_recent or (version and path.endswith(_DOCUMENTS)))
+            if self._is_needed and (self._saw_recent or (version and path.endswith(_METADATA)))
         ]
         self._is_needed = False
         run_together([partial(ask, path) for path in paths], threads)
-
-
-Result = TypeVar("Result")
-
-# The waits between attempts. Tests shorten them.
-BACKOFF_S = (0.2, 0.5, 1.0, 2.0, 4.0)
-# An attempt that fails this long after the first did is the last, so that timeouts do not add up.
-GIVE_UP_S = 12.0
-AT_ONCE = 8
-TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
 
 class TransientError(Exception):
@@ -100,13 +99,13 @@ class RemoteFileSystem(FileSystem):
     """`changes` is None where the changes are our own."""
 
     def __init__(self) -> None:
-        self._blocks = Blocks()
+        self._cache = BlockCache()
         self.changes: ChangeDetector | None = ChangeDetector()
         self._callers_failure = sys.exception()
         _open_filesystems.add(self)
 
     @abstractmethod
-    def reach(self, path: str) -> RemoteFile:
+    def find_file(self, path: str) -> RemoteFile:
         """Raises NotFoundError if there is no such file."""
 
     @abstractmethod
@@ -116,12 +115,12 @@ class RemoteFileSystem(FileSystem):
     def open(self, path: str) -> Source:
         changes = self.changes or ChangeDetector()
         try:
-            file = self.reach(path)
+            file = self.find_file(path)
         except NotFoundError:
             changes.opened(path, None)
             raise
         changes.opened(path, file)
-        return RemoteSource(file, self._blocks, changes.closed)
+        return RemoteSource(file, self._cache, changes.closed)
 
     def absent(self, paths: list[str]) -> list[str]:
         found = run_together([partial(self.exists, path) for path in paths], AT_ONCE)
@@ -129,7 +128,7 @@ class RemoteFileSystem(FileSystem):
 
     def after_fork(self) -> None:
         """Let go of the parent's connections, on which two processes would mix their replies."""
-        self._blocks.after_fork()
+        self._cache.after_fork()
 
     def close(self) -> None:
         """Raises if the files that were read do not belong together, unless the job has failed."""

@@ -32,7 +32,7 @@ _LEAST_AHEAD, _MOST_AHEAD = 4 << 10, 1 << 20
 # HDF5 comes back to the same few hundred scattered pages.
 _RECENT_READS, _RECENT_BYTES = 512, 16 << 20
 # Reads at a steady stride are many, and each costs a round trip, so wider gaps are worth fetching.
-_STEADY_AFTER, _MOST_FORESEEN, _STRIDE_NEAR_BYTES = 3, 4096, 64 << 10
+_STEADY_AFTER, _MOST_PREDICTED, _STRIDE_NEAR_BYTES = 3, 4096, 64 << 10
 _LARGEST_HEADER = 100 << 20
 
 
@@ -46,7 +46,7 @@ class RemoteFile(ABC):
     size: int
     version: Hashable
     modified: float | None = None
-    start: bytes = b""
+    head: bytes = b""
 
     @abstractmethod
     def fetch_into(self, start: int, out: memoryview) -> None:
@@ -76,7 +76,7 @@ class _Block:
     was_read: bool = False
 
 
-class Blocks:
+class BlockCache:
     """The fetched bytes of all the files of one place. `lock` guards their sources too."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class Blocks:
         self._spare: list[bytearray] = []
         self._clock = 0  # counts the blocks that reading has begun on
 
-    def want(self, block: _Block) -> Future[memoryview]:
+    def request(self, block: _Block) -> Future[memoryview]:
         self._clock += not block.was_read
         block.used_at, block.was_read = self._clock, True
         data, upcoming = block.data or self._fetch(block), block.following
@@ -122,7 +122,7 @@ class Blocks:
 
     def _fetch(self, block: _Block) -> Future[memoryview]:
         for held in sorted(self._held, key=lambda held: held.used_at):
-            # An announcement may be a little generous, which leaves a block nearly read.
+            # A prefetched range may be a little too long, which leaves a block nearly read.
             is_done = held.was_read and held.unread < _NEAR_BYTES + (held.stop - held.start) // 8
             is_stale = held.used_at < self._clock - (2 if is_done else _STALE_AFTER)
             if (is_stale and not self._has_room()) or len(self._held) > 2 * _STALE_AFTER:
@@ -155,11 +155,11 @@ class RemoteSource(Source):
     # Reading across the grain would fetch every block many times over.
     sequential = True
 
-    def __init__(self, file: RemoteFile, blocks: Blocks, on_close: Callable[[], None]) -> None:
-        self._file, self._shared, self._on_close = file, blocks, on_close
+    def __init__(self, file: RemoteFile, cache: BlockCache, on_close: Callable[[], None]) -> None:
+        self._file, self._cache, self._on_close = file, cache, on_close
         self.name, self.size = file.path, file.size
         self._blocks: list[_Block] = []  # by offset, and never overlapping
-        self._fetched_to, self._ahead = len(file.start), max(len(file.start), _LEAST_AHEAD)
+        self._fetched_to, self._ahead = len(file.head), max(len(file.head), _LEAST_AHEAD)
         self._last_offset, self._stride, self._streak = 0, (0, 0), 0
         self._is_closed = False
 
@@ -171,54 +171,54 @@ class RemoteSource(Source):
         self._file.check_unchanged()
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
-        with self._shared.lock:
-            self._expect(offset, nbytes, _NEAR_BYTES)
+        with self._cache.lock:
+            self._add_range(offset, nbytes, _NEAR_BYTES)
         return True
 
-    def _expect(self, offset: int, nbytes: int, near: int) -> None:
-        offset, stop = max(offset, len(self._file.start)), min(offset + nbytes, self.size)
+    def _add_range(self, offset: int, nbytes: int, near: int) -> None:
+        offset, stop = max(offset, len(self._file.head)), min(offset + nbytes, self.size)
         while offset < stop:
             at, block = self._block_at(offset)
             if block is None:
                 limit = min(stop, self._blocks[at].start if at < len(self._blocks) else stop)
-                block = self._grown_or_new(at, offset, limit, near)
+                block = self._extend_or_add(at, offset, limit, near)
             block.unread += min(block.stop, stop) - offset
             offset = block.stop
 
-    def _foresee(self, offset: int, nbytes: int) -> None:
+    def _detect_stride(self, offset: int, nbytes: int) -> None:
         """Expect as many more reads at a stride as there have been, so at most half is wasted."""
-        with self._shared.lock:
+        with self._cache.lock:
             step = offset - self._last_offset
             self._streak = self._streak + 1 if (step, nbytes) == self._stride else 0
             self._last_offset, self._stride = offset, (step, nbytes)
             is_steady = self._streak >= _STEADY_AFTER and step - nbytes > _NEAR_BYTES
             if is_steady and not self._block_at(offset)[1]:
-                for count in range(min(self._streak, _MOST_FORESEEN)):
-                    self._expect(offset + count * step, nbytes, _STRIDE_NEAR_BYTES)
+                for count in range(min(self._streak, _MOST_PREDICTED)):
+                    self._add_range(offset + count * step, nbytes, _STRIDE_NEAR_BYTES)
 
     def _block_at(self, offset: int) -> tuple[int, _Block | None]:
         """Where a block that began there would go in the list, and the one that covers it."""
         at = bisect.bisect_right(self._blocks, offset, key=lambda block: block.start)
         return at, self._blocks[at - 1] if at and offset < self._blocks[at - 1].stop else None
 
-    def _grown_or_new(self, at: int, offset: int, limit: int, near: int) -> _Block:
+    def _extend_or_add(self, at: int, offset: int, limit: int, near: int) -> _Block:
         before = self._blocks[at - 1] if at else None
-        reach = before and min(before.stop + near + 1, before.start + BLOCK_BYTES)
-        if before and reach and offset < reach and not before.data:
+        has_room = before and not before.data and offset < before.start + BLOCK_BYTES
+        if before and has_room and offset <= before.stop + near:
             before.stop = min(limit, before.start + BLOCK_BYTES)
             return before
         block = _Block(self._file, offset, min(limit, offset + BLOCK_BYTES), 0)
         self._blocks.insert(at, block)
-        if self._shared.last:
-            self._shared.last.following = block
-        self._shared.last = block
+        if self._cache.last:
+            self._cache.last.following = block
+        self._cache.last = block
         return block
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if self._is_closed:
             raise UsageError("the file has been closed", self.name)
         self.require(offset + len(out), "the data")
-        self._foresee(offset, len(out))
+        self._detect_stride(offset, len(out))
         done = 0
         while done < len(out):
             piece = self._piece(offset + done, len(out) - done)
@@ -227,14 +227,14 @@ class RemoteSource(Source):
 
     def _piece(self, offset: int, most: int) -> memoryview:
         """Some bytes from `offset` on: at least one, and at most `most`."""
-        shared = self._shared
-        if offset < len(self._file.start):
-            return memoryview(self._file.start)[offset : offset + most]
-        with shared.lock:
+        cache = self._cache
+        if offset < len(self._file.head):
+            return memoryview(self._file.head)[offset : offset + most]
+        with cache.lock:
             at, block = self._block_at(offset)
-            recent = list(shared.recent)
+            recent = list(cache.recent)
             limit = self._blocks[at].start if at < len(self._blocks) else self.size
-            data = block and shared.want(block)
+            data = block and cache.request(block)
         if block and data:
             return self._from_block(block, data, offset, most)
         for file, start, held in recent:
@@ -243,9 +243,9 @@ class RemoteSource(Source):
         is_onward = 0 <= offset - self._fetched_to <= max(self._ahead, _NEAR_BYTES)
         self._ahead = min(self._ahead * 2, _MOST_AHEAD) if is_onward else _LEAST_AHEAD
         self._fetched_to = stop = min(offset + max(min(most, _LARGEST_HEADER), self._ahead), limit)
-        held = awaited(shared.fetch(self._file, offset, stop))
-        with shared.lock:
-            shared.remember(self._file, offset, held)
+        held = awaited(cache.fetch(self._file, offset, stop))
+        with cache.lock:
+            cache.remember(self._file, offset, held)
         return held[:most]
 
     def _from_block(
@@ -254,26 +254,26 @@ class RemoteSource(Source):
         try:
             held = awaited(data)
         except Exception:
-            with self._shared.lock:
-                self._shared.drop(block)  # a later read may have better luck
+            with self._cache.lock:
+                self._cache.drop(block)  # a later read may have better luck
             raise
         piece = held[offset - block.start :][:most]
-        with self._shared.lock:
+        with self._cache.lock:
             block.unread -= len(piece)
             at, live = self._block_at(offset)
             if block.unread <= 0 and live is block:
                 del self._blocks[at - 1]
-                self._shared.drop(block)
-                self._shared.remember(self._file, block.start, held)
+                self._cache.drop(block)
+                self._cache.remember(self._file, block.start, held)
         return piece
 
     def close(self) -> None:
         self._is_closed = True
         self._on_close()
-        with self._shared.lock:
+        with self._cache.lock:
             for block in self._blocks:
                 block.unread = 0
-                self._shared.drop(block)
+                self._cache.drop(block)
             self._blocks.clear()
 
     def __exit__(self, failure: object = None, *_: object) -> None:

@@ -28,14 +28,14 @@ _OBJECT_BYTES = limits.Limit("the size in bytes of a file on S3", MOST_PARTS * (
 
 class S3Store(ObjectStore):
     def _connect(self) -> Any:
-        theirs = require("fsspec.config", "reading a URL").conf.get("s3", {})
-        settings = {"retries": {"total_max_attempts": 1}} | theirs.get("config_kwargs", {})
+        configured = require("fsspec.config", "reading a URL").conf.get("s3", {})
+        settings = {"retries": {"total_max_attempts": 1}} | configured.get("config_kwargs", {})
         # These settings also keep the instance apart from the caller's own, in fsspec's cache.
         fs = self._file_system(use_listings_cache=False, config_kwargs=settings)
         fs.retries = 1
         return fs
 
-    def _ask_about(self, bucket: str) -> object:
+    def _head_bucket(self, bucket: str) -> object:
         """Older versions of `info` take an empty bucket for an absent one."""
         return self.fs.call_s3("head_bucket", Bucket=bucket)
 
@@ -62,7 +62,7 @@ class S3Store(ObjectStore):
         if size <= UPLOAD_PART_BYTES:
             self._request("write", shown_as, "put_object", Body=body(0, size), **target)
         else:
-            self._in_parts(target, shown_as, size, UPLOAD_PART_BYTES, send)
+            self._multipart(target, shown_as, size, UPLOAD_PART_BYTES, send)
 
     def copy(self, source: str, target: str) -> None:
         origin, address = self._address(source), self._address(target)
@@ -76,9 +76,9 @@ class S3Store(ObjectStore):
         if size <= COPY_PART_BYTES:
             request("copy_object", **address)
         else:
-            self._in_parts(address, target, size, COPY_PART_BYTES, send)
+            self._multipart(address, target, size, COPY_PART_BYTES, send)
 
-    def _in_parts(
+    def _multipart(
         self, target: dict[str, str], path: str, size: int, least: int, send: Callable[..., Any]
     ) -> None:
         _OBJECT_BYTES.check(size)

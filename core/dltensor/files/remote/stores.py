@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable
 from datetime import datetime
 from typing import Any, TypeVar
 
-from dltensor.files.atomic import Staging, Transaction
+from dltensor.files.atomic import SpooledTransaction, Staging, Transaction
 from dltensor.files.filesystem import Folder
 from dltensor.files.remote.base import TRANSIENT_STATUSES, RemoteFileSystem, TransientError, retried
 from dltensor.files.remote.ranges import RemoteFile
@@ -32,6 +32,12 @@ from dltensor.model.errors import (
 )
 from dltensor.model.lazy import require
 
+Result = TypeVar("Result")
+
+_DATE_KEYS = ("mtime", "LastModified", "last_modified", "modify", "created")
+_TAG_KEYS = ("ETag", "etag", "generation")
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
+_WITH_BUCKETS = {*_PACKAGES, "abfs"}
 # gcsfs raises ProxyError for a 502, and S3 can cut its reply short when it is busy.
 _TRANSIENT = (
     r"(?i)timeout|connect|payload|incomplete|slow ?down|throttl|unavailable"
@@ -52,31 +58,23 @@ def _status_of(error: BaseException | None) -> int | None:
     return None
 
 
-def fault_of(error: Exception, said: str, doing: str, path: str) -> Exception:
-    """`said` is the error's text, fit to show. `doing` is "create" for a conditional write."""
+def fault_of(error: Exception, text: str, doing: str, path: str) -> Exception:
+    """`text` is the error's text, fit to show. `doing` is "create" for a conditional write."""
     kind, status = type(error).__name__, _status_of(error)
     if doing == "create" and (isinstance(error, FileExistsError) or status in (409, 412)):
         return ExistsError("already exists", path)
     if isinstance(error, FileNotFoundError) or status == 404:
-        is_bucket = {"bucket", "container"} & set(said.lower().split())
-        return NotFoundError(said if is_bucket else "no such file (404)", path)
+        is_bucket = {"bucket", "container"} & set(text.lower().split())
+        return NotFoundError(text if is_bucket else "no such file (404)", path)
     if kind == "FileExpired" or (doing == "read" and status == 412):
         return changed(path)
     if isinstance(error, PermissionError) or status in (401, 403):
         number = f" ({status})" if status else ""
-        return IoError(f"cannot {doing}: access denied{number}: {said}", path)
+        return IoError(f"cannot {doing}: access denied{number}: {text}", path)
     is_busy = status in TRANSIENT_STATUSES or getattr(error, "errno", None) in _BUSY
-    if is_busy or re.search(_TRANSIENT, f"{kind} {said}"):
-        return TransientError(said)
-    return IoError(f"cannot {doing}: {said}", path)
-
-
-Result = TypeVar("Result")
-
-_DATE_KEYS = ("mtime", "LastModified", "last_modified", "modify", "created")
-_TAG_KEYS = ("ETag", "etag", "generation")
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
-_WITH_BUCKETS = {*_PACKAGES, "abfs"}
+    if is_busy or re.search(_TRANSIENT, f"{kind} {text}"):
+        return TransientError(text)
+    return IoError(f"cannot {doing}: {text}", path)
 
 
 class ObjectStore(RemoteFileSystem):
@@ -86,7 +84,7 @@ class ObjectStore(RemoteFileSystem):
         if not urls.is_web(url) and re.search(r"\?[^/]*=", url):
             raise UsageError(f"a {self._scheme}:// URL cannot have a query, such as a version", url)
         self._lock = threading.RLock()
-        # The others share one connection or one position in an archive, and take no lock.
+        # Other synchronous file systems share a connection, or a position in an archive.
         self._needs_lock = not self.fs.async_impl and self._scheme not in ("file", "local")
 
     @functools.cached_property
@@ -110,17 +108,17 @@ class ObjectStore(RemoteFileSystem):
             raise MissingPackageError(detail if package else str(error)) from None
         except Exception as error:
             kind = UsageError if isinstance(error, ValueError) else IoError
-            raise kind(f"cannot open: {self._fit_to_show(error)}", self._url) from None
+            raise kind(f"cannot open: {self._scrubbed(error)}", self._url) from None
 
     def after_fork(self) -> None:
         super().after_fork()
         self._lock = threading.RLock()
         if loops := sys.modules.get("fsspec.asyn"):
             loops.reset_lock()  # older ones would go on waiting for the parent's event loop
-        # Kept, since collecting it would say goodbye on the parent's connection.
+        # Keep the old client alive: collecting it would close the parent's connection.
         self._inherited = vars(self).pop("fs", None), vars(self).get("_inherited")
 
-    def _fit_to_show(self, error: Exception) -> str:
+    def _scrubbed(self, error: Exception) -> str:
         text = urls.scrubbed(" ".join(str(error).split())) or type(error).__name__
         secrets = re.findall(r"://[^/:@]*:([^/@]+)@|[?&][^=&]*=([^&]{6,})", self._url)
         for secret in filter(None, (word for pair in secrets for word in pair)):
@@ -140,11 +138,11 @@ class ObjectStore(RemoteFileSystem):
             except (TransientError, IoError):
                 raise
             except Exception as error:
-                raise fault_of(error, self._fit_to_show(error), doing, path) from None
+                raise fault_of(error, self._scrubbed(error), doing, path) from None
 
         return retried(attempt, doing, path)
 
-    def _afresh(self, path: str, ask: Callable[[str], Result]) -> Result:
+    def _query(self, path: str, ask: Callable[[str], Result]) -> Result:
         def work() -> Result:
             if self._scheme not in _WITH_BUCKETS:
                 self.fs.invalidate_cache()
@@ -152,28 +150,29 @@ class ObjectStore(RemoteFileSystem):
 
         return self.call("read", path, work)
 
-    def info(self, path: str) -> dict[str, Any] | None:
+    def info(self, path: str) -> dict[str, Any]:
+        """Return fsspec's details of `path`, which are empty if it does not exist."""
         try:
-            return dict(self._afresh(path, self.fs.info))
+            return dict(self._query(path, self.fs.info))
         except NotFoundError:
-            return None
+            return {}
 
     def version_of(self, path: str) -> Hashable:
         info = self.info(path)
         return None if not info or info["type"] == "directory" else (info["size"], _version(info))
 
-    def reach(self, path: str) -> RemoteFile:
-        return _StoredFile(self, path)
+    def find_file(self, path: str) -> RemoteFile:
+        return _StoreFile(self, path)
 
     def exists(self, path: str) -> bool:
-        return self.info(path) is not None
+        return bool(self.info(path))
 
     def is_folder(self, path: str) -> bool:
-        return (self.info(path) or {}).get("type") == "directory"
+        return self.info(path).get("type") == "directory"
 
     def names(self, folder: str) -> list[str]:
         inner = self.inner(folder).rstrip("/")
-        found = self._afresh(folder, lambda _: self.fs.ls(inner, detail=False))
+        found = self._query(folder, lambda _: self.fs.ls(inner, detail=False))
         paths = {path.rstrip("/") for path in found} - {inner}
         return sorted(path.rpartition("/")[2] for path in paths)
 
@@ -182,7 +181,7 @@ class ObjectStore(RemoteFileSystem):
 
     def files_under(self, path: str) -> list[str]:
         """A name that is empty or ends in a slash is an object that stands for a folder."""
-        return [name[len(self.inner(path)) + 1 :] for name in self._afresh(path, self.fs.find)]
+        return [name[len(self.inner(path)) + 1 :] for name in self._query(path, self.fs.find)]
 
     def check_writable(self, path: str) -> None:
         self.changes = None  # from here on, they are our own
@@ -190,26 +189,30 @@ class ObjectStore(RemoteFileSystem):
     def transaction(
         self, folder: str, name: str, *, force: bool, sync: bool, is_one_file: bool
     ) -> Transaction:
-        from dltensor.files.remote.atomic import remote_transaction
+        from dltensor.files.remote.atomic import StoreTransaction, upload_locked
 
-        return remote_transaction(Folder(self, folder), name, force, is_one_file)
+        parent = Folder(self, folder)
+        self._check_bucket(parent.path_of(name))
+        if is_one_file:
+            return SpooledTransaction(name, functools.partial(upload_locked, parent, name, force))
+        return StoreTransaction(parent, name, force)
 
     def join_staging(self, folder: str, final: str, prefix: str, sync: bool) -> Staging:
         from dltensor.files.remote.atomic import RemoteStaging
 
         return RemoteStaging(Folder(self, folder), Folder(self, final), prefix)
 
-    def check_bucket(self, path: str) -> None:
+    def _check_bucket(self, path: str) -> None:
         """Whoever may write under one prefix need not be allowed to ask about the bucket."""
         if self._scheme in _WITH_BUCKETS:
             bucket = self.inner(path).partition("/")[0]
             with contextlib.suppress(IoError):
                 try:
-                    self.call("read", path, lambda: self._ask_about(bucket))
+                    self.call("read", path, lambda: self._head_bucket(bucket))
                 except NotFoundError:
                     raise NotFoundError(f'there is no bucket "{bucket}"', path) from None
 
-    def _ask_about(self, bucket: str) -> object:
+    def _head_bucket(self, bucket: str) -> object:
         return self.fs.info(bucket)
 
     def _make_folder_for(self, path: str) -> None:
@@ -269,7 +272,7 @@ def _version(info: dict[str, Any]) -> Hashable:
     return info.get("size"), _date(info), *map(info.get, _TAG_KEYS)
 
 
-class _StoredFile(RemoteFile):
+class _StoreFile(RemoteFile):
     """Reads through file objects, with which S3 and its like refuse a version that has gone."""
 
     def __init__(self, store: ObjectStore, path: str) -> None:
@@ -326,5 +329,5 @@ class _StoredFile(RemoteFile):
         return self._fetches > 1
 
     def check_unchanged(self) -> None:
-        if _version(self._store.info(self.path) or {}) != self.version:
+        if _version(self._store.info(self.path)) != self.version:
             raise changed(self.path)

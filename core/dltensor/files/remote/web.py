@@ -13,19 +13,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from email.utils import parsedate_to_datetime
-from http import HTTPStatus
+from http.client import responses
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
-from dltensor.files.remote.base import (
-    AT_ONCE,
-    TRANSIENT_STATUSES,
-    RemoteFileSystem,
-    TransientError,
-    retried,
-)
+from dltensor.files.remote import base
+from dltensor.files.remote.base import RemoteFileSystem, TransientError
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls
@@ -33,12 +28,22 @@ from dltensor.model.errors import DltError, IoError, NotFoundError, UnsupportedE
 from dltensor.model.lazy import require
 from dltensor.model.version import VERSION
 
-# Asking for these tells the size too, and they hold most headers whole.
+# The first request asks for this much: it tells the file's size, and covers most headers.
 _FIRST_BYTES = 32 << 10
 # The library allocates what it reads; at this size that memory is reused, and stays in cache.
 _STEP_BYTES = 512 << 10
 _TIMEOUTS_S = (10, 60)
-_DENIED = (401, 403)
+_PATH = r"(?is)hf://((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/\w+/[^/]+|[^/]+))?(?:/(.*))?"
+# Patterns for the class name of an error, or of one that it wraps. The first match counts.
+_FAULTS: tuple[tuple[str, type[Exception], str], ...] = (
+    ("SSLCertVerif", IoError, "cannot read: the server's certificate could not be verified"),
+    ("TooManyRedirects", IoError, "cannot read: the server redirects without end"),
+    ("InvalidURL|InvalidSchema|LocationParse", UsageError, "this is not a valid URL"),
+    ("NameResolution|gaierror", IoError, "cannot read: the host name was not found"),
+    ("ConnectionRefused", TransientError, "the connection was refused"),
+    ("Timeout", TransientError, "the server did not answer in time"),
+    ("IncompleteRead", TransientError, "a short reply: the connection dropped"),
+)
 
 
 class _Reply(NamedTuple):
@@ -77,9 +82,8 @@ class HttpFileSystem(RemoteFileSystem):
             {"Accept-Encoding": "identity", "User-Agent": f"dlt/{VERSION}"}
         )
         for scheme in ("http://", "https://"):
-            self._session.mount(
-                scheme, self._requests.adapters.HTTPAdapter(pool_maxsize=AT_ONCE * 4)
-            )
+            adapter = self._requests.adapters.HTTPAdapter(pool_maxsize=base.AT_ONCE * 4)
+            self._session.mount(scheme, adapter)
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -95,8 +99,8 @@ class HttpFileSystem(RemoteFileSystem):
         folder, name = super().split(path)
         return folder, unquote(name)
 
-    def reach(self, path: str) -> RemoteFile:
-        return self._found.pop(path, None) or _WebFile(self, path)
+    def find_file(self, path: str) -> RemoteFile:
+        return self._found.pop(path, None) or _HttpFile(self, path)
 
     def version_of(self, path: str) -> Hashable:
         try:
@@ -108,7 +112,7 @@ class HttpFileSystem(RemoteFileSystem):
     def exists(self, path: str) -> bool:
         """Keeps what it learns, since opening comes next."""
         try:
-            self._found[path] = self.reach(path)
+            self._found[path] = self.find_file(path)
         except NotFoundError:
             return False
         return True
@@ -143,9 +147,9 @@ class HttpFileSystem(RemoteFileSystem):
             except (DltError, TransientError):
                 raise
             except Exception as error:  # their texts repeat the URL, so none is passed on
-                raise _fault(error, path) from None
+                raise _request_error(error, path) from None
 
-        return retried(attempt, "read", path)
+        return base.retried(attempt, "read", path)
 
     def _reply(self, response: Any, path: str, start: int, out: memoryview) -> _Reply:
         status, headers, stop = response.status_code, response.headers, start + len(out)
@@ -156,11 +160,11 @@ class HttpFileSystem(RemoteFileSystem):
                 raise changed(path)
             return _Reply(0, 0, version, response.url, date)
         if status not in (200, 206):
-            raise self._refusal(status, path)
+            raise self._status_error(status, path)
         if headers.get("Content-Encoding", "identity") != "identity":
             raise UnsupportedError("the server compresses its replies; download it first", path)
         if status == 200:  # fine if the whole file is no more than was asked for
-            nbytes = 0 if start else _take_body(response, out)
+            nbytes = 0 if start else _read_body(response, out)
             if start or response.raw.read(1):
                 raise UnsupportedError(
                     "the server ignores Range requests, so the file cannot be read in parts; "
@@ -177,77 +181,60 @@ class HttpFileSystem(RemoteFileSystem):
             raise IoError(
                 "cannot read: the server answered with another range than was asked", path
             )
-        nbytes = _take_body(response, out[: last + 1 - first])
+        nbytes = _read_body(response, out[: last + 1 - first])
         if nbytes <= last - first:
             raise TransientError(f"a short reply ({nbytes:,} of {last + 1 - first:,} bytes)")
         return _Reply(nbytes, size, version, response.url, date)
 
-    def _refusal(self, status: int, path: str) -> Exception:
-        phrase = next((known.phrase for known in HTTPStatus if known == status), "")
-        answer = f"the server answered {status} {phrase}".strip()
-        if status in TRANSIENT_STATUSES:
+    def _status_error(self, status: int, path: str) -> Exception:
+        answer = f"the server answered {status} {responses.get(status, '')}".strip()
+        if status in base.TRANSIENT_STATUSES:
             return TransientError(answer)
         if status in (404, 410):
             return NotFoundError(f"no such file: {answer}", path)
-        if status in _DENIED:
+        if status in (401, 403):
             return _DeniedError(f"cannot read: {answer}; {self.denial_advice}", path)
         return IoError(f"cannot read: {answer}", path)
 
 
-def _take_body(response: Any, out: memoryview) -> int:
+def _read_body(response: Any, out: memoryview) -> int:
     done = 0
     while done < len(out) and (count := response.raw.readinto(out[done : done + _STEP_BYTES])):
         done += count
     return done
 
 
-# By the name of an error's class, or of one that it wraps; the first that fits.
-_FAULTS: tuple[tuple[str, str, Callable[[str, str], Exception]], ...] = (
-    ("SSLCertVerif", "the server's certificate could not be verified", IoError),
-    ("TooManyRedirects", "the server redirects without end", IoError),
-    ("InvalidURL|InvalidSchema|LocationParse", "this is not a valid URL", UsageError),
-    ("NameResolution|gaierror", "the host name was not found", IoError),
-    ("ConnectionRefused", "the connection was refused", lambda text, _: TransientError(text)),
-    ("Timeout", "the server did not answer in time", lambda text, _: TransientError(text)),
-    (
-        "IncompleteRead",
-        "a short reply: the connection dropped",
-        lambda text, _: TransientError(text),
-    ),
-)
-
-
-def _fault(error: BaseException | None, path: str) -> Exception:
+def _request_error(error: BaseException | None, path: str) -> Exception:
     names: list[str] = []
     while error and len(names) < 20:
         names.append(type(error).__name__)
         error = error.__cause__ or error.__context__
-    for pattern, text, kind in _FAULTS:
+    for pattern, kind, text in _FAULTS:
         if re.search(pattern, " ".join(names)):
-            return kind(f"cannot read: {text}" if kind is IoError else text, path)
+            return kind(text) if kind is TransientError else kind(text, path)
     return TransientError(f"the connection dropped ({names[-1]})")
 
 
-class _WebFile(RemoteFile):
-    def __init__(self, web: HttpFileSystem, path: str) -> None:
-        self._web, self.path = web, path
+class _HttpFile(RemoteFile):
+    def __init__(self, fs: HttpFileSystem, path: str) -> None:
+        self._fs, self.path = fs, path
         first = memoryview(bytearray(_FIRST_BYTES))
-        nbytes, self.size, self.version, url, date = web.get(path, 0, first)
+        nbytes, self.size, self.version, url, date = fs.get(path, 0, first)
         with contextlib.suppress(ValueError, OverflowError):
             self.modified = parsedate_to_datetime(date or "").timestamp()
-        self.start = bytes(first[:nbytes])
-        self._direct = url if urlsplit(url).netloc != urlsplit(web.url_of(path)).netloc else None
+        self.head = bytes(first[:nbytes])
+        self._direct = url if urlsplit(url).netloc != urlsplit(fs.url_of(path)).netloc else None
 
     def fetch_into(self, start: int, out: memoryview) -> None:
         while len(out):  # a server may cap the size of a range
             try:
-                reply = self._web.get(self.path, start, out, self._direct)
+                reply = self._fs.get(self.path, start, out, self._direct)
             except NotFoundError:
                 raise changed(self.path) from None
             except _DeniedError:
                 if self._direct is None:
                     raise
-                reply = self._web.get(self.path, start, out)  # the signed address has expired
+                reply = self._fs.get(self.path, start, out)  # the signed address has expired
                 self._direct = reply.url
             if (reply.size, reply.version) != (self.size, self.version):
                 raise changed(self.path)
@@ -255,9 +242,6 @@ class _WebFile(RemoteFile):
 
     def check_unchanged(self) -> None:
         self.fetch_into(0, memoryview(bytearray(min(self.size, 1))))
-
-
-_PATH = r"(?is)hf://((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/\w+/[^/]+|[^/]+))?(?:/(.*))?"
 
 
 class HubFileSystem(HttpFileSystem):

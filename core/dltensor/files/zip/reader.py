@@ -9,7 +9,6 @@ Lists the members of a zip, and opens them.
 
 from __future__ import annotations
 
-import functools
 import os
 import struct
 import threading
@@ -28,10 +27,14 @@ SEE_ZIP64 = 0xFFFFFFFF
 
 _END = struct.Struct("<10xH2I2x")  # count, size, start
 _END_64 = struct.Struct("<4s28x3Q4s12xI")  # with its locator, which ends in the number of disks
-_END_REACH = _END_64.size + _END.size + 0xFFFF
+_MOST_END_BYTES = _END_64.size + _END.size + 0xFFFF
 _ENTRY = struct.Struct("<4s4x2H4x3I3H8xI")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 _FIELD = struct.Struct("<2H")
-_UTF8_NAME, _ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x800, 1, 0x7075
+_ENCRYPTED, UTF8_NAME = 1, 0x800
+_ZIP64_FIELD, _UNICODE_NAME_FIELD = 1, 0x7075
+_USUAL_EXTRA_BYTES = 128
+_STEP = 1 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -48,12 +51,12 @@ class Member:
     file_size: int
 
 
-def name_in(raw: bytes, flag_bits: int, errors: str = "replace") -> str:
-    return raw.decode("utf-8" if flag_bits & _UTF8_NAME or raw.isascii() else "cp437", errors)
+def decode_name(raw: bytes, flag_bits: int, errors: str = "replace") -> str:
+    return raw.decode("utf-8" if flag_bits & UTF8_NAME or raw.isascii() else "cp437", errors)
 
 
 def read_directory(source: Source) -> list[Member]:
-    promised, nbytes, start, end = _ends(source)
+    promised, nbytes, start, end = _read_end_records(source)
     limits.HEADER_BYTES.check(nbytes)
     try:
         if nbytes > end:
@@ -70,9 +73,9 @@ def read_directory(source: Source) -> list[Member]:
     return members
 
 
-def _ends(source: Source) -> tuple[int, int, int, int]:
+def _read_end_records(source: Source) -> tuple[int, int, int, int]:
     """The count, size and start that the end records claim, and where the directory does end."""
-    base = max(source.size - _END_REACH, 0)
+    base = max(source.size - _MOST_END_BYTES, 0)
     tail = source.read(base, source.size - base)
     if (at := tail[: 4 - _END.size].rfind(b"PK\x05\x06")) < 0:
         raise TruncatedError(
@@ -98,17 +101,17 @@ def _entries(data: bytes, shift: int) -> Iterator[Member]:
             raise ValueError("an entry does not start with its signature")
         extra_at = at + fixed + named
         raw, at = data[at + fixed : extra_at], extra_at + extra + remark
-        name = name_in(raw, flags, "strict")
+        name = decode_name(raw, flags, "strict")
         member = Member(name, name, offset, flags, method, crc, packed, plain)
         if extra:
-            _apply_fields(member, raw, data[extra_at : extra_at + extra])
+            _apply_extra_fields(member, raw, data[extra_at : extra_at + extra])
         if "\0" in member.filename or os.sep != "/":
             member.filename = member.filename.partition("\0")[0].replace(os.sep, "/")
         member.header_offset += shift
         yield member
 
 
-def _apply_fields(member: Member, raw_name: bytes, extra: bytes) -> None:
+def _apply_extra_fields(member: Member, raw_name: bytes, extra: bytes) -> None:
     at = 0
     while at + _FIELD.size <= len(extra):
         kind, nbytes = _FIELD.unpack_from(extra, at)
@@ -128,13 +131,11 @@ def _apply_fields(member: Member, raw_name: bytes, extra: bytes) -> None:
                 member.filename = field[5:].decode()
 
 
-_STEP = 1 << 20
-
-
 class StoredMember(SourceView):
     """Checksums what is read as it goes by, in whatever order threads deliver it."""
 
     __slots__ = ("_ahead", "_checked", "_crc", "_running", "was_compared")
+    checksum = "crc32"
 
     _MOST_AHEAD = 256
     _lock = threading.Lock()  # shared: it is held only briefly, and members can number millions
@@ -144,10 +145,6 @@ class StoredMember(SourceView):
         self._crc, self._checked, self._running, self.was_compared = info.CRC, 0, 0, False
         self._ahead: dict[int, tuple[int, int]] | None = None
 
-    @property
-    def checksum(self) -> str | None:
-        return "crc32"
-
     def read_into(self, offset: int, out: memoryview) -> None:
         super().read_into(offset, out)
         if offset < self._checked:  # such as the page that a header parser read ahead
@@ -155,9 +152,9 @@ class StoredMember(SourceView):
             offset, out = offset + skip, out[skip:]
         is_next = offset == self._checked
         if len(out) and (is_next or len(self._ahead or ()) < self._MOST_AHEAD):
-            self._note(offset, len(out), crc32(out))
+            self._add_crc(offset, len(out), crc32(out))
 
-    def _note(self, offset: int, nbytes: int, crc: int) -> None:
+    def _add_crc(self, offset: int, nbytes: int, crc: int) -> None:
         with self._lock:
             ahead = self._ahead or {}
             ahead[offset] = (nbytes, crc)
@@ -170,41 +167,34 @@ class StoredMember(SourceView):
     def verify(self) -> None:
         while self._checked < self.size:
             self.prefetch(self._checked, self.size - self._checked)
-            self._read_from(self._checked)
+            buffer = memoryview(bytearray(min(_STEP, self.size - self._checked)))
+            for at in range(self._checked, self.size, _STEP):
+                self.read_into(at, buffer[: self.size - at])
         self._ahead = None
         self.was_compared = True
-        _compare(self._running, self._crc, self.name)
-
-    def _read_from(self, offset: int) -> None:
-        buffer = memoryview(bytearray(min(_STEP, self.size - offset)))
-        for at in range(offset, self.size, _STEP):
-            self.read_into(at, buffer[: self.size - at])
+        _check_crc(self._running, self._crc, self.name)
 
 
 class DeflatedMember(Inflated):
-    __slots__ = ("_crc", "_is_sound", "was_compared")
+    __slots__ = ("_crc", "_is_verified", "was_compared")
+    checksum = "crc32"
 
     def __init__(self, archive: Source, start: int, info: Member, seek_points: SeekPoints) -> None:
-        super().__init__(
-            archive, range(start, start + info.compress_size), info.file_size, seek_points
-        )
-        self._crc, self._is_sound, self.was_compared = info.CRC, False, False
-
-    @property
-    def checksum(self) -> str | None:
-        return "crc32"
+        packed = range(start, start + info.compress_size)
+        super().__init__(archive, packed, info.file_size, seek_points)
+        self._crc, self._is_verified, self.was_compared = info.CRC, False, False
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
         return 2 * nbytes > self.size and self._file.prefetch(self._packed.start, len(self._packed))
 
-    def _at_the_end(self, crc: int) -> None:
+    def _on_end(self, crc: int) -> None:
         self.was_compared = True
-        _compare(crc, self._crc, self.name)
-        self._is_sound = True
+        _check_crc(crc, self._crc, self.name)
+        self._is_verified = True
 
     def verify(self) -> None:
-        if not self._is_sound:
-            self._at_the_end(self._state_at(self.size)[0].crc)
+        if not self._is_verified:
+            self._on_end(self._state_at(self.size)[0].crc)
         self.drop_cache()
 
     def drop_cache(self) -> None:
@@ -212,28 +202,25 @@ class DeflatedMember(Inflated):
         self._furthest = 0
 
 
-def _compare(found: int, recorded: int, name: str) -> None:
+def _check_crc(found: int, recorded: int, name: str) -> None:
     if found != recorded:
         raise DamagedError(
             f"damaged: the data's CRC-32 is {found:08x} but the zip records {recorded:08x}", name
         )
 
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ENCRYPTED = 1
-_USUAL_EXTRA = 128
-
-_Opened = StoredMember | DeflatedMember
-
-
 class ZipArchive:
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source, self._seek_points = source, SeekPoints()
+        self._opened: dict[int, StoredMember | DeflatedMember] = {}
+        self.members = self._list_members(source)
+
+    def _list_members(self, source: Source) -> list[Member]:
         infos = read_directory(source)
         # Twice, so that one wrong size stays the fault of one member.
         if sum(min(info.compress_size, source.size) for info in infos) > 2 * source.size:
             raise DamagedError("damaged zip directory: its members overlap", source.name)
-        self.members = [info for info in infos if info.filename[-1:] != "/" or info.file_size]
+        return [info for info in infos if info.filename[-1:] != "/" or info.file_size]
 
     def locate(self, info: Member) -> int:
         """Where a member's data starts, once its own header has borne the directory out."""
@@ -249,20 +236,12 @@ class ZipArchive:
         name_at, raw = at + _LOCAL_HEADER.size, header[_LOCAL_HEADER.size :]
         if len(raw) != name_length:
             raw = self.source.read(name_at, name_length, what)
-        if (name := name_in(raw, info.flag_bits)) != info.orig_filename:
+        if (name := decode_name(raw, info.flag_bits)) != info.orig_filename:
             raise DamagedError(f'damaged: {what} is named "{name[:80]}" in its own header')
         # The lengths must be the local ones: the directory's extra field differs.
         start: int = name_at + name_length + extra_length
         self.source.require(start + info.compress_size, what)
         return start
-
-    @functools.cached_property
-    def _opened(self) -> dict[int, _Opened]:
-        return {}
-
-    @functools.cached_property
-    def _seek_points(self) -> SeekPoints:
-        return SeekPoints()
 
     def unchecked(self) -> list[Member]:
         """The members that record a CRC which no reading has compared yet."""
@@ -277,29 +256,26 @@ class ZipArchive:
         """Some bytes of a member, without first fetching its header to learn where they start."""
         if info.compress_type != STORED:
             offset, nbytes = 0, info.compress_size
-        slack = _LOCAL_HEADER.size + len(info.filename) + _USUAL_EXTRA
+        slack = _LOCAL_HEADER.size + len(info.filename) + _USUAL_EXTRA_BYTES
         return self.source.prefetch(info.header_offset + offset, nbytes + slack)
 
     def open(self, info: Member) -> Source:
-        member = self._opened[info.header_offset] = self._member(info)
-        return member
-
-    def _member(self, info: Member) -> _Opened:
-        start = self.locate(info)
+        start, what, is_stored = self.locate(info), _described(info), info.compress_type == STORED
         if info.flag_bits & _ENCRYPTED:
-            raise UnsupportedError(f"{_described(info)} is encrypted; unzip it first")
-        if info.compress_type == STORED and info.file_size == info.compress_size:
-            return StoredMember(self.source, start, info)
-        what = _described(info)
+            raise UnsupportedError(f"{what} is encrypted; unzip it first")
         if info.compress_type not in (STORED, DEFLATED):
             raise UnsupportedError(
                 f"{what} uses compression method {info.compress_type}, not deflate; unzip it first"
             )
-        if not info.compress_type or info.file_size > info.compress_size * BEST_RATIO:
-            raise DamagedError(
-                f"damaged: {what} claims {info.file_size:,} bytes from {info.compress_size:,}"
-            )
-        return DeflatedMember(self.source, start, info, self._seek_points)
+        plain, packed = info.file_size, info.compress_size
+        if (is_stored and plain != packed) or plain > packed * BEST_RATIO:
+            raise DamagedError(f"damaged: {what} claims {plain:,} bytes from {packed:,}")
+        member = self._opened[info.header_offset] = (
+            StoredMember(self.source, start, info)
+            if is_stored
+            else DeflatedMember(self.source, start, info, self._seek_points)
+        )
+        return member
 
 
 def _described(info: Member) -> str:

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from dltensor.files.source import Source
-from dltensor.files.zip.reader import SEE_ZIP64, Member, ZipArchive, name_in
+from dltensor.files.zip.reader import SEE_ZIP64, Member, ZipArchive, decode_name
 from dltensor.model import limits
 from dltensor.model.errors import TruncatedError
 
@@ -16,7 +16,7 @@ _SIZES_COME_AFTER = 8
 _FIRST_STEP, _STEP = 1 << 11, 1 << 20
 
 
-class _Lost(Source):
+class _LostMember(Source):
     """A member past the cut. `size` cannot be known, so `claimed` notes how much is expected."""
 
     def __init__(self, name: str) -> None:
@@ -33,8 +33,11 @@ class TruncatedZip(ZipArchive):
     """The members, found by walking their own headers from the start."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self._lost, self._known_to = source, list[_Lost](), 0
-        self.members = [info for info in self._walk() if not info.filename.endswith("/")]
+        self._lost, self._known_to = list[_LostMember](), 0
+        super().__init__(source)
+
+    def _list_members(self, source: Source) -> list[Member]:
+        return [info for info in self._walk() if not info.filename.endswith("/")]
 
     @property
     def least_nbytes(self) -> int:
@@ -43,7 +46,7 @@ class TruncatedZip(ZipArchive):
         return self._known_to + is_stored * sum(lost.claimed for lost in self._lost)
 
     def lost(self) -> Source:
-        self._lost.append(_Lost(self.source.name))
+        self._lost.append(_LostMember(self.source.name))
         return self._lost[-1]
 
     def _walk(self) -> Iterator[Member]:
@@ -58,7 +61,7 @@ class TruncatedZip(ZipArchive):
             if magic != b"PK\x03\x04" or start > source.size:
                 return
             text = source.read(at + _HEADER.size, name_length + extra_length)
-            name, extra, header_at = name_in(text[:name_length], flags), text[name_length:], at
+            name, extra, header_at = decode_name(text[:name_length], flags), text[name_length:], at
             self._known_to = start
             if flags & _SIZES_COME_AFTER:
                 if (found := self._descriptor(start)) is None:
@@ -71,7 +74,7 @@ class TruncatedZip(ZipArchive):
             self._known_to = at
             yield Member(name, name, header_at, flags, method, crc, packed, plain)
 
-    def _stretches(self, base: int) -> Iterator[tuple[int, bytes]]:
+    def _windows(self, base: int) -> Iterator[tuple[int, bytes]]:
         """They overlap by a record, and start short, so that a tiny member costs little."""
         step = _FIRST_STEP
         while base < self.source.size:
@@ -80,17 +83,14 @@ class TruncatedZip(ZipArchive):
 
     def _descriptor(self, start: int) -> tuple[int, int, int, int] | None:
         """The CRC, both sizes and the next offset, from the record that follows a member's data."""
-        for base, data in self._stretches(start):
+        for base, data in self._windows(start):
             at = -1
             while 0 <= (at := data.find(b"PK\x07\x08", at + 1)) <= len(data) - _DESCRIPTOR.size:
                 _, crc, low, plain = _DESCRIPTOR.unpack_from(data, at)
                 if low != (packed := base + at - start) & SEE_ZIP64:
                     continue
-                if (
-                    plain == packed >> 32
-                    and data[at + 16 : at + 18] != b"PK"
-                    and at + 24 <= len(data)
-                ):
+                is_zip64 = plain == packed >> 32 and data[at + 16 : at + 18] != b"PK"
+                if is_zip64 and at + 24 <= len(data):
                     return crc, packed, struct.unpack_from("<Q", data, at + 16)[0], base + at + 24
                 return crc, packed, plain, base + at + 16
         return None

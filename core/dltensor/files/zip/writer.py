@@ -11,15 +11,15 @@ import struct
 
 from dltensor.codecs.deflate import ZIP, BlockJoiner, Deflater
 from dltensor.files.output import DiskFile
-from dltensor.files.zip.reader import DEFLATED, SEE_ZIP64, STORED
+from dltensor.files.zip.reader import DEFLATED, SEE_ZIP64, STORED, UTF8_NAME
 
 MAX_NAME_BYTES = 0xFFFF
 
-_VERSION, _UTF8_NAMES, _FIRST_OF_1980 = 45, 0x800, 0x21
+_VERSION, _FIRST_OF_1980 = 45, 0x21
 _MADE_ON_UNIX, _FILE_MODE = 3 << 8, 0o100644 << 16
 _ALIGNMENT, _PADDING_FIELD = 64, 0xD935  # Android's zipalign registered this field for the job
 _LOCAL_FIXED, _LOCAL_ZIP64, _DIRECTORY_FIXED, _DIRECTORY_ZIP64 = 30, 20, 46, 28
-_GATHERED_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 16
 
 
 def most_overhead(name: str) -> int:
@@ -35,8 +35,8 @@ class ZipWriter:
         self._file, self._level, self.deflater = file, deflate_level, Deflater(ZIP, deflate_level)
         self._position = self._count = 0
         self._directory = bytearray()
-        # It ends at `_position`, and spares small members their calls.
-        self._unwritten = bytearray()
+        # The unwritten bytes up to `_position`, so that small members share a system call.
+        self._buffer = bytearray()
 
     def begin(self, name: str) -> BlockJoiner:
         self._name, self._header_at = name.encode(), self._position
@@ -52,16 +52,14 @@ class ZipWriter:
     def end(self, data: BlockJoiner) -> None:
         data.end()
         method = STORED if self._level is None else DEFLATED
-        common = struct.pack(
-            "<5HI", _VERSION, _UTF8_NAMES, method, 0, _FIRST_OF_1980, data.checksum
-        )
+        common = struct.pack("<5HI", _VERSION, UTF8_NAME, method, 0, _FIRST_OF_1980, data.checksum)
         name, packed = self._name, self._position - self._data_at
 
         extra = struct.pack("<2H2Q", 1, 16, data.nbytes, packed) + self._padding
         lengths = struct.pack("<2I2H", SEE_ZIP64, SEE_ZIP64, len(name), len(extra))
         header = b"PK\x03\x04" + common + lengths + name + extra
-        if (at := self._header_at - self._position + len(self._unwritten)) >= 0:
-            self._unwritten[at : at + len(header)] = header
+        if (at := self._header_at - self._position + len(self._buffer)) >= 0:
+            self._buffer[at : at + len(header)] = header
         else:
             self._file.write_at(self._header_at, header)
 
@@ -89,15 +87,15 @@ class ZipWriter:
         self._file.truncate(self._position)
 
     def _put(self, data: bytes | memoryview) -> None:
-        if len(self._unwritten) + len(data) > _GATHERED_BYTES:
+        if len(self._buffer) + len(data) > _BUFFER_BYTES:
             self._flush()
-        if len(data) > _GATHERED_BYTES:
+        if len(data) > _BUFFER_BYTES:
             self._file.write_at(self._position, data)
         else:
-            self._unwritten += data
+            self._buffer += data
         self._position += len(data)
 
     def _flush(self) -> None:
-        if self._unwritten:
-            self._file.write_at(self._position - len(self._unwritten), self._unwritten)
-            self._unwritten = bytearray()
+        if self._buffer:
+            self._file.write_at(self._position - len(self._buffer), self._buffer)
+            self._buffer = bytearray()
