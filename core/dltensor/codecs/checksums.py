@@ -17,7 +17,7 @@ _FLETCHER_WORDS = 1 << 15
 
 
 def crc32(data: bytes | memoryview, before: int = 0) -> int:
-    """Return `zlib.crc32`, which itself would be slower than reading and writing the data."""
+    """Return what `zlib.crc32` does, but faster than the data can be read and written."""
     return zlib_ng.crc32(data, before)
 
 
@@ -27,7 +27,8 @@ def crc32_combine(first: int, second: int, second_nbytes: int) -> int:
 
 
 def adler32_combine(first: int, second: int, second_nbytes: int) -> int:
-    """The low half is 1 plus the sum of the bytes, and the high half the sum of its history."""
+    """Return the Adler-32 of two runs of bytes in a row, given that of each."""
+    # The low half is 1 plus the sum of the bytes; the high half sums each value of the low half.
     carried = (first & 0xFFFF) - 1
     low = (carried + (second & 0xFFFF)) % _ADLER_MODULUS
     high = ((first >> 16) + (second >> 16) + carried * second_nbytes) % _ADLER_MODULUS
@@ -39,7 +40,7 @@ def crc32c(data: bytes | memoryview) -> int:
 
 
 class Fletcher32:
-    """HDF5's form: big-endian words, an odd last byte padded. Takes pieces of any length."""
+    """A running Fletcher-32 in HDF5's form: big-endian words, and an odd last byte padded."""
 
     def __init__(self) -> None:
         self._sum = self._sum_of_sums = 0

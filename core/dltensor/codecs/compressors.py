@@ -1,4 +1,4 @@
-"""Decompressors. Each fills the start of `out`, gives back what it filled, and never makes more.
+"""Decompressors. Each fills the start of `out`, returns that part, and raises if it is too small.
 
 numcodecs trusts the sizes inside the data and does not say how much it wrote, so the headers are
 read here first.
@@ -28,13 +28,13 @@ _ZSTD_MAGIC, _ZSTD_SKIPPABLE, _ZSTD_RLE_BLOCK = 0xFD2FB528, 0x184D2A5, 1
 
 def numcodecs_for(codec: str) -> ModuleType:
     numcodecs = require("numcodecs", f"Zarr's {codec} codec")
-    # Its own threads would take turns with ours, and write blocks in whatever order they finish.
+    # Its own threads would compete with ours, and write blocks in whatever order they finish.
     numcodecs.blosc.use_threads = False
     return numcodecs
 
 
 def _piece_counter(out: memoryview) -> Callable[[], None]:
-    """Called for each stream, frame or block, any number of which could be empty."""
+    """Return a function to call for each stream, frame or block. It limits floods of empty ones."""
     limit = Limit("the number of pieces that a chunk is compressed in", 64 + len(out) // 256)
     counter = itertools.count(1)
     return lambda: limit.check(next(counter))
@@ -55,7 +55,7 @@ def _streamed(
 
 
 def inflate(config: Config, data: memoryview, out: memoryview) -> memoryview:
-    """Either a zlib or a gzip stream, as its header says."""
+    """Decompress a zlib or a gzip stream, as its header says."""
     return _streamed(lambda: zlib.decompressobj(32 + zlib.MAX_WBITS), zlib.error, data, out)
 
 
@@ -100,7 +100,7 @@ def lz4(config: Config, data: memoryview, out: memoryview) -> memoryview:
 
 
 def zstd(config: Config, data: memoryview, out: memoryview) -> memoryview:
-    """A frame that does not state its size must fill the rest of `out`; numcodecs checks that."""
+    """Decompress each frame. One of unstated size must fill `out`, which numcodecs checks."""
     _require(data, 4)
     start, done, count_one = 0, 0, _piece_counter(out)
     while start < len(data):
@@ -121,7 +121,7 @@ def zstd(config: Config, data: memoryview, out: memoryview) -> memoryview:
 
 
 def _zstd_frame(data: memoryview, at: int, count_one: Callable[[], None]) -> tuple[int, int | None]:
-    """Where the frame whose descriptor is at `at` ends, and its size if stated (RFC 8878)."""
+    """Return the end of the frame whose descriptor is at `at`, and any stated size (RFC 8878)."""
     flags = _read_uint(data, at, 1)
     is_one_segment, has_checksum = flags >> 5 & 1, flags >> 2 & 1
     at += 2 - is_one_segment + (0, 1, 2, 4)[flags & 3]

@@ -18,12 +18,12 @@ from dltensor.codecs.checksums import adler32_combine, crc32, crc32_combine
 from dltensor.model.lazy import NDArray, np
 
 _SEGMENT, _WINDOW, _SAMPLE = 1 << 18, 1 << 15, 1 << 12
-_BOTH_WAYS = (zlib.Z_HUFFMAN_ONLY, zlib.Z_DEFAULT_STRATEGY)
+_STRATEGIES = (zlib.Z_HUFFMAN_ONLY, zlib.Z_DEFAULT_STRATEGY)
 _FINAL_BLOCK = b"\x03\x00"
 
 
 class Framing(NamedTuple):
-    """What surrounds the deflated data. `trailer` is given the checksum and the plain size."""
+    """The bytes around deflated data. `trailer` takes the checksum and the uncompressed size."""
 
     header: bytes
     trailer: Callable[[int, int], bytes]
@@ -41,7 +41,7 @@ ZLIB = Framing(
 
 
 class DeflatedBlock(NamedTuple):
-    """Part of a stream. `nbytes` and `checksum` are those of the plain bytes."""
+    """Part of a stream. `nbytes` and `checksum` describe the uncompressed bytes."""
 
     data: bytes | memoryview
     nbytes: int
@@ -49,7 +49,7 @@ class DeflatedBlock(NamedTuple):
 
 
 class Deflater(NamedTuple):
-    """Makes blocks, on any thread. With no `level`, they are plain bytes with a checksum."""
+    """A thread-safe compressor of blocks. With no `level`, it only checksums them."""
 
     framing: Framing
     level: int | None
@@ -69,7 +69,7 @@ class Deflater(NamedTuple):
 
 
 class BlockJoiner:
-    """Passes one stream to `put`: its header now, then its blocks, and its trailer at the `end`."""
+    """A writer of one stream to `put`: the header at once, each block, and the trailer at `end`."""
 
     def __init__(self, deflater: Deflater, put: Callable[[bytes | memoryview], object]) -> None:
         self._framing, self._put = deflater.framing, put
@@ -89,7 +89,7 @@ class BlockJoiner:
 
 
 def zlib_stream(planes: NDArray, level: int) -> bytes:
-    """Compress the rows of a matrix of bytes. Short rows are not worth treating apart."""
+    """Compress a matrix of bytes as one stream, each row apart unless the rows are short."""
     if not level or planes.shape[1] < 4 * _SAMPLE:
         return zlib.compress(planes.data, level)
     return Deflater(ZLIB, level).whole(plane.data for plane in planes)
@@ -107,12 +107,12 @@ def _segments(data: bytes | memoryview, level: int) -> Iterator[bytes]:
 
 @functools.lru_cache(maxsize=64)
 def _constant(byte: int, count: int) -> bytes:
-    """Such as the high bytes of small integers, which are the same in chunk after chunk."""
+    """Deflate a run of one byte. Runs recur, as in the high bytes of small integers."""
     return _deflate(bytes([byte]) * count, 1, zlib.Z_RLE)
 
 
 def _method(segment: NDArray, level: int) -> tuple[int, int]:
-    """The level and strategy for a segment. Any doubt means the search."""
+    """Return the level and strategy for a segment. If in doubt, search for repeats."""
     search = level, zlib.Z_DEFAULT_STRATEGY
     if not level or len(segment) < 4 * _SAMPLE:
         return search
@@ -124,7 +124,7 @@ def _method(segment: NDArray, level: int) -> tuple[int, int]:
     # Short runs from all over show whether the rest is like the end.
     apart = len(segment) // 64
     spread = segment[: apart * 64].reshape(64, apart)[:, : _SAMPLE // 64].tobytes()
-    if not 0.97 * coded < min(len(_deflate(spread, 1, s)) for s in _BOTH_WAYS) < 1.03 * coded:
+    if not 0.97 * coded < min(len(_deflate(spread, 1, s)) for s in _STRATEGIES) < 1.03 * coded:
         return search
     return (0, zlib.Z_DEFAULT_STRATEGY) if coded >= _SAMPLE else (1, zlib.Z_HUFFMAN_ONLY)
 
@@ -132,7 +132,7 @@ def _method(segment: NDArray, level: int) -> tuple[int, int]:
 def _deflate(
     data: bytes | memoryview, level: int, strategy: int, history: bytes | memoryview = b""
 ) -> bytes:
-    """Blocks that end on a byte boundary and leave the stream open."""
+    """Return deflate blocks that end on a byte boundary and leave the stream open."""
     known = {"zdict": history} if history and level and strategy != zlib.Z_HUFFMAN_ONLY else {}
     deflater = zlib.compressobj(level, zlib.DEFLATED, -zlib.MAX_WBITS, 8, strategy, **known)
     return deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)

@@ -33,9 +33,9 @@ def decompressed(
     errors: type[Exception] = zlib.error,
     concatenated: bool = False,
 ) -> Iterator[bytes]:
-    """`new` makes one of the standard library's decompressors, which raises `errors`.
+    """Yield the decompressed pieces. `new` makes a standard decompressor, which raises `errors`.
 
-    What follows the stream is another if `concatenated`, and otherwise ignored, as by HDF5.
+    Bytes after the stream are another stream if `concatenated`, and otherwise ignored, as by HDF5.
     """
     stream = new()
     for pending in pieces:
@@ -54,7 +54,7 @@ def decompressed(
 
 
 def placed(pieces: Pieces, most: int, exactly: bool = True) -> Iterator[tuple[int, memoryview]]:
-    """Each piece with its offset, stopping as soon as they come to more than they should."""
+    """Yield (offset, piece). Raise past `most` bytes, or short of them if `exactly`."""
     offset = 0
     for piece in pieces:
         check_size(offset + len(piece), most, exactly=False)

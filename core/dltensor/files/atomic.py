@@ -1,9 +1,8 @@
-"""Output that appears whole or not at all: it is drafted in a hidden folder, then published.
+"""Output that appears whole or not at all: it is written to a staging folder, then published.
 
-Output to this machine's disks, and to standard output.
-
-A draft is the folder `.NAME.XXXXXXXX.part` beside the output, locked while its process lives. One
-that is not locked was left by a kill, and the next run to the same name removes it.
+The staging folder is `.NAME.XXXXXXXX.part` beside the output. On a local disk it is locked while
+its process lives, so an unlocked one was left by a kill, and the next run to that name removes it.
+`remote/atomic` has the transaction for object stores.
 """
 
 from __future__ import annotations
@@ -32,7 +31,7 @@ _INTERIM_INDEX, _PIN, _OLD = ".bridge", ".in-use", ".old"
 
 
 def lock_name(name: str) -> str:
-    """The file that stands for a lock on an output, where a place has no true locks."""
+    """Return the name of the lock file for an output, on a file system without true locks."""
     return f".{name[:50]}.lock"
 
 
@@ -40,9 +39,10 @@ def lock_name(name: str) -> str:
 class Staging(ABC):
     """A hidden folder of files being written. Threads and other machines may write different ones.
 
-    A name may have several steps, joined by `/`. Writing a name again replaces it. The files can
-    be read meanwhile in `folder`; messages name them as they will be in `final`. `sizes` gets the
-    size of each file that is written through this object, or one `inside` it.
+    A name is a relative path, joined by `/`. Writing a name again replaces the file. The files can
+    be read meanwhile in `folder`; messages name them as they will be in `final`. `sizes` collects
+    the size of each file that is written through this object, or through one that `inside`
+    returned.
     """
 
     folder: Folder
@@ -56,7 +56,7 @@ class Staging(ABC):
 
     @contextmanager
     def file(self, name: str) -> Iterator[DiskFile]:
-        """Open a file to write by position. It is staged once the block has ended well."""
+        """Open a file to write by position. It is staged if the block ends without an error."""
         with self._open(name) as file:
             yield file
             self.sizes.append(os.fstat(file.fd).st_size)
@@ -73,7 +73,7 @@ class Staging(ABC):
 
 
 class FileSet(NamedTuple):
-    """Files that an index ties together. `index_with(prefix)` puts `prefix` before their names."""
+    """Files listed by an index. `index_with(prefix)` gives it with `prefix` before each name."""
 
     names: list[str]
     index_name: str
@@ -81,7 +81,7 @@ class FileSet(NamedTuple):
 
 
 class Transaction(ABC):
-    """One output, called `name`, on its way into `folder`. Publish inside `begin`."""
+    """The writing of one output, `name`, into `folder`. Publish inside the `begin` block."""
 
     staging: Staging
 
@@ -92,27 +92,27 @@ class Transaction(ABC):
         self.staging_pattern = re.compile(rf"{re.escape(self.staging_prefix)}[0-9a-f]{{8}}\.part")
 
     def check_room(self, nbytes: int) -> None:  # noqa: B027
-        """Refuse, without touching anything, what writing this much would fail on."""
+        """Raise if writing `nbytes` is known to fail. Change nothing."""
 
     def sweep(self) -> None:  # noqa: B027
-        """Remove what killed runs left of this output, where they can be told from live ones."""
+        """Remove this output's staging folders that killed runs are known to have left."""
 
     @abstractmethod
     def begin(self) -> AbstractContextManager[Staging]:
-        """Whatever has not been published is gone when the block ends."""
+        """Create the staging folder, and remove it when the block ends."""
 
     @abstractmethod
     def publish_file(self) -> None: ...
 
     @abstractmethod
     def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
-        """`root` is the file that makes it whole. `check_old` raises if what is there must stay."""
+        """Publish a folder. `check_old` raises if what is there must not be replaced."""
 
     def publish_set(self, files: FileSet, find_old: Callable[[], set[str]]) -> None:
-        """`find_old` gives the files of the set being replaced, or raises if it must stay.
+        """Publish files and their index, and remove the files of the set that they replace.
 
-        At every moment the index names a whole set: where new files take the names of old ones,
-        it points into the draft while they do.
+        `find_old` returns the names of those, or raises if they must stay. The index lists a whole
+        set at every moment: while new files overwrite old ones, it points into the staging folder.
         """
         with self._committing():
             old = find_old()
@@ -130,7 +130,7 @@ class Transaction(ABC):
                 self._remove(name)
 
     def _move_all(self, names: list[str], old: set[str]) -> None:
-        """In order; if one fails, those that took no other file's place are taken back."""
+        """Publish files in order. If one fails, remove those that replaced nothing."""
         moved = []
         try:
             for name in names:
@@ -144,26 +144,26 @@ class Transaction(ABC):
 
     @abstractmethod
     def _committing(self) -> AbstractContextManager[None]:
-        """Keeps out other writers and interruptions, as far as the place allows."""
+        """Keep out other writers and signals, as far as the file system allows."""
 
     @abstractmethod
     def _move(self, staged: str, final: str) -> None: ...
 
     @abstractmethod
     def _copy(self, name: str) -> None:
-        """Publish a file, and keep it in the draft too."""
+        """Publish a file, and keep it in the staging folder too."""
 
     @abstractmethod
     def _remove(self, name: str) -> None: ...
 
     @abstractmethod
     def _pin(self, pinned: bool) -> None:
-        """A pinned draft holds data that is in use, and outlives a failure."""
+        """Set whether the staging folder holds live data, and so must survive a failure."""
 
 
 @dataclass(frozen=True)
 class LocalStaging(Staging):
-    """`is_shared` is for a draft in which two processes may write one name at once."""
+    """A local staging folder. If `is_shared`, two processes may write one name at once."""
 
     is_shared: bool = False
 
@@ -181,7 +181,7 @@ class LocalStaging(Staging):
                 os.replace(written, path)
 
     def _make_folders(self, path: str) -> None:
-        """Never the draft itself, which a late writer must not bring back."""
+        """Create `path`, but never the staging folder, which a late writer must not revive."""
         if len(path) > len(self.folder.path) and not os.path.isdir(path):
             self._make_folders(os.path.dirname(path))
             with suppress(FileExistsError):
@@ -189,7 +189,7 @@ class LocalStaging(Staging):
 
 
 class LocalTransaction(Transaction):
-    """A symlink is replaced, not followed: its target may be a blob in a download cache."""
+    """Output to a local disk. It replaces a symlink, whose target may be in a download cache."""
 
     def __init__(self, folder: str, name: str, force: bool, sync: bool) -> None:
         super().__init__(Folder(LOCAL, folder), name, force, sync)
@@ -212,7 +212,7 @@ class LocalTransaction(Transaction):
             )
 
     def sweep(self, pinned_too: bool = False) -> None:
-        """Remove the drafts of this output whose processes have died."""
+        """Remove this output's staging folders whose processes have died."""
         with suppress(OSError):
             for name in filter(self.staging_pattern.fullmatch, os.listdir(self._where)):
                 path = os.path.join(self._where, name)
@@ -301,7 +301,7 @@ class LocalTransaction(Transaction):
 
 
 class SpooledTransaction(LocalTransaction):
-    """One file, made whole in the temporary folder and then handed to `send` by its path."""
+    """One file that is written in the temporary folder, and whose path is then given to `send`."""
 
     def __init__(self, name: str, send: Callable[[str], None]) -> None:
         super().__init__(tempfile.gettempdir(), name, force=True, sync=False)
@@ -335,7 +335,7 @@ def whole_file(path: str, force: bool) -> Iterator[DiskFile]:
 
 
 def check_file_path(path: str, force: bool) -> None:
-    """Refuse a local path that one file cannot, or may not, take."""
+    """Raise if one file cannot be written at this local path, or would need `force`."""
     if LOCAL.is_taken(path) and not force:
         raise already_exists(path)
     LocalTransaction(*os.path.split(path), force, False).check_room(0)

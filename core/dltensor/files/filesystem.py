@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class FileSystem(ABC):
     """The local disks, one remote service, or an archive. Threads may share it."""
 
-    # Whether a folder exists by itself, rather than as the start of its files' names.
+    # Whether a folder exists by itself, rather than as a prefix of keys.
     has_folders = False
     # Whether listing a folder costs no requests, and whether a file can be read from its middle.
     lists_cheaply, seeks_cheaply = False, True
@@ -26,7 +26,7 @@ class FileSystem(ABC):
 
     @abstractmethod
     def open(self, path: str) -> Source:
-        """The caller closes it. Raises NotFoundError if there is no such file."""
+        """Return a source for the caller to close. Raise `NotFoundError` if there is no file."""
 
     @abstractmethod
     def exists(self, path: str) -> bool: ...
@@ -36,7 +36,7 @@ class FileSystem(ABC):
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """The files and folders directly inside, sorted."""
+        """Return the sorted names of the files and folders directly inside `folder`."""
 
     def absent(self, paths: list[str]) -> list[str]:
         return [path for path in paths if not self.exists(path)]
@@ -63,7 +63,7 @@ class FileSystem(ABC):
         return None
 
     def check_writable(self, path: str) -> None:
-        """Raise unless this file system can be written to. Call it before anything below."""
+        """Raise if this file system is read-only. Call it before the methods below."""
         detail = "cannot write: only object stores, such as s3://, can be written to"
         raise UnsupportedError(detail, path)
 
@@ -74,7 +74,7 @@ class FileSystem(ABC):
     def transaction(
         self, folder: str, name: str, *, force: bool, sync: bool, is_one_file: bool
     ) -> Transaction:
-        """Return the means to make `name` appear in `folder` whole or not at all."""
+        """Return a transaction that makes `name` appear in `folder` whole or not at all."""
         raise NotImplementedError
 
     def join_staging(self, folder: str, final: str, prefix: str, sync: bool) -> Staging:
@@ -143,7 +143,7 @@ LOCAL = _LocalFileSystem()
 
 
 class Folder(NamedTuple):
-    """Names given to it may have several steps, joined by `/`, and never lead outside it."""
+    """A folder on a file system. Its methods take relative paths, joined by `/`."""
 
     fs: FileSystem
     path: str
@@ -153,7 +153,10 @@ class Folder(NamedTuple):
         return self.fs.split(self.fs.absolute(self.path).rstrip("/"))[1]
 
     def path_of(self, name: str) -> str:
-        """Only the text is judged, because the files of a Hugging Face cache are all symlinks."""
+        """Return the path of `name`. Raise `DamagedError` if it leads outside this folder.
+
+        Links are not resolved, because the files of a Hugging Face cache are all symlinks.
+        """
         steps = name.replace("\\", "/").split("/")
         has_drive = steps[0][1:] == ":" or (os.name == "nt" and ":" in name)
         if not steps[0] or ".." in steps or "://" in name or "\0" in name or has_drive:
@@ -167,12 +170,12 @@ class Folder(NamedTuple):
         return self.fs.exists(self.path_of(name))
 
     def child(self, name: str) -> Folder | None:
-        """The folder of that name, if it is one."""
+        """Return the subfolder `name`, or None if it is not a folder."""
         path = self.path_of(name)
         return Folder(self.fs, path) if self.fs.is_folder(path) else None
 
     def open(self, name: str) -> Source | None:
-        """None if there is no such file. The caller closes it."""
+        """Return a source for the caller to close, or None if there is no such file."""
         try:
             return self.fs.open(self.path_of(name))
         except NotFoundError:

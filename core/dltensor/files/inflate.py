@@ -1,7 +1,7 @@
 """Deflated data inside a file, as a byte source that several readers can share.
 
-Deflate can only be decoded forward, so a read starts from the nearest saved state of the decoder.
-All streams of a file keep those in one `SeekPoints`, whose size is fixed.
+Deflate can only be decoded forward, so a read starts from the nearest seek point, which is a saved
+state of the decoder. All streams of a file share one `SeekPoints`, whose size is bounded.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SYNC_FLUSH = b"\0\0\xff\xff"
 
 @dataclass(slots=True, eq=False)
 class _State:
-    """About 40 KiB, most of it the decoder's window. `packed` tells its stream, by identity."""
+    """A decoder's state, about 40 KiB. The identity of `packed` tells which stream it is for."""
 
     packed: range
     inflater: Any
@@ -39,10 +39,10 @@ _SeekPoint: TypeAlias = tuple[_State, ...]
 
 
 class SeekPoints:
-    """Saved states, which are only ever copied. The oldest give way to new ones.
+    """A bounded cache of decoder states. Callers copy a state before they advance it.
 
-    `reads` has the start and the end of each reader's latest read. `periodic` are spread along
-    whatever has been decoded, for readers that jump about.
+    `reads` has the start and the end of each reader's latest read. `periodic` has points spread
+    along whatever has been decoded, for random access. The oldest points are evicted first.
     """
 
     _MOST = 64
@@ -75,7 +75,7 @@ class SeekPoints:
 
 
 class Inflated(Source):
-    """What bare deflate (RFC 1951) decodes to. Its states keep a CRC-32 of all that is before."""
+    """The decoded bytes of a raw deflate stream (RFC 1951). Each state has a running CRC-32."""
 
     __slots__ = ("_file", "_furthest", "_packed", "_seek_points", "name", "size")
     sequential = True
@@ -95,12 +95,12 @@ class Inflated(Source):
             done += len(piece)
         if state.produced == self.size:
             self._on_end(state.crc)
-        # After a long jump, the point is probably another reader's.
+        # After a long jump, the seek point is probably another reader's.
         is_own = point and offset - point[-1].produced < _INPUT_STEP
         self._seek_points.add(self._seek_points.reads, (start, state), point if is_own else ())
 
     def _on_end(self, crc: int) -> None:
-        """A read has come to the last byte."""
+        """Receive the CRC-32 of the whole stream, when a read reaches its last byte."""
 
     def _state_at(self, offset: int) -> tuple[_State, _SeekPoint]:
         state, point = self._resume(offset)
@@ -119,7 +119,7 @@ class Inflated(Source):
         return piece
 
     def _inflate(self, state: _State, most: int) -> bytes:
-        """At least one byte, unless the stream has ended."""
+        """Decode up to `most` bytes. Return none only at the end of the stream."""
         piece, inflater = b"", state.inflater
         while not piece and not inflater.eof:
             if not (pending := inflater.unconsumed_tail):
@@ -148,7 +148,7 @@ class Inflated(Source):
 
 
 class ZlibStream(Inflated):
-    """zlib records no length, so `size` is the most that is possible until the owner lowers it."""
+    """A zlib stream. It records no length, so `size` is an upper bound until the owner sets it."""
 
     __slots__ = ("_fault", "_is_verified", "checksum")
     checksum: str | None
@@ -163,7 +163,7 @@ class ZlibStream(Inflated):
             raise self._damage(f"{what} ends at byte {end:,} of at most {self.size:,}")
 
     def verify(self) -> None:
-        """Done once, though each field of a struct asks."""
+        """Check the stream once and remember the outcome, since each field of a struct asks."""
         if not self._is_verified and not self._fault:
             try:
                 self._check_trailer()
@@ -173,7 +173,7 @@ class ZlibStream(Inflated):
             raise DamagedError(self._fault, self.name)
 
     def _check_trailer(self) -> None:
-        """zlib compares the checksum on reaching it."""
+        """Decode to the end of the stream, where zlib compares the checksum."""
         state, _ = self._resume(self.size)
         while self._inflate(state, _STEP):
             if state.produced > self.size:

@@ -31,7 +31,7 @@ def _can_fork() -> bool:
 
 
 def isolated(work: Callable[[], Result], path: str) -> Result:
-    """The result must be something that pickles."""
+    """Return `work()`, run in a child process if forking is allowed. The result must pickle."""
     if not _can_fork() or (answer := _run_in_child(work, path, None)) is None:
         return work()
     import pickle
@@ -43,7 +43,7 @@ def isolated(work: Callable[[], Result], path: str) -> Result:
 
 
 def probe(work: Callable[[], object], path: str) -> None:
-    """Raise if `work` would crash or hang in its first seconds. Its outcome is thrown away."""
+    """Raise if `work` crashes or hangs in its first seconds. Discard its result or exception."""
 
     def quietly() -> None:
         with contextlib.suppress(Exception):
@@ -54,9 +54,9 @@ def probe(work: Callable[[], object], path: str) -> None:
 
 
 def _run_in_child(work: Callable[[], object], path: str, timeout_s: float | None) -> bytes | None:
-    """None if the system has no process to spare."""
+    """Return the pickled result or exception of `work`, or None if forking fails."""
     sys.stdout.flush()
-    # Whoever started us may have had it ignored, and the system then keeps no child's status.
+    # Our parent may have left SIGCHLD ignored, and the system then keeps no child's exit status.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     reading, writing = os.pipe()
     try:
@@ -88,7 +88,7 @@ def _child_main(work: Callable[[], object], pipe: int, timeout_s: float | None) 
     parent, started = os.getppid(), time.monotonic()
 
     def watchdog() -> None:
-        """The timer kills the process, unless this thread gets to wind it again."""
+        """Keep resetting the timer, which kills the process if C code starves this thread."""
         while os.getppid() == parent and (not timeout_s or time.monotonic() < started + timeout_s):
             signal.setitimer(signal.ITIMER_PROF, STUCK_S)
             time.sleep(_WATCHDOG_S)

@@ -1,4 +1,4 @@
-"""Files that we write by position, and nameless temporary ones."""
+"""Local files that are written by position, including nameless temporary ones."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _STEP = 1 << 20
 
 
 class DiskFile(Source):
-    """An open file that threads may write and read by position. Its opener closes it."""
+    """An open file that threads may write and read by position. It does not own `fd`."""
 
     def __init__(self, fd: int, name: str) -> None:
         self.fd, self.name, self.size = fd, name, 0
@@ -32,7 +32,7 @@ class DiskFile(Source):
             raise from_os_error(error, "write", self.name) from error
 
     def append(self, data: bytes | bytearray | memoryview) -> None:
-        """Write after the last `append` or `truncate`. It is for one thread at a time."""
+        """Write after the last `append` or `truncate`. Not thread-safe."""
         self.write_at(self.size, data)
         self.size += len(data)
 
@@ -47,7 +47,7 @@ class DiskFile(Source):
             self.write_at(offset + at, buffer[: nbytes - at])
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        """What was never written reads as zeros."""
+        """Fill `out`. Bytes that were never written read as zeros."""
         with syscalls.os_errors("write", self.name):
             count = syscalls.read_at(self.fd, offset, out)
         out[count:] = bytes(len(out) - count)
@@ -59,7 +59,7 @@ def already_exists(path: str) -> ExistsError:
 
 @contextlib.contextmanager
 def temporary_file(folder: str | None, nbytes: int) -> Iterator[DiskFile]:
-    """A file with no name, which the system removes however the process ends."""
+    """Yield a nameless file of `nbytes`, which the system removes however the process ends."""
     name = f"a temporary file in {folder or tempfile.gettempdir()}"
     with contextlib.ExitStack() as stack:
         with syscalls.os_errors("write", name):

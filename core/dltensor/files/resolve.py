@@ -1,4 +1,4 @@
-"""From what a user typed to the place that serves it: a path, a URL, or `-` for standard input."""
+"""Finds the file system for what a user typed: a path, a URL, or `-` for standard input."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _STEP = 1 << 20
 
 
 def resolve(path: str, resources: ExitStack) -> tuple[FileSystem, str]:
-    """The path that comes back is fit to show: the place keeps a URL's credentials to itself."""
+    """Return the file system, and the path without the credentials that a URL may carry."""
     if path == urls.STREAM:
         return _StandardInput(resources), _STDIN
     if not urls.is_url(path):
@@ -30,7 +30,7 @@ def resolve(path: str, resources: ExitStack) -> tuple[FileSystem, str]:
 
 
 class _StandardInput(FileSystem):
-    """A pipe cannot be read by range, so it is kept in a nameless temporary file."""
+    """Standard input, copied to a temporary file because a pipe cannot be read by range."""
 
     def __init__(self, resources: ExitStack) -> None:
         self._resources = resources

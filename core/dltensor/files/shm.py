@@ -22,7 +22,7 @@ def _url(name: str) -> str:
 
 
 def _own_path(name: str) -> str:
-    """The folder is writable by all, so a file with the right name may be someone else's."""
+    """Return the path for `name`. Raise if it is absent, or another user's: all may write there."""
     path = shared_names.path_of(name)
     if not os.path.lexists(path):
         kept = abbreviate(shared_names.names(), 8) or "none"
@@ -33,7 +33,7 @@ def _own_path(name: str) -> str:
 
 
 class Segment(LocalFile):
-    """A kept model, open for reading."""
+    """A model in shared memory, open for reading."""
 
     def __init__(self, name: str) -> None:
         self._path = _own_path(name)
@@ -42,7 +42,7 @@ class Segment(LocalFile):
         self._read_only: mmap.mmap | None = None
 
     def mapped(self, *, private: bool) -> mmap.mmap:
-        """All of it, writable. Other processes see the writes unless the mapping is `private`."""
+        """Map the whole file writable. Other processes see the writes unless it is `private`."""
         if private:
             return mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY)
         with syscalls.os_errors("map", self.name), open(self._path, "r+b") as file:
@@ -69,7 +69,10 @@ def _taken(name: str) -> ExistsError:
 
 @contextlib.contextmanager
 def new_segment(name: str, force: bool) -> Iterator[DiskFile]:
-    """On Linux the file has no name until the block ends well, so even SIGKILL leaks nothing."""
+    """Yield a file that becomes `shm://name` if the block ends without an error.
+
+    On Linux it has no name until then, so even SIGKILL leaks nothing.
+    """
     path = shared_names.path_of(name)
     if os.path.lexists(path) and not force:
         raise _taken(name)
@@ -101,7 +104,7 @@ def _open_staged(staging: str) -> tuple[int, bool]:
 
 
 def free(name: str) -> int:
-    """Drop the name, and return the size. Processes that have the model mapped keep it."""
+    """Unlink the segment, and return its size. Processes that have it mapped keep it."""
     path = _own_path(name)
     with syscalls.os_errors("free it", _url(name)):
         nbytes = os.lstat(path).st_size

@@ -32,7 +32,7 @@ def changed(path: str) -> IoError:
 
 
 class Source(ABC):
-    """Bytes that threads may read at once. `name` is how messages refer to them."""
+    """Bytes that several threads may read by range. `name` is how messages refer to them."""
 
     __slots__ = ()
     name: str
@@ -47,7 +47,7 @@ class Source(ABC):
 
     @property
     def version(self) -> object:
-        """Equal wherever the same state of a file was opened, even on another machine."""
+        """A value that is equal for the same state of a file, even on another machine."""
         return self.size
 
     def check_unchanged(self) -> None:  # noqa: B027
@@ -61,7 +61,7 @@ class Source(ABC):
         return bytes(read_view(self, offset, nbytes, what))
 
     def require(self, end: int, what: str) -> None:
-        """Refuse a claim that the real size contradicts, before anything is allocated for it."""
+        """Raise `TruncatedError` if `end` is past the size. Call it before allocating."""
         if end > self.size:
             raise TruncatedError(
                 f"truncated: {what} ends at byte {end:,} but the file has {self.size:,} "
@@ -76,17 +76,17 @@ class Source(ABC):
         return SourceView(self, start, size)
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
-        """Say that a range is about to be read. True if it will be fetched ahead."""
+        """Start fetching a range that will be read. Return False if nothing is fetched."""
         return False
 
     def verify(self) -> None:  # noqa: B027
         """Check the checksum, if there is one. Nearly free once everything has been read."""
 
     def drop_cache(self) -> None:  # noqa: B027
-        """Drop what is held only to speed up the next read."""
+        """Free what is kept only to speed up the next read."""
 
     def close(self) -> None:  # noqa: B027
-        """Give back whatever the system lent."""
+        """Release the descriptor or connection, if there is one."""
 
     def __enter__(self) -> Self:
         return self
@@ -157,7 +157,7 @@ class Extent(NamedTuple):
 
 
 class Cursor:
-    """Reads the small fields of a header in turn, further ahead the longer it goes without a leap.
+    """A buffered reader for the small fields of a header. Read-ahead grows until it seeks.
 
     `held` has the bytes from offset `base` on. A hot loop may index it, and then set `position`.
     """
@@ -173,12 +173,12 @@ class Cursor:
         return max(self.source.size - self.position, 0)
 
     def hold(self, nbytes: int, what: str) -> int:
-        """Make sure that `held` has so many bytes from `position`, and return their index in it."""
+        """Buffer `nbytes` from `position` in `held`, and return their index in it."""
         at = self.position - self.base
         if 0 <= at <= len(self.held) - nbytes:
             return at
-        goes_on = 0 <= at <= len(self.held) + self.least_ahead
-        self._ahead = min(max(4 * self._ahead * goes_on, self.least_ahead), self.most_ahead)
+        is_sequential = 0 <= at <= len(self.held) + self.least_ahead
+        self._ahead = min(max(4 * self._ahead * is_sequential, self.least_ahead), self.most_ahead)
         kept = self.held[at:] if at >= 0 else b""  # a compressed source is slow to go back in
         more = max(nbytes, min(self._ahead, self.left)) - len(kept)
         self.held = kept + self.source.read(self.position + len(kept), more, what)
@@ -216,7 +216,7 @@ class Cursor:
 
 
 class SeekableFile(io.RawIOBase):
-    """The position-keeping half of a file object, for libraries that want one."""
+    """A base for file objects that tracks the position. Subclasses give the `length`."""
 
     position = 0
 
@@ -275,8 +275,6 @@ class SourceView(Source):
 
 
 class MemorySource(Source):
-    """Bytes in memory."""
-
     __slots__ = ("_data", "name", "size")
 
     def __init__(self, data: memoryview, name: str) -> None:
@@ -302,7 +300,7 @@ class _Coalesced(SourceView):
 
 
 def coalesce_reads(source: Source, spans: Iterable[tuple[int, int]]) -> Source:
-    """A source in which these (offset, size) spans cost one read, if they are small and close."""
+    """Return a source that has these (offset, size) spans from one read, if small and close."""
     spans = list(spans)
     if len(spans) < 2 or any(size > _STEP for _, size in spans):
         return source
@@ -312,7 +310,7 @@ def coalesce_reads(source: Source, spans: Iterable[tuple[int, int]]) -> Source:
 
 
 def read_view(source: Source, offset: int, nbytes: int, what: str = "the data") -> memoryview:
-    """`Source.read` without its second copy."""
+    """Read as `Source.read` does, without copying the result into `bytes`."""
     source.require(offset + nbytes, what)
     view = memoryview(bytearray(nbytes))
     source.read_into(offset, view)
@@ -320,6 +318,6 @@ def read_view(source: Source, offset: int, nbytes: int, what: str = "the data") 
 
 
 def steps_of(source: Source) -> Iterator[memoryview]:
-    """All of a source, a little at a time."""
+    """Yield all of `source` in pieces of up to 1 MiB."""
     for offset in range(0, source.size, _STEP):
         yield read_view(source, offset, min(_STEP, source.size - offset))

@@ -38,7 +38,7 @@ def os_errors(doing: str, path: str) -> Iterator[None]:
 
 
 def open_to_read(path: str) -> int:
-    """A model may be thousands of files, more than a process is let open until it asks."""
+    """Open `path`, raising the limit on open files if needed: a model may have thousands."""
     try:
         return os.open(path, os.O_RDONLY | OPEN_FLAGS)
     except OSError as error:
@@ -101,7 +101,7 @@ def copy_in_kernel(source: int, source_offset: int, target: int, offset: int, nb
 
 
 def rename_unless_taken(source: str, target: str) -> None:
-    """Rename, raising FileExistsError rather than replacing; atomic where hard links exist."""
+    """Rename, or raise `FileExistsError` if `target` exists. Atomic where hard links exist."""
     if "link" in SUPPORTED:
         try:
             os.link(source, target)
@@ -116,23 +116,23 @@ def rename_unless_taken(source: str, target: str) -> None:
 
 
 def exchange(first: str, second: str) -> bool:
-    """Swap two names in one step. False where the system or the file system cannot."""
+    """Swap two paths atomically. Return False if the system or the file system cannot."""
     if "exchange" not in SUPPORTED:
         return False
     import ctypes
 
-    library, here, swap = ctypes.CDLL(None), -100, 2
+    library, cwd_fd, swap = ctypes.CDLL(None), -100, 2
     paths = os.fsencode(first), os.fsencode(second)
     if hasattr(library, "renamex_np"):
         return not library.renamex_np(*paths, swap)
-    return hasattr(library, "renameat2") and not library.renameat2(
-        here, paths[0], here, paths[1], swap
-    )
+    if hasattr(library, "renameat2"):
+        return not library.renameat2(cwd_fd, paths[0], cwd_fd, paths[1], swap)
+    return False
 
 
 @contextlib.contextmanager
 def locked(folder: str, patience_s: float = 0) -> Iterator[bool]:
-    """Hold a folder's advisory lock, which ends with the process. Gives whether it was got."""
+    """Hold an advisory lock on `folder`, waiting up to `patience_s`. Yield whether it is held."""
     with contextlib.ExitStack() as stack:
         is_held, deadline = False, time.monotonic() + patience_s
         with contextlib.suppress(OSError):  # not every file system has locks

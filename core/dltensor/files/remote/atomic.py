@@ -1,11 +1,7 @@
-"""A lock on an object store: a small file that is made only if it is absent.
+"""Output to an object store. Each file is completed in the temporary folder and then uploaded.
 
-Its holder keeps rewriting it. One that stays the same for long was left by a kill, and is taken.
-
-Output to an object store. Each file is made whole in the temporary folder and then uploaded.
-
-One file goes straight to its name, since a store shows an upload only once it is complete.
-Several go under a hidden prefix, and the store then moves them, the index or root metadata last.
+A single file goes straight to its name, since a store shows an upload only once it is complete.
+Several go under a hidden prefix, and the store then copies them, the index or root metadata last.
 """
 
 from __future__ import annotations
@@ -36,7 +32,7 @@ _OLD, _OWNER, _HEARTBEAT = ".old", ".owner", ".pulse"
 
 @contextlib.contextmanager
 def kept_alive(store: ObjectStore, path: str, every_s: float) -> Iterator[None]:
-    """Keep rewriting a file, to show that this process lives."""
+    """Keep rewriting a file as a heartbeat, to show that this process is alive."""
     released = threading.Event()
 
     def beat() -> None:
@@ -54,7 +50,11 @@ def kept_alive(store: ObjectStore, path: str, every_s: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def locked(store: ObjectStore, path: str) -> Iterator[None]:
-    """Where the store cannot make a file only if it is absent, or refuses to, there is no lock."""
+    """Hold a lock: a small file that is created only if it is absent, and then kept alive.
+
+    A lock that stays the same for long was left by a kill, and is taken over. If the store cannot
+    or will not create a file conditionally, the block runs without a lock.
+    """
     fs, inner, ours = store.fs, store.inner(path), os.urandom(8)
 
     def create() -> bool:
@@ -131,7 +131,7 @@ class StoreTransaction(Transaction):
         self._move(self.name, self.name)
 
     def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
-        """An old store is copied into the draft first, and put back if the new one fails."""
+        """Back up any old store in the staging folder, and restore it if publishing fails."""
         path, aside = self.folder.path_of(self.name), self.staging.path_of(_OLD)
         with self._committing():
             if replaces := bool(check_old()):
@@ -152,7 +152,7 @@ class StoreTransaction(Transaction):
             self._pin(False)
 
     def _copy_tree(self, source: str, target: str) -> None:
-        """The files at the top go last, since they are what makes a store."""
+        """Copy a folder. Its top-level files go last, since they mark it as a store."""
         names = [name for name in self._store.files_under(source) if name.rpartition("/")[2]]
         for batch in reversed(_top_first(names)):
             jobs = [partial(self._store.copy, f"{source}/{n}", f"{target}/{n}") for n in batch]
@@ -173,7 +173,7 @@ class StoreTransaction(Transaction):
                 self._sweep_abandoned()
 
     def _sweep_abandoned(self) -> None:
-        """Only once the new output stands, since until then the old one may live in a draft."""
+        """Remove dead runs' staging folders. Publish first: the old output may be in one."""
         store = self._store
         names = store.names_starting(self.folder.path, self.staging_prefix)
         others = [n for n in names if self.staging_pattern.fullmatch(n) and n != self.staging_name]
@@ -196,7 +196,7 @@ class StoreTransaction(Transaction):
         return (modified(last) or now) < now - ABANDONED_AFTER_S
 
     def _move(self, staged: str, final: str) -> None:
-        """A copy: the draft goes as a whole afterwards."""
+        """Copy the file, since the whole staging folder is removed afterwards."""
         self._store.copy(self.staging.path_of(staged), self.folder.path_of(final))
 
     def _copy(self, name: str) -> None:

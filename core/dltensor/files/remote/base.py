@@ -1,11 +1,4 @@
-"""Notices a change among files that are opened one after another, as a Zarr store's are.
-
-Each file guards itself only while it is open. What was read belongs together if every file is
-still the same at the end, or if none was written since the reading began. The second costs no
-requests, but cannot show a removal, so the documents that describe the rest are always asked for.
-
-What every remote service shares: retries, and one budget of memory for all its open files.
-"""
+"""What every remote file system shares: retries, a block cache, and detection of changes."""
 
 from __future__ import annotations
 
@@ -42,7 +35,13 @@ _MOST_FILES = 100_000
 
 
 class ChangeDetector:
-    """An absent file's version is None."""
+    """A check that files opened one after another, as a Zarr store's are, belong together.
+
+    Each file detects a change only while it is open. The files belong together if each is still the
+    same at the end, or if none was written since the reading began. The second test costs no
+    requests, but cannot show a removal, so metadata files are always checked again. An absent
+    file's version is None.
+    """
 
     def __init__(self) -> None:
         self._versions: dict[str, Hashable] = {}
@@ -78,7 +77,7 @@ class ChangeDetector:
 
 
 class TransientError(Exception):
-    """A fault that another attempt may not meet. Its text is fit to show."""
+    """A failure that is worth a retry. Its text has no credentials."""
 
 
 def retried(attempt: Callable[[], Result], doing: str, path: str) -> Result:
@@ -96,7 +95,7 @@ def retried(attempt: Callable[[], Result], doing: str, path: str) -> Result:
 
 
 class RemoteFileSystem(FileSystem):
-    """`changes` is None where the changes are our own."""
+    """A file system on a network. `changes` is None once we write to it ourselves."""
 
     def __init__(self) -> None:
         self._cache = BlockCache()
@@ -106,11 +105,11 @@ class RemoteFileSystem(FileSystem):
 
     @abstractmethod
     def find_file(self, path: str) -> RemoteFile:
-        """Raises NotFoundError if there is no such file."""
+        """Return the file's current version. Raise `NotFoundError` if there is no such file."""
 
     @abstractmethod
     def version_of(self, path: str) -> Hashable:
-        """The `size` and `version` that the file would have now, or None if it is absent."""
+        """Return the file's current `size` and `version`, or None if it is absent."""
 
     def open(self, path: str) -> Source:
         changes = self.changes or ChangeDetector()
@@ -127,11 +126,11 @@ class RemoteFileSystem(FileSystem):
         return [path for path, is_there in zip(paths, found, strict=True) if not is_there]
 
     def after_fork(self) -> None:
-        """Let go of the parent's connections, on which two processes would mix their replies."""
+        """Drop the parent's connections, on which two processes would mix their replies."""
         self._cache.after_fork()
 
     def close(self) -> None:
-        """Raises if the files that were read do not belong together, unless the job has failed."""
+        """Raise if the files that were read do not belong together, unless the job has failed."""
         if self.changes and sys.exception() is self._callers_failure:
             self.changes.check_unchanged(self.version_of, AT_ONCE)
 

@@ -1,8 +1,8 @@
-"""Turns reads into few, large, overlapping requests, without fetching what nobody will read.
+"""Turns reads into few, large, concurrent requests, without fetching what nobody will read.
 
-A range that has been announced is cut into blocks, and near ones are merged. Reading a block
-starts the next few. Reads at a steady stride announce their own sequels. Any other read is taken
-for a header's, and fetches a little more than asked.
+A prefetched range is cut into blocks, and near ones are merged. Reading a block starts fetching the
+next few. Reads at a steady stride prefetch those that would follow. Any other read is assumed to be
+in a header, and fetches a little more than asked.
 """
 
 from __future__ import annotations
@@ -37,9 +37,9 @@ _LARGEST_HEADER = 100 << 20
 
 
 class RemoteFile(ABC):
-    """One version of a file. `start` holds its first bytes, if finding it brought any.
+    """One version of a file. `head` holds its first bytes, if finding it fetched any.
 
-    `modified` is in seconds since 1970 by the server's clock, if it says.
+    `modified` is in seconds since 1970 by the server's clock, or None if the server does not say.
     """
 
     path: str
@@ -50,7 +50,7 @@ class RemoteFile(ABC):
 
     @abstractmethod
     def fetch_into(self, start: int, out: memoryview) -> None:
-        """Exactly those bytes of this version, or an error. Threads may call it at once."""
+        """Fill `out` from this version of the file, or raise. Thread-safe."""
 
     @abstractmethod
     def check_unchanged(self) -> None:
@@ -64,7 +64,7 @@ class RemoteFile(ABC):
 
 @dataclass(eq=False, slots=True)
 class _Block:
-    """`unread` counts the announced bytes in it that have not been read yet."""
+    """A range to fetch in one request. `unread` counts its prefetched bytes not yet read."""
 
     file: RemoteFile
     start: int
@@ -77,7 +77,7 @@ class _Block:
 
 
 class BlockCache:
-    """The fetched bytes of all the files of one place. `lock` guards their sources too."""
+    """The fetched bytes of all the files of one file system. `lock` guards their sources too."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -112,7 +112,7 @@ class BlockCache:
         self._held.pop(block, None)
 
     def after_fork(self) -> None:
-        """The threads that were fetching, or that held the lock, are not in this process."""
+        """Reset the lock and the blocks, since the threads that used them stayed in the parent."""
         self.lock = threading.Lock()
         for block in list(self._held):
             self.drop(block)
@@ -139,7 +139,7 @@ class BlockCache:
         return in_background(work)
 
     def _buffer(self, nbytes: int) -> memoryview:
-        """New pages cost more than the transfer, so a block's return once nothing views them."""
+        """Return a buffer. Large ones are reused, since new pages cost more than the transfer."""
         if not BLOCK_BYTES // 2 < nbytes <= BLOCK_BYTES:
             return memoryview(bytearray(nbytes))
         try:
@@ -152,7 +152,7 @@ class BlockCache:
 
 
 class RemoteSource(Source):
-    # Reading across the grain would fetch every block many times over.
+    # Reading out of order would fetch every block many times over.
     sequential = True
 
     def __init__(self, file: RemoteFile, cache: BlockCache, on_close: Callable[[], None]) -> None:
@@ -186,7 +186,7 @@ class RemoteSource(Source):
             offset = block.stop
 
     def _detect_stride(self, offset: int, nbytes: int) -> None:
-        """Expect as many more reads at a stride as there have been, so at most half is wasted."""
+        """Prefetch as many more reads at a stride as there were, so at most half is wasted."""
         with self._cache.lock:
             step = offset - self._last_offset
             self._streak = self._streak + 1 if (step, nbytes) == self._stride else 0
@@ -197,7 +197,7 @@ class RemoteSource(Source):
                     self._add_range(offset + count * step, nbytes, _STRIDE_NEAR_BYTES)
 
     def _block_at(self, offset: int) -> tuple[int, _Block | None]:
-        """Where a block that began there would go in the list, and the one that covers it."""
+        """Return the list index after `offset`, and the block that covers it, if any."""
         at = bisect.bisect_right(self._blocks, offset, key=lambda block: block.start)
         return at, self._blocks[at - 1] if at and offset < self._blocks[at - 1].stop else None
 
@@ -226,7 +226,7 @@ class RemoteSource(Source):
             done += len(piece)
 
     def _piece(self, offset: int, most: int) -> memoryview:
-        """Some bytes from `offset` on: at least one, and at most `most`."""
+        """Return between one and `most` bytes from `offset`."""
         cache = self._cache
         if offset < len(self._file.head):
             return memoryview(self._file.head)[offset : offset + most]

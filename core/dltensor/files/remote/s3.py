@@ -36,7 +36,7 @@ class S3Store(ObjectStore):
         return fs
 
     def _head_bucket(self, bucket: str) -> object:
-        """Older versions of `info` take an empty bucket for an absent one."""
+        """Ask S3 itself, since older versions of `info` take an empty bucket for an absent one."""
         return self.fs.call_s3("head_bucket", Bucket=bucket)
 
     def names_starting(self, folder: str, prefix: str) -> list[str]:
@@ -45,7 +45,7 @@ class S3Store(ObjectStore):
         return sorted({path[len(inner) + 1 :].partition("/")[0] for path in found})
 
     def remove(self, path: str) -> None:
-        """With its last slash, which is part of the key that a console makes for a folder."""
+        """Delete one object. A final slash is kept: consoles make such keys for folders."""
         self._request("remove", path, "delete_object", **self._address(path))
 
     def upload(self, local: str, path: str, shown_as: str) -> None:

@@ -1,7 +1,4 @@
-"""Each of fsspec's libraries has errors of its own, so they are told apart by what they carry.
-
-Object stores, and whatever else fsspec knows. Credentials come from each one's usual places.
-"""
+"""Object stores and other fsspec file systems. Each finds its credentials in its usual way."""
 
 from __future__ import annotations
 
@@ -47,7 +44,7 @@ _BUSY = (errno.EBUSY, getattr(errno, "EREMOTEIO", errno.EBUSY))
 
 
 def _status_of(error: BaseException | None) -> int | None:
-    """The HTTP status, as the clients of Google, Azure and Amazon keep it."""
+    """Return the HTTP status from an error of Google's, Azure's or Amazon's client."""
     for each in (error, error and error.__cause__):
         response = getattr(each, "response", None)
         amazon = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
@@ -59,7 +56,11 @@ def _status_of(error: BaseException | None) -> int | None:
 
 
 def fault_of(error: Exception, text: str, doing: str, path: str) -> Exception:
-    """`text` is the error's text, fit to show. `doing` is "create" for a conditional write."""
+    """Translate an error of any fsspec backend, going by its status, class name and text.
+
+    `text` is its message without credentials. `doing` is a verb, and "create" for a conditional
+    write.
+    """
     kind, status = type(error).__name__, _status_of(error)
     if doing == "create" and (isinstance(error, FileExistsError) or status in (409, 412)):
         return ExistsError("already exists", path)
@@ -92,7 +93,7 @@ class ObjectStore(RemoteFileSystem):
         return self._connect()
 
     def _connect(self) -> Any:
-        """A listing kept from earlier would hide a change, or a file that a worker has written."""
+        """Connect with no listings cache, which would hide a change or a worker's file."""
         if self._scheme in _WITH_BUCKETS:
             return self._file_system(use_listings_cache=False)
         # SFTP hands that setting on to paramiko, and FTP cannot list without its cache.
@@ -126,7 +127,7 @@ class ObjectStore(RemoteFileSystem):
         return text[:300]
 
     def inner(self, path: str) -> str:
-        """In a chain such as `zip://a.npy::s3://b/c.zip`, only the first link names the file."""
+        """Return fsspec's path. In `zip://a.npy::s3://b/c.zip`, the first link names the file."""
         link = next(link for link in path.split("::") if "://" in link)
         return str(self.fs._strip_protocol(link))
 
@@ -180,11 +181,11 @@ class ObjectStore(RemoteFileSystem):
         return [name for name in self.names(folder) if name.startswith(prefix)]
 
     def files_under(self, path: str) -> list[str]:
-        """A name that is empty or ends in a slash is an object that stands for a folder."""
+        """Return relative paths. One that is empty or ends in a slash is a folder marker."""
         return [name[len(self.inner(path)) + 1 :] for name in self._query(path, self.fs.find)]
 
     def check_writable(self, path: str) -> None:
-        self.changes = None  # from here on, they are our own
+        self.changes = None  # from here on, the changes are our own
 
     def transaction(
         self, folder: str, name: str, *, force: bool, sync: bool, is_one_file: bool
@@ -203,7 +204,7 @@ class ObjectStore(RemoteFileSystem):
         return RemoteStaging(Folder(self, folder), Folder(self, final), prefix)
 
     def _check_bucket(self, path: str) -> None:
-        """Whoever may write under one prefix need not be allowed to ask about the bucket."""
+        """Raise if the bucket is known to be absent. A writer may lack the right to ask."""
         if self._scheme in _WITH_BUCKETS:
             bucket = self.inner(path).partition("/")[0]
             with contextlib.suppress(IoError):
@@ -252,7 +253,7 @@ class ObjectStore(RemoteFileSystem):
         self.call("write", target, copy)
 
     def remove(self, path: str) -> None:
-        """One file. fsspec's `rm` would take a `*` in its name for a pattern."""
+        """Delete one file. fsspec's `rm` would take a `*` in its name for a pattern."""
         self.call("remove", path, lambda: self.fs.rm_file(self.inner(path)))
 
 
@@ -261,7 +262,7 @@ def _date(info: dict[str, Any]) -> Any:
 
 
 def modified(info: dict[str, Any]) -> float | None:
-    """In seconds since 1970."""
+    """Return the modification time in `info`, in seconds since 1970."""
     date = _date(info)
     if isinstance(date, datetime):
         return date.timestamp()
@@ -273,7 +274,7 @@ def _version(info: dict[str, Any]) -> Hashable:
 
 
 class _StoreFile(RemoteFile):
-    """Reads through file objects, with which S3 and its like refuse a version that has gone."""
+    """A file read through fsspec's file objects, with which S3 refuses a replaced version."""
 
     def __init__(self, store: ObjectStore, path: str) -> None:
         self._store, self.path, self._fetches = store, path, 0

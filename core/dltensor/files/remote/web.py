@@ -1,11 +1,7 @@
-"""HTTP and HTTPS, through requests.
+"""HTTP and HTTPS through requests, and the Hugging Face Hub, which is read as a web server.
 
-fsspec's own HTTP client hides a reply's status and headers, and those are all that show a Range
-ignored or a file replaced.
-
-`hf://[datasets/]OWNER/NAME[@REVISION][/FILE]`: the Hugging Face Hub, read as a web server.
-
-huggingface_hub supplies the endpoint and the token, and lists folders.
+fsspec's own HTTP client hides a reply's status and headers, and only those show that a Range was
+ignored or a file was replaced.
 """
 
 from __future__ import annotations
@@ -47,7 +43,7 @@ _FAULTS: tuple[tuple[str, type[Exception], str], ...] = (
 
 
 class _Reply(NamedTuple):
-    """`url` is where the redirects ended. It may be signed, so it is never shown."""
+    """The result of a range request. `url` follows redirects and may be signed: never show it."""
 
     nbytes: int
     size: int
@@ -61,7 +57,7 @@ class _DeniedError(IoError):
 
 
 class HttpFileSystem(RemoteFileSystem):
-    """The user, password and query of the URL that was given go with each request to its host."""
+    """A web server. The login and query of `url` are sent with each request to its host."""
 
     denial_advice = "check the credentials, or whether a signed URL has expired"
 
@@ -110,7 +106,7 @@ class HttpFileSystem(RemoteFileSystem):
         return reply.size, reply.version
 
     def exists(self, path: str) -> bool:
-        """Keeps what it learns, since opening comes next."""
+        """Return whether the file exists, and cache it for the `open` that usually follows."""
         try:
             self._found[path] = self.find_file(path)
         except NotFoundError:
@@ -118,7 +114,7 @@ class HttpFileSystem(RemoteFileSystem):
         return True
 
     def is_folder(self, path: str) -> bool:
-        """A server cannot be asked, so the name has to say."""
+        """Guess from the name, since HTTP has no way to ask."""
         return path.count("/") < 3 or path.lower().endswith(("/", ".zarr"))
 
     def names(self, folder: str) -> list[str]:
@@ -129,7 +125,7 @@ class HttpFileSystem(RemoteFileSystem):
             super().close()
 
     def get(self, path: str, start: int, out: memoryview, direct: str | None = None) -> _Reply:
-        """Fill `out`, or its start.
+        """Request a range into `out`, with retries. The reply may fill only its start.
 
         `direct` is where an earlier request was redirected; it gets no credentials.
         """
@@ -245,6 +241,11 @@ class _HttpFile(RemoteFile):
 
 
 class HubFileSystem(HttpFileSystem):
+    """`hf://[datasets/]OWNER/NAME[@REVISION][/FILE]`.
+
+    huggingface_hub supplies the endpoint and the token, and lists folders.
+    """
+
     denial_advice = "it may be private, gated or misspelt; set HF_TOKEN or run `hf auth login`"
 
     def __init__(self) -> None:

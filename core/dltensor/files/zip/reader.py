@@ -1,10 +1,7 @@
-"""Parses the directory of a zip, as PKWARE's APPNOTE lays it out.
+"""Lists the members of a zip, and opens them as sources that read in place and check a CRC-32.
 
-`zipfile` takes twice the time and memory for each member, and does not count them.
-
-Zip members as byte sources, which are read in place and compared with their CRC-32.
-
-Lists the members of a zip, and opens them.
+The layout is that of PKWARE's APPNOTE. `zipfile` takes twice the time and memory for each member,
+and does not check their count.
 """
 
 from __future__ import annotations
@@ -39,7 +36,7 @@ _STEP = 1 << 20
 
 @dataclass(slots=True, eq=False)
 class Member:
-    """The fields are named as in `zipfile`. `orig_filename` is as the headers spell it."""
+    """A directory entry, with the field names of `zipfile.ZipInfo`."""
 
     filename: str
     orig_filename: str
@@ -74,7 +71,7 @@ def read_directory(source: Source) -> list[Member]:
 
 
 def _read_end_records(source: Source) -> tuple[int, int, int, int]:
-    """The count, size and start that the end records claim, and where the directory does end."""
+    """Return the directory's recorded count, size and start, and the offset of its real end."""
     base = max(source.size - _MOST_END_BYTES, 0)
     tail = source.read(base, source.size - base)
     if (at := tail[: 4 - _END.size].rfind(b"PK\x05\x06")) < 0:
@@ -132,7 +129,7 @@ def _apply_extra_fields(member: Member, raw_name: bytes, extra: bytes) -> None:
 
 
 class StoredMember(SourceView):
-    """Checksums what is read as it goes by, in whatever order threads deliver it."""
+    """An uncompressed member. It computes its CRC-32 from the reads, in any order."""
 
     __slots__ = ("_ahead", "_checked", "_crc", "_running", "was_compared")
     checksum = "crc32"
@@ -217,17 +214,17 @@ class ZipArchive:
 
     def _list_members(self, source: Source) -> list[Member]:
         infos = read_directory(source)
-        # Twice, so that one wrong size stays the fault of one member.
+        # Allow twice the size, so that one wrong size fails only its own member.
         if sum(min(info.compress_size, source.size) for info in infos) > 2 * source.size:
             raise DamagedError("damaged zip directory: its members overlap", source.name)
         return [info for info in infos if info.filename[-1:] != "/" or info.file_size]
 
     def locate(self, info: Member) -> int:
-        """Where a member's data starts, once its own header has borne the directory out."""
+        """Return the offset of a member's data. Raise if its header contradicts the directory."""
         what, at = _described(info), info.header_offset
         if at < 0:
             raise DamagedError(f"{what} starts before the file does; bytes are missing")
-        # The name comes with the header, where it is the right one and ASCII.
+        # One read gets the name too, if it is the expected one and ASCII.
         nbytes = min(_LOCAL_HEADER.size + len(info.orig_filename), self.source.size - at)
         header = self.source.read(at, max(nbytes, _LOCAL_HEADER.size), what)
         magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
@@ -244,16 +241,16 @@ class ZipArchive:
         return start
 
     def unchecked(self) -> list[Member]:
-        """The members that record a CRC which no reading has compared yet."""
+        """Return the members whose recorded CRC has not been compared yet."""
         compared = {at for at, member in self._opened.items() if member.was_compared}
         return [info for info in self.members if info.CRC and info.header_offset not in compared]
 
     def lost(self) -> Source | None:
-        """A stand-in for a member that is not listed, where it may only have been cut off."""
+        """Return a placeholder for an unlisted member, or None if the zip is not truncated."""
         return None
 
     def prefetch(self, info: Member, offset: int, nbytes: int) -> bool:
-        """Some bytes of a member, without first fetching its header to learn where they start."""
+        """Start fetching a range of a member, without first reading its header to locate it."""
         if info.compress_type != STORED:
             offset, nbytes = 0, info.compress_size
         slack = _LOCAL_HEADER.size + len(info.filename) + _USUAL_EXTRA_BYTES

@@ -1,4 +1,4 @@
-"""What can still be read of a zip that has lost its end, and with it its directory."""
+"""Reads what is left of a truncated zip, which has lost its directory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FIRST_STEP, _STEP = 1 << 11, 1 << 20
 
 
 class _LostMember(Source):
-    """A member past the cut. `size` cannot be known, so `claimed` notes how much is expected."""
+    """A member past the end of the file. `claimed` is the most bytes that a reader expected."""
 
     def __init__(self, name: str) -> None:
         self.name, self.size, self.claimed = name, 1 << 62, 0
@@ -30,7 +30,7 @@ class _LostMember(Source):
 
 
 class TruncatedZip(ZipArchive):
-    """The members, found by walking their own headers from the start."""
+    """A zip whose members are found by walking their local headers from the start."""
 
     def __init__(self, source: Source) -> None:
         self._lost, self._known_to = list[_LostMember](), 0
@@ -41,7 +41,7 @@ class TruncatedZip(ZipArchive):
 
     @property
     def least_nbytes(self) -> int:
-        """What the whole file had, at the least, if the lost members were not compressed."""
+        """A lower bound on the size of the whole file."""
         is_stored = not any(info.compress_type for info in self.members)
         return self._known_to + is_stored * sum(lost.claimed for lost in self._lost)
 
@@ -75,14 +75,14 @@ class TruncatedZip(ZipArchive):
             yield Member(name, name, header_at, flags, method, crc, packed, plain)
 
     def _windows(self, base: int) -> Iterator[tuple[int, bytes]]:
-        """They overlap by a record, and start short, so that a tiny member costs little."""
+        """Yield (offset, bytes) from `base` on, overlapping by a record and short at first."""
         step = _FIRST_STEP
         while base < self.source.size:
             yield base, self.source.read(base, min(step + 32, self.source.size - base))
             base, step = base + step, min(8 * step, _STEP)
 
     def _descriptor(self, start: int) -> tuple[int, int, int, int] | None:
-        """The CRC, both sizes and the next offset, from the record that follows a member's data."""
+        """Find a member's data descriptor. Return its CRC, both sizes and the next offset."""
         for base, data in self._windows(start):
             at = -1
             while 0 <= (at := data.find(b"PK\x07\x08", at + 1)) <= len(data) - _DESCRIPTOR.size:

@@ -23,7 +23,7 @@ _BUFFER_BYTES = 1 << 16
 
 
 def most_overhead(name: str) -> int:
-    """An upper bound on what a stored member adds to an archive besides its data."""
+    """Return an upper bound on what a stored member adds to an archive besides its data."""
     local = _LOCAL_FIXED + _LOCAL_ZIP64 + 6 + _ALIGNMENT
     return local + _DIRECTORY_FIXED + _DIRECTORY_ZIP64 + 2 * len(name.encode())
 
