@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from dltensor.model.errors import UsageError
@@ -18,10 +19,10 @@ State = TypeVar("State")
 Result = TypeVar("Result")
 
 # Past this, threads mostly wait for the file system's lock and for the interpreter's.
-_MOST_UNASKED = 8
+_MAX_DEFAULT_THREADS = 8
 _POLL_S = 0.2
-# `failures` are those of the crew that this thread is working in.
-_here = threading.local()
+# `failures` are those of the worker pool that this thread is working in.
+_thread_state = threading.local()
 
 
 def core_count() -> int:
@@ -33,7 +34,7 @@ def core_count() -> int:
 def thread_count(asked: int | None) -> int:
     if asked is not None and asked < 1:
         raise UsageError(f"--threads is {asked}; it must be 1 or more")
-    return asked or min(core_count(), _MOST_UNASKED)
+    return asked or min(core_count(), _MAX_DEFAULT_THREADS)
 
 
 class WorkerPool(Generic[State]):
@@ -77,14 +78,14 @@ class WorkerPool(Generic[State]):
             return task
 
     def _work(self, done: threading.Event) -> None:
-        outer, _here.failures = getattr(_here, "failures", None), self._failures
+        outer, _thread_state.failures = getattr(_thread_state, "failures", None), self._failures
         try:
             state = self._new_state()
             while task := self._take():
                 task(state)
         except BaseException as failure:
             self._fail(failure)
-        _here.failures = outer
+        _thread_state.failures = outer
         done.set()
 
     def _fail(self, failure: BaseException) -> None:
@@ -126,7 +127,7 @@ class Sequencer:
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """For work that waits on a network, and that nobody need wait for at exit."""
+    """Run `work`, such as a network request, on a thread that is not waited for at exit."""
     from concurrent.futures import Future
 
     outcome: Future[Result] = Future()
@@ -142,8 +143,8 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
 
 def awaited(outcome: Future[Result]) -> Result:
-    """Its result. A crew that has failed, or been interrupted, does not wait for a slow server."""
-    while not getattr(_here, "failures", None):
+    """Wait for the result, but raise `TimeoutError` once this thread's worker pool has failed."""
+    while not getattr(_thread_state, "failures", None):
         with suppress(TimeoutError):
             return outcome.result(_POLL_S)
         if outcome.done():
@@ -152,7 +153,7 @@ def awaited(outcome: Future[Result]) -> Result:
 
 
 def run_together(jobs: Sequence[Callable[[], Result]], threads: int) -> list[Result]:
-    """The results, in the order of the jobs."""
+    """Run the jobs on up to `threads` threads, and return their results in order."""
     results: dict[int, Result] = {}
 
     def task(at: int) -> Callable[[None], object]:
@@ -164,7 +165,7 @@ def run_together(jobs: Sequence[Callable[[], Result]], threads: int) -> list[Res
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C and its kin until a short step, which must not be left half done, is over."""
+    """Defer Ctrl-C, SIGTERM and SIGHUP until the block ends, so that it is not left half done."""
     names = ("SIGINT", "SIGTERM", "SIGHUP")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     if threading.current_thread() is not threading.main_thread():
@@ -184,7 +185,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def ignoring_interrupts() -> Iterator[None]:
-    """So that processes started meanwhile do too."""
+    """Ignore Ctrl-C during the block, so that processes started in it ignore it too."""
     is_main = threading.current_thread() is threading.main_thread()
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
     try:
@@ -201,8 +202,5 @@ def share_out(total: int, least: int, threads: int, work: Callable[[int, int], o
         work(0, total)
         return
     step = -(-total // shares)
-
-    def task(start: int) -> Callable[[None], object]:
-        return lambda _: work(start, min(start + step, total))
-
-    WorkerPool(shares, lambda: None, lambda: None).run(map(task, range(0, total, step)))
+    jobs = [partial(work, start, min(start + step, total)) for start in range(0, total, step)]
+    run_together(jobs, shares)

@@ -1,8 +1,6 @@
-"""Changes of encoding that keep every value: byte order, and the packing of sub-byte types.
+"""Operations that keep every value: byte swapping, packing of sub-byte types, and copying.
 
 Packed values run from the lowest bit of the first byte upward, as DLPack specifies.
-
-Copies between arrays whose axes may run in different orders.
 """
 
 from __future__ import annotations
@@ -13,9 +11,13 @@ from dltensor.model.box import tiles, whole
 from dltensor.model.dtype import COMPLEX_HALVES, DType
 from dltensor.model.lazy import NDArray, np
 
+# Items along the target's and the source's fastest axes. The first is also the number of source
+# cache lines in use at once, and rows a power of two apart compete for the same few cache sets.
+_TILE_ALONG_TARGET, _TILE_ALONG_SOURCE = 128, 512
+
 
 def as_bytes(array: NDArray) -> NDArray:
-    """A flat uint8 view of a C-contiguous array."""
+    """Return a flat uint8 view of a C-contiguous array."""
     assert array.flags.c_contiguous
     return array.reshape(-1).view(np.uint8)
 
@@ -27,7 +29,7 @@ def swap_bytes(array: NDArray, dtype: DType) -> None:
 
 
 def without_spare_bits(values: NDArray, dtype: DType) -> NDArray:
-    """Give equal values equal bytes, whatever a writer left in the bits that do not count."""
+    """Return `values` with the unused bits cleared, so that equal values have equal bytes."""
     if dtype.kind == "bool":
         values = values.view(np.uint8) != 0
     elif dtype.bits < 8:
@@ -36,12 +38,12 @@ def without_spare_bits(values: NDArray, dtype: DType) -> NDArray:
 
 
 def group_size(bits: int) -> int:
-    """The fewest values of this width that fill whole bytes."""
+    """Return the fewest values of this width that fill whole bytes."""
     return 8 // math.gcd(bits, 8)
 
 
 def unpack(packed: NDArray, bits: int) -> NDArray:
-    """One value to a byte. A last, partly filled group comes out padded with zeros."""
+    """Return one value in each byte. A last, partly filled group is padded with zeros."""
     group = group_size(bits)
     width = group * bits // 8
     columns = np.pad(packed, (0, -len(packed) % width)).reshape(-1, width)
@@ -55,7 +57,7 @@ def unpack(packed: NDArray, bits: int) -> NDArray:
 
 
 def pack(values: NDArray, bits: int) -> NDArray:
-    """The inverse of `unpack`: exactly the bytes that the values need."""
+    """Return exactly the bytes that the values need. This is the inverse of `unpack`."""
     group = group_size(bits)
     width = group * bits // 8
     slots = np.pad(values & ((1 << bits) - 1), (0, -len(values) % group)).reshape(-1, group)
@@ -66,13 +68,8 @@ def pack(values: NDArray, bits: int) -> NDArray:
     return packed.reshape(-1)[: (len(values) * bits + 7) // 8]
 
 
-# Items along the target's and the source's fastest axes. The first is also the number of source
-# cache lines in use at once, and rows a power of two apart compete for the same few cache sets.
-_TILE_ALONG_TARGET, _TILE_ALONG_SOURCE = 128, 512
-
-
 def copy_array(target: NDArray, source: NDArray) -> None:
-    """`np.copyto`, but in tiles where a plain walk would miss the cache at every item."""
+    """Copy like `np.copyto`, but in tiles where a plain walk would miss the cache at every item."""
     if target.size <= _TILE_ALONG_TARGET * _TILE_ALONG_SOURCE:
         np.copyto(target, source)
         return

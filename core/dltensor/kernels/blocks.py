@@ -1,12 +1,9 @@
-"""What the bytes of each of ggml's block types mean, in numpy.
+"""Conversion between ggml's quantized blocks and float32, with the same bits as the gguf package.
 
-Every function works on rows of one block each: bytes on one side, float32 values on the other.
 A block is a float16 scale or two and small integer codes; the K types add a small integer scale
-for each group of 16 or 32 values. Products run left to right, as in ggml's `ggml-quants.c`.
-
-Between ggml's quantized blocks and float32, with the same bits as the gguf package.
-
-`block_layouts` defines the result, and the C loops are faster ways to it, NaN payloads aside.
+for each group of 16 or 32 values. Decoders and encoders work on rows of one block each, and
+multiply left to right, as `ggml-quants.c` does. They define the result, and the C loops are
+faster ways to it, NaN payloads aside.
 """
 
 from __future__ import annotations
@@ -24,10 +21,14 @@ from dltensor.model.lazy import NDArray, np, require
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # float4_e2m1fn doubled, so that the levels are integers; the scales are halved to match.
 _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+# These index grids of up to 2,048 points, which the gguf package carries.
+_GRID_TYPES = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+# numpy makes a temporary for each step; at this many values they all stay in cache.
+_STEP = 1 << 16
 
 
-def halves(blocks: NDArray, at: int) -> NDArray:
-    """The float16 at that byte of each block, as a column of float32."""
+def _fp16(blocks: NDArray, at: int) -> NDArray:
+    """Return the float16 at byte `at` of each block, as a column of float32."""
     return np.ascontiguousarray(blocks[:, at : at + 2]).view("<f2").astype(np.float32)
 
 
@@ -43,7 +44,7 @@ def _levels(levels: tuple[int, ...], codes: NDArray) -> NDArray:
 
 
 def _scaled(scales: NDArray, codes: NDArray, offsets: NDArray | None = None) -> NDArray:
-    """Each column of `scales`, and of `offsets`, serves an equal share of the codes."""
+    """Return `codes * scales - offsets`. Each column of scales serves an equal share of codes."""
     values = codes.reshape(*scales.shape, -1).astype(np.float32)
     values *= scales[..., None]
     if offsets is not None:
@@ -57,22 +58,22 @@ def _five_bit_codes(b: NDArray, at: int) -> NDArray:
 
 
 def _q2_k(b: NDArray) -> NDArray:
-    scales, offsets = halves(b, 80) * (b[:, :16] & 15), halves(b, 82) * (b[:, :16] >> 4)
+    scales, offsets = _fp16(b, 80) * (b[:, :16] & 15), _fp16(b, 82) * (b[:, :16] >> 4)
     return _scaled(scales, _fields(b[:, 16:80], 2, 32), offsets)
 
 
 def _q3_k(b: NDArray) -> NDArray:
     scales = _fields(b[:, 96:104], 4, 8) + 16 * _fields(b[:, 104:108], 2, 4) - 32
     codes = _fields(b[:, 32:96], 2, 32) + 4 * _fields(b[:, :32], 1, 32) - 4
-    return _scaled(halves(b, 108) * scales, codes)
+    return _scaled(_fp16(b, 108) * scales, codes)
 
 
 def _with_six_bit_scales(b: NDArray, codes: NDArray) -> NDArray:
-    """Eight scales and eight offsets in 12 bytes: the last four of each are in two pieces."""
+    """Scale `codes` by the 8 scales and 8 offsets in 12 bytes. The last 4 of each are split."""
     first, second, rest = b[:, 4:8], b[:, 8:12], b[:, 12:16]
     scales = np.hstack([first & 63, (rest & 15) | (first >> 6 << 4)])
     offsets = np.hstack([second & 63, (rest >> 4) | (second >> 6 << 4)])
-    return _scaled(halves(b, 0) * scales, codes, halves(b, 2) * offsets)
+    return _scaled(_fp16(b, 0) * scales, codes, _fp16(b, 2) * offsets)
 
 
 def _q5_k(b: NDArray) -> NDArray:
@@ -81,12 +82,12 @@ def _q5_k(b: NDArray) -> NDArray:
 
 def _q6_k(b: NDArray) -> NDArray:
     codes = _fields(b[:, :128], 4, 64) + 16 * _fields(b[:, 128:192], 2, 32) - 32
-    return _scaled(halves(b, 208) * b[:, 192:208].view(np.int8), codes)
+    return _scaled(_fp16(b, 208) * b[:, 192:208].view(np.int8), codes)
 
 
 def _iq4_xs(b: NDArray) -> NDArray:
     scales = _fields(b[:, 4:8], 4, 1) + 16 * _fields(b[:, 2:4], 2, 1) - 32
-    return _scaled(halves(b, 0) * scales, _levels(_IQ4_LEVELS, _fields(b[:, 8:], 4, 16)))
+    return _scaled(_fp16(b, 0) * scales, _levels(_IQ4_LEVELS, _fields(b[:, 8:], 4, 16)))
 
 
 def _mxfp4(b: NDArray) -> NDArray:
@@ -95,7 +96,7 @@ def _mxfp4(b: NDArray) -> NDArray:
 
 
 def _nvfp4(b: NDArray) -> NDArray:
-    """The four scales are float8_e4m3fn without a sign, and its NaN counts as zero."""
+    """Decode blocks whose four scales are float8_e4m3fn without a sign. Its NaN counts as zero."""
     exponent, fraction = (b[:, :4] >> 3 & 15).astype(np.int32), b[:, :4] & 7
     steps = np.where(exponent > 0, fraction + 8, fraction).astype(np.float32)
     scales = np.ldexp(steps * (b[:, :4] != 0x7F), np.maximum(exponent, 1) - 11)
@@ -103,34 +104,34 @@ def _nvfp4(b: NDArray) -> NDArray:
 
 
 def _tq1_0(b: NDArray) -> NDArray:
-    """A byte is a fraction of 256 whose digits in base three are the codes."""
+    """Decode blocks in which a byte is a fraction of 256 whose digits in base 3 are the codes."""
     parts = [(b[:, :32], 5), (b[:, 32:48], 5), (b[:, 48:52], 4)]
     shifted = np.hstack([part * np.uint8(3**at) for part, digits in parts for at in range(digits)])
-    return _scaled(halves(b, 52), (shifted.astype(np.int16) * 3 >> 8) - 1)
+    return _scaled(_fp16(b, 52), (shifted.astype(np.int16) * 3 >> 8) - 1)
 
 
 DECODERS: dict[str, Callable[[NDArray], NDArray]] = {
-    "q1_0": lambda b: _scaled(halves(b, 0), 2 * _fields(b[:, 2:], 1, 1) - 1),
-    "q4_0": lambda b: _scaled(halves(b, 0), _fields(b[:, 2:], 4, 16) - 8),
-    "q4_1": lambda b: halves(b, 0) * _fields(b[:, 4:], 4, 16) + halves(b, 2),
-    "q5_0": lambda b: _scaled(halves(b, 0), _five_bit_codes(b, 2) - 16),
-    "q5_1": lambda b: halves(b, 0) * _five_bit_codes(b, 4) + halves(b, 2),
-    "q8_0": lambda b: _scaled(halves(b, 0), b[:, 2:].view(np.int8)),
+    "q1_0": lambda b: _scaled(_fp16(b, 0), 2 * _fields(b[:, 2:], 1, 1) - 1),
+    "q4_0": lambda b: _scaled(_fp16(b, 0), _fields(b[:, 2:], 4, 16) - 8),
+    "q4_1": lambda b: _fp16(b, 0) * _fields(b[:, 4:], 4, 16) + _fp16(b, 2),
+    "q5_0": lambda b: _scaled(_fp16(b, 0), _five_bit_codes(b, 2) - 16),
+    "q5_1": lambda b: _fp16(b, 0) * _five_bit_codes(b, 4) + _fp16(b, 2),
+    "q8_0": lambda b: _scaled(_fp16(b, 0), b[:, 2:].view(np.int8)),
     "q2_k": _q2_k,
     "q3_k": _q3_k,
     "q4_k": lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32)),
     "q5_k": _q5_k,
     "q6_k": _q6_k,
-    "iq4_nl": lambda b: _scaled(halves(b, 0), _levels(_IQ4_LEVELS, _fields(b[:, 2:], 4, 16))),
+    "iq4_nl": lambda b: _scaled(_fp16(b, 0), _levels(_IQ4_LEVELS, _fields(b[:, 2:], 4, 16))),
     "iq4_xs": _iq4_xs,
     "mxfp4": _mxfp4,
     "nvfp4": _nvfp4,
     "tq1_0": _tq1_0,
-    "tq2_0": lambda b: _scaled(halves(b, 64), _fields(b[:, :64], 2, 32) - 1),
+    "tq2_0": lambda b: _scaled(_fp16(b, 64), _fields(b[:, :64], 2, 32) - 1),
 }
 
 
-def _in_steps_of(scales: NDArray, rows: NDArray) -> NDArray:
+def _divided_by(scales: NDArray, rows: NDArray) -> NDArray:
     steps: NDArray = rows * np.where(scales == 0, np.float32(0), np.float32(1) / scales)
     return steps
 
@@ -140,39 +141,33 @@ def _block_of(scales: NDArray, codes: NDArray) -> NDArray:
 
 
 def _finite_or_zero(codes: NDArray) -> NDArray:
-    """A scale too small to invert is zero as a float16. On x86, gguf gives it codes of zero."""
+    """Return codes as int8, with zeros where the scale was too small to invert, as gguf on x86."""
     return np.where(np.isfinite(codes), codes, np.float32(0)).astype(np.int8)
 
 
 def _to_q8_0(rows: NDArray) -> NDArray:
     scales = np.abs(rows).max(axis=1, keepdims=True) / np.float32(127)
-    steps = _in_steps_of(scales, rows)
+    steps = _divided_by(scales, rows)
     whole = np.trunc(steps)
     return _block_of(scales, _finite_or_zero(whole + np.trunc(2 * (steps - whole))))
 
 
 def _to_q4_0(rows: NDArray) -> NDArray:
-    """The first value of the largest size, with its sign, becomes the code for -8."""
+    """Encode each row so that its first value of the largest magnitude gets the code for -8."""
     peaks = np.take_along_axis(rows, np.abs(rows).argmax(axis=1)[:, None], axis=1)
     scales = peaks / np.float32(-8)
-    codes = np.minimum(_finite_or_zero(_in_steps_of(scales, rows) + np.float32(8.5)), 15)
+    codes = np.minimum(_finite_or_zero(_divided_by(scales, rows) + np.float32(8.5)), 15)
     return _block_of(scales, codes[:, :16] | codes[:, 16:] << 4)
 
 
 class Encoder(NamedTuple):
-    """The blocks start with their scale, which is not finite where the values do not fit."""
+    """A quantizer and its largest input. Blocks start with a scale that is not finite past that."""
 
     encode: Callable[[NDArray], NDArray]
     largest: int
 
 
 ENCODERS = {"q8_0": Encoder(_to_q8_0, 127 * 65504), "q4_0": Encoder(_to_q4_0, 8 * 65504)}
-
-
-# These index grids of up to 2,048 points, which the gguf package carries.
-_GRID_TYPES = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
-# numpy makes a temporary for each step; at this many values they all stay in cache.
-_STEP = 1 << 16
 
 
 def dequantize_error(dtype: DType) -> DltError | None:
@@ -194,8 +189,8 @@ def check_quantizes(dtype: DType) -> None:
 
 def dequantize(dtype: DType, packed: NDArray, out: NDArray, kernels: str | None = None) -> None:
     """Fill the float32 array `out` from as many blocks. Both are C-contiguous."""
-    if read_error := dequantize_error(dtype):
-        raise read_error
+    if error := dequantize_error(dtype):
+        raise error
     if (kernels := kernels or native.chosen()) != "numpy":
         from dltensor.kernels import _native
 
@@ -209,19 +204,19 @@ def dequantize(dtype: DType, packed: NDArray, out: NDArray, kernels: str | None 
 
 
 def quantize(dtype: DType, values: NDArray, out: NDArray, kernels: str | None = None) -> None:
-    """The reverse of `dequantize`. Refuses a block whose scale is not a finite float16."""
+    """Fill `out` with blocks of float32 `values`. Raise `CastOverflowError` if one cannot fit."""
     check_quantizes(dtype)
     if (kernels := kernels or native.chosen()) != "numpy":
         from dltensor.kernels import _native
 
         if _native.quantize(dtype.name, as_bytes(values), as_bytes(out), kernels == "avx2"):
             return
-        # Go again in numpy, which can point at the culprit.
+        # Go again in numpy, which can name the value that does not fit.
     encoder = ENCODERS[dtype.name]
     with np.errstate(all="ignore"):
         for blocks, rows in _steps(dtype, out, values):
             blocks[...] = encoder.encode(rows)
-            if (unfit := ~np.isfinite(halves(blocks, 0)[:, 0])).any():
+            if (unfit := ~np.isfinite(_fp16(blocks, 0)[:, 0])).any():
                 row = rows[unfit][0]
                 raise CastOverflowError(
                     f"{row[np.abs(row).argmax()]:.9g} does not fit {dtype}, which holds finite "
@@ -230,7 +225,7 @@ def quantize(dtype: DType, values: NDArray, out: NDArray, kernels: str | None = 
 
 
 def _steps(dtype: DType, packed: NDArray, values: NDArray) -> Iterator[tuple[NDArray, NDArray]]:
-    """Matching views of the two, with one block in each row."""
+    """Yield matching views of blocks and of values, a step at a time, with one block in a row."""
     blocks = as_bytes(packed).reshape(-1, dtype.itemsize)
     rows = as_bytes(values).view(np.float32).reshape(len(blocks), dtype.block_size)
     step = _STEP // dtype.block_size

@@ -24,7 +24,7 @@ _STEP = 1 << 15
 
 
 class CastCounts(NamedTuple):
-    """How many values did not fit, non-zero ones became zero, and integers became others."""
+    """Counts of values that did not fit, non-zero ones that became zero, and rounded integers."""
 
     overflow: int = 0
     underflow: int = 0
@@ -34,7 +34,7 @@ class CastCounts(NamedTuple):
         return CastCounts(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
-class _Outcome(NamedTuple):
+class _CastResult(NamedTuple):
     carried: NDArray
     overflow: NDArray
     underflow: NDArray
@@ -48,7 +48,7 @@ def parse_overflow(word: str) -> Overflow:
 
 
 class Caster:
-    """One pair of dtypes and one overflow rule. Holds no state, so threads may share it."""
+    """A cast between two dtypes under one overflow rule. Threads may share it."""
 
     __slots__ = ("has_loop", "kernels", "overflow", "source", "target")
 
@@ -70,14 +70,14 @@ class Caster:
         return self._in_steps(values, out)
 
     def on_buffers(self, values: NDArray | memoryview, out: NDArray | memoryview) -> CastCounts:
-        """The C loop, which `kernels` must name. Needs numpy only once a value does not fit."""
+        """Cast in C; `kernels` must not be "numpy". Import numpy only if a value does not fit."""
         from dltensor.kernels import _native
 
         names = self.source.name, self.target.name
         counts = CastCounts(*_native.cast(*names, values, out, self.kernels == "avx2"))
         if not counts.overflow or self.overflow == "allow":
             return counts
-        # Go again in numpy, which can clamp the culprits or point at one.
+        # Go again in numpy, which can clamp the values that do not fit, or name one.
         arrays = np.frombuffer(values, self.source.carrier), np.frombuffer(out, self.target.carrier)
         return self._in_steps(*arrays)
 
@@ -102,24 +102,26 @@ class Caster:
             out[:], overflow, underflow = _reference(values, self.source, self.target, saturate)
         counts = CastCounts(int(np.count_nonzero(overflow)), int(np.count_nonzero(underflow)))
         if counts.overflow and self.overflow == "error":
-            raise self._refusal(values[overflow][:1])
+            raise self._overflow_error(values[overflow][:1])
         if self._may_round_integers():
-            return counts._replace(rounded=max(self._changed(values, out) - counts.overflow, 0))
+            return counts._replace(
+                rounded=max(self._count_changed(values, out) - counts.overflow, 0)
+            )
         return counts
 
     def _may_round_integers(self) -> bool:
         real = _real_type(self.target)
-        is_roomy = real.bits >= max(2 * self.source.bits, 16)
-        return self.source.is_integer and real.kind == "float" and not is_roomy
+        holds_all = real.bits >= max(2 * self.source.bits, 16)
+        return self.source.is_integer and real.kind == "float" and not holds_all
 
-    def _changed(self, values: NDArray, out: NDArray) -> int:
-        """Compared as integers, since no float holds every one of them."""
+    def _count_changed(self, values: NDArray, out: NDArray) -> int:
+        """Count the integers that changed. They are compared as integers too, as floats round."""
         whole = decode(values, self.source)
         with np.errstate(all="ignore"):
             result = decode(_halves(out, self.target)[0], _real_type(self.target))
             return int(np.count_nonzero((result != whole) | (result.astype(whole.dtype) != whole)))
 
-    def _refusal(self, culprit: NDArray) -> CastOverflowError:
+    def _overflow_error(self, culprit: NDArray) -> CastOverflowError:
         halves = _halves(culprit, self.source)
         with np.errstate(all="ignore"):
             parts = [decode(half, _real_type(self.source))[0] for half in halves]
@@ -138,13 +140,13 @@ class Caster:
 
 
 @functools.lru_cache(maxsize=32)
-def _table(source: DType, target: DType, saturate: bool) -> _Outcome:
-    """The outcome for every bit pattern. Flags that are never set are left empty."""
+def _table(source: DType, target: DType, saturate: bool) -> _CastResult:
+    """Return the result for every bit pattern. Masks that are never set are left empty."""
     patterns = np.arange(1 << 8 * source.itemsize).astype(f"u{source.itemsize}")
     if source.bits < 8:
         patterns &= (1 << source.bits) - 1
     carried, *flags = _reference(patterns.view(source.carrier), source, target, saturate)
-    return _Outcome(carried, *(flag if flag.any() else flag[:0] for flag in flags))
+    return _CastResult(carried, *(flag if flag.any() else flag[:0] for flag in flags))
 
 
 def _real_type(dtype: DType) -> DType:
@@ -152,19 +154,19 @@ def _real_type(dtype: DType) -> DType:
 
 
 def _halves(carried: NDArray, dtype: DType) -> list[NDArray]:
-    """The real part and, for a complex type, the imaginary part."""
+    """Return the real part and, for a complex type, the imaginary part."""
     if dtype.kind != "complex":
         return [carried]
     pairs = carried.view(COMPLEX_HALVES[dtype].carrier)
     return [pairs[0::2], pairs[1::2]]
 
 
-def _reference(carried: NDArray, source: DType, target: DType, saturate: bool) -> _Outcome:
+def _reference(carried: NDArray, source: DType, target: DType, saturate: bool) -> _CastResult:
     with np.errstate(all="ignore"):
         parts = [decode(half, _real_type(source)) for half in _halves(carried, source)]
         if target.kind == "bool":
             never = np.zeros(len(carried), bool)
-            return _Outcome(np.any([part != 0 for part in parts], axis=0), never, never)
+            return _CastResult(np.any([part != 0 for part in parts], axis=0), never, never)
         convert = _to_integer if target.is_integer else _to_float
         real = convert(parts[0], _real_type(target), saturate)
         if target.kind != "complex":
@@ -173,10 +175,10 @@ def _reference(carried: NDArray, source: DType, target: DType, saturate: bool) -
         imaginary = parts[1] if len(parts) == 2 else np.zeros_like(parts[0])
         imag = convert(imaginary, _real_type(target), saturate)
     pairs = np.stack([real.carried, imag.carried], axis=-1).reshape(-1).view(target.carrier)
-    return _Outcome(pairs, real.overflow | imag.overflow, real.underflow | imag.underflow)
+    return _CastResult(pairs, real.overflow | imag.overflow, real.underflow | imag.underflow)
 
 
-def _to_float(values: NDArray, target: DType, saturate: bool) -> _Outcome:
+def _to_float(values: NDArray, target: DType, saturate: bool) -> _CastResult:
     span = range_of(target)
     carried = round_to_float(values, target)
     result = decode(carried, target)
@@ -189,10 +191,10 @@ def _to_float(values: NDArray, target: DType, saturate: bool) -> _Outcome:
     if saturate and overflow.any():
         culprits = np.nan_to_num(values[overflow].astype(np.float64))
         carried[overflow] = round_to_float(np.clip(culprits, span.low, span.high), target)
-    return _Outcome(carried, overflow, (result == 0) & (values != 0) & ~overflow)
+    return _CastResult(carried, overflow, (result == 0) & (values != 0) & ~overflow)
 
 
-def _to_integer(values: NDArray, target: DType, saturate: bool) -> _Outcome:
+def _to_integer(values: NDArray, target: DType, saturate: bool) -> _CastResult:
     low, high = map(int, range_of(target)[:2])
     container = np.dtype(f"{target.kind}{max(target.bits, 8)}")
     if values.dtype.kind == "f":
@@ -211,4 +213,4 @@ def _to_integer(values: NDArray, target: DType, saturate: bool) -> _Outcome:
         result[above], result[below] = high, low
     if target.bits < 8:
         result = result.view(np.uint8) & ((1 << target.bits) - 1)
-    return _Outcome(result, overflow, underflow)
+    return _CastResult(result, overflow, underflow)

@@ -1,4 +1,4 @@
-"""How two runs of values differ, in a form that merges. The dtypes need not be the same."""
+"""Statistics of how two arrays differ, which merge across blocks. Their dtypes may differ too."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _STEP = 1 << 14
 
 
 class Tolerance(NamedTuple):
-    """As in `np.isclose(a, b)`: `rtol` is relative to b."""
+    """The tolerances of `np.isclose(a, b)`: `rtol` is relative to b."""
 
     atol: float = 0.0
     rtol: float = 0.0
@@ -63,37 +63,38 @@ def same_bits(a: NDArray, b: NDArray) -> bool:
 def diff_stats(
     a: NDArray, a_dtype: DType, b: NDArray, b_dtype: DType, within: Tolerance
 ) -> DiffStats:
-    """For C-contiguous carriers of one size. NaN equals NaN, and zero equals minus zero."""
+    """Compare C-contiguous carriers of one size. NaN equals NaN, and zero equals minus zero."""
     a, b, total = a.reshape(-1), b.reshape(-1), DiffStats()
     with np.errstate(all="ignore"):
         for start in range(0, len(a), _STEP):
             part = slice(start, start + _STEP)
-            gap = _gap(as_numbers(a[part], a_dtype), as_numbers(b[part], b_dtype), within)
-            total = total.plus(gap if gap.first is None else gap._replace(first=gap.first + start))
+            step = _diff_step(as_numbers(a[part], a_dtype), as_numbers(b[part], b_dtype), within)
+            if step.first is not None:
+                step = step._replace(first=step.first + start)
+            total = total.plus(step)
     return total
 
 
-def _gap(a: NDArray, b: NDArray, within: Tolerance) -> DiffStats:
+def _diff_step(a: NDArray, b: NDArray, within: Tolerance) -> DiffStats:
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     wide_a, wide_b = a.astype(wide), b.astype(wide)
-    gaps = wide_a - wide_b
+    diffs = wide_a - wide_b
     if any(side.dtype.kind in "iu" and side.itemsize == 8 for side in (a, b)):
-        gaps += _lost_in_float64(a) - _lost_in_float64(b)
-    sizes = np.abs(gaps)
-    unequal = ~(
-        sizes <= (within.atol + within.rtol * np.abs(wide_b) if within.rtol else within.atol)
-    )
+        diffs += _lost_in_float64(a) - _lost_in_float64(b)
+    sizes = np.abs(diffs)
+    allowed = within.atol + within.rtol * np.abs(wide_b) if within.rtol else within.atol
+    unequal = ~(sizes <= allowed)
     max_abs = float(sizes.max())
     if not math.isfinite(max_abs):
-        odd = ~(np.isfinite(wide_a) & np.isfinite(wide_b))
+        nonfinite = ~(np.isfinite(wide_a) & np.isfinite(wide_b))
         alike = _alike(wide_a.real, wide_b.real) & _alike(wide_a.imag, wide_b.imag)
-        unequal = np.where(odd, ~alike, unequal)
+        unequal = np.where(nonfinite, ~alike, unequal)
         max_abs = float(np.where(alike, 0, sizes).max())
-        wide_a, wide_b, gaps = (np.where(odd, 0, side) for side in (wide_a, wide_b, gaps))
+        wide_a, wide_b, diffs = (np.where(nonfinite, 0, side) for side in (wide_a, wide_b, diffs))
     count = int(np.count_nonzero(unequal))
     (norm_a, unit_a), (norm_b, unit_b) = _normalized(wide_a), _normalized(wide_b)
     first, cosine = int(unequal.argmax()) if count else None, float(np.vdot(unit_a, unit_b).real)
-    return DiffStats(count, first, max_abs, norm_a, norm_b, _normalized(gaps)[0], cosine)
+    return DiffStats(count, first, max_abs, norm_a, norm_b, _normalized(diffs)[0], cosine)
 
 
 def _alike(a: NDArray, b: NDArray) -> NDArray:
@@ -102,7 +103,7 @@ def _alike(a: NDArray, b: NDArray) -> NDArray:
 
 
 def _lost_in_float64(values: NDArray) -> NDArray:
-    """What rounding takes from 64-bit integers, exactly: without it neighbours would be equal."""
+    """Return what float64 rounds off 64-bit integers. Without it, neighbours would be equal."""
     if values.dtype.kind not in "iu" or values.itemsize < 8:
         return np.zeros(len(values))
     coarse = (values >> 32 << 32).astype(np.float64)
@@ -111,7 +112,7 @@ def _lost_in_float64(values: NDArray) -> NDArray:
 
 
 def _normalized(values: NDArray) -> tuple[float, NDArray]:
-    """The L2 norm, and the unit vector. Squares that leave float64's range are scaled first."""
+    """Return the L2 norm and the unit vector, scaling first if squares leave float64's range."""
     scale, squares = 1.0, float(np.vdot(values, values).real)
     if not 1e-200 < squares < 1e200:
         scale = float(np.abs(values).max())

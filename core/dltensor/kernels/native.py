@@ -10,7 +10,7 @@ from dltensor.model.errors import UsageError
 
 @functools.cache
 def available() -> tuple[str, ...]:
-    """The kernel sets that this installation and processor can run, fastest first."""
+    """Return the kernel sets that this installation and processor can run, fastest first."""
     try:
         from dltensor.kernels import _native
     except ImportError:

@@ -39,7 +39,7 @@ def range_of(dtype: DType) -> Range:
 
 
 def decode(carried: NDArray, dtype: DType) -> NDArray:
-    """The same numbers in a type that numpy computes well with. May return its argument."""
+    """Return the same numbers in a type that numpy computes well with, copying only if needed."""
     if dtype == BFLOAT16:
         return (carried.astype(np.uint32) << 16).view(np.float32)
     if dtype == FLOAT16:
@@ -55,7 +55,7 @@ def decode(carried: NDArray, dtype: DType) -> NDArray:
 
 
 def as_numbers(carried: NDArray, dtype: DType) -> NDArray:
-    """`decode`, for complex types too. `carried` has one axis."""
+    """Decode a 1-d array as `decode` does, but of complex types too."""
     if dtype.kind != "complex" or dtype.in_numpy:
         return decode(carried, dtype)
     half = COMPLEX_HALVES[dtype]
@@ -63,7 +63,7 @@ def as_numbers(carried: NDArray, dtype: DType) -> NDArray:
 
 
 def round_to_float(values: NDArray, dtype: DType) -> NDArray:
-    """Round real numbers to nearest even, in effect in one step; give the carriers."""
+    """Return carriers of `dtype` for real numbers, rounded to nearest even as if in one step."""
     if dtype.bits >= 32:
         return values.astype(dtype.name)
     singles = _float32_rounded_to_odd(values)

@@ -1,10 +1,7 @@
-"""What makes a sparse tensor well formed, whether its parts come from a file or a caller.
-
-Sparse arithmetic in memory, for every dtype, in space proportional to what is stored.
+"""Checks, conversions and index arithmetic for sparse tensors in memory, of any dtype.
 
 Every layout converts through `Points`: the stored values with their flat, C-order positions.
-
-Index arithmetic on a sparse tensor's points. All take and give them in rising order.
+The memory used is proportional to what is stored.
 """
 
 from __future__ import annotations
@@ -29,7 +26,7 @@ _NO_ZERO = DTYPES["float8_e8m0fnu"]
 
 
 def check_layout(stype: StorageType, shape: Shape, dtype: DType) -> None:
-    """Whether a tensor of this shape and dtype can have this storage type at all."""
+    """Raise `UnsupportedError` unless a tensor of this shape and dtype can have this `stype`."""
     if not stype.allows_rank(len(shape)):
         raise UnsupportedError(f"{stype.rank_rule()}, and this tensor has rank {len(shape)}")
     if stype != DENSE and (dtype.block_size > 1 or dtype == _NO_ZERO):
@@ -37,7 +34,7 @@ def check_layout(stype: StorageType, shape: Shape, dtype: DType) -> None:
 
 
 def check_shapes(stype: StorageType, shape: Shape, shapes: Mapping[str, Shape]) -> int:
-    """Return the number of stored values, or of stored rows."""
+    """Check the parts' shapes, and return the number of stored values, or of stored rows."""
     if not stype.allows_rank(len(shape)):
         raise DamagedError(f"damaged: {stype.rank_rule()}, but the shape is {shape_text(shape)}")
     count = shapes["indices"][-1] if shapes["indices"] else 0
@@ -59,7 +56,7 @@ def check_index_type(role: str, dtype: DType) -> None:
 
 
 def index_bounds(stype: StorageType, shape: Shape) -> Shape:
-    """The size of the axis that each row of `indices` counts along."""
+    """Return the size of the axis that each row of `indices` counts along."""
     return shape if stype == COO else (shape[1 if stype == CSR else 0],)
 
 
@@ -71,7 +68,7 @@ def check_indices(indices: NDArray, bounds: Shape) -> None:
 
 
 def check_indptr(pointers: NDArray, count: int, is_start: bool, is_end: bool) -> None:
-    """Check a stretch of an indptr, which may be its start, its end, both or neither."""
+    """Check a slice of an indptr, which may include its start, its end, both or neither."""
     first, last = int(pointers[0]), int(pointers[-1])
     rises = not (pointers[1:] < pointers[:-1]).any() and 0 <= first <= last <= count
     if not rises or (is_start and first) or (is_end and last != count):
@@ -79,7 +76,7 @@ def check_indptr(pointers: NDArray, count: int, is_start: bool, is_end: bool) ->
 
 
 def check_parts(stype: StorageType, shape: Shape, parts: Mapping[str, NDArray]) -> None:
-    """Every check of the indices, on parts that are whole in memory."""
+    """Raise `DamagedError` unless parts that are whole in memory form a valid sparse tensor."""
     count = check_shapes(stype, shape, {role: part.shape for role, part in parts.items()})
     for role in stype.parts[1:]:
         check_index_type(role, DType.parse(parts[role].dtype))
@@ -96,7 +93,7 @@ class Points(NamedTuple):
 
 
 def is_stored(values: NDArray, dtype: DType) -> NDArray:
-    """Which values a sparse form must keep. Minus zero is among them, so that no bit is lost."""
+    """Return a mask of the values to store. It includes minus zero, so that no bit is lost."""
     raw = as_bytes(np.ascontiguousarray(without_spare_bits(values, dtype)))
     words: NDArray = raw.view(f"u{min(dtype.itemsize, 8)}") != 0
     return words if dtype.itemsize <= 8 else words[0::2] | words[1::2]
@@ -130,7 +127,7 @@ class Collector:
 def points_of_parts(
     stype: StorageType, shape: Shape, dtype: DType, parts: dict[str, NDArray]
 ) -> Points:
-    """The stored values in rising order of position, with repeats added up."""
+    """Return the stored values in rising order of position, with repeats added up."""
     values = parts["data"].reshape(-1)
     if stype != ROW_SPARSE:
         return summed(Points(positions_of(stype, shape, parts), values), dtype)
@@ -141,7 +138,7 @@ def points_of_parts(
 
 
 def positions_of(stype: StorageType, shape: Shape, parts: dict[str, NDArray]) -> NDArray:
-    """Where each value of a csr, csc or coo tensor lies. Needs no `data` among the parts."""
+    """Return the flat position of each value of a csr, csc or coo tensor. `data` is not used."""
     axes = list(parts["indices"]) if stype == COO else [parts["indices"]]
     if stype != COO:
         axes.insert(stype == CSC, expand_indptr(parts["indptr"]))
@@ -180,7 +177,7 @@ def parts_of_points(stype: StorageType, shape: Shape, points: Points) -> dict[st
 
 
 def _indptr(lines: NDArray, line_count: int) -> NDArray:
-    """Uses `lines` up."""
+    """Return the indptr for values on these rows or columns. This overwrites `lines`."""
     lines += 1
     with _room_for(f"its indptr for {line_count:,} lines takes", 8 * (line_count + 1)):
         indptr = np.bincount(lines, minlength=line_count + 1).astype(np.int64, copy=False)
@@ -188,7 +185,7 @@ def _indptr(lines: NDArray, line_count: int) -> NDArray:
 
 
 def zero_rows(count: int, shape: Shape, carrier: np.dtype[Any]) -> NDArray:
-    """The data of a row_sparse tensor, before it is filled."""
+    """Return zeros for the `data` of a row_sparse tensor with `count` stored rows."""
     nbytes = count * math.prod(shape[1:]) * carrier.itemsize
     with _room_for(f"as row_sparse its {count:,} stored rows take", nbytes):
         return np.zeros((count, *shape[1:]), carrier)
@@ -196,7 +193,7 @@ def zero_rows(count: int, shape: Shape, carrier: np.dtype[Any]) -> NDArray:
 
 @contextlib.contextmanager
 def _room_for(what: str, nbytes: int) -> Iterator[None]:
-    """For the parts whose size follows from the shape, and can be vastly more than the points'."""
+    """Turn `MemoryError` into `LimitError`, for parts that can be far larger than the points."""
     try:
         yield
     except MemoryError:
@@ -204,7 +201,7 @@ def _room_for(what: str, nbytes: int) -> Iterator[None]:
 
 
 def expand_indptr(indptr: NDArray) -> NDArray:
-    """The line that each stored value is on, counting lines from zero."""
+    """Return the row (for csc, the column) of each stored value, counting from zero."""
     counts: NDArray = np.diff(indptr.astype(np.int64, copy=False))
     return np.repeat(np.arange(len(counts), dtype=np.int64), counts)
 
@@ -234,10 +231,10 @@ def summed(points: Points, dtype: DType) -> Points:
 
 
 def _sorted(keys: NDArray) -> tuple[NDArray, NDArray]:
-    """Keys that are not negative in rising order, and where each was. Equal ones keep their order.
+    """Sort non-negative keys stably. Return them, and the index that each had.
 
     numpy sorts plain integers many times faster than it finds their order, so each key carries
-    its place in its low bits where there is room.
+    its index in its low bits where there is room.
     """
     shift = len(keys).bit_length()
     if not len(keys) or int(keys.max()).bit_length() + shift > 64:
@@ -245,12 +242,12 @@ def _sorted(keys: NDArray) -> tuple[NDArray, NDArray]:
         return keys[order], order
     packed = keys.astype(np.uint64)
     packed <<= np.uint64(shift)
-    places = np.arange(len(keys), dtype=np.uint64)
-    packed |= places
+    order = np.arange(len(keys), dtype=np.uint64)
+    packed |= order
     packed.sort()
-    np.bitwise_and(packed, np.uint64((1 << shift) - 1), out=places)
+    np.bitwise_and(packed, np.uint64((1 << shift) - 1), out=order)
     packed >>= np.uint64(shift)
-    return packed.view(np.int64), places.view(np.int64)
+    return packed.view(np.int64), order.view(np.int64)
 
 
 def _first_of_each(sorted_positions: NDArray) -> NDArray:
@@ -287,6 +284,7 @@ def coordinates(positions: NDArray, shape: Shape, axis: int) -> NDArray:
 
 
 def sliced_points(points: Points, shape: Shape, ranges: Sequence[range]) -> Points:
+    """Return the points within a range on each axis, sorted by their new positions."""
     positions, values = points
     moved = np.zeros(len(positions), np.int64)
     for axis, taken in enumerate(ranges):
@@ -305,7 +303,7 @@ def transposed_points(points: Points, shape: Shape, axes: Shape) -> Points:
 
 
 def aligned(a: Points, b: Points) -> tuple[NDArray, NDArray, NDArray]:
-    """The positions that either stores, and the values of each there."""
+    """Return the positions that either of two sorted `Points` stores, and each one's values."""
     if np.array_equal(a.positions, b.positions):
         return a.positions, a.values, b.values
     positions = np.union1d(a.positions, b.positions)

@@ -1,4 +1,4 @@
-"""Statistics of a run of values, in a form that merges without losing precision."""
+"""Statistics of an array, which merge across blocks without losing precision."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _STEP = 1 << 15
 
 
 class Moments(NamedTuple):
-    """`finite` counts the values that `low`, `high`, `mean` and `std` describe."""
+    """Summary statistics. `finite` counts the values that `low`, `high`, `mean` and `std` cover."""
 
     finite: int = 0
     nan: int = 0
@@ -47,7 +47,7 @@ class Moments(NamedTuple):
 
 
 def moments_of(carried: NDArray, dtype: DType, kernels: str | None = None) -> Moments:
-    """Of C-contiguous carriers; of their magnitudes, if complex."""
+    """Return the statistics of C-contiguous carriers; of their magnitudes, if complex."""
     kernels, flat = kernels or native.chosen(), carried.reshape(-1)
     if dtype in _NATIVE_TYPES and kernels != "numpy":
         return _in_c(flat, dtype, kernels == "avx2")
@@ -58,7 +58,7 @@ def moments_of(carried: NDArray, dtype: DType, kernels: str | None = None) -> Mo
 
 
 def real_values(carried: NDArray, dtype: DType) -> NDArray:
-    """Numbers that can be ordered: for a complex type magnitudes, finite where both parts are."""
+    """Return real numbers. Complex values give magnitudes, finite where both parts are."""
     values = as_numbers(carried, dtype)
     if dtype.kind != "complex":
         return values
@@ -98,7 +98,7 @@ def _in_numpy(values: NDArray) -> Moments:
 
 
 def histogram(values: NDArray, low: float, high: float, bins: int) -> NDArray:
-    """Counts of the finite values in equal bins from `low` to `high`; if those meet, the middle."""
+    """Count finite values in equal bins from `low` to `high`; in the middle one if those meet."""
     values = values[np.isfinite(values)].astype(np.float64)
     half_span = high / 2 - low / 2
     places = (values / 2 - low / 2) / half_span if half_span else np.full(len(values), 0.5)

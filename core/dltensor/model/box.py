@@ -21,21 +21,21 @@ def box_shape(box: Box) -> Shape:
 
 
 def relative(box: Box, outer: Box) -> Box:
-    """`box` counted from the corner of `outer`."""
+    """Return `box` counted from the corner of `outer`."""
     return tuple(
         slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
     )
 
 
 def view_of(array: NDArray, box: Box, skip: int = 0) -> NDArray:
-    """A view even at rank 0. The first `skip` axes are taken whole."""
+    """Return `array[box]`, as a view even at rank 0. The first `skip` axes are taken whole."""
     index: Any = (*[slice(None)] * skip, *box[skip:], ...)
     view: NDArray = array[index]
     return view
 
 
 def c_strides(shape: Shape) -> Shape:
-    """Strides in items of a compact array whose last axis varies fastest."""
+    """Return the strides, in items, of a C-contiguous array."""
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)
@@ -43,7 +43,7 @@ def c_strides(shape: Shape) -> Shape:
 
 
 def unravelled(position: int, shape: Shape) -> Shape:
-    """The index of a flat position in C order."""
+    """Return the index of a flat position in C order, like `np.unravel_index`."""
     return tuple(position // n % dim for n, dim in zip(c_strides(shape), shape, strict=True))
 
 
@@ -67,7 +67,7 @@ def tiles(box: Box, tile: Shape, order: Sequence[int] | None = None) -> Iterator
 
 
 def tile_counts(shape: Shape, tile: Shape) -> Shape:
-    """How many tiles it takes to cover each axis."""
+    """Return how many tiles it takes to cover each axis."""
     return tuple(-(-dim // n) for dim, n in zip(shape, tile, strict=True))
 
 
@@ -76,7 +76,7 @@ def tile_count(shape: Shape, tile: Shape) -> int:
 
 
 def slab(shape: Shape, items: int, order: Sequence[int] | None = None) -> Shape:
-    """The largest tile of at most `items` that is one unbroken run in the given order."""
+    """Return the largest tile of at most `items` that is contiguous in the given axis order."""
     tile = [1] * len(shape)
     for axis in reversed(range(len(shape)) if order is None else order):
         tile[axis] = max(1, min(shape[axis], items))
@@ -84,8 +84,13 @@ def slab(shape: Shape, items: int, order: Sequence[int] | None = None) -> Shape:
     return tuple(tile)
 
 
+def slabs(shape: Shape, items: int) -> Iterator[Box]:
+    """Cut an array into contiguous boxes of at most `items`, in C order."""
+    return tiles(whole(shape), slab(shape, items))
+
+
 def boxes_of_run(start: int, stop: int, shape: Shape) -> Iterator[Box]:
-    """The fewest boxes that cover a stretch of a C-order array, in order."""
+    """Yield the fewest boxes that cover the flat positions `start:stop`, in C order."""
     strides = c_strides(shape)
     if not shape:
         yield ()
@@ -113,7 +118,7 @@ def dense_span(box: Box, shape: Shape) -> range | None:
 
 
 class Runs(NamedTuple):
-    """The unbroken stretches that a box makes in a C-order array, counted in items.
+    """The contiguous ranges that a box covers in a C-order array, counted in items.
 
     Each is `length` long, and spans `axis` and the axes after it.
     """

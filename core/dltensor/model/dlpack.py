@@ -55,7 +55,7 @@ class DLTensor(ctypes.Structure):
 
 
 class DLManagedTensor(ctypes.Structure):
-    """A DLTensor on loan: the borrower calls `deleter` once when done. The legacy form."""
+    """A DLTensor whose consumer calls `deleter` once when done. The legacy form."""
 
     _fields_ = (("dl_tensor", DLTensor), ("manager_ctx", c_void_p), ("deleter", Deleter))
 
@@ -65,7 +65,7 @@ class DLPackVersion(ctypes.Structure):
 
 
 class DLManagedTensorVersioned(ctypes.Structure):
-    """A DLTensor on loan, with a version and flags. The form since DLPack 1.0."""
+    """A managed DLTensor with a version and flags. The form since DLPack 1.0."""
 
     _fields_ = (
         ("version", DLPackVersion),
@@ -104,7 +104,7 @@ def describe(
     shape: Shape,
     strides: Shape,
 ) -> DLTensor:
-    """A struct that keeps its own shape and strides alive, so that they can never go stale."""
+    """Return a DLTensor that keeps its own shape and strides arrays alive."""
     if dtype.code is None:
         raise ExchangeError(f"DLPack has no type for {dtype}")
     dims = c_int64 * len(shape)
@@ -133,7 +133,7 @@ def to_json(tensor: DLTensor) -> dict[str, Any]:
 
 
 def parts_to_json(parts: Mapping[str, DLTensor]) -> dict[str, Any]:
-    """The keys that `--dlpack` adds to a tensor. A sparse one has them only for its parts."""
+    """Return the keys that `--dlpack` adds to a tensor. A sparse one has a struct for each part."""
     if len(parts) == 1:
         return {"dlpack": to_json(parts["data"])}
     return {"dlpack": None, "dlpack_parts": {role: to_json(part) for role, part in parts.items()}}

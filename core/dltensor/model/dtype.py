@@ -34,7 +34,7 @@ class DType:
 
     @staticmethod
     def parse(spec: Any) -> DType:
-        """The type for a name, a short form such as `bf16`, or a dtype of numpy or torch."""
+        """Return the type for a name, a short form such as `bf16`, or a numpy or torch dtype."""
         if isinstance(spec, DType):
             return spec
         if type(spec).__module__ == "torch":
@@ -63,15 +63,15 @@ class DType:
         return self.kind in ("int", "uint")
 
     def nbytes(self, count: int) -> int:
-        """Bytes that `count` values take when packed."""
+        """Return the bytes that `count` values take when packed."""
         return (count // self.block_size * self.bits + 7) // 8
 
     def values_in(self, items: tuple[int, ...]) -> tuple[int, ...]:
-        """A shape counted in values, from one counted in items."""
+        """Return a shape counted in values, given one counted in items."""
         return items if self.block_size == 1 else (*items[:-1], items[-1] * self.block_size)
 
     def to_numpy(self) -> np.dtype[Any]:
-        """The numpy or ml_dtypes dtype that shows the true values."""
+        """Return the numpy or ml_dtypes dtype that shows the true values."""
         if self.in_numpy:
             return np.dtype(self.name)
         if self.kind in ("block", "opaque"):
@@ -219,5 +219,5 @@ COMPLEX_HALVES = {
 
 
 def dtypes_named(names: str) -> frozenset[DType]:
-    """The types in a space-separated list, for tables."""
+    """Return the types in a space-separated list of names."""
     return frozenset(DTYPES[name] for name in names.split())

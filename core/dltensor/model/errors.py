@@ -8,7 +8,7 @@ from dltensor.model.urls import shown
 
 
 class DltError(Exception):
-    """The root. Reads as `path: "tensor": detail`, less the parts that are not known."""
+    """The base of our errors. It reads as `path: "tensor": detail`, less the unknown parts."""
 
     kind: ClassVar[str] = "internal"
 
@@ -151,7 +151,7 @@ class located:
 
 
 def from_os_error(error: OSError, doing: str, path: str) -> DltError:
-    """Our error for a failed system call; `doing` is a verb such as "read"."""
+    """Return our error for a failed system call. `doing` is a verb such as "read"."""
     if isinstance(error, DltError):
         return error
     reason = error.strerror or str(error)
@@ -159,5 +159,5 @@ def from_os_error(error: OSError, doing: str, path: str) -> DltError:
 
 
 def wrong_format(expected: str, head: bytes, advice: str = "") -> UnknownFormatError:
-    """Return the error for a file that starts with `head`, and is not "a GGUF file" or the like."""
+    """Return the error for a file that starts with `head`. `expected` is like "a GGUF file"."""
     return UnknownFormatError(f"not {expected}: it starts with {head[:12]!r}{advice}")

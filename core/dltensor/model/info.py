@@ -98,7 +98,7 @@ class Change:
 
 
 def checked_shape(dims: Iterable[object]) -> Shape:
-    """A shape read from a file, which may hold anything."""
+    """Return `dims` from a file as a shape. Raise `DamagedError` or `LimitError` if it is none."""
     found = tuple(dims)
     limits.RANK.check(len(found))
     shape = tuple(dim for dim in found if type(dim) is int and dim >= 0)
@@ -110,7 +110,7 @@ def checked_shape(dims: Iterable[object]) -> Shape:
 
 
 def parse_dims(spec: str | Iterable[int], flag: str, example: str, least: int = -1) -> Shape:
-    """Numbers as a user types them: `2x-1` or `2,-1`. What -1 means is for the caller to say."""
+    """Parse numbers as a user types them: `2x-1` or `2,-1`. The caller gives -1 its meaning."""
     text = spec if isinstance(spec, str) else ",".join(map(str, spec)) or "scalar"
     words = re.split("[x,×]", "".join(text.lower().split()).strip("()[]").removesuffix(","))
     if words == ["scalar"]:

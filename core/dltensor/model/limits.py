@@ -1,4 +1,4 @@
-"""What no real file needs and a damaged one may ask for. Each is refused at once, by name."""
+"""Limits that no real file reaches and a damaged one may. Passing one raises `LimitError`."""
 
 from __future__ import annotations
 
@@ -33,14 +33,15 @@ NESTING = Limit("the nesting depth", 200)
 # Offsets are signed 64-bit numbers, and the widest value takes 16 bytes.
 VALUES = Limit("the number of values that the shape spans", (1 << 59) - 1)
 
-# Where compression or references make tensors nearly free, a file may list these and one a byte.
+# Where compression or references make tensors nearly free, a file may list this many, plus one
+# for each of its bytes.
 FREE_TENSORS = 20_000
 DENSIFY_UNASKED_BYTES = 1 << 30
 HASH_DENSE_BYTES = 64 << 30
 
 
 class NameLedger:
-    """Counts the names that a reader joins together.
+    """A limit on the total length of the names that a reader builds by joining paths.
 
     One long prefix can be repeated in far more names than the file has room for.
     """
@@ -51,7 +52,7 @@ class NameLedger:
         self._count = self._length = 0
 
     def charge(self, length: int, count: int = 1) -> None:
-        """`length` is that of `count` names together."""
+        """Add `count` names of `length` in all. Raise `LimitError` if the total is too long."""
         self._count, self._length = self._count + count, self._length + length
         most = self._FREE + self._FOR_EACH * self._count
         if self._length > most:

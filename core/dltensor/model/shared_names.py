@@ -13,7 +13,7 @@ _NAME = r"\w[\w.\-]{0,99}"
 
 
 def folder() -> str:
-    """Without /dev/shm, a temporary file's cached pages are shared between processes as well."""
+    """Return /dev/shm, or else the temporary folder, whose cached pages are shared as well."""
     if os.path.isdir("/dev/shm"):
         return "/dev/shm"
     import tempfile

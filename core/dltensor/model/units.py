@@ -11,7 +11,7 @@ _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
 
 def parse_size(text: str) -> int:
-    """`4096`, `4KiB` or `1.5 GB`, in any case. A bare `K`, `M` or `G` is binary, as in `dd`."""
+    """Parse `4096`, `4KiB` or `1.5 GB`, in any case. A bare `K`, `M` or `G` is binary."""
     found = re.fullmatch(
         r"([0-9]{1,20})(?:\.([0-9]{1,9}))? ?(?:([kmgt])(i?b|i?)|b?)", text.strip().lower()
     )
@@ -23,7 +23,7 @@ def parse_size(text: str) -> int:
 
 
 def size_text(nbytes: float) -> str:
-    """Three significant digits in binary units: `86.6 MiB`."""
+    """Format a size to three significant digits in binary units: `86.6 MiB`."""
     power = 0
     while nbytes >= 1000 and power < len(_BINARY_UNITS) - 1:
         nbytes, power = nbytes / 1024, power + 1
@@ -31,7 +31,7 @@ def size_text(nbytes: float) -> str:
 
 
 def figure(value: float) -> str:
-    """Three significant digits, or the whole number where that has more."""
+    """Format a number to three significant digits, or as a whole number where that has more."""
     if 0 < value < 1e-4:
         return f"{value:.{2 - math.floor(math.log10(value))}f}".rstrip("0")
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
@@ -42,7 +42,7 @@ def pluralize(count: int, noun: str, plural: str | None = None) -> str:
 
 
 def abbreviate(words: list[str], most: int = 3) -> str:
-    """The first words of a list, and how many follow."""
+    """Join the first `most` words of a list, and say how many follow."""
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
 

@@ -13,18 +13,18 @@ _LOGIN = re.compile(r"://([^/?#]*|[^/?#:@\[]*:(?![0-9]*(?:[/?#]|$))[^@]*)@")
 
 
 def is_url(path: str) -> bool:
-    """A file that exists is never one, so a local name cannot cause a request."""
+    """Return whether `path` is a URL. An existing file never is, so it cannot cause a request."""
     return bool(re.match(rf"({_SCHEME}::)*{_SCHEME}://", path)) and not os.path.lexists(path)
 
 
 def login_of(url: str) -> str:
-    """`user:password`, or nothing."""
+    """Return the URL's `user:password`, or an empty string."""
     found = _LOGIN.search(url)
     return found[1] if found else ""
 
 
 def shown(path: str) -> str:
-    """A URL less its login and query, either of which may be a credential.
+    """Return `path` without a URL's login and query, either of which may be a credential.
 
     In an object store's key, `#` and a `?` that starts no `name=value` are ordinary characters.
     """
@@ -39,5 +39,5 @@ def is_web(url: str) -> bool:
 
 
 def scrubbed(text: str) -> str:
-    """Text from elsewhere, such as a library's error, with each URL in it as `shown` gives it."""
+    """Return `text`, such as a library's error, with `shown` applied to each URL in it."""
     return re.sub(rf"{_SCHEME}://\S*[^\s'\":;,.)]", lambda url: shown(url[0]), text)
