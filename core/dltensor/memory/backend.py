@@ -44,7 +44,7 @@ class Buffer:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        """Makes this buffer the base of `np.asarray(buffer)`, which therefore keeps it alive."""
+        """The interface by which `np.asarray(buffer)` views the memory and keeps it alive."""
         if not self.backend.device.is_host:
             raise DeviceError(f"memory on {self.backend.device} must be mapped or copied first")
         return {
@@ -62,7 +62,7 @@ class Buffer:
 
 
 class Capacity(NamedTuple):
-    """In bytes; None where the system does not say. `largest` caps a single allocation."""
+    """A device's memory in bytes, or None where unknown. `largest` caps a single allocation."""
 
     free: int | None
     total: int | None
@@ -70,7 +70,7 @@ class Capacity(NamedTuple):
 
 
 def check_not_forked(driver: str, process: int) -> None:
-    """A driver's threads and its link to the device stay with the process that started it."""
+    """Raise `DeviceError` in a fork of `process`, which alone has the driver's threads."""
     if os.getpid() != process:
         raise DeviceError(
             f"{driver} cannot be used in a process forked after it started; "
@@ -86,6 +86,8 @@ class Backend(ABC):
     is_cpu = False
     # Whether a GPU can reach the memory only through a copy made by the CPU.
     is_pageable = False
+    # How to get more room. It is appended to the message of a failed allocation.
+    advice = ""
 
     def __init__(self, device: Device, description: str) -> None:
         self.device, self.description = device, description
@@ -95,18 +97,18 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
-        """Aligned memory with no particular contents."""
+        """Return aligned, uninitialized memory."""
 
     @abstractmethod
     def upload(self, target: Buffer, source: NDArray) -> None:
-        """`source` is a contiguous uint8 array of the buffer's size."""
+        """Copy from `source`, a contiguous uint8 array of the buffer's size."""
 
     @abstractmethod
     def download(self, source: Buffer, target: NDArray) -> None: ...
 
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer) -> None:
-        """Between two buffers of this device that are equal in size and do not overlap."""
+        """Copy between two buffers of this device that are equal in size and do not overlap."""
 
     @abstractmethod
     def clear(self, target: Buffer) -> None: ...
@@ -115,7 +117,7 @@ class Backend(ABC):
         """Wait for the device: for a map that did not block, or for another library's work."""
 
     def map(self, buffer: Buffer, blocking: bool) -> NDArray:
-        """The bytes on the host, in memory that stays valid for as long as it is referred to."""
+        """Return the bytes in host memory that stays valid for as long as it is referred to."""
         mapped = np.empty(buffer.nbytes, np.uint8)
         self.download(buffer, mapped)
         return mapped
@@ -125,24 +127,24 @@ class Backend(ABC):
             self.upload(buffer, mapped)
 
     def locate(self, buffer: Buffer) -> tuple[int, int, Any]:
-        """DLPack's `data` and `byte_offset`, and what must live as long as they are used."""
+        """Return DLPack's `data` and `byte_offset`, and an object that keeps them valid."""
         return buffer.address, 0, buffer
 
     def adopt(self, data: int, offset: int, nbytes: int, owner: Any) -> Buffer:
-        """Memory that someone else allocated: the inverse of `locate`."""
+        """Wrap memory that someone else allocated. This is the inverse of `locate`."""
         return Buffer(self, data + offset, nbytes, owner)
 
-    def lend(self, buffer: Buffer, stream: int | None) -> None:
+    def prepare_export(self, buffer: Buffer, stream: int | None) -> None:
         """Make a buffer safe for another library to use on its `stream`."""
         if stream not in (None, -1):
             raise ValueError(f"{self.device} has no streams; stream must be None")
 
-    def borrowing(self) -> AbstractContextManager[int | None]:
-        """Surrounds a call of another library's `__dlpack__`, and gives the `stream` to pass."""
+    def importing(self) -> AbstractContextManager[int | None]:
+        """Return a context for calling a foreign `__dlpack__`. It yields the `stream` to pass."""
         return nullcontext()
 
     def reclaim(self, buffer: Buffer) -> None:  # noqa: B027
-        """Make a buffer that may have been lent safe for a pool to hand out again."""
+        """Make a buffer that may have been exported safe for a pool to hand out again."""
 
     def check_room(self, nbytes: int) -> None:
         """Refuse what cannot fit, rather than let the system kill the process later."""
@@ -151,9 +153,5 @@ class Backend(ABC):
             of_total = f" of {size_text(total)}" if total else ""
             raise DeviceError(
                 f"{self.device} has {size_text(free)} free{of_total}, "
-                f"and {size_text(nbytes)} is needed{self.advice()}"
+                f"and {size_text(nbytes)} is needed{self.advice}"
             )
-
-    def advice(self) -> str:
-        """How to get more room, to follow a refusal."""
-        return ""

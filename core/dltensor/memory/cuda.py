@@ -35,7 +35,7 @@ _SUCCESS = "CUDA_SUCCESS"
 
 
 def _attempt(function: Callable[..., tuple[Any, ...]], *args: Any) -> tuple[str, Any]:
-    """The name of the status, and the result, which is a list unless there is exactly one."""
+    """Call the driver. Return the status's name, and the one result or a list of them."""
     check_not_forked("CUDA", _PROCESS)
     try:
         status, *results = function(*args)
@@ -68,11 +68,11 @@ def device_count() -> int:
 
 
 class _Context:
-    """Makes a primary context current for a `with` block, then restores the thread's own."""
+    """A device's primary context. A `with` block makes it current, then restores the thread's."""
 
     def __init__(self, device: Any) -> None:
         self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
-        self.lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self.exported: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
     def __enter__(self) -> None:
         _call(driver.cuCtxPushCurrent, self._context)
@@ -85,13 +85,13 @@ class _Context:
             _call(driver.cuCtxSynchronize)
 
     def reclaim(self, buffer: Buffer) -> None:
-        """A borrower may let go while its kernels and copies are still running."""
-        if buffer in self.lent:
+        """Wait if `buffer` was exported: a consumer may drop it while its kernels still run."""
+        if buffer in self.exported:
             self.synchronize()
-            self.lent.discard(buffer)
+            self.exported.discard(buffer)
 
     def free_with(self, buffer: Buffer, free: Callable[[int], Any]) -> Buffer:
-        # Not at exit: borrowers may still be running, and the driver reclaims everything anyway.
+        # Not at exit: consumers may still be running, and the driver reclaims everything anyway.
         weakref.finalize(buffer, self._free, free, buffer.address).atexit = False
         return buffer
 
@@ -116,28 +116,30 @@ class PinnedBackend(HostBackend):
             status, address = _attempt(driver.cuMemHostAlloc, max(nbytes, 1), flags)
         if status != _SUCCESS:
             raise OSError(0, status)
-        return self._context.free_with(
-            Buffer(self, int(address), nbytes, None), driver.cuMemFreeHost
-        )
+        buffer = Buffer(self, int(address), nbytes, None)
+        return self._context.free_with(buffer, driver.cuMemFreeHost)
 
-    def lend(self, buffer: Buffer, stream: int | None) -> None:
-        super().lend(buffer, stream)
-        self._context.lent.add(buffer.root)
+    def prepare_export(self, buffer: Buffer, stream: int | None) -> None:
+        super().prepare_export(buffer, stream)
+        self._context.exported.add(buffer.root)
 
     def reclaim(self, buffer: Buffer) -> None:
         self._context.reclaim(buffer)
 
 
-class _Lane:
+class _CopyStream:
     """A stream and two staging buffers: the CPU works on one while the device has the other."""
 
     def __init__(self, pinned: PinnedBackend) -> None:
         self._pinned = pinned
-        self.stream = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_DEFAULT)
+        self.handle = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_DEFAULT)
         self._stages: list[tuple[Buffer, Any]] = []
 
+    def enqueue(self, function: Callable[..., tuple[Any, ...]], *args: Any) -> None:
+        _call(function, *args, self.handle)
+
     def _pieces(self, nbytes: int) -> list[tuple[int, int, int, Any]]:
-        """For each piece: its offset and size, and its staging address and event."""
+        """Split a copy into pieces: (offset, size, staging address, event) for each."""
         while len(self._stages) < 2:
             self._stages.append((self._pinned.allocate(_STAGE_BYTES), _new_event()))
         return [
@@ -150,16 +152,16 @@ class _Lane:
         for offset, size, stage, sent in self._pieces(nbytes):
             _call(driver.cuEventSynchronize, sent)
             ctypes.memmove(stage, source + offset, size)
-            _call(driver.cuMemcpyHtoDAsync, target + offset, stage, size, self.stream)
-            _call(driver.cuEventRecord, sent, self.stream)
+            self.enqueue(driver.cuMemcpyHtoDAsync, target + offset, stage, size)
+            self.enqueue(driver.cuEventRecord, sent)
 
     def download(self, source: int, target: int, nbytes: int) -> None:
         pieces = self._pieces(nbytes)
         for ahead, behind in zip([*pieces, None], [None, *pieces], strict=True):
             if ahead:
                 offset, size, stage, arrived = ahead
-                _call(driver.cuMemcpyDtoHAsync, stage, source + offset, size, self.stream)
-                _call(driver.cuEventRecord, arrived, self.stream)
+                self.enqueue(driver.cuMemcpyDtoHAsync, stage, source + offset, size)
+                self.enqueue(driver.cuEventRecord, arrived)
             if behind:
                 offset, size, stage, arrived = behind
                 _call(driver.cuEventSynchronize, arrived)
@@ -185,21 +187,21 @@ class CudaBackend(Backend):
         super().__init__(Device("cuda", index), name)
         self._context = _Context(device)
         self.pinned = PinnedBackend(self._context)
-        self._idle_lanes: list[_Lane] = []
+        self._idle_streams: list[_CopyStream] = []
 
     @contextlib.contextmanager
-    def _lane(self) -> Iterator[_Lane]:
-        """A lane for this thread alone, whose work has ended when the block does."""
+    def _stream(self) -> Iterator[_CopyStream]:
+        """Lend a stream to this thread alone, and wait for its work when the block ends."""
         with self._context:
             try:
-                lane = self._idle_lanes.pop()
+                stream = self._idle_streams.pop()
             except IndexError:
-                lane = _Lane(self.pinned)
+                stream = _CopyStream(self.pinned)
             try:
-                yield lane
+                yield stream
             finally:
-                _call(driver.cuStreamSynchronize, lane.stream)
-                self._idle_lanes.append(lane)
+                _call(driver.cuStreamSynchronize, stream.handle)
+                self._idle_streams.append(stream)
 
     def capacity(self) -> Capacity:
         with self._context:
@@ -215,40 +217,38 @@ class CudaBackend(Backend):
 
     def upload(self, target: Buffer, source: NDArray) -> None:
         address, nbytes = source.ctypes.data, target.nbytes
-        with self._lane() as lane:
+        with self._stream() as stream:
             if _needs_staging(address, nbytes):
-                lane.upload(target.address, address, nbytes)
+                stream.upload(target.address, address, nbytes)
             elif nbytes:
-                _call(driver.cuMemcpyHtoDAsync, target.address, address, nbytes, lane.stream)
+                stream.enqueue(driver.cuMemcpyHtoDAsync, target.address, address, nbytes)
 
     def download(self, source: Buffer, target: NDArray) -> None:
         address, nbytes = target.ctypes.data, source.nbytes
-        with self._lane() as lane:
+        with self._stream() as stream:
             if _needs_staging(address, nbytes):
-                lane.download(source.address, address, nbytes)
+                stream.download(source.address, address, nbytes)
             elif nbytes:
-                _call(driver.cuMemcpyDtoHAsync, address, source.address, nbytes, lane.stream)
+                stream.enqueue(driver.cuMemcpyDtoHAsync, address, source.address, nbytes)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        with self._lane() as lane:
+        with self._stream() as stream:
             if target.nbytes:
-                _call(
-                    driver.cuMemcpyAsync, target.address, source.address, target.nbytes, lane.stream
-                )
+                stream.enqueue(driver.cuMemcpyAsync, target.address, source.address, target.nbytes)
 
     def clear(self, target: Buffer) -> None:
-        with self._lane() as lane:
+        with self._stream() as stream:
             if target.nbytes:
-                _call(driver.cuMemsetD8Async, target.address, 0, target.nbytes, lane.stream)
+                stream.enqueue(driver.cuMemsetD8Async, target.address, 0, target.nbytes)
 
     def synchronize(self) -> None:
         self._context.synchronize()
 
-    def lend(self, buffer: Buffer, stream: int | None) -> None:
-        """Our own work has ended, but the library that we borrowed from may have queued some."""
+    def prepare_export(self, buffer: Buffer, stream: int | None) -> None:
+        """Make `stream` wait for work that the memory's producer may have queued. Ours is done."""
         if stream is not None and (stream == 0 or stream < _NO_SYNC):
             raise ValueError(f"{stream} is not a CUDA stream; DLPack's default stream is 1")
-        self._context.lent.add(buffer.root)
+        self._context.exported.add(buffer.root)
         if stream not in (None, _LEGACY_STREAM, _NO_SYNC):
             with self._context:
                 event = _new_event()
@@ -259,8 +259,8 @@ class CudaBackend(Backend):
                     _attempt(driver.cuEventDestroy, event)
 
     @contextlib.contextmanager
-    def borrowing(self) -> Iterator[int]:
-        """The legacy stream is the current device's, and torch exports from no other device."""
+    def importing(self) -> Iterator[int]:
+        """Make this device current, since torch exports from no other, and yield its stream."""
         with self._context:
             yield _LEGACY_STREAM
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltensor.memory import host
@@ -20,7 +19,7 @@ _lock = threading.RLock()
 
 
 def backend_for(spec: Device | str) -> Backend:
-    """The one backend of a device, started on first use."""
+    """Return the device's one backend, starting it on first use."""
     device = Device.parse(spec)
     if device not in _backends:
         with _lock:
@@ -58,7 +57,7 @@ def _start(device: Device) -> Backend:
 
 
 class DeviceReport(NamedTuple):
-    """`reason` says why a device is missing and what would cure that."""
+    """A row of `dlt devices`. `reason` says why a device is missing, and what would cure that."""
 
     name: str
     reason: str | None = None
@@ -67,17 +66,14 @@ class DeviceReport(NamedTuple):
 
 
 def list_devices() -> list[DeviceReport]:
-    return [_report(device) for device in _candidates()]
-
-
-def _candidates() -> Iterator[Device]:
-    yield from map(Device, HOST_KINDS)
+    devices = [Device(kind) for kind in HOST_KINDS]
     for kind in NUMBERED_KINDS:
         try:
             count = _count(kind)
         except DltError:
             count = 0
-        yield from (Device(kind, index) for index in range(max(count, 1)))
+        devices += [Device(kind, index) for index in range(max(count, 1))]
+    return [_report(device) for device in devices]
 
 
 def _report(device: Device) -> DeviceReport:

@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from dltensor.memory.backend import Buffer
@@ -16,8 +17,8 @@ from dltensor.model.units import pluralize, size_text
 
 
 @dataclass(slots=True)
-class Lifetime:
-    """One tensor's claim. `bind` is given its memory at `acquire`, and None at `release`."""
+class _Lifetime:
+    """One tensor's share of the arena. `bind` gets it at `acquire`, and None at `release`."""
 
     nbytes: int
     bind: Callable[[Buffer | None], None]
@@ -35,7 +36,7 @@ class MemoryGroup:
     def __init__(self, device: Device | str = "cpu", *, pool: MemoryPool | None = None) -> None:
         self._pool = pool_for(device, pool)
         self.device: Device = self._pool.device
-        self._lifetimes: list[Lifetime] = []
+        self._lifetimes: list[_Lifetime] = []
         self._nbytes = self._open = self._placed = 0
         self._slot_sizes: list[int] = []
         self._free_slots: list[tuple[int, int]] = []  # (size, slot), smallest first
@@ -47,7 +48,7 @@ class MemoryGroup:
         return max(self._nbytes, sum(self._slot_sizes))
 
     def acquire(self) -> None:
-        """Allocate the arena, and give each tensor its place."""
+        """Allocate the arena, and give each tensor its part."""
         if self._arena is not None:
             raise UsageError("this memory group is already acquired")
         if self._open:
@@ -63,8 +64,11 @@ class MemoryGroup:
             lifetime.bind(None)
         self._arena = None
 
-    def _start(self, nbytes: int, bind: Callable[[Buffer | None], None]) -> Lifetime:
-        """Take the smallest free slot that fits, else grow the largest, else add one."""
+    def _start(self, nbytes: int, bind: Callable[[Buffer | None], None]) -> Callable[[], None]:
+        """Start a lifetime, and return the function that ends it.
+
+        It takes the smallest free slot that fits, else grows the largest, else adds one.
+        """
         if self._arena is not None:
             raise UsageError("a memory group cannot take new tensors while it is acquired")
         size = nbytes + -nbytes % self._pool._backend.alignment
@@ -76,13 +80,13 @@ class MemoryGroup:
             self._slot_sizes.append(0)
         self._slot_sizes[slot] = max(self._slot_sizes[slot], size)
         self._open += 1
-        self._lifetimes.append(Lifetime(nbytes, bind, slot))
-        return self._lifetimes[-1]
+        self._lifetimes.append(_Lifetime(nbytes, bind, slot))
+        return partial(self._end, self._lifetimes[-1])
 
-    def _end(self, lifetime: Lifetime) -> None:
+    def _end(self, lifetime: _Lifetime) -> None:
         self._open -= 1
         bisect.insort(self._free_slots, (self._slot_sizes[lifetime.slot], lifetime.slot))
-        if not self._open:  # nothing later overlaps these, so the whole arena is free to recut
+        if not self._open:  # no later lifetime overlaps these, so it can divide the arena anew
             offsets = [0, *itertools.accumulate(self._slot_sizes)]
             for ended in self._lifetimes[self._placed :]:
                 ended.offset = offsets[ended.slot]

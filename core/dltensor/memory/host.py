@@ -22,13 +22,21 @@ from dltensor.model.units import size_text
 HUGE_PAGE = 2 << 20
 
 # Asking the system for its free memory takes longer than a smaller allocation does.
-_CHECKED_FROM = 256 << 20
-_PAST_CACHE = 16 << 20
+_CHECK_ROOM_FROM = 256 << 20
+_BYPASS_CACHE_FROM = 16 << 20
 _PRIVATE: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
 
 
 def address_of(memory: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def _private_pages(nbytes: int) -> mmap.mmap:
+    """Map anonymous memory, in huge pages where the system has them."""
+    pages = mmap.mmap(-1, nbytes, **_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux, and not every Linux
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 class HostBackend(Backend):
@@ -38,7 +46,7 @@ class HostBackend(Backend):
         return system.host_capacity()
 
     def allocate(self, nbytes: int) -> Buffer:
-        if nbytes >= _CHECKED_FROM:
+        if nbytes >= _CHECK_ROOM_FROM:
             self.check_room(nbytes)
         try:
             return self._allocate(nbytes)
@@ -46,16 +54,13 @@ class HostBackend(Backend):
             self.check_room(nbytes)
             reason = getattr(error, "strerror", None) or "out of memory"
             raise DeviceError(
-                f"{self.device} cannot allocate {size_text(nbytes)} ({reason}){self.advice()}"
+                f"{self.device} cannot allocate {size_text(nbytes)} ({reason}){self.advice}"
             ) from error
 
     def _allocate(self, nbytes: int) -> Buffer:
         if nbytes < 2 * HUGE_PAGE:
             return self._aligned(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT)
-        pages = mmap.mmap(-1, nbytes + HUGE_PAGE, **_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # only Linux, and not every Linux
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return self._aligned(pages, nbytes, HUGE_PAGE)
+        return self._aligned(_private_pages(nbytes + HUGE_PAGE), nbytes, HUGE_PAGE)
 
     def _aligned(self, memory: Any, nbytes: int, alignment: int) -> Buffer:
         start = address_of(memory)
@@ -71,7 +76,7 @@ class HostBackend(Backend):
         ctypes.memmove(target.address, source.address, target.nbytes)
 
     def clear(self, target: Buffer) -> None:
-        if target.nbytes < _PAST_CACHE or native.chosen() == "numpy":
+        if target.nbytes < _BYPASS_CACHE_FROM or native.chosen() == "numpy":
             ctypes.memset(target.address, 0, target.nbytes)
             return
         from dltensor.kernels import _native
@@ -82,7 +87,7 @@ class HostBackend(Backend):
         return np.asarray(buffer)
 
     def unmap(self, buffer: Buffer, mapped: NDArray, write_back: bool) -> None:
-        """The mapping was the memory itself."""
+        """Do nothing, since `map` returned the memory itself."""
 
 
 def cpu_backend() -> HostBackend:
@@ -98,6 +103,7 @@ class LockedBackend(HostBackend):
         if sys.platform == "win32":
             raise DeviceError("on Windows, cpu_pinned needs CUDA: pip install cuda-bindings")
         super().__init__(Device("cpu_pinned"), "main memory, locked with mlock")
+        self.advice = "; raise the limit on locked memory with `ulimit -l`"
         self._mlock = ctypes.CDLL(None, use_errno=True).mlock
         self._mlock.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
@@ -108,14 +114,9 @@ class LockedBackend(HostBackend):
         limit, locked = limited
         return Capacity(min(max(limit - locked, 0), host.free or limit), limit)
 
-    def advice(self) -> str:
-        return "; raise the limit on locked memory with `ulimit -l`"
-
     def _allocate(self, nbytes: int) -> Buffer:
         # Whole pages of its own, so that unmapping them, which also unlocks, affects no other.
-        pages = mmap.mmap(-1, max(nbytes, 1), **_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+        pages = _private_pages(max(nbytes, 1))
         if self._mlock(address_of(pages), len(pages)):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return self._aligned(pages, nbytes, ALIGNMENT)
@@ -136,14 +137,12 @@ class SegmentBackend(SharedBackend):
 
     def __init__(self, fd: int) -> None:
         super().__init__()
+        self.advice = f"; `dlt free` drops kept models, or enlarge {shared_names.folder()}"
         self._fd = fd
 
     def capacity(self) -> Capacity:
         usage, host = shutil.disk_usage(shared_names.folder()), system.host_capacity()
         return Capacity(min(usage.free, host.free or usage.free), usage.total)
-
-    def advice(self) -> str:
-        return f"; `dlt free` drops kept models, or enlarge {shared_names.folder()}"
 
     def _allocate(self, nbytes: int) -> Buffer:
         os.ftruncate(self._fd, max(nbytes, 1))

@@ -47,7 +47,7 @@ def _shares_host_memory(device: Any) -> bool:
 
 
 class OpenClBackend(Backend):
-    """Each root buffer's `owner` is a `pyopencl.Buffer`.
+    """An OpenCL device. Each root buffer's `owner` is a `pyopencl.Buffer`.
 
     Where the device shares the host's memory, buffers are made over memory of ours and mapped in
     place; a view then stays valid after `unmap`. Elsewhere the driver may free a mapping at
@@ -59,7 +59,7 @@ class OpenClBackend(Backend):
         self._lock = threading.RLock()  # a collection inside the lock may free a buffer
         self._in_use = 0
         self._mappings: dict[int, Any] = {}
-        with self._translating("start"):
+        with self._calling_driver("start"):
             self._device = device = _all_devices()[index]
             if device.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):  # filling would crash
                 raise DeviceError(f"{self.device} has {device.version.strip()}, and 1.2 is needed")
@@ -72,7 +72,7 @@ class OpenClBackend(Backend):
             self._queue = cl.CommandQueue(self._context)
 
     @contextlib.contextmanager
-    def _translating(self, doing: str) -> Iterator[None]:
+    def _calling_driver(self, doing: str) -> Iterator[None]:
         check_not_forked("OpenCL", _PROCESS)
         try:
             yield
@@ -80,7 +80,7 @@ class OpenClBackend(Backend):
             raise DeviceError(f"{self.device} failed to {doing}: {error}") from error
 
     def capacity(self) -> Capacity:
-        """OpenCL cannot say what other programs use, so free is what we have not taken."""
+        """Count as free what we have not taken, since OpenCL cannot say what others use."""
         total = self._device.global_mem_size
         free = total - self._in_use
         if self._host:
@@ -96,7 +96,7 @@ class OpenClBackend(Backend):
                 f"and {size_text(nbytes)} is needed"
             )
         size, flags = max(nbytes, 1), cl.mem_flags.READ_WRITE
-        with self._translating(f"allocate {size_text(nbytes)}"):
+        with self._calling_driver(f"allocate {size_text(nbytes)}"):
             if self._host:
                 backing = np.asarray(self._host.allocate(size))
                 memory = cl.Buffer(
@@ -116,50 +116,40 @@ class OpenClBackend(Backend):
             self._in_use += nbytes
 
     def upload(self, target: Buffer, source: NDArray) -> None:
-        if target.nbytes:
-            with self._translating("copy"):
-                cl.enqueue_copy(
-                    self._queue, target.root.owner, source, dst_offset=target.address
-                ).wait()
+        self._copy(target.nbytes, target.root.owner, source, dst_offset=target.address)
 
     def download(self, source: Buffer, target: NDArray) -> None:
-        if source.nbytes:
-            with self._translating("copy"):
-                cl.enqueue_copy(
-                    self._queue, target, source.root.owner, src_offset=source.address
-                ).wait()
+        self._copy(source.nbytes, target, source.root.owner, src_offset=source.address)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        if target.nbytes:
-            where = {"src_offset": source.address, "dst_offset": target.address}
-            with self._translating("copy"):
-                cl.enqueue_copy(
-                    self._queue,
-                    target.root.owner,
-                    source.root.owner,
-                    byte_count=target.nbytes,
-                    **where,
-                ).wait()
+        where = {"src_offset": source.address, "dst_offset": target.address}
+        nbytes = target.nbytes
+        self._copy(nbytes, target.root.owner, source.root.owner, byte_count=nbytes, **where)
+
+    def _copy(self, nbytes: int, target: Any, source: Any, **where: int) -> None:
+        if nbytes:
+            with self._calling_driver("copy"):
+                cl.enqueue_copy(self._queue, target, source, **where).wait()
 
     def clear(self, target: Buffer) -> None:
         if target.nbytes:
             # Some drivers fill one pattern at a time, so use the widest that divides the range.
             width = next(n for n in (128, 4, 1) if (target.address | target.nbytes) % n == 0)
             zeros = np.zeros(width, np.uint8)
-            with self._translating("fill"):
+            with self._calling_driver("fill"):
                 cl.enqueue_fill_buffer(
                     self._queue, target.root.owner, zeros, target.address, target.nbytes
                 ).wait()
 
     def synchronize(self) -> None:
-        with self._translating("finish"):
+        with self._calling_driver("finish"):
             self._queue.finish()
 
     def map(self, buffer: Buffer, blocking: bool) -> NDArray:
         memory = buffer.root.owner
         if not buffer.nbytes or getattr(memory, "hostbuf", None) is None:
             return super().map(buffer, blocking)
-        with self._translating("map"):
+        with self._calling_driver("map"):
             mapping, _ = cl.enqueue_map_buffer(
                 self._queue,
                 memory,
@@ -184,26 +174,26 @@ class OpenClBackend(Backend):
     def _end_mapping(self, key: int) -> bool:
         if (mapping := self._mappings.pop(key, None)) is None:
             return False
-        with self._translating("unmap"):
+        with self._calling_driver("unmap"):
             mapping.base.release(self._queue).wait()
         return True
 
     def _abandon_mapping(self, key: int) -> None:
-        """pyopencl would unmap without waiting, and the memory beneath is about to be freed."""
+        """Unmap and wait, before the memory is freed. pyopencl would unmap without waiting."""
         with contextlib.suppress(DeviceError):
             self._end_mapping(key)
 
     def locate(self, buffer: Buffer) -> tuple[int, int, Any]:
-        """A sub-buffer where the offset allows one, since some consumers ignore `byte_offset`."""
+        """Use a sub-buffer where the offset allows, since some consumers ignore `byte_offset`."""
         memory = buffer.root.owner
         if buffer.address and buffer.nbytes and buffer.address % self.alignment == 0:
-            with self._translating("make a sub-buffer"):
+            with self._calling_driver("make a sub-buffer"):
                 part = memory.get_sub_region(buffer.address, buffer.nbytes)
             return part.int_ptr, 0, (part, buffer)
         return memory.int_ptr, buffer.address, buffer
 
     def adopt(self, data: int, offset: int, nbytes: int, owner: Any) -> Buffer:
-        with self._translating("take over a buffer"):
+        with self._calling_driver("take over a buffer"):
             memory = cl.Buffer.from_int_ptr(data)
             if memory.context != self._context:
                 raise ExchangeError("the OpenCL buffer belongs to another context; copy it out")

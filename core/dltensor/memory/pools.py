@@ -16,18 +16,18 @@ _PAGE, _LARGE_PAGE, _LINEAR_FROM = 4096, 2 << 20, 16 << 20
 _RESERVE = 0.05
 
 
-def _multiple(nbytes: int, unit: int) -> int:
+def _round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
 
 
 def _to_pages(nbytes: int) -> int:
-    return _multiple(nbytes, _PAGE if nbytes <= _LARGE_PAGE else _LARGE_PAGE)
+    return _round_up(nbytes, _PAGE if nbytes <= _LARGE_PAGE else _LARGE_PAGE)
 
 
 def _to_power_of_two(nbytes: int) -> int:
-    """Doubling stops at 16 MiB, past which it would waste too much."""
+    """Round up to a power of two or, past 16 MiB where that wastes too much, to a multiple."""
     if nbytes > _LINEAR_FROM:
-        return _multiple(nbytes, _LINEAR_FROM)
+        return _round_up(nbytes, _LINEAR_FROM)
     return max(_PAGE, 1 << (nbytes - 1).bit_length())
 
 
@@ -40,7 +40,7 @@ STRATEGIES: dict[str, Callable[[int], int] | None] = {
 
 @dataclass(slots=True)
 class PoolCounters:
-    """`hits` were served from the cache, and `misses` by the device. Sizes are after rounding."""
+    """A pool's use so far. The cache served `hits`, and the device `misses`. Sizes are rounded."""
 
     hits: int = 0
     misses: int = 0
@@ -49,8 +49,8 @@ class PoolCounters:
     peak_nbytes: int = 0
 
 
-class _Lease(Buffer):
-    """A block on loan, which goes back when the last reference to it does."""
+class _PooledBuffer(Buffer):
+    """A pool's block in use. It returns to the pool when the last reference to it goes."""
 
     __slots__ = ("_pool",)
     _pool: MemoryPool
@@ -60,7 +60,7 @@ class _Lease(Buffer):
 
 
 class MemoryPool:
-    """Allocates on one device. `strategy` is `unpooled`, `page` or `power_of_two`."""
+    """An allocator for one device. `strategy` is `unpooled`, `page` or `power_of_two`."""
 
     def __init__(self, device: Device | str | Backend = "cpu", strategy: str = "page") -> None:
         if strategy not in STRATEGIES:
@@ -74,12 +74,12 @@ class MemoryPool:
 
     @property
     def counters(self) -> PoolCounters:
-        """A snapshot."""
+        """A snapshot of the pool's counters."""
         with self._lock:
             return replace(self._counters)
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Uncleared memory, which returns to the pool once nothing refers to it."""
+        """Return uninitialized memory, which goes back to the pool once nothing refers to it."""
         if nbytes < 0:
             raise UsageError(f"cannot allocate {nbytes} bytes")
         size, counters = self._round(nbytes) if self._round and nbytes else nbytes, self._counters
@@ -94,9 +94,9 @@ class MemoryPool:
                 counters.misses += 1
             counters.used_nbytes += size
             counters.peak_nbytes = max(counters.peak_nbytes, counters.used_nbytes)
-        lease = _Lease(self._backend, block.address, nbytes, block, block)
-        lease._pool = self
-        return lease
+        buffer = _PooledBuffer(self._backend, block.address, nbytes, block, block)
+        buffer._pool = self
+        return buffer
 
     def release(self) -> None:
         """Give the cached blocks back to the device."""
@@ -128,7 +128,7 @@ class MemoryPool:
 
 
 def pool_for(device: Device | str, pool: MemoryPool | None) -> MemoryPool:
-    """The pool that was given, if it is on the right device; otherwise no pooling."""
+    """Return `pool`, which must be on `device`; or for None, a pool that caches nothing."""
     if pool is None:
         return MemoryPool(device, "unpooled")
     if pool.device != Device.parse(device):

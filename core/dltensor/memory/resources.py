@@ -1,4 +1,4 @@
-"""What a device lends to an operation, after MXNet's ResourceManager.
+"""Scratch memory and random numbers for a device, after MXNet's ResourceManager.
 
 Random numbers are always drawn on the host, so a seed gives the same values on every device.
 """
@@ -34,7 +34,7 @@ class TempSpace:
         self._buffer: Buffer | None = None
 
     def get_space(self, nbytes: int) -> NDArray | Buffer:
-        """A uint8 array on a host device; elsewhere a buffer with `address` and `nbytes`.
+        """Return a uint8 array on a host device; elsewhere a buffer with `address` and `nbytes`.
 
         A request that fits reuses the memory. A larger one replaces it, and the contents are lost.
         """
@@ -71,7 +71,7 @@ class ParallelRandom:
         self._seed = seed
 
     def get_parallel_random(self, index: int, key: str = "") -> np.random.Generator:
-        """Stream `index` of the family `key`, from its start."""
+        """Return a new generator at the start of stream `index` of the family `key`."""
         family = hashlib.sha256(key.encode(errors="surrogatepass")).digest()[:8]
         spawn_key = (int.from_bytes(family, "little"), index)
         return np.random.Generator(
@@ -100,8 +100,7 @@ class ResourceManager:
         if temp_copies is not None and temp_copies < 1:
             raise UsageError(f"temp_copies is {temp_copies}; it must be 1 or more")
         copies = temp_copies or (4 if self.device.is_host else 1)
-        self._spaces = [TempSpace(backend) for _ in range(copies)]
-        self._turns = itertools.count()
+        self._spaces = itertools.cycle([TempSpace(backend) for _ in range(copies)])
         self._random, self._parallel = Random(0), ParallelRandom(0)
         self.seed(seed)
 
@@ -120,7 +119,7 @@ class ResourceManager:
     def request(self, kind: Literal[ResourceRequest.PARALLEL_RANDOM]) -> ParallelRandom: ...
     def request(self, kind: ResourceRequest) -> Random | TempSpace | ParallelRandom:
         if kind == ResourceRequest.TEMP_SPACE:
-            return self._spaces[next(self._turns) % len(self._spaces)]
+            return next(self._spaces)
         if kind == ResourceRequest.RANDOM:
             return self._random
         if kind == ResourceRequest.PARALLEL_RANDOM:

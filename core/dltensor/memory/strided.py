@@ -1,7 +1,4 @@
-"""Copies bytes between buffers on any two devices, on several threads where that is faster.
-
-Values laid out in a device's memory, and copies between any two such layouts.
-"""
+"""Strided views of device memory, and copies between any two, on threads where that is faster."""
 
 from __future__ import annotations
 
@@ -12,7 +9,7 @@ from typing import Any, NamedTuple
 from dltensor.kernels.bits import copy_array
 from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
-from dltensor.model.box import Box, box_shape, c_strides, slab, tiles, view_of, whole
+from dltensor.model.box import Box, box_shape, c_strides, slabs, tiles, view_of, whole
 from dltensor.model.device import CPU, Device
 from dltensor.model.dtype import DType
 from dltensor.model.info import Shape
@@ -20,7 +17,7 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.threads import share_out, thread_count
 
 # A thread takes about as long to start as a megabyte takes to copy.
-LEAST_BYTES_A_THREAD = 4 << 20
+_MIN_BYTES_PER_THREAD = 4 << 20
 STAGE_BYTES = 16 << 20
 
 
@@ -29,14 +26,14 @@ def copy_bytes(target: Buffer, source: Buffer, threads: int | None = None) -> No
     into, out_of = target.backend, source.backend
     # Where a DMA engine does all the work, threads add nothing.
     by_dma = not (into.is_cpu and out_of.is_cpu) and not (into.is_pageable or out_of.is_pageable)
-    if target.nbytes < 2 * LEAST_BYTES_A_THREAD or threads == 1 or by_dma:
+    if target.nbytes < 2 * _MIN_BYTES_PER_THREAD or threads == 1 or by_dma:
         _copy_bytes(target, source)
         return
 
     def share(start: int, stop: int) -> None:
         _copy_bytes(target.part(start, stop - start), source.part(start, stop - start))
 
-    share_out(target.nbytes, LEAST_BYTES_A_THREAD, thread_count(threads), share)
+    share_out(target.nbytes, _MIN_BYTES_PER_THREAD, thread_count(threads), share)
 
 
 def _copy_bytes(target: Buffer, source: Buffer) -> None:
@@ -67,8 +64,8 @@ def overlap(first: Buffer, second: Buffer) -> bool:
     )
 
 
-def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
-    """The items before the first value, and the items in all, that a layout spans."""
+def item_span(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """Return how many items a layout spans before its first value, and how many in all."""
     if 0 in shape:
         return 0, 0
     steps = [(dim - 1) * stride for dim, stride in zip(shape, strides, strict=True)]
@@ -76,13 +73,16 @@ def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
 
 
 def is_compact(shape: Shape, strides: Shape) -> bool:
-    """Whether a layout is in C order with no gaps."""
+    """Return whether a layout is in C order with no gaps."""
     expected = zip(shape, strides, c_strides(shape), strict=True)
     return 0 in shape or all(dim == 1 or have == want for dim, have, want in expected)
 
 
 class StridedBuffer(NamedTuple):
-    """`buffer` spans exactly the values. Strides count items, and sub-byte values take a byte."""
+    """An N-d array on a device. `buffer` spans exactly its values.
+
+    Strides count items, and sub-byte values take a byte each.
+    """
 
     buffer: Buffer
     dtype: DType
@@ -101,12 +101,12 @@ class StridedBuffer(NamedTuple):
 
     @staticmethod
     def of_array(values: NDArray, dtype: DType) -> StridedBuffer:
-        """The array's own memory if DLPack could describe it, and otherwise a copy."""
+        """Wrap the array's own memory if DLPack could describe it, and otherwise a copy."""
         width = values.itemsize
         if not values.dtype.isnative or any(stride % width for stride in values.strides):
             values = values.astype(values.dtype.newbyteorder("="), order="C")
         strides = tuple(stride // width for stride in values.strides)
-        before, span = reach(values.shape, strides)
+        before, span = item_span(values.shape, strides)
         start = values.ctypes.data - before * width
         buffer = Buffer(backend_for(CPU), start, span * width, values)
         return StridedBuffer(buffer, dtype, values.shape, strides, not values.flags.writeable)
@@ -120,8 +120,8 @@ class StridedBuffer(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def place(self) -> Hashable:
-        """Equal for two descriptions of the same values in the same memory."""
+    def identity(self) -> Hashable:
+        """A key that is equal for two views of the same values in the same memory."""
         buffer = self.buffer
         handle = buffer.root.owner.int_ptr if self.device.kind == "opencl" else None
         return (self.device, handle, buffer.address, self.dtype, self.shape, self.strides)
@@ -132,34 +132,31 @@ class StridedBuffer(NamedTuple):
 
     @property
     def lead_nbytes(self) -> int:
-        """How far into the buffer the first value is. Zero unless a stride is negative."""
-        return reach(self.shape, self.strides)[0] * self.dtype.itemsize
+        """The offset of the first value in the buffer. Zero unless a stride is negative."""
+        return item_span(self.shape, self.strides)[0] * self.dtype.itemsize
 
     def locate(self) -> tuple[int, int, Any]:
-        """`Backend.locate` for the first value."""
+        """Return `Backend.locate` of the first value."""
         lead = self.lead_nbytes
         buffer = self.buffer.part(lead, self.buffer.nbytes - lead) if lead else self.buffer
         return buffer.backend.locate(buffer)
 
-    def offset_in(self, outer: StridedBuffer) -> int:
-        return self.buffer.address - outer.buffer.address
-
     def within(self, box: Box) -> StridedBuffer:
         shape, width = box_shape(box), self.dtype.itemsize
-        before, span = reach(shape, self.strides)
+        before, span = item_span(shape, self.strides)
         first = sum(axis.start * stride for axis, stride in zip(box, self.strides, strict=True))
         offset = self.lead_nbytes + (first - before) * width if span else 0
         return self._replace(buffer=self.buffer.part(offset, span * width), shape=shape)
 
     def over(self, raw: NDArray) -> NDArray:
-        """The carriers, given the buffer's bytes on the host."""
+        """Return carriers in this layout over `raw`, the buffer's bytes on the host."""
         strides = [stride * self.dtype.itemsize for stride in self.strides] if len(raw) else None
         values: NDArray = np.ndarray(self.shape, self.dtype.carrier, raw, self.lead_nbytes, strides)
         values.flags.writeable = not self.read_only
         return values
 
     def on_host(self) -> NDArray:
-        """The carriers: a view on a host device, and otherwise a copy."""
+        """Return the carriers as a numpy array: a view on a host device, and otherwise a copy."""
         if self.device.is_host:
             return self.over(np.asarray(self.buffer))
         return self.copied_to(CPU).on_host()
@@ -184,9 +181,7 @@ def copy_values(target: StridedBuffer, source: StridedBuffer, threads: int | Non
     elif not source.device.is_host:
         _gather(target, source, threads)
     elif target.is_compact:
-        for box in tiles(
-            whole(target.shape), slab(target.shape, STAGE_BYTES // target.dtype.itemsize)
-        ):
+        for box in slabs(target.shape, STAGE_BYTES // target.dtype.itemsize):
             copy_bytes(target.within(box).buffer, source.within(box).copied_to(CPU).buffer, threads)
     else:  # a device has no scatter, so the gaps make the round trip too
         backend = target.buffer.backend
@@ -196,7 +191,7 @@ def copy_values(target: StridedBuffer, source: StridedBuffer, threads: int | Non
 
 
 def _gather(target: StridedBuffer, source: StridedBuffer, threads: int | None) -> None:
-    """Fetch a device's values with the gaps between them, halving until those are few enough."""
+    """Copy from a device, gaps included. Halve the source while it is large and mostly gaps."""
     span, wanted = source.buffer.nbytes, source.size * source.dtype.itemsize
     if span <= max(2 * wanted, STAGE_BYTES):
         fetched = backend_for(CPU).allocate(span)
@@ -217,5 +212,5 @@ def _copy_arrays(target: NDArray, source: NDArray, threads: int) -> None:
         box = (*whole(target.shape[:axis]), slice(start, stop))
         copy_array(view_of(target, box), view_of(source, box))
 
-    least = LEAST_BYTES_A_THREAD * target.shape[axis] // target.nbytes
+    least = _MIN_BYTES_PER_THREAD * target.shape[axis] // target.nbytes
     share_out(target.shape[axis], least, threads, share)

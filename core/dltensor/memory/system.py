@@ -1,4 +1,4 @@
-"""What the operating system says of its memory."""
+"""Memory figures from the operating system."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _number(text: str, key: str, base: int = 10) -> int | None:
 
 
 def host_capacity() -> Capacity:
-    """Free means available without swapping, within a container's limit if there is one."""
+    """Return the memory available without swapping, and the total, within a container's limit."""
     info = read_text("/proc/meminfo")
     free, total = _number(info, "MemAvailable"), _number(info, "MemTotal")
     if free is None or total is None:
@@ -47,7 +47,7 @@ def host_capacity() -> Capacity:
 
 
 def lock_limit() -> tuple[int, int] | None:
-    """The bytes that this process may lock and has locked; None if it has no limit."""
+    """Return the bytes that this process may lock and has locked, or None if it has no limit."""
     import resource
 
     limit, status = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], read_text("/proc/self/status")

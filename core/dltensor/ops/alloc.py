@@ -1,6 +1,6 @@
-"""Arrays of made-up values. Each value depends only on the seed, the name and its position.
+"""Makes tensors on a device, from shapes or like those of a file, and can save them.
 
-Makes tensors on a device, from shapes or as stand-ins for a file's, and can save them.
+Each generated value depends only on the seed, the tensor's name and the value's position.
 """
 
 from __future__ import annotations
@@ -50,6 +50,9 @@ WORDS = ("zeros", "ones", "uniform", "normal", "arange")
 _RUN = 1 << 16
 # Random integers stay small, so that they can stand in for ids.
 _HIGHEST_RANDOM_INTEGER = 127
+_DEFAULT_DENSITY = 0.01
+# Choosing and sorting positions takes a few int64 arrays of their length on the host.
+_HOST_BYTES_PER_POSITION = 64
 
 
 def parse_fill(text: str) -> str | complex:
@@ -61,32 +64,28 @@ def parse_fill(text: str) -> str | complex:
             number: complex = number_type(word)
         except ValueError:
             continue
-        return (
-            float(word)
-            if isinstance(number, int) and not -(1 << 63) <= number < 1 << 64
-            else number
-        )
+        is_too_wide = isinstance(number, int) and not -(1 << 63) <= number < 1 << 64
+        return float(word) if is_too_wide else number
     raise UsageError(f'--fill is "{text}"; give a number, or one of {", ".join(WORDS)}')
 
 
 def filled(
     fill: str | complex, name: str, dtype: DType, shape: Shape, random: ParallelRandom, sparse: bool
 ) -> Array:
-    """Refuses now what would not fit the dtype. For `sparse` data, random integers are not zero."""
+    """Return a lazy array of `fill` values, or raise now if they would not fit the dtype.
+
+    For `sparse` data, random integers are never zero.
+    """
     if dtype not in NUMERIC:
         raise UnsupportedError(f"{dtype} does not hold plain numbers, so it cannot be filled")
     if not isinstance(fill, str):
         value = _cast(np.array([fill]), dtype)
-        is_zero = not value.view(np.uint8).any()
-        return (
-            Zeros(dtype, shape) if is_zero else MemoryArray(np.broadcast_to(value[0], shape), dtype)
-        )
+        if not value.view(np.uint8).any():
+            return Zeros(dtype, shape)
+        return MemoryArray(np.broadcast_to(value[0], shape), dtype)
     if fill == "arange":
-        array = _Generated(
-            dtype, shape, lambda run, count: _cast(np.arange(count) + run * _RUN, dtype)
-        )
-        _cast(np.array([0, max(array.size - 1, 0)], INT64.carrier), dtype)
-        return array
+        _cast(np.array([0, max(math.prod(shape) - 1, 0)], INT64.carrier), dtype)
+        return _Generated(dtype, shape, lambda run, n: _cast(np.arange(n) + run * _RUN, dtype))
 
     def draw(run: int, count: int) -> NDArray:
         return _random(random.get_parallel_random(run, name), fill, dtype, count, sparse)
@@ -107,13 +106,11 @@ def _random(
     generator: np.random.Generator, fill: str, dtype: DType, count: int, nonzero: bool
 ) -> NDArray:
     if dtype.kind == "complex":
-        return _random(generator, fill, COMPLEX_HALVES[dtype], 2 * count, nonzero).view(
-            dtype.carrier
-        )
+        halves = _random(generator, fill, COMPLEX_HALVES[dtype], 2 * count, nonzero)
+        return halves.view(dtype.carrier)
     if dtype.kind != "float":
-        high = (
-            1 if dtype.kind == "bool" else min(int(range_of(dtype).high), _HIGHEST_RANDOM_INTEGER)
-        )
+        largest = 1 if dtype.kind == "bool" else int(range_of(dtype).high)
+        high = min(largest, _HIGHEST_RANDOM_INTEGER)
         return _cast(generator.integers(min(nonzero, high), high + 1, count, np.int16), dtype)
     draw = generator.random if fill == "uniform" else generator.standard_normal
     values = draw(count, dtype=np.float64 if dtype.bits == 64 else np.float32)
@@ -127,7 +124,7 @@ def _random(
 
 
 class _Generated(Array):
-    """`make(run, count)` gives the values of one run; all but the last are of full length."""
+    """Values that `make(run, count)` computes in runs. All but the last are `_RUN` long."""
 
     def __init__(self, dtype: DType, shape: Shape, make: Callable[[int, int], NDArray]) -> None:
         super().__init__(dtype, shape)
@@ -140,11 +137,6 @@ class _Generated(Array):
                 values = self._make(first // _RUN, min(_RUN, self.size - first))
                 wanted = values[max(start - first, 0) : start + length - first]
                 row[max(first - start, 0) :][: len(wanted)] = wanted
-
-
-_USUAL_DENSITY = 0.01
-# Choosing and sorting positions takes a few int64 arrays of their length on the host.
-_HOST_BYTES_A_POSITION = 64
 
 
 class AllocRequest(NamedTuple):
@@ -165,16 +157,17 @@ class AllocRequest(NamedTuple):
 
     def run(self) -> tuple[LoadReport, ConvertReport | None]:
         changes: list[Change] = []
-        infos = self._wanted(changes)
+        infos = self._infos(changes)
         backend, manager = backend_for(self.device), ResourceManager(self.device, self.seed)
         random = manager.request(ResourceRequest.PARALLEL_RANDOM)
-        outlines = [self._outline(info, random) for info in infos]
-        backend.check_room(sum(map(memory_nbytes, outlines)))
-        backend_for("cpu").check_room(_HOST_BYTES_A_POSITION * sum(map(_position_count, outlines)))
-        self._save(outlines, dry_run=True)
+        placeholders = [self._placeholder(info, random) for info in infos]
+        backend.check_room(sum(map(memory_nbytes, placeholders)))
+        positions = sum(entry.data.shape[0] for entry in placeholders if entry.stype != DENSE)
+        backend_for("cpu").check_room(_HOST_BYTES_PER_POSITION * positions)
+        self._save(placeholders, dry_run=True)
 
         started = time.perf_counter_ns()
-        placement = Placement([_with_positions(entry, random) for entry in outlines], backend)
+        placement = Placement([_with_positions(entry, random) for entry in placeholders], backend)
         placement.fill(self.threads, self.progress)
         report = placement.report
         report.elapsed_ns = time.perf_counter_ns() - started
@@ -182,13 +175,13 @@ class AllocRequest(NamedTuple):
         report.changes = changes + (saved.changes if saved else [])
         return report, saved
 
-    def _wanted(self, changes: list[Change]) -> list[TensorInfo]:
+    def _infos(self, changes: list[Change]) -> list[TensorInfo]:
         if not self.specs and self.like is None:
             raise UsageError("give a shape such as w=1024x768:f16, or --like PATH")
         if self.like is None and (self.include or self.exclude):
             raise UsageError("-i and -x choose among the tensors of --like, which was not given")
         stype = None if self.stype is None else StorageType.parse(self.stype)
-        infos = [] if self.like is None else self._stand_ins(self.like, stype, changes)
+        infos = [] if self.like is None else self._infos_like(self.like, stype, changes)
         for number, spec in enumerate(self.specs):
             info = parse_spec(spec, str(number))
             with located(name=info.name):
@@ -210,7 +203,7 @@ class AllocRequest(NamedTuple):
         is_marked = self.output is not None and self.output.format.marks_arguments
         return ARG + name if is_marked and not name.startswith((ARG, AUX)) else name
 
-    def _stand_ins(
+    def _infos_like(
         self, path: str, stype: StorageType | None, changes: list[Change]
     ) -> list[TensorInfo]:
         with ExitStack() as resources, located(path):
@@ -231,8 +224,8 @@ class AllocRequest(NamedTuple):
                 changes.append(Change("stype", f"left as {info.stype}: {error.detail}", info.name))
         return infos
 
-    def _outline(self, info: TensorInfo, random: ParallelRandom) -> Entry:
-        """The entry with its values, but with zeros in place of its indices: free to make."""
+    def _placeholder(self, info: TensorInfo, random: ParallelRandom) -> Entry:
+        """Return the entry with zeros in place of its indices, so that it takes no memory yet."""
         name, shape, stype = info.name, info.shape, info.stype
         fill = parse_fill(self.fill or ("zeros" if stype == DENSE else "uniform"))
         with located(name=name):
@@ -240,7 +233,7 @@ class AllocRequest(NamedTuple):
                 return Entry.dense(name, filled(fill, name, info.dtype, shape, random, False))
             row = shape[1:] if stype == ROW_SPARSE else ()
             choices = shape[0] if stype == ROW_SPARSE else info.size
-            count = round((_USUAL_DENSITY if self.density is None else self.density) * choices)
+            count = round((_DEFAULT_DENSITY if self.density is None else self.density) * choices)
             if self.density is None and info.stored is not None:
                 count = info.stored // max(math.prod(row), 1)
             count = min(count, choices)
@@ -253,7 +246,7 @@ class AllocRequest(NamedTuple):
     def _save(self, entries: list[Entry], dry_run: bool) -> ConvertReport | None:
         if self.output is None:
             return None
-        if dry_run:  # for the refusals alone, which need no sparse tensor's indices
+        if dry_run:  # only to raise errors early; sparse entries have no indices yet
             entries = [entry for entry in entries if entry.stype == DENSE]
             if not entries:
                 return None
@@ -263,7 +256,7 @@ class AllocRequest(NamedTuple):
 
 
 def parse_spec(spec: str, default_name: str) -> TensorInfo:
-    """`[NAME=]SHAPE[:DTYPE]`, where SHAPE is like `1024x768`, or the word `scalar`."""
+    """Parse `[NAME=]SHAPE[:DTYPE]`, where SHAPE is like `1024x768`, or the word `scalar`."""
     name, equals, rest = spec.rpartition("=")
     dims, colon, dtype_name = rest.partition(":")
     dims = dims.strip().lower()
@@ -275,15 +268,11 @@ def parse_spec(spec: str, default_name: str) -> TensorInfo:
     return TensorInfo(name or default_name, dtype, shape, dtype.nbytes(math.prod(shape)))
 
 
-def _position_count(entry: Entry) -> int:
-    return 0 if entry.stype == DENSE else entry.data.shape[0]
-
-
 def _with_positions(entry: Entry, random: ParallelRandom) -> Entry:
     """Choose where the stored values go, in memory proportional to their number."""
     if entry.stype == DENSE:
         return entry
-    count = _position_count(entry)
+    count = entry.data.shape[0]
     choices = entry.shape[0] if entry.stype == ROW_SPARSE else math.prod(entry.shape)
     generator = random.get_parallel_random(0, f"positions of {entry.name}")
     positions = generator.choice(choices, count, replace=False, shuffle=False).astype(np.int64)

@@ -26,7 +26,6 @@ from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
 from dltensor.ops.placement import LoadReport, Placement, memory_nbytes
-from dltensor.tensor.handle import TensorHandle
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.transforms.edits import Edits, PlanContext
 from dltensor.transforms.select import Patterns
@@ -83,7 +82,7 @@ class LoadRequest(NamedTuple):
             entries = [plan.result for plan in plan_tensors(contents.entries.values(), context)]
 
             placement = None
-            if segment or not (report := _attached(entries, backend.device)):
+            if segment or not (report := _map_resident(entries, backend.device)):
                 placement = Placement(entries, backend)
                 placement.fill(self.threads, self.progress)
                 report = placement.report
@@ -119,22 +118,22 @@ def _write_directory(
     file.write_at(report.arena_nbytes, shm.directory_for(entries, offsets, meta))
 
 
-def _attached(entries: list[Entry], device: Device) -> LoadReport | None:
-    """Tensors over a kept model's own pages, if that is where all these entries are, unedited."""
+def _map_resident(entries: list[Entry], device: Device) -> LoadReport | None:
+    """Map the entries without copying if all lie unedited in shared memory; else return None."""
     arrays = [part for entry in entries for part in entry.parts.values()]
     ranges = [shared for array in arrays if (shared := array.resident())]
     if device not in (CPU, _SHARED) or not ranges or len(ranges) < len(arrays):
         return None
     pages = ranges[0].segment.mapped(private=device == CPU)
     arena = Buffer(backend_for(device), address_of(pages), len(pages), pages)
-    handles = (
-        TensorHandle._holding(StridedBuffer.compact(arena.part(offset, nbytes), a.dtype, a.shape))
-        for a, (_, offset, nbytes) in zip(arrays, ranges, strict=True)
+    views = (
+        StridedBuffer.compact(arena.part(offset, nbytes), array.dtype, array.shape)
+        for array, (_, offset, nbytes) in zip(arrays, ranges, strict=True)
     )
-    tensors = {
-        e.name: MXTensor._of_handles(e.stype, e.shape, {role: next(handles) for role in e.parts})
-        for e in entries
-    }
+    tensors = {}
+    for entry in entries:
+        parts = {role: next(views) for role in entry.parts}
+        tensors[entry.name] = MXTensor._of_parts(entry.stype, entry.shape, parts, device)
     ties = find_ties(entries)
     nbytes = sum(memory_nbytes(entry) for entry in entries if entry.name not in ties)
     return LoadReport(device, [entry.info for entry in entries], tensors, ties, nbytes, 0)

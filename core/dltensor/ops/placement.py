@@ -1,7 +1,4 @@
-"""Joins the two halves of the library: tensors on devices as arrays, and as sinks.
-
-Puts entries on a device, in one arena: the step that `load` and `alloc` share.
-"""
+"""Joins files to devices: reads tensors as lazy arrays, and puts entries in a device's arena."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from typing import Any
 
 from dltensor.arrays.base import PLAIN, Array, Grid, Scratch, Sink, Transfer
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.arrays.sinks import MemorySink
+from dltensor.arrays.sinks import CallbackSink, MemorySink
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.engine import mover
 from dltensor.engine.mover import Mover, Progress
@@ -27,8 +24,12 @@ from dltensor.model.errors import DeviceError
 from dltensor.model.info import Change, TensorInfo
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
+from dltensor.tensor.handle import TensorHandle
 from dltensor.tensor.mxtensor import MXTensor
-from dltensor.tensor.pass_resource import PassResource
+
+# Nothing is read again from cache here, so boxes can be large enough to fill huge pages and to
+# keep a DMA engine busy.
+_BOX_FACTOR = 3
 
 
 class DeviceArray(Array):
@@ -44,7 +45,7 @@ class DeviceArray(Array):
 
     @property
     def identity(self) -> Hashable | None:
-        return self._values.place if self.size else None
+        return self._values.identity if self.size else None
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         copy_values(StridedBuffer.of_array(out, self.dtype), self._values.within(box), threads=1)
@@ -57,38 +58,27 @@ def entry_of_tensor(name: str, tensor: MXTensor) -> Entry:
     return sparse_entry(name, tensor.stype, tensor.shape, parts)
 
 
-def sink_into(values: StridedBuffer) -> Sink:
-    """For a compact tensor on any device. On the host, boxes are read straight into it."""
-    return MemorySink(values.on_host()) if values.device.is_host else _UploadSink(values)
+def _sink_into(values: StridedBuffer) -> Sink:
+    """Return a sink for a compact tensor. On the host, boxes are read straight into it."""
 
-
-class _UploadSink(Sink):
-    def __init__(self, values: StridedBuffer) -> None:
-        self._values = values
-
-    def write(self, box: Box, encoded: NDArray) -> None:
-        values = self._values
+    def upload(box: Box, block: NDArray) -> None:
         _, length, starts = runs(box, values.shape)
         width, buffer = values.dtype.itemsize, values.buffer
-        for start, run in zip(starts, as_bytes(encoded).reshape(-1, length * width), strict=True):
+        for start, run in zip(starts, as_bytes(block).reshape(-1, length * width), strict=True):
             buffer.backend.upload(buffer.part(start * width, len(run)), run)
 
-
-class ComparingSink(Sink):
-    """Reads each box back from the device, and raises if any bit differs."""
-
-    def __init__(self, values: StridedBuffer) -> None:
-        self._values = values
-
-    def write(self, box: Box, encoded: NDArray) -> None:
-        found = np.ascontiguousarray(self._values.within(box).on_host())
-        if not np.array_equal(as_bytes(found), as_bytes(encoded)):
-            raise DeviceError(f"verification failed: {self._values.device} holds other values")
+    return MemorySink(values.on_host()) if values.device.is_host else CallbackSink(upload)
 
 
-# Nothing is read again from cache here, so boxes can be large enough to fill huge pages and to
-# keep a DMA engine busy.
-_BOX_FACTOR = 3
+def _comparing_sink(values: StridedBuffer) -> Sink:
+    """Return a sink that reads each box back from the device, and raises if any bit differs."""
+
+    def compare(box: Box, block: NDArray) -> None:
+        found = np.ascontiguousarray(values.within(box).on_host())
+        if not np.array_equal(as_bytes(found), as_bytes(block)):
+            raise DeviceError(f"verification failed: {values.device} holds other values")
+
+    return CallbackSink(compare)
 
 
 @dataclass
@@ -129,7 +119,7 @@ def memory_nbytes(entry: Entry) -> int:
 
 
 class Placement:
-    """Allocates at once, after checking that everything fits. `fill` then moves the values."""
+    """Entries on a device. It checks for room and allocates when made; `fill` moves the values."""
 
     def __init__(self, entries: list[Entry], backend: Backend) -> None:
         ties = find_ties(entries)
@@ -147,7 +137,7 @@ class Placement:
         self.report = LoadReport(self._device, infos, tensors, ties, nbytes, arena_nbytes)
 
     def _batches(self, backend: Backend) -> Iterator[list[Entry]]:
-        """All the entries together, unless the device caps the size of one allocation."""
+        """Yield the entries of each arena: all of them, unless the device caps an allocation."""
         largest, batch, nbytes = backend.capacity().largest, list[Entry](), 0
         for entry in self._entries:
             needed = memory_nbytes(entry) + len(entry.parts) * backend.alignment
@@ -159,26 +149,29 @@ class Placement:
         yield batch
 
     def _allocate(self, entries: list[Entry], group: MemoryGroup) -> dict[str, MXTensor]:
-        resource, tensors = PassResource(group=group), {}
+        tensors, managed = {}, list[TensorHandle]()
         for entry in entries:
-            parts = {role: (part.shape, part.dtype) for role, part in entry.parts.items()}
-            tensors[entry.name] = resource._alloc(
-                entry.name, entry.stype, entry.shape, self._device, parts
-            )
-        for tensor in tensors.values():  # only now, so that all the lifetimes overlap
-            for handle in tensor._handles.values():
-                handle.allocate()
+            handles = {
+                role: TensorHandle(part.shape, part.dtype, self._device)
+                for role, part in entry.parts.items()
+            }
+            tensors[entry.name] = MXTensor._of_handles(entry.stype, entry.shape, handles)
+            managed += handles.values()
+        for handle in managed:
+            handle.manage(group)
+        for handle in managed:  # only now, so that all the lifetimes overlap
+            handle.allocate()
         group.acquire()
         return tensors
 
     def fill(self, threads: int | None, progress: Progress | None) -> None:
-        self._move(sink_into, threads, progress)
+        self._move(_sink_into, threads, progress)
         for entry in self._entries:
             self.report.tensors[entry.name].ver_id += 1
 
     def verify(self, threads: int | None, progress: Progress | None) -> None:
         """Read the entries again, and compare them with what the device holds."""
-        self._move(ComparingSink, threads, progress)
+        self._move(_comparing_sink, threads, progress)
 
     def _move(
         self,

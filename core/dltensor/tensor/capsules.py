@@ -1,10 +1,4 @@
-"""The few calls of Python's C API that DLPack's capsules need.
-
-Makes the deleter of numpy 1.23's capsule safe to call without the GIL.
-
-It is wrapped in a Python callback, which does take the GIL. Since such a callback must not run
-while Python shuts down, the deleters of loans still open are then set to NULL, as DLPack allows.
-"""
+"""The few calls of Python's C API that DLPack's capsules need, and a guard for their deleters."""
 
 from __future__ import annotations
 
@@ -20,7 +14,7 @@ LEGACY, VERSIONED = b"dltensor", b"dltensor_versioned"
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
-    """A private prototype, since `ctypes.pythonapi`'s own are shared with every other library."""
+    """Bind a C function anew, since `ctypes.pythonapi`'s prototypes are shared with others."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
@@ -32,9 +26,12 @@ _USED = {name: b"used_" + name for name in (LEGACY, VERSIONED)}
 # A capsule keeps only a pointer to its name, and reads it even while Python shuts down.
 _api("Py_IncRef", None, py_object)(tuple(_USED.values()))
 
+# numpy's own deleter for each struct that `guard_deleter` has changed, by the struct's address.
+_guarded: dict[int, Callable[[int], None] | None] = {}
+
 
 def holding_the_gil(deleter: Any) -> Callable[[int], None] | None:
-    """ctypes lets go of the GIL for a C call, and not every deleter takes it. None for NULL."""
+    """Return a C deleter as a function that keeps the GIL, which not all take. None for NULL."""
     address = ctypes.cast(deleter, c_void_p).value
     return ctypes.PYFUNCTYPE(None, c_void_p)(address) if address else None
 
@@ -52,16 +49,12 @@ def pointer(capsule: object, name: bytes) -> int:
 
 
 def mark_used(capsule: object, name: bytes) -> None:
-    """From here on the capsule will not call the deleter; the caller must."""
+    """Rename the capsule, so that it no longer calls the deleter. The caller then must."""
     _set_name(capsule, _USED[name])
 
 
-# numpy's own deleter, by the address of the struct.
-_open_loans: dict[int, Callable[[int], None] | None] = {}
-
-
 def _delete(address: int) -> None:
-    if original := _open_loans.pop(address, None):
+    if original := _guarded.pop(address, None):
         original(address)
 
 
@@ -69,12 +62,14 @@ _callback = Deleter(_delete)
 
 
 def guard_deleter(address: int) -> None:
+    """Make numpy 1.23's deleter safe to call without the GIL, by wrapping it in a callback."""
     managed = DLManagedTensor.from_address(address)
-    _open_loans[address] = holding_the_gil(managed.deleter)
+    _guarded[address] = holding_the_gil(managed.deleter)
     managed.deleter = _callback
 
 
 @atexit.register
-def _disarm() -> None:
-    while _open_loans:
-        DLManagedTensor.from_address(_open_loans.popitem()[0]).deleter = Deleter()
+def _clear_deleters() -> None:
+    """Set the deleters to NULL, as DLPack allows: a callback must not run during shutdown."""
+    while _guarded:
+        DLManagedTensor.from_address(_guarded.popitem()[0]).deleter = Deleter()

@@ -1,4 +1,4 @@
-"""Lends our memory to another library: the producer's half of DLPack.
+"""Exports our memory to another library: the producer's half of DLPack.
 
 A deleter written in Python would crash a consumer that calls it during or after shutdown. So the
 capsule is numpy's, made from an empty array that refers to our memory, with our description
@@ -15,7 +15,6 @@ from dltensor.kernels.bits import pack
 from dltensor.memory.devices import backend_for
 from dltensor.memory.strided import StridedBuffer
 from dltensor.model import dlpack
-from dltensor.model.box import c_strides
 from dltensor.model.device import Device
 from dltensor.model.dlpack import DLManagedTensor, DLManagedTensorVersioned, DLTensor
 from dltensor.model.dtype import UINT8
@@ -33,7 +32,7 @@ class _Anchor(np.ndarray[Any, Any]):
 
 
 def descriptor(values: StridedBuffer) -> DLTensor:
-    """A struct that keeps alive all that it points at."""
+    """Return a DLTensor that keeps alive all that it points at."""
     data, byte_offset, held = values.locate()
     address = data if values.buffer.nbytes else None
     tensor = dlpack.describe(
@@ -43,28 +42,28 @@ def descriptor(values: StridedBuffer) -> DLTensor:
     return tensor
 
 
-def lend(
+def to_capsule(
     values: StridedBuffer,
     stream: int | None,
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
-    """What `__dlpack__` returns."""
+    """Return a capsule for `values`. The other arguments are those of `__dlpack__`."""
     version = min(tuple(max_version or (0, 0)), _NEWEST)
     device = _device_asked(values.device, dl_device)
     if version < (1, 0) and (values.dtype.code, values.dtype.bits) == dlpack.LEGACY_BOOL:
         raise ExchangeError(f"in the legacy struct {values.dtype} would be read as bool; cast it")
     must_pack = values.dtype.bits < 8 and version < _PADDING_SINCE
-    read_error = _obstacle(values, device, version, must_pack)
-    if read_error and copy is False:
-        raise ExchangeError(f"cannot export without a copy: {read_error}")
-    copied = bool(read_error or copy)
+    reason = _reason_to_copy(values, device, version, must_pack)
+    if reason and copy is False:
+        raise ExchangeError(f"cannot export without a copy: {reason}")
+    copied = bool(reason or copy)
     if must_pack:
         values = _packed(values, device)
     elif copied:
         values = values.copied_to(device)
-    values.buffer.backend.lend(values.buffer, stream)
+    values.buffer.backend.prepare_export(values.buffer, stream)
 
     anchor = np.empty(0, np.uint8).view(_Anchor)
     anchor.held = descriptor(values)
@@ -73,9 +72,7 @@ def lend(
         address = capsules.pointer(capsule, capsules.LEGACY)
         DLManagedTensor.from_address(address).dl_tensor = anchor.held
         if _DELETER_IS_UNSAFE:
-            from dltensor.tensor.capsules import guard_deleter
-
-            guard_deleter(address)
+            capsules.guard_deleter(address)
         return capsule
     capsule = anchor.__dlpack__(max_version=(1, 0))
     managed = DLManagedTensorVersioned.from_address(capsules.pointer(capsule, capsules.VERSIONED))
@@ -89,21 +86,21 @@ def lend(
 
 
 def _device_asked(own: Device, dl_device: tuple[int, int] | None) -> Device:
-    if dl_device is None or tuple(map(int, dl_device)) == dlpack.device_pair(own):
+    if dl_device is None or (pair := tuple(map(int, dl_device))) == dlpack.device_pair(own):
         return own
-    device = dlpack.device_of(*map(int, dl_device))
+    device = dlpack.device_of(*pair)
     try:
-        if dlpack.device_pair(backend_for(device).device) == tuple(map(int, dl_device)):
+        if dlpack.device_pair(backend_for(device).device) == pair:
             return device
     except DeviceError as error:
         raise ExchangeError(str(error)) from error
     raise ExchangeError(f"cannot export to the DLPack device {tuple(dl_device)}")
 
 
-def _obstacle(
+def _reason_to_copy(
     values: StridedBuffer, device: Device, version: tuple[int, ...], must_pack: bool
 ) -> str | None:
-    """Why the memory cannot go out as it is."""
+    """Return why the memory cannot be exported as it is, or None if it can."""
     if device != values.device:
         return f"the tensor is on {values.device}, not {device}"
     if any(stride < 0 for stride in values.strides):
@@ -117,5 +114,4 @@ def _obstacle(
 
 def _packed(values: StridedBuffer, device: Device) -> StridedBuffer:
     packed = StridedBuffer.of_array(pack(values.on_host().reshape(-1), values.dtype.bits), UINT8)
-    buffer = packed.copied_to(device).buffer
-    return StridedBuffer(buffer, values.dtype, values.shape, c_strides(values.shape))
+    return StridedBuffer.compact(packed.copied_to(device).buffer, values.dtype, values.shape)

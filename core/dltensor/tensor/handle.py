@@ -1,15 +1,15 @@
-"""Tensor handles, after Arm Compute Library's `ITensorHandle`: when a tensor has memory."""
+"""Tensor handles, after Arm Compute Library's `ITensorHandle`, which govern a tensor's memory."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
-from dltensor.memory.group import Lifetime, MemoryGroup
+from dltensor.memory.group import MemoryGroup
 from dltensor.memory.pools import MemoryPool, pool_for
 from dltensor.memory.strided import StridedBuffer
 from dltensor.model.box import Box, whole
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def as_shape(spec: int | Sequence[int]) -> Shape:
-    """A shape from a caller, who may give one number or numpy's integers."""
+    """Return a caller's shape, which may be one number or hold numpy's integers, as a tuple."""
     try:
         dims = [operator.index(dim) for dim in (spec if hasattr(spec, "__iter__") else [spec])]
     except TypeError:
@@ -59,9 +59,8 @@ class TensorHandle:
         self._values: StridedBuffer | None = None
         self._parent: TensorHandle | None = None
         self._box: Box = ()
-        # The group is held only while the lifetime is open, so that the two form no cycle.
-        self._group: MemoryGroup | None = None
-        self._lifetime: Lifetime | None = None
+        # This refers to the group, so it is dropped once called, lest the two form a cycle.
+        self._end_lifetime: Callable[[], None] | None = None
         self._is_managed = self._is_unused = False
         self._mapping: _Mapping | None = None
         self._view: NDArray | None = None
@@ -86,25 +85,24 @@ class TensorHandle:
         return self._parent is not None
 
     def parent_handle(self) -> TensorHandle:
-        """The root ancestor: itself, unless it is a sub-tensor."""
+        """Return the root ancestor: this handle, unless it is a sub-tensor."""
         return self._parent or self
 
     def is_allocated(self) -> bool:
         return self.parent_handle()._values is not None
 
     def tensor(self) -> MXTensor:
-        """The tensor whose memory this handle governs."""
+        """Return the tensor whose memory this handle governs."""
         from dltensor.tensor.mxtensor import MXTensor  # each of the two classes leads to the other
 
         return MXTensor(self)
 
     def subtensor(self, shape: Sequence[int], start: Sequence[int]) -> TensorHandle:
-        """A block of this tensor that shares its memory, whenever it has some."""
+        """Return a handle to a block of this tensor. It has memory whenever this one does."""
         shape, start = as_shape(shape), as_shape(start)
         ends = [first + dim for first, dim in zip(start, shape, strict=False)]
-        if not len(shape) == len(start) == len(self.shape) or any(
-            map(operator.gt, ends, self.shape)
-        ):
+        is_same_rank = len(shape) == len(start) == len(self.shape)
+        if not is_same_rank or any(map(operator.gt, ends, self.shape)):
             raise UsageError(
                 f"a sub-tensor of {shape_text(shape)} at {start} does not fit in "
                 f"{shape_text(self.shape)}"
@@ -123,14 +121,14 @@ class TensorHandle:
             raise UsageError("manage() must come once, and before allocate()")
         if group.device != self._device:
             raise UsageError(f"the group is on {group.device}, and the tensor on {self._device}")
-        self._lifetime = group._start(self.nbytes, self._bind)
-        self._group, self._is_managed = group, True
+        self._end_lifetime = group._start(self.nbytes, self._bind)
+        self._is_managed = True
 
     def allocate(self) -> None:
-        """Get uncleared memory; or, if managed, end the lifetime."""
-        if self._group and self._lifetime:
-            self._group._end(self._lifetime)
-            self._group = self._lifetime = None
+        """Get uninitialized memory; or, if managed, end the lifetime."""
+        if self._end_lifetime:
+            self._end_lifetime()
+            self._end_lifetime = None
         elif not (self._parent or self._is_managed or self._values):
             self._bind(pool_for(self._device, self._pool).allocate(self.nbytes))
 
@@ -147,7 +145,7 @@ class TensorHandle:
             self.free()
 
     def map(self, blocking: bool = True) -> NDArray:
-        """The values as a numpy array. Without `blocking`, call `synchronize` before using it.
+        """Return the values as a numpy array. Without `blocking`, `synchronize` before using it.
 
         On a host device this is the memory itself, at any time. Elsewhere the whole parent is
         mapped, and writes reach the device once every handle on it has been unmapped.
@@ -166,7 +164,7 @@ class TensorHandle:
         return self._view
 
     def unmap(self) -> None:
-        """On a device, the array from `map` stays readable, but no longer follows the tensor."""
+        """End a `map`. Off the host, its array stays readable but no longer follows the tensor."""
         if self._device.is_host:
             return
         root = self.parent_handle()
@@ -196,9 +194,9 @@ class TensorHandle:
 
     def _descriptor(self, afresh: bool = False) -> DLTensor:
         values, known = self._strided(), self.parent_handle()._descriptors
-        if afresh or values.place not in known:
-            known[values.place] = descriptor(values)
-        return known[values.place]
+        if afresh or values.identity not in known:
+            known[values.identity] = descriptor(values)
+        return known[values.identity]
 
     def _strided(self) -> StridedBuffer:
         root = self.parent_handle()
@@ -227,11 +225,11 @@ class _Mapping:
 
     def view(self, box: Box | None) -> NDArray:
         part = self._values if box is None else self._values.within(box)
-        offset = part.offset_in(self._values)
+        offset = part.buffer.address - self._values.buffer.address
         return part.over(self._raw[offset : offset + part.buffer.nbytes])
 
     def drop(self, view: NDArray) -> bool:
-        """Whether that was the last view, so that the buffer is back with the device."""
+        """End one view. After the last, give the buffer back to the device and return True."""
         view.flags.writeable = False  # a later write would be lost in silence
         self.views = [other for other in self.views if other is not view]
         if not self.views:

@@ -1,6 +1,6 @@
-"""Changes the dtype or storage type of a tensor's parts. The arithmetic is done on the host.
+"""MXTensor, after MXNet's extension type: a dense or sparse tensor on a device.
 
-MXTensor, after MXNet's extension type: a dense or sparse tensor on a device.
+Changes of dtype and of storage type are computed on the host.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dltensor.kernels.cast import Caster, Overflow, parse_overflow
 from dltensor.memory.devices import backend_for
 from dltensor.memory.strided import StridedBuffer, copy_values
 from dltensor.model import dlpack
-from dltensor.model.box import slab, tiles, view_of, whole
+from dltensor.model.box import slabs, view_of
 from dltensor.model.device import CPU, Device
 from dltensor.model.dlpack import DLTensor
 from dltensor.model.dtype import INT64, DType
@@ -25,8 +25,8 @@ from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import pluralize, size_text
-from dltensor.tensor.dlpack_export import lend
-from dltensor.tensor.dlpack_import import borrow, can_borrow
+from dltensor.tensor.dlpack_export import to_capsule
+from dltensor.tensor.dlpack_import import can_import, import_tensor
 from dltensor.tensor.handle import TensorHandle, as_shape
 
 Parts: TypeAlias = dict[str, StridedBuffer]
@@ -34,24 +34,18 @@ Parts: TypeAlias = dict[str, StridedBuffer]
 _STEP = 1 << 18  # values at a time, so that temporaries stay in cache
 
 
-def on_device(parts: Parts, device: Device) -> Parts:
-    return {role: p if p.device == device else p.copied_to(device) for role, p in parts.items()}
-
-
-def cast(values: StridedBuffer, dtype: DType, overflow: Overflow) -> StridedBuffer:
-    """A new tensor on the host."""
-    caster, result = (
-        Caster(values.dtype, dtype, overflow),
-        StridedBuffer.empty(CPU, dtype, values.shape),
-    )
+def _cast(values: StridedBuffer, dtype: DType, overflow: Overflow) -> StridedBuffer:
+    """Return `values` as `dtype`, in new memory on the host."""
+    caster = Caster(values.dtype, dtype, overflow)
+    result = StridedBuffer.empty(CPU, dtype, values.shape)
     source, target = values.on_host(), result.on_host()
-    for box in tiles(whole(values.shape), slab(values.shape, _STEP * 16)):
+    for box in slabs(values.shape, _STEP * 16):
         caster(view_of(source, box), view_of(target, box))
     return result
 
 
-def relaid(parts: Parts, shape: Shape, stype: StorageType, wanted: StorageType) -> Parts:
-    """New parts on the host. Sparse ones come out sorted and free of repeats."""
+def _with_stype(parts: Parts, shape: Shape, stype: StorageType, wanted: StorageType) -> Parts:
+    """Return new host parts of storage type `wanted`. Sparse ones are sorted, with no repeats."""
     dtype = parts["data"].dtype
     sparse.check_layout(wanted, shape, dtype)
     if stype == DENSE:
@@ -74,7 +68,7 @@ def relaid(parts: Parts, shape: Shape, stype: StorageType, wanted: StorageType) 
 
 def _nonzero(values: NDArray, dtype: DType) -> sparse.Points:
     collector = sparse.Collector(dtype)
-    for box in tiles(whole(values.shape), slab(values.shape, _STEP)):
+    for box in slabs(values.shape, _STEP):
         collector.take(view_of(values, box))
     return collector.points()
 
@@ -105,13 +99,18 @@ class MXTensor:
     def _of_handles(stype: StorageType, shape: Shape, handles: dict[str, TensorHandle]) -> MXTensor:
         return MXTensor(handles["data"])._set(stype, shape, handles)
 
-    def _like(self, parts: Parts, stype: StorageType | None = None) -> MXTensor:
-        handles = {role: TensorHandle._holding(part) for role, part in parts.items()}
-        return MXTensor._of_handles(stype or self.stype, self.shape, handles)
+    @staticmethod
+    def _of_parts(stype: StorageType, shape: Shape, parts: Parts, device: Device) -> MXTensor:
+        """Return a tensor on `device`, copying only the parts that are elsewhere."""
+        handles = {
+            role: TensorHandle._holding(part if part.device == device else part.copied_to(device))
+            for role, part in parts.items()
+        }
+        return MXTensor._of_handles(stype, shape, handles)
 
     @staticmethod
     def from_parts(stype: StorageType | str, shape: Sequence[int], **parts: Any) -> MXTensor:
-        """A sparse tensor over `data`, `indices` and, for csr and csc, `indptr`."""
+        """Return a sparse tensor over `data`, `indices` and, for csr and csc, `indptr`."""
         stype, shape = StorageType.parse(stype), as_shape(shape)
         if stype == DENSE or set(parts) != set(stype.parts):
             raise UsageError(f"a sparse type is needed, with its parts: {stype} has {stype.parts}")
@@ -119,10 +118,9 @@ class MXTensor:
         if len({handle.target() for handle in handles.values()}) > 1:
             raise UsageError("the parts are on different devices")
         sparse.check_layout(stype, shape, handles["data"].dtype)
+        arrays = {role: handle._strided().on_host() for role, handle in handles.items()}
         try:
-            sparse.check_parts(
-                stype, shape, {r: h._strided().on_host() for r, h in handles.items()}
-            )
+            sparse.check_parts(stype, shape, arrays)
         except DamagedError as error:
             raise UsageError(error.detail.removeprefix("damaged: ")) from None
         return MXTensor._of_handles(stype, shape, handles)
@@ -204,22 +202,22 @@ class MXTensor:
         self.set_dltensor()
 
     def is_same(self, other: MXTensor) -> bool:
-        """Whether both are one version of the same memory. Values are never compared."""
+        """Return whether both are one version of the same memory. Values are never compared."""
         ours, theirs = (
-            (t.ver_id, t.stype, t.shape, [part.place for part in t._parts().values()])
+            (t.ver_id, t.stype, t.shape, [part.identity for part in t._parts().values()])
             for t in (self, other)
         )
         return ours == theirs
 
     def data(self) -> NDArray:
-        """A numpy view of a dense tensor on a host device."""
+        """Return a numpy view of a dense tensor on a host device."""
         handle = self._dense("has no dense view")
         if not self.ctx.is_host:
             raise DeviceError(f'the tensor is on {self.ctx}; use to("cpu"), or handle.map()')
         return handle.map()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        """The dense values on the host: a view where possible, and otherwise a copy."""
+        """Return the dense values on the host: a view where possible, and otherwise a copy."""
         if self.stype == DENSE and self.ctx.is_host:
             view = self.data()
             return np.asarray(view, dtype) if copy is None else np.array(view, dtype, copy=copy)
@@ -228,26 +226,28 @@ class MXTensor:
         return np.asarray(self.to(CPU).tostype(DENSE).data(), dtype)
 
     def to(self, device: Device | str) -> MXTensor:
-        """A copy on that device; or this tensor, if it is there already."""
+        """Return a copy on `device`; or this tensor, if it is there already."""
         device = Device.parse(device)
-        return self if device == self.ctx else self._like(on_device(self._parts(), device))
+        if device == self.ctx:
+            return self
+        return MXTensor._of_parts(self.stype, self.shape, self._parts(), device)
 
     def tostype(self, stype: StorageType | str) -> MXTensor:
-        """A copy in that storage type; or this tensor, if it has it already."""
+        """Return a copy in that storage type; or this tensor, if it has it already."""
         stype = StorageType.parse(stype)
         if stype == self.stype:
             return self
-        parts = relaid(self._parts(), self.shape, self.stype, stype)
-        return self._like(on_device(parts, self.ctx), stype)
+        parts = _with_stype(self._parts(), self.shape, self.stype, stype)
+        return MXTensor._of_parts(stype, self.shape, parts, self.ctx)
 
     def astype(self, dtype: Any, *, overflow: str = "error") -> MXTensor:
-        """A copy in that dtype, by the rules of `dlt convert`."""
+        """Return a copy in that dtype, cast by the rules of `dlt convert`."""
         dtype, parts = DType.parse(dtype), self._parts()
         if self.stype != DENSE:
             sparse.check_layout(self.stype, self.shape, dtype)
-            parts = relaid(parts, self.shape, self.stype, self.stype)  # adds up repeats
-        parts["data"] = cast(parts["data"], dtype, parse_overflow(overflow))
-        return self._like(on_device(parts, self.ctx))
+            parts = _with_stype(parts, self.shape, self.stype, self.stype)  # adds up repeats
+        parts["data"] = _cast(parts["data"], dtype, parse_overflow(overflow))
+        return MXTensor._of_parts(self.stype, self.shape, parts, self.ctx)
 
     def copy_from(self, source: Any) -> None:
         """Overwrite a dense tensor with values of its shape, from any device, casting if needed."""
@@ -278,24 +278,25 @@ class MXTensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return lend(
-            self._dense("cannot be exported")._strided(), stream, max_version, dl_device, copy
-        )
+        values = self._dense("cannot be exported")._strided()
+        return to_capsule(values, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_pair(self.ctx)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles carry the values: an address would mean nothing to them."""
+        """Pickle the values, since an address would mean nothing to a copy."""
         arrays = {role: np.array(part) for role, part in self.parts.items()}
         return _rebuilt, (self.stype.value, self.shape, arrays, str(self.ctx))
 
     def _parts(self) -> Parts:
         return {role: handle._strided() for role, handle in self._handles.items()}
 
-    def _dense(self, lack: str) -> TensorHandle:
+    def _dense(self, complaint: str) -> TensorHandle:
         if self.stype != DENSE:
-            raise ExchangeError(f'a {self.stype} tensor {lack}; use .parts, or tostype("dense")')
+            raise ExchangeError(
+                f'a {self.stype} tensor {complaint}; use .parts, or tostype("dense")'
+            )
         return self._handles["data"]
 
     def _writable(self) -> StridedBuffer:
@@ -317,22 +318,22 @@ class MXTensor:
 
 
 def from_dlpack(source: Any) -> MXTensor:
-    """An MXTensor over the memory of a DLPack object or capsule.
+    """Return an MXTensor over the memory of a DLPack object or capsule.
 
     Only packed sub-byte values, and what DLPack cannot describe, are copied.
     """
-    return MXTensor(TensorHandle._holding(borrow(source)))
+    return MXTensor(TensorHandle._holding(import_tensor(source)))
 
 
 def _handle_of(values: Any) -> TensorHandle:
     if isinstance(values, MXTensor | TensorHandle):
         return values.handle if isinstance(values, MXTensor) else values
-    if not can_borrow(values):
+    if not can_import(values):
         try:
             values = np.asarray(values)
         except (TypeError, ValueError) as error:
             raise UsageError(f"not a tensor: {error}") from error
-    return TensorHandle._holding(borrow(values))
+    return TensorHandle._holding(import_tensor(values))
 
 
 def _of_scipy(matrix: Any) -> MXTensor:
