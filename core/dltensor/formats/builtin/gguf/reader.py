@@ -20,24 +20,12 @@ from dltensor.arrays.derived import Map
 from dltensor.arrays.entry import Attribute, Entry
 from dltensor.arrays.stored import StoredArray, Unreadable
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.gguf.header import (
-    ALIGNMENT_KEY,
-    DTYPE_OF,
-    SPLIT_KEYS,
-    USUAL_ALIGNMENT,
-    Header,
-    Record,
-    padded,
-)
+from dltensor.formats.builtin.gguf import header
+from dltensor.formats.builtin.gguf.header import DTYPE_OF, Header, Record, padded
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box
 from dltensor.model.dtype import BFLOAT16, DType
-from dltensor.model.errors import (
-    DamagedError,
-    NotFoundError,
-    UnsupportedError,
-    located,
-)
+from dltensor.model.errors import DamagedError, NotFoundError, UnsupportedError, located
 from dltensor.model.info import shape_text
 from dltensor.model.lazy import NDArray
 
@@ -61,6 +49,158 @@ _FIRST_SCALE = {
 _SAMPLED_TENSORS, _SAMPLED_ITEMS = 8, 128
 # Random seven-bit numbers lie 32 from their median on average; exponents lie within about 6.
 _NOISE, _ENOUGH = 16, 64
+
+
+_PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
+
+
+def read(file: Input) -> Contents:
+    contents, promised = file.contents, -1
+    attributes = contents.groups[""]
+    for part in _parts(file):
+        with located(part.source.name):
+            alignment = _alignment(
+                part, attributes.get(header.ALIGNMENT_KEY, Attribute(None)).value
+            )
+            for entry in _entries(part, alignment):
+                if entry.name in contents.entries:
+                    raise DamagedError("damaged: two tensors have this name", name=entry.name)
+                contents.add(entry)
+            if _integer(part, "split.count", 0) > 1:
+                promised = _integer(part, "split.tensors.count", promised)
+        for key, attribute in part.attributes.items():
+            if key not in header.SPLIT_KEYS:
+                attributes.setdefault(key, attribute)
+    if promised not in (-1, len(contents.entries)):
+        raise DamagedError(
+            f"damaged: the parts hold {len(contents.entries):,} tensors, and should hold "
+            f"{promised:,}; they may come from different splits"
+        )
+    return contents
+
+
+def _integer(part: Header, key: str, default: int) -> int:
+    value = part.attributes.get(key, Attribute(default)).value
+    if type(value) is not int:
+        raise DamagedError(f"damaged: {key} is {str(value)[:40]!r}, not an integer")
+    return value
+
+
+def _place_in_split(part: Header) -> tuple[int, int]:
+    """The part's number, from 1, and the count. A file that llama.cpp merged has a count of 0."""
+    count = _integer(part, "split.count", 0)
+    return (_integer(part, "split.no", 0) + 1, count) if count > 1 else (1, 1)
+
+
+def _parts(file: Input) -> Iterator[Header]:
+    given = Header(file.source)
+    own, count = _place_in_split(given)
+    if not 1 <= own <= count <= 99_999:
+        raise DamagedError(f"damaged: it claims to be part {own:,} of {count:,}")
+    for number in range(1, count + 1):
+        yield given if number == own else _other_part(file, own, number, count)
+
+
+def _other_part(file: Input, own: int, number: int, count: int) -> Header:
+    match = re.fullmatch(_PART_NAME, file.name)
+    if not match:
+        raise NotFoundError(
+            f"this is part {own} of {count}, and its name does not lead to the others; "
+            f"name it like MODEL-{own:05}-of-{count:05}.gguf"
+        )
+    name = f"{match[1]}{number:05}{match[2]}"
+    try:
+        source = file.neighbour(name).source
+    except NotFoundError:
+        raise NotFoundError(f"part {number} of {count} is missing: {name}") from None
+    with located(source.name):
+        part = Header(source)
+        if (found := _place_in_split(part)) != (number, count):
+            raise DamagedError(
+                f"damaged: it should be part {number} of {count}, "
+                f"and claims to be part {found[0]:,} of {found[1]:,}"
+            )
+    return part
+
+
+def _alignment(part: Header, of_first: int | None) -> int:
+    """Only the first part of a split has the key.
+
+    llama.cpp then aligns the others as usual, and the gguf package like the first. Both pad the
+    last tensor, so the size of the file tells which it was.
+    """
+    alignment = _integer(part, header.ALIGNMENT_KEY, header.USUAL_ALIGNMENT)
+    if alignment < 1:
+        raise DamagedError(f"damaged: {header.ALIGNMENT_KEY} is {alignment}")
+    if header.ALIGNMENT_KEY in part.attributes or of_first is None:
+        return alignment
+    end = max(map(_end, part.records), default=0)
+    size = padded(part.nbytes, of_first) + padded(end, of_first)
+    is_aligned = not any(record.offset % of_first for record in part.records)
+    return of_first if is_aligned and size == part.source.size else alignment
+
+
+def _end(record: Record) -> int:
+    """An unknown type is taken to need a bit for each value, so the file still bounds its shape."""
+    dtype, count = DTYPE_OF.get(record.type_id), math.prod(record.shape)
+    return record.offset + (dtype.nbytes(count) if dtype else count // 8)
+
+
+def _entries(part: Header, alignment: int) -> Iterator[Entry]:
+    source, start = part.source, padded(part.nbytes, alignment)
+    _check_ranges(part.records, alignment)
+    if last := max(part.records, key=_end, default=None):
+        with located(name=last.name):
+            source.require(start + _end(last), "the data")
+    known = [_stored(part, start, r) for r in part.records if r.type_id in DTYPE_OF]
+    arrays = in_true_order(known) if part.big_endian else iter(known)
+    offsets = sorted({record.offset for record in part.records} | {source.size - start})
+    following = dict(itertools.pairwise(offsets))
+    for record in part.records:
+        if record.type_id in DTYPE_OF:
+            yield Entry(record.name, record.shape, next(arrays), source_format="gguf")
+        else:
+            room = following.get(record.offset, record.offset) - record.offset
+            yield Entry(record.name, record.shape, _of_unknown_type(record, room))
+
+
+def _check_ranges(records: list[Record], alignment: int) -> None:
+    """Gaps are allowed. Two names on the very same range are tied tensors."""
+    previous = (0, 0)
+    for record in sorted(records, key=lambda record: record.offset):
+        span = (record.offset, _end(record))
+        if record.offset % alignment:
+            detail = f"its offset, {record.offset:,}, is not a multiple of {alignment:,}"
+            raise DamagedError(f"damaged: {detail}", name=record.name)
+        if span[0] == span[1] or span == previous:
+            continue
+        if span[0] < previous[1]:
+            detail = f"its data starts at {span[0]:,}, inside a tensor that ends at {previous[1]:,}"
+            raise DamagedError(f"damaged: {detail}", name=record.name)
+        previous = span
+
+
+def _stored(part: Header, start: int, record: Record) -> StoredArray:
+    dtype, shape = DTYPE_OF[record.type_id], record.shape
+    if dtype.block_size > 1:
+        if not shape or shape[-1] % dtype.block_size:
+            raise DamagedError(
+                f"damaged: {shape_text(shape)} does not divide into {dtype}'s blocks of "
+                f"{dtype.block_size}",
+                name=record.name,
+            )
+        shape = (*shape[:-1], shape[-1] // dtype.block_size)
+    return StoredArray(part.source, start + record.offset, dtype, shape)
+
+
+def _of_unknown_type(record: Record, room: int) -> Unreadable:
+    """Its size is judged by the room before the next tensor, shared among its rows."""
+    rows, row = math.prod(record.shape[:-1]), max((1, *record.shape[-1:]))
+    name = f"ggml_type_{record.type_id}"
+    dtype = DType(name, "opaque", max(room // max(rows, 1), 1) * 8, None, "uint8", row)
+    error = UnsupportedError(f"ggml's tensor type {record.type_id} is unknown to this version")
+    items = (*record.shape[:-1], *(dim // row for dim in record.shape[-1:]))
+    return Unreadable(dtype, items, error)
 
 
 def in_true_order(arrays: list[StoredArray]) -> Iterator[Array]:
@@ -112,155 +252,3 @@ def _with_scales_swapped(array: Array) -> Array:
             blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
 
     return Map(swap, [array], array.dtype, array.shape)
-
-
-_PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
-
-
-def read(file: Input) -> Contents:
-    contents, promised = file.contents, -1
-    attributes = contents.groups[""]
-    for part in _parts(file):
-        with located(part.source.name):
-            alignment = _alignment(part, attributes.get(ALIGNMENT_KEY, Attribute(None)).value)
-            for entry in _entries(part, alignment):
-                if entry.name in contents.entries:
-                    raise DamagedError("damaged: two tensors have this name", name=entry.name)
-                contents.add(entry)
-            if _integer(part, "split.count", 0) > 1:
-                promised = _integer(part, "split.tensors.count", promised)
-        for key, attribute in part.attributes.items():
-            if key not in SPLIT_KEYS:
-                attributes.setdefault(key, attribute)
-    if promised not in (-1, len(contents.entries)):
-        raise DamagedError(
-            f"damaged: the parts hold {len(contents.entries):,} tensors, and should hold "
-            f"{promised:,}; they may come from different splits"
-        )
-    return contents
-
-
-def _integer(header: Header, key: str, default: int) -> int:
-    value = header.attributes.get(key, Attribute(default)).value
-    if type(value) is not int:
-        raise DamagedError(f"damaged: {key} is {str(value)[:40]!r}, not an integer")
-    return value
-
-
-def _place_in_split(header: Header) -> tuple[int, int]:
-    """The part's number, from 1, and the count. A file that llama.cpp merged has a count of 0."""
-    count = _integer(header, "split.count", 0)
-    return (_integer(header, "split.no", 0) + 1, count) if count > 1 else (1, 1)
-
-
-def _parts(file: Input) -> Iterator[Header]:
-    given = Header(file.source)
-    own, count = _place_in_split(given)
-    if not 1 <= own <= count <= 99_999:
-        raise DamagedError(f"damaged: it claims to be part {own:,} of {count:,}")
-    for number in range(1, count + 1):
-        yield given if number == own else _other_part(file, own, number, count)
-
-
-def _other_part(file: Input, own: int, number: int, count: int) -> Header:
-    match = re.fullmatch(_PART_NAME, file.name)
-    if not match:
-        raise NotFoundError(
-            f"this is part {own} of {count}, and its name does not lead to the others; "
-            f"name it like MODEL-{own:05}-of-{count:05}.gguf"
-        )
-    name = f"{match[1]}{number:05}{match[2]}"
-    try:
-        source = file.neighbour(name).source
-    except NotFoundError:
-        raise NotFoundError(f"part {number} of {count} is missing: {name}") from None
-    with located(source.name):
-        header = Header(source)
-        if (found := _place_in_split(header)) != (number, count):
-            raise DamagedError(
-                f"damaged: it should be part {number} of {count}, "
-                f"and claims to be part {found[0]:,} of {found[1]:,}"
-            )
-    return header
-
-
-def _alignment(header: Header, of_first: int | None) -> int:
-    """Only the first part of a split has the key.
-
-    llama.cpp then aligns the others as usual, and the gguf package like the first. Both pad the
-    last tensor, so the size of the file tells which it was.
-    """
-    alignment = _integer(header, ALIGNMENT_KEY, USUAL_ALIGNMENT)
-    if alignment < 1:
-        raise DamagedError(f"damaged: {ALIGNMENT_KEY} is {alignment}")
-    if ALIGNMENT_KEY in header.attributes or of_first is None:
-        return alignment
-    end = max(map(_end, header.records), default=0)
-    size = padded(header.nbytes, of_first) + padded(end, of_first)
-    is_aligned = not any(record.offset % of_first for record in header.records)
-    return of_first if is_aligned and size == header.source.size else alignment
-
-
-def _end(record: Record) -> int:
-    """An unknown type is taken to need a bit for each value, so the file still bounds its shape."""
-    dtype, count = DTYPE_OF.get(record.type_id), math.prod(record.shape)
-    return record.offset + (dtype.nbytes(count) if dtype else count // 8)
-
-
-def _entries(header: Header, alignment: int) -> Iterator[Entry]:
-    source, start = header.source, padded(header.nbytes, alignment)
-    _check_ranges(header.records, alignment)
-    if last := max(header.records, key=_end, default=None):
-        with located(name=last.name):
-            source.require(start + _end(last), "the data")
-    known = [_stored(header, start, r) for r in header.records if r.type_id in DTYPE_OF]
-    arrays: Iterator[Array] = iter(known)
-    if header.big_endian:
-        arrays = in_true_order(known)
-    offsets = sorted({record.offset for record in header.records} | {source.size - start})
-    following = dict(itertools.pairwise(offsets))
-    for record in header.records:
-        if record.type_id in DTYPE_OF:
-            yield Entry(record.name, record.shape, next(arrays), source_format="gguf")
-        else:
-            room = following.get(record.offset, record.offset) - record.offset
-            yield Entry(record.name, record.shape, _of_unknown_type(record, room))
-
-
-def _check_ranges(records: list[Record], alignment: int) -> None:
-    """Gaps are allowed. Two names on the very same range are tied tensors."""
-    previous = (0, 0)
-    for record in sorted(records, key=lambda record: record.offset):
-        span = (record.offset, _end(record))
-        if record.offset % alignment:
-            detail = f"its offset, {record.offset:,}, is not a multiple of {alignment:,}"
-            raise DamagedError(f"damaged: {detail}", name=record.name)
-        if span[0] == span[1] or span == previous:
-            continue
-        if span[0] < previous[1]:
-            detail = f"its data starts at {span[0]:,}, inside a tensor that ends at {previous[1]:,}"
-            raise DamagedError(f"damaged: {detail}", name=record.name)
-        previous = span
-
-
-def _stored(header: Header, start: int, record: Record) -> StoredArray:
-    dtype, shape = DTYPE_OF[record.type_id], record.shape
-    if dtype.block_size > 1:
-        if not shape or shape[-1] % dtype.block_size:
-            raise DamagedError(
-                f"damaged: {shape_text(shape)} does not divide into {dtype}'s blocks of "
-                f"{dtype.block_size}",
-                name=record.name,
-            )
-        shape = (*shape[:-1], shape[-1] // dtype.block_size)
-    return StoredArray(header.source, start + record.offset, dtype, shape)
-
-
-def _of_unknown_type(record: Record, room: int) -> Unreadable:
-    """Its size is judged by the room before the next tensor, shared among its rows."""
-    rows, row = math.prod(record.shape[:-1]), max((1, *record.shape[-1:]))
-    name = f"ggml_type_{record.type_id}"
-    dtype = DType(name, "opaque", max(room // max(rows, 1), 1) * 8, None, "uint8", row)
-    error = UnsupportedError(f"ggml's tensor type {record.type_id} is unknown to this version")
-    items = (*record.shape[:-1], *(dim // row for dim in record.shape[-1:]))
-    return Unreadable(dtype, items, error)

@@ -19,17 +19,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Entry
 from dltensor.formats.base import ContiguousWriter, as_text
 from dltensor.formats.builtin.gguf import header
-from dltensor.formats.builtin.gguf.header import (
-    ALIGNMENT_KEY,
-    ARRAYS,
-    ID_OF,
-    MAGIC,
-    SPLIT_KEYS,
-    STRING,
-    USUAL_ALIGNMENT,
-    VALUES,
-    padded,
-)
+from dltensor.formats.builtin.gguf.header import ALIGNMENT_KEY, SPLIT_KEYS, padded
 from dltensor.model import limits
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Metadata, shape_text
@@ -66,6 +56,112 @@ _FILE_TYPES = {
     "nvfp4": (39,),
     "q1_0": (40,),
 }
+
+
+_VERSION = 3
+_LONGEST_NAME, _LONGEST_KEY = 63, 65_535
+# Every tensor is padded to it, so a larger one could fill a disk from a tiny input.
+_LARGEST_ALIGNMENT = 1 << 21
+_LAYOUT_KEY, _LAYOUT_VERSION = "general.quantization_version", 2
+
+
+class Writer(ContiguousWriter):
+    def lay_out(self) -> int:
+        entries = self.contents.entries.values()
+        flat = self.contents.flat_attributes()
+        metadata = {k: found.attribute.value for k, found in flat.items() if k not in SPLIT_KEYS}
+        self._types = {key: found.attribute.dtype for key, found in flat.items()}
+        self._alignment = self._settle_alignment(metadata)
+        self._settle_file_type(metadata)
+        if any(entry.dtype.kind == "block" and entry.source_format != "gguf" for entry in entries):
+            metadata.setdefault(_LAYOUT_KEY, _LAYOUT_VERSION)  # the specification requires it
+        pairs = [pair for key, value in metadata.items() if (pair := self._pair(key, value))]
+        header.ARRAYS.check(len(pairs))
+        header.VALUES.check(
+            sum(1 + len(v) if isinstance(v, list) else 1 for v in metadata.values())
+        )
+
+        counts = struct.pack("<IQQ", _VERSION, len(entries), len(pairs))
+        self.header = bytearray(header.MAGIC + counts + b"".join(pairs))
+        end = 0
+        for entry in entries:
+            _check_loadable(entry)
+            rank, type_id = len(entry.shape), header.ID_OF[entry.dtype]
+            self.header += string(entry.name)
+            self.header += struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], type_id, end)
+            end += padded(entry.data.nbytes, self._alignment)
+        limits.HEADER_BYTES.check(len(self.header))
+        return padded(len(self.header), self._alignment) + end
+
+    def _settle_alignment(self, metadata: Metadata) -> int:
+        if ALIGNMENT_KEY not in metadata:
+            return header.USUAL_ALIGNMENT
+        given = metadata[ALIGNMENT_KEY]
+        alignment = _count_in(given) or 0
+        if alignment.bit_count() == 1 and alignment <= _LARGEST_ALIGNMENT:
+            metadata[ALIGNMENT_KEY], self._types[ALIGNMENT_KEY] = alignment, "uint32"
+            return alignment
+        del metadata[ALIGNMENT_KEY]
+        why = f"{as_text(given)[:40]} is not a power of two up to {_LARGEST_ALIGNMENT:,}"
+        self.drop_metadata(ALIGNMENT_KEY, why)
+        return header.USUAL_ALIGNMENT
+
+    def _settle_file_type(self, metadata: Metadata) -> None:
+        if (key := _FILE_TYPE_KEY) not in metadata:
+            return
+        declared = _count_in(metadata[key])
+        number = _file_type(declared, self.contents.entries.values())
+        if number is None:
+            del metadata[key]
+            self.drop_metadata(key, "it has no number for the dtype of these tensors")
+            return
+        if number != declared:
+            message = f'changed metadata "{key}" from {as_text(metadata[key])[:40]} to {number}'
+            self.warn(f"{message}, to match the tensors")
+        metadata[key] = number
+
+    def _pair(self, key: str, value: Any) -> bytes | None:
+        try:
+            name = string(key)
+            if not 0 < len(name) - 8 <= _LONGEST_KEY or "\0" in key:
+                why = f"a key needs 1 to {_LONGEST_KEY:,} bytes, none of them NUL"
+                self.drop_metadata(key[:100], why)
+                return None
+            if encoded := typed(value, self._types.get(key)):
+                return name + encoded
+            pair = name + struct.pack("<I", header.STRING) + string(as_text(value))
+        except UnicodeEncodeError:
+            self.drop_metadata(key, "it is not valid Unicode")
+            return None
+        self.warn(f'metadata "{key}" is written as JSON text: ggml has no type for it')
+        return pair
+
+    def parts(self) -> Iterator[bytes | tuple[str, Array]]:
+        before = len(self.header)
+        for name, entry in self.contents.entries.items():
+            yield from (bytes(-before % self._alignment), (name, entry.data))
+            before = entry.data.nbytes
+
+
+def _count_in(value: Any) -> int | None:
+    """Text counts too, since `--meta` and safetensors give nothing else."""
+    is_count = type(value) in (int, str) and re.fullmatch("[0-9]{1,9}", str(value))
+    return int(value) if is_count else None
+
+
+def _check_loadable(entry: Entry) -> None:
+    if (length := len(entry.name.encode())) > _LONGEST_NAME:
+        problem = f"ggml allows a name {_LONGEST_NAME} bytes, and this has {length:,}; use --rename"
+    elif "\0" in entry.name:
+        problem = "ggml would end the name at its NUL; use --rename"
+    elif 0 in entry.shape[:-1]:
+        problem = (
+            f"ggml cannot load the shape {shape_text(entry.shape)}, as only the last axis may be "
+            "empty; leave it out with -x"
+        )
+    else:
+        return
+    raise UnsupportedError(problem, name=entry.name)
 
 
 def _file_type(declared: int | None, entries: Collection[Entry]) -> int | None:
@@ -140,111 +236,3 @@ def _exactly(items: list[Any], kinds: set[type], number: header.Number) -> tuple
         return None
     pairs = zip(struct.unpack(layout, data), items, strict=True)
     return (number.id, data) if all(a == b or a != a for a, b in pairs) else None
-
-
-_VERSION = 3
-_LONGEST_NAME, _LONGEST_KEY = 63, 65_535
-# Every tensor is padded to it, so a larger one could fill a disk from a tiny input.
-_LARGEST_ALIGNMENT = 1 << 21
-_LAYOUT_KEY, _LAYOUT_VERSION = "general.quantization_version", 2
-
-
-class Writer(ContiguousWriter):
-    def lay_out(self) -> int:
-        entries = self.contents.entries.values()
-        flat = self.contents.flat_attributes()
-        metadata = {k: found.attribute.value for k, found in flat.items() if k not in SPLIT_KEYS}
-        self._types = {key: found.attribute.dtype for key, found in flat.items()}
-        self._alignment = self._settle_alignment(metadata)
-        self._settle_file_type(metadata)
-        if any(entry.dtype.kind == "block" and entry.source_format != "gguf" for entry in entries):
-            metadata.setdefault(_LAYOUT_KEY, _LAYOUT_VERSION)  # the specification requires it
-        pairs = [pair for key, value in metadata.items() if (pair := self._pair(key, value))]
-        ARRAYS.check(len(pairs))
-        VALUES.check(sum(1 + len(v) if isinstance(v, list) else 1 for v in metadata.values()))
-
-        header = bytearray(MAGIC + struct.pack("<IQQ", _VERSION, len(entries), len(pairs)))
-        header += b"".join(pairs)
-        end = 0
-        for entry in entries:
-            _check_loadable(entry)
-            rank, type_id = len(entry.shape), ID_OF[entry.dtype]
-            header += string(entry.name)
-            header += struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], type_id, end)
-            end += padded(entry.data.nbytes, self._alignment)
-        limits.HEADER_BYTES.check(len(header))
-        self.header = header
-        return padded(len(header), self._alignment) + end
-
-    def _settle_alignment(self, metadata: Metadata) -> int:
-        if ALIGNMENT_KEY not in metadata:
-            return USUAL_ALIGNMENT
-        given = metadata[ALIGNMENT_KEY]
-        if (
-            alignment := _count_in(given) or 0
-        ).bit_count() == 1 and alignment <= _LARGEST_ALIGNMENT:
-            metadata[ALIGNMENT_KEY], self._types[ALIGNMENT_KEY] = alignment, "uint32"
-            return alignment
-        del metadata[ALIGNMENT_KEY]
-        why = f"{as_text(given)[:40]} is not a power of two up to {_LARGEST_ALIGNMENT:,}"
-        self.drop_metadata(ALIGNMENT_KEY, why)
-        return USUAL_ALIGNMENT
-
-    def _settle_file_type(self, metadata: Metadata) -> None:
-        if (key := _FILE_TYPE_KEY) not in metadata:
-            return
-        declared = _count_in(metadata[key])
-        number = _file_type(declared, self.contents.entries.values())
-        if number is None:
-            del metadata[key]
-            self.drop_metadata(key, "it has no number for the dtype of these tensors")
-            return
-        if number != declared:
-            message = f'changed metadata "{key}" from {as_text(metadata[key])[:40]} to {number}'
-            self.warn(f"{message}, to match the tensors")
-        metadata[key] = number
-
-    def _pair(self, key: str, value: Any) -> bytes | None:
-        try:
-            name = string(key)
-            if not 0 < len(name) - 8 <= _LONGEST_KEY or "\0" in key:
-                self.drop_metadata(
-                    key[:100], f"a key needs 1 to {_LONGEST_KEY:,} bytes, none of them NUL"
-                )
-                return None
-            if encoded := typed(value, self._types.get(key)):
-                return name + encoded
-            pair = name + struct.pack("<I", STRING) + string(as_text(value))
-        except UnicodeEncodeError:
-            self.drop_metadata(key, "it is not valid Unicode")
-            return None
-        message = f'metadata "{key}" is written as JSON text: ggml has no type for it'
-        self.warn(message)
-        return pair
-
-    def parts(self) -> Iterator[bytes | tuple[str, Array]]:
-        before = len(self.header)
-        for name, entry in self.contents.entries.items():
-            yield from (bytes(-before % self._alignment), (name, entry.data))
-            before = entry.data.nbytes
-
-
-def _count_in(value: Any) -> int | None:
-    """Text counts too, since `--meta` and safetensors give nothing else."""
-    is_count = type(value) in (int, str) and re.fullmatch("[0-9]{1,9}", str(value))
-    return int(value) if is_count else None
-
-
-def _check_loadable(entry: Entry) -> None:
-    if (length := len(entry.name.encode())) > _LONGEST_NAME:
-        problem = f"ggml allows a name {_LONGEST_NAME} bytes, and this has {length:,}; use --rename"
-    elif "\0" in entry.name:
-        problem = "ggml would end the name at its NUL; use --rename"
-    elif 0 in entry.shape[:-1]:
-        problem = (
-            f"ggml cannot load the shape {shape_text(entry.shape)}, as only the last axis may be "
-            "empty; leave it out with -x"
-        )
-    else:
-        return
-    raise UnsupportedError(problem, name=entry.name)

@@ -19,16 +19,8 @@ from dltensor.files.source import Source, steps_of
 from dltensor.files.zip.reader import ZipArchive
 from dltensor.formats.base import Contents, Input, check_nesting, parse_json
 from dltensor.formats.shared import groups
+from dltensor.formats.shared.hdf5 import library
 from dltensor.formats.shared.hdf5.datasets import open_dataset
-from dltensor.formats.shared.hdf5.library import (
-    File,
-    address_of,
-    is_bare_dimension,
-    links_of,
-    open_file,
-    read_attributes,
-    text,
-)
 from dltensor.formats.shared.hdf5.types import LABEL
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnknownFormatError, located
@@ -36,6 +28,18 @@ from dltensor.model.info import Other
 
 _WEIGHTS = re.compile(r"(?!__MACOSX/)(.*/)?model\.weights(?:_\d+)?\.h5", re.DOTALL)
 _METADATA_BYTES = limits.Limit("the size in bytes of metadata.json", 1 << 20)
+
+
+Attributes = dict[str, Attribute | None]
+
+
+def read(file: Input) -> Contents:
+    contents, sources = file.contents, [("", file.source)]
+    if file.archive:
+        sources = open_weights(file.archive, contents, file.resources)
+    for prefix, source in sources:
+        _Walker(library.open_file(source, file.resources), contents).walk(prefix)
+    return contents
 
 
 def open_weights(
@@ -83,37 +87,25 @@ def _keep_document(contents: Contents, name: str, member: Source) -> None:
         contents.add_metadata(document)
 
 
-Attributes = dict[str, Attribute | None]
-
-
-def read(file: Input) -> Contents:
-    contents, sources = file.contents, [("", file.source)]
-    if file.archive:
-        sources = open_weights(file.archive, contents, file.resources)
-    for prefix, source in sources:
-        _Walker(open_file(source, file.resources), contents).walk(prefix)
-    return contents
-
-
 class _Walker:
-    def __init__(self, file: File, contents: Contents) -> None:
+    def __init__(self, file: library.File, contents: Contents) -> None:
         self._file, self._contents, self._visits = file, contents, groups.Visits()
         self._names = limits.NameLedger()
 
     def walk(self, prefix: str) -> None:
         root = self._file.root
         with self._file.explaining():
-            self._add(prefix.removesuffix("/"), None, dict(read_attributes(root)))
-            self._enter(root, prefix, (address_of(root),))
+            self._add(prefix.removesuffix("/"), None, dict(library.read_attributes(root)))
+            self._enter(root, prefix, (library.address_of(root),))
 
     def _enter(
         self, group: Any, prefix: str, ancestors: tuple[Hashable, ...], skip: tuple[str, ...] = ()
     ) -> None:
-        self._visits.note(ancestors, len(links := links_of(group)))
+        self._visits.note(ancestors, len(links := library.links_of(group)))
         for link in links:
-            if text(link) in skip:
+            if (step := library.text(link)) in skip:
                 continue
-            name = prefix + text(link)
+            name = prefix + step
             self._names.charge(len(name))
             try:
                 with self._file.explaining():
@@ -127,20 +119,20 @@ class _Walker:
         elif isinstance(target, h5d.DatasetID):
             with located(name=name):
                 self._add_dataset(target, name)
-        elif isinstance(target, h5g.GroupID) and address_of(target) not in ancestors:
-            attributes = dict(read_attributes(target))
+        elif isinstance(target, h5g.GroupID) and library.address_of(target) not in ancestors:
+            attributes = dict(library.read_attributes(target))
             with located(name=name):
                 sparse = self._sparse(target, name, attributes)
             self._add(name, sparse, attributes)
             parts = sparse.stype.parts if sparse else ()
-            self._enter(target, f"{name}/", (*ancestors, address_of(target)), parts)
+            self._enter(target, f"{name}/", (*ancestors, library.address_of(target)), parts)
 
     def _add_dataset(self, dataset: Any, name: str) -> None:
-        attributes, others = dict(read_attributes(dataset)), self._contents.others
+        attributes, others = dict(library.read_attributes(dataset)), self._contents.others
         found = self._array(dataset, attributes)
         if isinstance(found, Opaque):
             others.append(Other(name, found.kind))
-        elif is_bare_dimension(dataset):
+        elif library.is_bare_dimension(dataset):
             others.append(Other(name, f"NetCDF dimension of {found.size:,}, with no values"))
         else:
             self._add(name, Entry.dense(name, found), attributes)
@@ -159,7 +151,7 @@ class _Walker:
             dataset = self._file.follow(group, role.encode())
             if not isinstance(dataset, h5d.DatasetID):
                 return None
-            return self._array(dataset, dict(read_attributes(dataset)))
+            return self._array(dataset, dict(library.read_attributes(dataset)))
 
         values = {key: attribute.value for key, attribute in attributes.items() if attribute}
         return groups.sparse_group(name, values, part_named)

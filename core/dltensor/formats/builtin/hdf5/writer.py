@@ -26,7 +26,6 @@ from dltensor.formats import base
 from dltensor.formats.base import FlatAttribute, as_text
 from dltensor.formats.shared import groups
 from dltensor.formats.shared.hdf5 import library
-from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, limit_cache
 from dltensor.formats.shared.hdf5.types import LABEL, h5type_for, is_labelled
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
@@ -132,8 +131,8 @@ class Writer(base.Writer):
                 for part in entry.parts.values():
                     _CHUNK_LIMIT.check(math.prod(self._chunk_for(part)) * part.dtype.itemsize)
         self._attributes = dict(self._attributes_that_fit())
-        own = (entry for entry in entries.values() if entry.name not in self._ties)
-        arrays = (part for entry in own for part in entry.parts.values())
+        self._untied = [entry for entry in entries.values() if entry.name not in self._ties]
+        arrays = (part for entry in self._untied for part in entry.parts.values())
         nbytes = sum(array.memory_nbytes + _BYTES_PER_OBJECT for array in arrays)
         return nbytes + len(as_text(self._attributes)) + 4096
 
@@ -167,7 +166,7 @@ class Writer(base.Writer):
         try:
             # Tracked order keeps the tensors' order, and lifts the 64 KiB limit on attributes.
             with h5py.File(self.shield, "w", track_order=True, **_ALIGNMENT) as self.root:
-                limit_cache(self.root)
+                library.limit_cache(self.root)
                 entries = self.contents.entries.values()
                 places = [place for entry in entries for place in self._create(entry)]
                 self._write_attributes()
@@ -175,7 +174,7 @@ class Writer(base.Writer):
                 self.root.flush()
                 self.shield.check()
                 move(self._transfers(file, iter(offsets)))
-        except LIBRARY_ERRORS:
+        except library.LIBRARY_ERRORS:
             self.shield.check()  # the library may have tripped over what could not be written
             raise
         self.shield.check()
@@ -239,10 +238,8 @@ class Writer(base.Writer):
             target.attrs[name] = library.to_attribute(*attribute)
 
     def _transfers(self, file: DiskFile, offsets: Iterator[int]) -> Iterator[Transfer]:
-        for entry in self.contents.entries.values():
-            for path, part in (
-                () if entry.name in self._ties else groups.arrays_of(entry, entry.name)
-            ):
+        for entry in self._untied:
+            for path, part in groups.arrays_of(entry, entry.name):
                 sink: Sink = FileSink(file, next(offsets), part)
                 if chunk := self._chunk_for(part):
                     sink = _ChunkSink(self, path, chunk)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 import threading
 from collections.abc import Iterator
@@ -119,9 +120,8 @@ class _Decoded(Source):
     def _indexed(self) -> tuple[list[_Block], list[int]]:
         with self._lock:
             if (index := self._index) is None:
-                blocks, starts = list(self._numbers.blocks()), [0]
-                for block in blocks:
-                    starts.append(starts[-1] + block.size * self._width)
+                blocks = list(self._numbers.blocks())
+                starts = [0, *itertools.accumulate(block.size * self._width for block in blocks)]
                 self.check_count(starts[-1] // self._width)
                 self._index = index = blocks, starts
             return index

@@ -14,7 +14,7 @@ import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import Zeros
@@ -25,12 +25,7 @@ from dltensor.formats.builtin.onnx.tensors import Tensors
 from dltensor.formats.shared.protobuf import FIXED32, FIXED64, VARINT, Field, Span, Wire, tag
 from dltensor.model import limits
 from dltensor.model.dtype import FLOAT32, INT64
-from dltensor.model.errors import (
-    DamagedError,
-    TruncatedError,
-    located,
-    wrong_format,
-)
+from dltensor.model.errors import DamagedError, TruncatedError, located, wrong_format
 from dltensor.model.info import Metadata, Other
 
 _FIELDS_LOOKED_AT = 100
@@ -177,7 +172,7 @@ def _name_all(found: list[_Found], contents: Contents) -> None:
 
 def _metadata(wire: Wire, is_model: bool) -> Metadata:
     facts = _MODEL_FACTS if is_model else _TENSOR_FACTS
-    metadata: dict[str, Any] = {}
+    metadata: Metadata = {}
     properties = []
     for key, start, end in wire.fields(*wire.whole, () if is_model else TYPED):
         if key == _OPSET and is_model:
@@ -237,21 +232,16 @@ class _Walk:
         before = len(self.found)
         initializers: list[_Found] = []
         try:
-            self._nodes_and_initializers(span, scope, initializers)
+            for key, start, end in self._wire.fields(*span):
+                if key == _NODE:
+                    self._node(start, end, scope)
+                elif key in (_INITIALIZER, _SPARSE_INITIALIZER):
+                    read = self._tensors.dense if key == _INITIALIZER else self._tensors.sparse
+                    item = read(Span(start, end))
+                    initializers.append(_Found(scope, (item.name or "initializer",), item))
+                    limits.TENSORS.check(len(self.found) + len(initializers))
         finally:
             self.found[before:before] = initializers
-
-    def _nodes_and_initializers(
-        self, span: Span, scope: _Scope, initializers: list[_Found]
-    ) -> None:
-        for key, start, end in self._wire.fields(*span):
-            if key == _NODE:
-                self._node(start, end, scope)
-            elif key in (_INITIALIZER, _SPARSE_INITIALIZER):
-                read = self._tensors.dense if key == _INITIALIZER else self._tensors.sparse
-                item = read(Span(start, end))
-                initializers.append(_Found(scope, (item.name or "initializer",), item))
-                limits.TENSORS.check(len(self.found) + len(initializers))
 
     def _function(self, span: Span) -> None:
         scope = _Scope((name := self._name_in(span),))

@@ -14,7 +14,6 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
 from dltensor.arrays.views import Transposed
-from dltensor.files.filesystem import FileSystem
 from dltensor.files.source import Source
 from dltensor.formats.base import Input
 from dltensor.formats.builtin.onnx import schema
@@ -66,21 +65,20 @@ class ExternalFiles:
         except NotFoundError as error:
             detail = f"{what} is missing ({error.detail}); it belongs beside the model"
             return NotFoundError(detail, self._model.path)
-        if len(self._found) >= _KEPT_OPEN:
-            file.source.close()
+        source = file.source if len(self._found) < _KEPT_OPEN else _Reopened(file)
         if file.head.startswith(b"version https://git-lfs"):
             detail = f"{what} is a Git LFS pointer; run `git lfs pull`"
             return UnknownFormatError(detail, self._model.path)
-        if len(self._found) >= _KEPT_OPEN:
-            return _Reopened(file.folder.fs, file.path, file.source)
-        return file.source
+        return source
 
 
 class _Reopened(Source):
     """A file that is open only while it is being read."""
 
-    def __init__(self, fs: FileSystem, path: str, closed: Source) -> None:
-        self._fs, self._path, self.name, self.size = fs, path, closed.name, closed.size
+    def __init__(self, file: Input) -> None:
+        self._fs, self._path = file.folder.fs, file.path
+        self.name, self.size = file.source.name, file.source.size
+        file.source.close()
 
     def read_into(self, offset: int, out: memoryview) -> None:
         with self._fs.open(self._path) as source:
@@ -145,10 +143,9 @@ class Tensors:
                 return Other(name, f"tensor of unknown data type {code}")
             dtype, shape = schema.DTYPE_OF[code], checked_shape(dims)
             raw, numbers = last.get(schema.RAW_DATA), typed.get(schema.FIELD_OF[dtype])
-            array: Array
             if _SEGMENT in last:
                 error = UnsupportedError("this is only one segment of a tensor")
-                array = Unreadable(dtype, shape, error)
+                array: Array = Unreadable(dtype, shape, error)
             elif _DATA_LOCATION in last and wire.integer(*last[_DATA_LOCATION]):
                 array = self._external.array(external, dtype, shape)
             elif raw and (raw.end > raw.start or not numbers):

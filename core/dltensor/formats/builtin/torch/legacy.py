@@ -8,7 +8,6 @@ Tar: the members `storages` and `tensors`, each a count and records, and `pickle
 from __future__ import annotations
 
 import re
-import struct
 from typing import Any
 
 from dltensor.files.source import Source
@@ -19,6 +18,7 @@ from dltensor.formats.builtin.torch.storages import Storage
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, UnsupportedError
 
+TAR_MEMBERS = ("storages", "tensors", "pickle")
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 _TAR_BLOCK, _MOST_TAR_MEMBERS = 512, 32
 
@@ -53,15 +53,13 @@ class _StorageTable:
             found = count
             reader.skip(8, what)
         else:
-            found = int.from_bytes(reader.take(8, what), "little")
+            found = reader.integer("<Q", what)
         if kind not in nodes.ELEMENT_OF:
             raise UnsupportedError(f"{what} is a {kind}, whose elements are of no known size")
         if count not in (None, found):
             raise DamagedError(f"damaged: {what} has {found:,} elements, not {count:,}")
         nbytes = found * nodes.ELEMENT_OF[kind].itemsize
-        self._placed[key] = Storage(
-            *reader.storage.view(reader.skip(nbytes, what), nbytes, nbytes), nbytes
-        )
+        self._placed[key] = reader.storage.part(reader.skip(nbytes, what), nbytes)
         return found
 
 
@@ -108,7 +106,7 @@ def tar_members(source: Source) -> dict[str, Storage]:
     members: dict[str, Storage] = {}
     at, long_size = 0, None
     for _ in range(_MOST_TAR_MEMBERS):
-        if {"storages", "tensors", "pickle"} <= members.keys():
+        if all(name in members for name in TAR_MEMBERS):
             break
         header = source.read(at, _TAR_BLOCK, "a tar header")
         if not any(header):
@@ -155,11 +153,9 @@ def read_tar(storages: Unpickler, tensors: Unpickler, root: Unpickler) -> Any:
     for _ in range(_count(tensors)):
         match tensors.load():
             case (int() | str() as key, storage, _):
-                rank = int.from_bytes(tensors.take(8, "a tensor's rank")[:4], "little")
+                rank = tensors.integer("<I4x", "a tensor's rank")
                 limits.RANK.check(rank)
-                *sides, offset = struct.unpack(
-                    f"<{2 * rank + 1}q", tensors.take(16 * rank + 8, "a shape")
-                )
+                *sides, offset = tensors.unpack(f"<{2 * rank + 1}q", "a shape")
                 shape, strides = (sides[:rank], sides[rank:]) if rank else ([0], [1])
                 args = resolve(storage), offset, shape, strides
                 known[str(key)] = Call(f"{nodes.REBUILD}tensor", args)

@@ -10,7 +10,6 @@ a tensor which only such a place has is listed as left out, and does not vanish.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,17 +18,8 @@ from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Attribute, Entry, Opaque
 from dltensor.formats.base import Contents, DistinctNames
-from dltensor.formats.builtin.torch import numpy_objects
-from dltensor.formats.builtin.torch.nodes import (
-    DICT,
-    GET_LAYOUT,
-    MAPPINGS,
-    REBUILD,
-    Call,
-    Global,
-    Long,
-    fields,
-)
+from dltensor.formats.builtin.torch import nodes, numpy_objects
+from dltensor.formats.builtin.torch.nodes import MAPPINGS, Call, Global, Long, fields
 from dltensor.formats.builtin.torch.pickles import Ledger
 from dltensor.formats.builtin.torch.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
 from dltensor.model import limits
@@ -38,15 +28,26 @@ from dltensor.model.info import Change, Other
 from dltensor.model.units import pluralize
 
 NOT_PLAIN: Any = object()
-_MADE_FROM_TEXT = ("torch.device", "torch.torch_version.TorchVersion", GET_LAYOUT)
+_MADE_FROM_TEXT = ("torch.device", "torch.torch_version.TorchVersion", nodes.GET_LAYOUT)
 _MOST_ITEMS, _MOST_TEXT_BYTES = 64, 1 << 16
 
 
 class Plain:
     """`cost` grows with the work done and the characters given, for the caller to bound."""
 
-    def __init__(self) -> None:
-        self.cost = 0
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self.cost = ledger, 0
+
+    def charge(self, cost: int) -> None:
+        """Add to the cost. Raise `LimitError` if it is more than the pickle's size allows."""
+        self.cost += cost
+        # Deflate makes any further steps nearly free.
+        steps = min(self._ledger.steps, 4 * self._ledger.file_nbytes)
+        if self.cost > (most := _ALLOWANCE + _ALLOWANCE_PER_STEP * steps):
+            raise LimitError(
+                f"the pickle repeats its containers until their names pass the limit of {most:,} "
+                "characters that its size allows"
+            )
 
     def value(self, node: Any) -> Any:
         """What JSON can hold, or `NOT_PLAIN`."""
@@ -92,12 +93,12 @@ class Plain:
         self.cost += len(text)
         return text if len(text) <= _MOST_TEXT_BYTES else NOT_PLAIN
 
-    def _list(self, nodes: list[Any] | tuple[Any, ...]) -> Any:
-        self._items_left -= len(nodes)
+    def _list(self, items: list[Any] | tuple[Any, ...]) -> Any:
+        self._items_left -= len(items)
         if self._items_left < 0:
             return NOT_PLAIN
         values = []
-        for node in nodes:
+        for node in items:
             values.append(self._value(node))
             if values[-1] is NOT_PLAIN:
                 return NOT_PLAIN
@@ -126,7 +127,7 @@ class Plain:
 StateNames = Callable[[str], list[str] | None]
 
 _SAME_AS_FIRST_ARGUMENT = "torch.jit._pickle."
-_ARGUMENT_NAMES = {f"{REBUILD}nested_tensor": ("buffer", "sizes", "strides", "offsets")}
+_ARGUMENT_NAMES = {f"{nodes.REBUILD}nested_tensor": ("buffer", "sizes", "strides", "offsets")}
 _OMEGACONF_VALUES = ("_content", "_val")
 _NUMBERS = frozenset((bool, int, float))
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -147,10 +148,8 @@ class Child(NamedTuple):
 class Children:
     """`charge` is told of work that no child stands for."""
 
-    def __init__(
-        self, plain: Plain, state_names: StateNames, charge: Callable[[int], None]
-    ) -> None:
-        self._plain, self._state_names, self._charge = plain, state_names, charge
+    def __init__(self, plain: Plain, state_names: StateNames) -> None:
+        self._plain, self._state_names = plain, state_names
 
     def is_module(self, node: Call) -> bool:
         if type(node.state) is not Call:
@@ -161,12 +160,12 @@ class Children:
 
     def _fields(self, node: Any) -> dict[str, Any]:
         if type(node) is Call:
-            self._charge(4 * (len(node.items or ()) + len(_members(node))))
+            self._plain.charge(4 * (len(node.items or ()) + len(_members(node))))
         return fields(node)
 
     def of(self, node: Any, mode: int) -> Iterable[Child]:
         if type(node) is not Call:
-            self._charge(len(node))
+            self._plain.charge(len(node))
             return () if _NUMBERS.issuperset(map(type, node)) else _numbered(node)
         if (objects := numpy_objects.objects_in(node)) is not None:
             return _numbered(objects)
@@ -182,12 +181,12 @@ class Children:
         if own is None:
             tables = [self._fields(attributes.pop(table)) for table in _MODULE_TABLES]
             passing = _members(attributes.get("_non_persistent_buffers_set"))
-            self._charge(4 * len(passing))
+            self._plain.charge(4 * len(passing))
             for key in passing:
                 if type(key) is str and key in tables[1]:
                     attributes[key] = tables[1].pop(key)
         else:
-            self._charge(4 * len(own))
+            self._plain.charge(4 * len(own))
             tables = [{key: attributes.pop(key, None) for key in dict.fromkeys(own)}]
         scripted = [key for key, value in attributes.items() if _is_scripted(value)]
         tables.append({key: attributes.pop(key) for key in scripted})
@@ -215,7 +214,7 @@ class Children:
         match node.state:
             case Call(name) as state if name in MAPPINGS:
                 yield from self._attributes(node, state)
-            case (None | Call() as state, Call(name) as slots) if name == DICT:
+            case (None | Call() as state, Call(name) as slots) if name == nodes.DICT:
                 yield from self._attributes(node, state)
                 yield from self._attributes(node, slots)
             case state:
@@ -230,8 +229,8 @@ class Children:
                 yield Child(key, value, TENSORS if key.startswith("_") else ALL)
 
 
-def _numbered(nodes: Iterable[Any]) -> Iterator[Child]:
-    return (Child(str(number), node) for number, node in enumerate(nodes))
+def _numbered(items: Iterable[Any]) -> Iterator[Child]:
+    return (Child(str(number), node) for number, node in enumerate(items))
 
 
 def _members(node: Any) -> list[Any]:
@@ -256,30 +255,28 @@ class Walk:
     def __init__(
         self, builder: Builder, ledger: Ledger, state_names: StateNames, stem: str
     ) -> None:
-        self._builder, self._stem, self._plain = builder, stem, Plain()
-        self._charge = functools.partial(_charge, self._plain, ledger)
-        self._children = Children(self._plain, state_names, self._charge)
+        self._builder, self._stem, self._plain = builder, stem, Plain(ledger)
+        self._children = Children(self._plain, state_names)
         most = limits.FREE_TENSORS + ledger.file_nbytes
         self._room = limits.Limit("for a file of this size, the tensor count", most)
         self._entries: list[tuple[str, Entry]] = []
         self._values: list[tuple[str, Any]] = []
         self._others: list[Other] = []
-        self._quantized: set[int] = set()
         self._wrappers: list[str] = []
         self._asides: deque[tuple[str | None, Any]] = deque()
         # By `id`: the containers being walked, and the first name of those that had tensors.
         self._open: set[int] = set()
         self._seen: dict[int, str | None] = {}
 
-    @property
-    def has_tensors(self) -> bool:
-        return bool(self._entries)
+    def add_root(self, root: Any) -> None:
+        self._visit(None, root, ALL, 0)
 
-    def take(self, name: str | None, root: Any) -> None:
-        self._visit(name, root, ALL, 0)
-
-    def set_aside(self, name: str, root: Any) -> None:
-        self._asides.append((name, root))
+    def add_constants(self, root: Any) -> None:
+        """Add TorchScript's constants. Only in a frozen model are they the weights."""
+        if self._entries:
+            self._asides.append(("constants", root))
+        else:
+            self._visit("constants", root, ALL, 0)
 
     def contents(self) -> Contents:
         while self._asides:
@@ -292,8 +289,7 @@ class Walk:
         # The epoch and the loss come before the optimizer's settings.
         contents.add_metadata(dict(sorted(_told_apart(self._values), key=lambda v: "." in v[0])))
         for name, entry in _told_apart(self._entries):
-            if id(entry) in self._quantized:
-                entry = replace(entry, attributes={"quantized": Attribute("read as float32")})
+            if "quantized" in entry.attributes:
                 contents.changes.append(Change("dequantized", "dequantized to float32", name))
             contents.add(entry.renamed(name))
         return contents
@@ -301,10 +297,10 @@ class Walk:
     def _visit(self, path: str | None, node: Any, mode: int, depth: int) -> None:
         """`path` is None at the root, where a lone value takes the file's stem."""
         name = self._stem if path is None else path
-        self._charge(_NODE_COST + len(name))
+        self._plain.charge(_NODE_COST + len(name))
         if tensor := self._builder.tensor_in(node):
             self._add_tensor(name, tensor, mode)
-            if not _is_wrapper_subclass(tensor):
+            if tensor.maker != WRAPPER_SUBCLASS:
                 return
             node, mode = self._builder.as_object(tensor), max(mode, TENSORS)
         elif mode == ALL and (value := self._plain.value(node)) is not NOT_PLAIN:
@@ -329,7 +325,7 @@ class Walk:
         for key, child, least in self._children.of(node, mode):
             child_path = path if key is None else prefix + key
             if least == ASIDE and mode != ASIDE:
-                self._charge(_NODE_COST + len(child_path or ""))
+                self._plain.charge(_NODE_COST + len(child_path or ""))
                 self._asides.append((child_path, child))
             else:
                 self._visit(child_path, child, max(mode, least), depth + 1)
@@ -353,7 +349,7 @@ class Walk:
         if type(node) is not Call or node.name in MAPPINGS or self._children.is_module(node):
             return True
         # Objects tend to refer to one another, and every path through them would be a name.
-        self._charge(len(first))
+        self._plain.charge(len(first))
         self._others.append(Other(name, f'the same object as "{first}"'))
         return False
 
@@ -376,31 +372,17 @@ class Walk:
         if isinstance(made, Opaque):
             self._others.append(Other(name, made.kind))
             return
+        if tensor.maker == QUANTIZED:
+            made = replace(made, attributes={"quantized": Attribute("read as float32")})
         self._entries.append((name, made))
         limits.TENSORS.check(len(self._entries))
         self._room.check(len(self._entries))
-        if isinstance(tensor.core, Call) and tensor.core.name == QUANTIZED:
-            self._quantized.add(id(made))
-        if tensor.attributes is not None and not _is_wrapper_subclass(tensor):
+        if tensor.attributes is not None and tensor.maker != WRAPPER_SUBCLASS:
             self._asides.append((name, tensor.attributes))
-
-
-def _charge(plain: Plain, ledger: Ledger, cost: int) -> None:
-    plain.cost += cost
-    steps = min(ledger.steps, 4 * ledger.file_nbytes)  # deflate makes any more nearly free
-    if plain.cost > (most := _ALLOWANCE + _ALLOWANCE_PER_STEP * steps):
-        raise LimitError(
-            f"the pickle repeats its containers until their names pass the limit of {most:,} "
-            "characters that its size allows"
-        )
 
 
 def _is_empty(node: Any) -> bool:
     return type(node) is Call and node.name in MAPPINGS and next(node.pairs(), None) is None
-
-
-def _is_wrapper_subclass(tensor: Tensor) -> bool:
-    return isinstance(tensor.core, Call) and tensor.core.name == WRAPPER_SUBCLASS
 
 
 def _kind_of(node: Any) -> str:

@@ -82,10 +82,8 @@ class Buffers:
         payload, is_text = _payload(node)
         if id(payload) not in self._made:
             if type(payload) is Long and payload.kind == ("text" if is_text else "bytes"):
-                length = payload.nbytes
-                source, start = payload.storage.view(payload.start, length, length)
-                storage = Storage(source, start, length)
-                storage = Storage(Latin1(source, start, length, nbytes)) if is_text else storage
+                storage = payload.storage.part(payload.start, payload.nbytes)
+                storage = Storage(Latin1(storage, nbytes)) if is_text else storage
             else:
                 storage = Storage(MemorySource(memoryview(_decoded(payload, is_text)), self._path))
             self._made[id(payload)] = payload, storage

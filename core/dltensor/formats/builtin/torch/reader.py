@@ -19,10 +19,9 @@ from dltensor.files.source import MemorySource
 from dltensor.files.zip.reader import STORED, Member, ZipArchive
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.torch import legacy, nodes
-from dltensor.formats.builtin.torch.legacy import stored_for
 from dltensor.formats.builtin.torch.naming import StateNames, Walk
 from dltensor.formats.builtin.torch.pickles import Ledger, Unpickler
-from dltensor.formats.builtin.torch.storages import DeferredSource, Storage
+from dltensor.formats.builtin.torch.storages import DeferredSource, Storage, open_member
 from dltensor.formats.builtin.torch.tensors import Builder
 from dltensor.model.errors import (
     DamagedError,
@@ -84,7 +83,7 @@ class Checkpoint:
         """The object in `STEM.pkl`, whose storages are in the folder `STEM`."""
         reader = Unpickler(self._open(self._members[f"{self._folder}{stem}.pkl"]), self._ledger)
         find = functools.partial(self._find, stem)
-        root = reader.load(lambda identifier: stored_for(identifier, find))
+        root = reader.load(lambda identifier: legacy.stored_for(identifier, find))
         if reader.skipped_nbytes <= _MOST_SKIPPED_BYTES:
             reader.storage.source.verify()
         return root
@@ -118,7 +117,10 @@ class Checkpoint:
             return storage
         if (info := self._members.get(name)) is not None:
             name = info.filename  # so that only one copy is kept
-            storage = self._deferred(info) if self._archive.source.sequential else self._open(info)
+            if self._archive.source.sequential:
+                storage = Storage(DeferredSource(self._archive, info, self._has_checksum(info)))
+            else:
+                storage = self._open(info)
         elif lost := self._archive.lost():
             storage = Storage(lost)
         else:
@@ -126,25 +128,13 @@ class Checkpoint:
         self._storages[name] = storage
         return storage
 
-    def _deferred(self, info: Member) -> Storage:
-        member = DeferredSource(
-            self._archive.source.name,
-            info.file_size,
-            functools.partial(self._open, info),
-            functools.partial(self._archive.prefetch, info),
-            checksum=None if self._lacks_checksum(info) else "crc32",
-        )
-        return Storage(member)
-
-    def _lacks_checksum(self, info: Member) -> bool:
+    def _has_checksum(self, info: Member) -> bool:
         if self._has_checksums or info.CRC:
-            return False
-        return info.compress_type == STORED and info.file_size == info.compress_size
+            return True
+        return info.compress_type != STORED or info.file_size != info.compress_size
 
     def _open(self, info: Member) -> Storage:
-        if self._lacks_checksum(info):
-            return Storage(self._archive.source, self._archive.locate(info), info.file_size)
-        return Storage(self._archive.open(info))
+        return open_member(self._archive, info, self._has_checksum(info))
 
 
 def _folder_of(members: dict[str, Member]) -> str:
@@ -165,7 +155,6 @@ def _folder_of(members: dict[str, Member]) -> str:
     return outermost
 
 
-_TAR_MEMBERS = ("storages", "tensors", "pickle")
 _PROTOCOL, _PICKLE_STARTS = b"\x80", b"\x80(}]cL"
 
 
@@ -208,7 +197,7 @@ def _walk(
     builder = Builder(file.path, big_endian, lambda s: legacy.read_stream(Unpickler(s, ledger)))
     walk = Walk(builder, ledger, state_names, file.stem)
     try:
-        walk.take(None, root)
+        walk.add_root(root)
     except (DamagedError, TruncatedError):
         file.contents = walk.found()
         raise
@@ -219,10 +208,7 @@ def _read_zip(file: Input, checkpoint: Checkpoint, ledger: Ledger) -> Contents:
     root = checkpoint.load("data")
     walk = _walk(file, ledger, root, checkpoint.is_big_endian(), checkpoint.state_names)
     if checkpoint.is_scripted:
-        # Freezing moves a model's weights among its constants.
-        (walk.set_aside if walk.has_tensors else walk.take)(
-            "constants", checkpoint.load("constants")
-        )
+        walk.add_constants(checkpoint.load("constants"))
     contents = walk.contents()
     contents.others += checkpoint.strangers()
     return contents
@@ -230,9 +216,9 @@ def _read_zip(file: Input, checkpoint: Checkpoint, ledger: Ledger) -> Contents:
 
 def _read_tar(file: Input, ledger: Ledger) -> Contents:
     members = legacy.tar_members(file.source)
-    if missing := [name for name in _TAR_MEMBERS if name not in members]:
+    if missing := [name for name in legacy.TAR_MEMBERS if name not in members]:
         raise UnknownFormatError(f"a tar, but not torch's: it has no {missing[0]}; unpack it first")
-    root = legacy.read_tar(*(Unpickler(members[name], ledger) for name in _TAR_MEMBERS))
+    root = legacy.read_tar(*(Unpickler(members[name], ledger) for name in legacy.TAR_MEMBERS))
     return _walk(file, ledger, root).contents()
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import bisect
 import threading
-from collections.abc import Callable
 
 from dltensor.files.source import Source, SourceView
+from dltensor.files.zip.reader import Member, ZipArchive
 from dltensor.model.errors import DamagedError, DltError
 
 # So few bytes are read for a checksum's sake alone.
@@ -34,6 +34,9 @@ class Storage:
             return source, start
         self._sharing = self._sharing or _Sharing(source)
         return self._sharing.share(start, span, used), start
+
+    def part(self, start: int, nbytes: int) -> Storage:
+        return Storage(*self.view(start, nbytes, nbytes), nbytes)
 
 
 class _Sharing:
@@ -100,26 +103,17 @@ class Latin1(Source):
     A byte takes one or two there, so where each block starts is noted as reading gets to it.
     """
 
-    __slots__ = (
-        "_end",
-        "_last",
-        "_lock",
-        "_places",
-        "_text",
-        "name",
-        "sequential",
-        "size",
-    )
+    __slots__ = ("_end", "_last", "_lock", "_starts", "_text", "name", "sequential", "size")
     _BLOCK = 1 << 18
 
-    def __init__(self, text: Source, start: int, nbytes: int, size: int | None) -> None:
+    def __init__(self, text: Storage, size: int | None) -> None:
         """Unless the caller knows the `size`, all the text is read to find it."""
-        self.name, self.sequential = text.name, text.sequential
-        self._text, self._end, self._lock = text, start + nbytes, threading.Lock()
-        self._places = [(0, start)]  # a block's offset in the bytes, and in the text
+        self.name, self.sequential = text.source.name, text.source.sequential
+        self._text, self._end, self._lock = text.source, text.start + text.nbytes, threading.Lock()
+        self._starts = [(0, text.start)]  # a block's offset in the bytes, and in the text
         self._last = (-1, b"")
         self.size = self._true_size() if size is None else size
-        if not self.size <= nbytes <= 2 * self.size:
+        if not self.size <= (nbytes := text.nbytes) <= 2 * self.size:
             raise DamagedError(f"damaged: {nbytes:,} bytes of text cannot spell {self.size:,}")
 
     @property
@@ -130,8 +124,8 @@ class Latin1(Source):
         self.require(offset + len(out), "the data")
         with self._lock:
             while len(out):
-                number = bisect.bisect(self._places, offset, key=lambda place: place[0]) - 1
-                first, at = self._places[number]
+                number = bisect.bisect(self._starts, offset, key=lambda start: start[0]) - 1
+                first, at = self._starts[number]
                 if at == self._end:
                     raise self._miscounted(first)
                 piece = memoryview(self._block(number))[offset - first :][: len(out)]
@@ -140,7 +134,7 @@ class Latin1(Source):
 
     def _block(self, number: int) -> bytes:
         if self._last[0] != number:
-            first, at = self._places[number]
+            first, at = self._starts[number]
             text = self._text.read(at, min(self._BLOCK, self._end - at))
             if text[-1] >= 0xC0 and at + len(text) < self._end:  # half of a character
                 text = text[:-1]
@@ -148,15 +142,15 @@ class Latin1(Source):
                 self._last = number, text.decode().encode("latin-1")
             except UnicodeError:
                 raise DamagedError("damaged: the text that spells it is not Latin-1") from None
-            if number == len(self._places) - 1:
-                self._places.append((first + len(self._last[1]), at + len(text)))
+            if number == len(self._starts) - 1:
+                self._starts.append((first + len(self._last[1]), at + len(text)))
         return self._last[1]
 
     def _true_size(self) -> int:
         with self._lock:
-            while self._places[-1][1] < self._end:
-                self._block(len(self._places) - 1)
-            return self._places[-1][0]
+            while self._starts[-1][1] < self._end:
+                self._block(len(self._starts) - 1)
+            return self._starts[-1][0]
 
     def drop_cache(self) -> None:
         with self._lock:
@@ -173,37 +167,37 @@ class Latin1(Source):
         self._text.verify()
 
 
+def open_member(archive: ZipArchive, info: Member, has_checksum: bool) -> Storage:
+    if has_checksum:
+        return Storage(archive.open(info))
+    return Storage(archive.source, archive.locate(info), info.file_size)
+
+
 class DeferredSource(Source):
     """Opened at the first read, for a remote file, where opening each member takes a request."""
 
-    __slots__ = ("_checksum", "_lock", "_open", "_opened", "_prefetch", "name", "size")
+    __slots__ = ("_archive", "_has_checksum", "_info", "_lock", "_opened", "name", "size")
     sequential = True
 
-    def __init__(
-        self,
-        name: str,
-        size: int,
-        open: Callable[[], Storage],
-        prefetch: Callable[[int, int], bool],
-        *,
-        checksum: str | None,
-    ) -> None:
-        self.name, self.size, self._checksum = name, size, checksum
-        self._open, self._prefetch, self._lock = open, prefetch, threading.Lock()
+    def __init__(self, archive: ZipArchive, info: Member, has_checksum: bool) -> None:
+        self.name, self.size, self._lock = archive.source.name, info.file_size, threading.Lock()
+        self._archive, self._info, self._has_checksum = archive, info, has_checksum
         self._opened: Storage | None = None
 
     @property
     def checksum(self) -> str | None:
-        return self._checksum
+        return "crc32" if self._has_checksum else None
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
         if self._opened:
             return self._opened.source.prefetch(self._opened.start + offset, nbytes)
-        return self._prefetch(offset, nbytes)
+        return self._archive.prefetch(self._info, offset, nbytes)
 
     def _storage(self) -> Storage:
         with self._lock:
-            self._opened = self._opened or self._open()
+            self._opened = self._opened or open_member(
+                self._archive, self._info, self._has_checksum
+            )
             return self._opened
 
     def read_into(self, offset: int, out: memoryview) -> None:

@@ -24,16 +24,7 @@ from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import Sliced, astype, span_of, strided_view
 from dltensor.formats.builtin.torch import nodes, numpy_objects
-from dltensor.formats.builtin.torch.nodes import (
-    FLOAT4,
-    REBUILD,
-    Call,
-    Global,
-    Stored,
-    counts,
-    fields,
-    is_count,
-)
+from dltensor.formats.builtin.torch.nodes import REBUILD, Call, Global, Stored
 from dltensor.formats.builtin.torch.storages import Storage
 from dltensor.model import limits
 from dltensor.model.box import Box
@@ -43,32 +34,6 @@ from dltensor.model.info import Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, ROW_SPARSE
 from dltensor.model.units import size_text
-
-
-def _affine(stored: NDArray, scale: NDArray, zero: NDArray) -> Any:
-    """Return `(stored - zero) * scale`, in the terms' types, as `Tensor.dequantize` rounds it."""
-    steps = np.subtract(stored, zero, dtype=zero.dtype, casting="unsafe")
-    return np.multiply(steps, scale, dtype=scale.dtype, casting="unsafe")
-
-
-def _dequantize_per_tensor(stored: Array, scale: float, zero: int) -> Array:
-    def formula(_: Box, blocks: list[NDArray], out: NDArray) -> None:
-        with np.errstate(all="ignore"):
-            out[...] = _affine(blocks[0], np.array(scale, np.float32), np.array(zero, np.int64))
-
-    return Map(formula, [stored], FLOAT32, stored.shape, key=(scale, zero), temporaries=16)
-
-
-def _dequantize_per_channel(stored: Array, scales: Array, zeros: Array, axis: int) -> Array:
-    def formula(_: Box, blocks: list[NDArray], out: NDArray) -> None:
-        scale, zero = (term.reshape(-1, *[1] * (out.ndim - axis - 1)) for term in blocks[1:])
-        with np.errstate(all="ignore"):
-            out[...] = _affine(blocks[0], scale, zero.astype(np.float32))
-
-    regions: list[Region] = [tuple, *[lambda box: (box[axis],)] * 2]
-    inputs = stored, scales, zeros
-    return Map(formula, inputs, FLOAT32, stored.shape, regions=regions, temporaries=16)
-
 
 _PARAMETERS = (
     f"{REBUILD}parameter",
@@ -90,6 +55,11 @@ class Tensor(NamedTuple):
 
     core: Call | Stored
     attributes: Any = None
+
+    @property
+    def maker(self) -> str | None:
+        """The name of the function that rebuilds it. A bare storage has none."""
+        return self.core.name if isinstance(self.core, Call) else None
 
 
 class Builder:
@@ -147,7 +117,7 @@ class Builder:
     def _part(self, node: Any, role: str) -> Array:
         """A plain tensor that another is made of."""
         tensor = self.tensor_in(node)
-        if tensor and isinstance(tensor.core, Call) and tensor.core.name in _PLAIN_MAKERS:
+        if tensor and tensor.maker in _PLAIN_MAKERS:
             made = self.build(tensor)
             if isinstance(made, Entry):
                 return made.data
@@ -170,7 +140,7 @@ class Builder:
 
     def _view(self, call: Call, element: Any = None) -> Array | Opaque:
         """From the first four arguments. `element` is the dtype, where the storage is untyped."""
-        if len(call.args) < 4 or not is_count(offset := call.args[1]):
+        if len(call.args) < 4 or not nodes.is_count(offset := call.args[1]):
             raise DamagedError("damaged: it needs a storage, an offset, a shape and strides")
         stored = self._stored(call.args[0])
         shape, strides, span, size = _geometry(call.args[2], call.args[3])
@@ -189,7 +159,7 @@ class Builder:
                 f"damaged: the view ends at element {offset + span:,}, past its storage "
                 f'"{stored.key}", which has {stored.count * unit.itemsize // width:,}'
             )
-        if dtype is FLOAT4:
+        if dtype is nodes.FLOAT4:
             was_packed_along_rows = not shape or shape[-1] == 1 or strides[-1] == 1 or not size
             shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
             strides = (*(2 * stride for stride in strides[:-1]), 1)
@@ -214,7 +184,7 @@ class Builder:
         array = self._view(call, more.pop(0) if is_untyped else None)
         if isinstance(array, Opaque) or not more:
             return array
-        flags = {flag for flag, is_set in fields(more[0], 16).items() if is_set}
+        flags = {flag for flag, is_set in nodes.fields(more[0], 16).items() if is_set}
         if flags - {"conj", "neg"} or ("neg" in flags and not can_negate(array.dtype)):
             return _unreadable(array.dtype, array.shape, f"it has the flags {sorted(flags)}")
         neg, conj = "neg" in flags, "conj" in flags and array.dtype.kind == "complex"
@@ -283,12 +253,35 @@ class Builder:
         if len(call.args) < 2:
             raise DamagedError("damaged: it needs values and a dtype")
         array, dtype = self._part(call.args[0], "data"), _dtype(call.args[1])
-        if dtype is None:
-            return _unknown(call.args[1])
-        return astype(array, dtype)
+        return astype(array, dtype) if dtype else _unknown(call.args[1])
 
     def _numpy(self, call: Call) -> Array | Opaque:
         return numpy_objects.array_of(call, self._buffers)
+
+
+def _affine(stored: NDArray, scale: NDArray, zero: NDArray) -> Any:
+    """Return `(stored - zero) * scale`, in the terms' types, as `Tensor.dequantize` rounds it."""
+    steps = np.subtract(stored, zero, dtype=zero.dtype, casting="unsafe")
+    return np.multiply(steps, scale, dtype=scale.dtype, casting="unsafe")
+
+
+def _dequantize_per_tensor(stored: Array, scale: float, zero: int) -> Array:
+    def formula(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = _affine(blocks[0], np.array(scale, np.float32), np.array(zero, np.int64))
+
+    return Map(formula, [stored], FLOAT32, stored.shape, key=(scale, zero), temporaries=16)
+
+
+def _dequantize_per_channel(stored: Array, scales: Array, zeros: Array, axis: int) -> Array:
+    def formula(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        scale, zero = (term.reshape(-1, *[1] * (out.ndim - axis - 1)) for term in blocks[1:])
+        with np.errstate(all="ignore"):
+            out[...] = _affine(blocks[0], scale, zero.astype(np.float32))
+
+    regions: list[Region] = [tuple, *[lambda box: (box[axis],)] * 2]
+    inputs = stored, scales, zeros
+    return Map(formula, inputs, FLOAT32, stored.shape, regions=regions, temporaries=16)
 
 
 def _repeated_nbytes(view: Array) -> int:
@@ -297,7 +290,7 @@ def _repeated_nbytes(view: Array) -> int:
 
 
 def _shape(node: Any) -> Shape:
-    if (dims := counts(node)) is None:
+    if (dims := nodes.counts(node)) is None:
         raise DamagedError("damaged: its shape is not a list of sizes")
     return checked_shape(dims)
 
@@ -311,7 +304,7 @@ def _geometry(shape: Any, strides: Any) -> tuple[Shape, Shape, int, int]:
 
 
 def _checked_geometry(shape_node: Any, strides_node: Any) -> tuple[Shape, Shape, int, int]:
-    shape, strides = _shape(shape_node), counts(strides_node)
+    shape, strides = _shape(shape_node), nodes.counts(strides_node)
     if strides is None or len(strides) != len(shape):
         raise DamagedError(f"damaged: its strides do not suit the shape {shape_text(shape)}")
     return shape, strides, span_of(shape, strides), math.prod(shape)

@@ -16,8 +16,7 @@ from dltensor.arrays.formulas import unpacked_region
 from dltensor.arrays.sinks import MemberSink
 from dltensor.arrays.sparse import is_canonical, with_int64_indices
 from dltensor.files.output import DiskFile
-from dltensor.files.zip import writer
-from dltensor.files.zip.writer import ZipWriter
+from dltensor.files.zip.writer import ZipWriter, most_overhead
 from dltensor.formats import base
 from dltensor.formats.builtin.torch import nodes
 from dltensor.formats.builtin.torch.nodes import FLOAT4, ORDERED_DICT, REBUILD
@@ -56,7 +55,7 @@ class Writer(base.Writer):
         self._documents = {"data.pkl": bytes(pickle + _STOP), **_SMALL_MEMBERS}
 
         sizes = [*map(len, self._documents.values()), *(a.nbytes for _, a, _ in self._storages)]
-        overhead = writer.most_overhead(f"{_FOLDER}/data/{len(sizes):04}")
+        overhead = most_overhead(f"{_FOLDER}/data/{len(sizes):04}")
         return sum(sizes) + overhead * len(sizes) + _END_NBYTES
 
     def write(self, file: DiskFile, move: Move) -> None:
@@ -132,9 +131,9 @@ def _counts(shape: Shape) -> bytes:
 def _integer(value: int) -> bytes:
     if value < 1 << 8:
         return b"K%c" % value
-    return (
-        struct.pack("<ci", b"J", value) if value < 1 << 31 else struct.pack("<2Bq", 0x8A, 8, value)
-    )
+    if value < 1 << 31:
+        return struct.pack("<ci", b"J", value)
+    return struct.pack("<2Bq", 0x8A, 8, value)
 
 
 def _text(text: str) -> bytes:

@@ -10,14 +10,7 @@ from dltensor.arrays.stored import Unreadable
 from dltensor.formats.builtin.zarr import codecs
 from dltensor.formats.builtin.zarr.chunks import Chunks, Files, Shards
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline
-from dltensor.formats.builtin.zarr.nodes import (
-    Node,
-    chunk_shape,
-    dtype_of,
-    field,
-    invalid,
-    named,
-)
+from dltensor.formats.builtin.zarr.nodes import Node, chunk_shape, dtype_of, field, invalid, named
 from dltensor.model.box import tile_count
 from dltensor.model.dtype import DType
 from dltensor.model.errors import DltError, UnsupportedError
@@ -74,9 +67,8 @@ def _version_3(node: Node, dtype: DType, shape: Shape) -> tuple[ChunkPipeline, F
     grid, settings = named(document.get("chunk_grid"), "chunk_grid")
     if grid != "regular":
         raise UnsupportedError(f'the chunk grid "{grid[:80]}" is not supported, only "regular"')
-    plain = ChunkPipeline(
-        dtype, chunk_shape(settings, "chunk_shape", shape), tuple(range(len(shape)))
-    )
+    chunk = chunk_shape(settings, "chunk_shape", shape)
+    plain = ChunkPipeline(dtype, chunk, tuple(range(len(shape))))
     pipeline = codecs.version_3(field(document, "codecs", list), plain)
     keys, settings = named(document.get("chunk_key_encoding"), "chunk_key_encoding")
     if keys not in ("default", "v2"):

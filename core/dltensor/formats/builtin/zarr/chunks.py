@@ -5,7 +5,6 @@ The values of a Zarr array: a file for each chunk, or for each shard of chunks.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -23,21 +22,13 @@ from dltensor.files.source import MemorySource, Source, coalesce_reads, read_vie
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline, Shard
 from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, fill_value
 from dltensor.kernels.bits import as_bytes, copy_array, swap_bytes, without_spare_bits
-from dltensor.model import limits
+from dltensor.model import errors, limits
 from dltensor.model.box import Box, tile_counts, unravelled, view_of, whole
-from dltensor.model.errors import (
-    DamagedError,
-    DltError,
-    MissingPackageError,
-    TruncatedError,
-    UnsupportedError,
-)
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
-from dltensor.model.limits import Limit
 
 # Links can make a few folders into any number.
-_STRAYS = Limit("the number of folders in a row that hold no chunk", 50_000)
+_STRAYS = limits.Limit("the number of folders in a row that hold no chunk", 50_000)
 
 
 class Files(NamedTuple):
@@ -63,10 +54,10 @@ class Files(NamedTuple):
                 if self.separator == "/" and len(steps) + 1 < rank:
                     inner = Folder(folder.fs, folder.fs.join(folder.path, name))
                     yield from walk(inner, [*steps, name])
-                elif (
-                    found := _position([*steps, *name.split(".")][len(self.prefix) :], counts)
-                ) is not None:
-                    yield found
+                else:
+                    indices = [*steps, *name.split(".")][len(self.prefix) :]
+                    if (found := _position(indices, counts)) is not None:
+                        yield found
 
         for position in walk(self.folder, []):
             _STRAYS.check(strays := strays + 1 if position is None else 0)
@@ -80,17 +71,13 @@ class Files(NamedTuple):
         with streams.naming(lambda: f"chunk {key}"):
             source = self.folder.open(key)
             if source is None and self.is_complete:
-                raise DamagedError(
+                raise errors.DamagedError(
                     "damaged: it is missing, though every chunk was written; to read the fill "
                     f'value instead, remove the attribute "{OURS}" from the array',
                     self.folder.path,
                 )
-            try:
-                with source or nullcontext():
-                    yield source
-            except DltError as error:
-                error.locate(self.folder.path)
-                raise
+            with errors.located(self.folder.path), source or nullcontext():
+                yield source
 
 
 def _position(steps: list[str], counts: Shape) -> Shape | None:
@@ -135,12 +122,12 @@ class Chunks(ChunkedArray):
             CHUNK_BYTES.check(step.nbytes)
 
     @property
-    def read_error(self) -> DltError | None:
+    def read_error(self) -> errors.DltError | None:
         try:
             for step in self._pipeline.steps_on_values():
                 if step.codec.needs_numcodecs:
                     numcodecs_for(step.name)
-        except MissingPackageError as error:
+        except errors.MissingPackageError as error:
             return error
         return None
 
@@ -152,7 +139,7 @@ class Chunks(ChunkedArray):
     def written_chunks(self, enough: int) -> int:
         try:
             return sum(1 for _ in itertools.islice(self._positions(), enough))
-        except UnsupportedError:
+        except errors.UnsupportedError:
             return enough
 
     def written_positions(self, most: int) -> list[Shape] | None:
@@ -161,7 +148,7 @@ class Chunks(ChunkedArray):
             return None
         try:
             found = list(itertools.islice(self._positions(), most + 1))
-        except DltError:  # which reading will meet in its turn
+        except errors.DltError:  # which reading will meet in its turn
             return None
         return found if len(found) <= most else None
 
@@ -226,15 +213,10 @@ class Shards(Chunks):
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         for position, _, in_box in chunk_slices(box, self._shard_shape):
-            starts = [axis.start for axis in box]
-            part = tuple(
-                slice(n + a.start, n + a.stop) for n, a in zip(starts, in_box, strict=True)
-            )
+            axes = zip(box, in_box, strict=True)
+            part = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in axes)
             with self._files.open(position) as source:
-                spans = self._spans(position, source, part) if source else {}
-                near = source and coalesce_reads(source, spans.values())
-                read = functools.partial(self._read_span, near, spans)
-                self.assemble(read, part, view_of(out, in_box), scratch)
+                self._read_shard(position, source, part, view_of(out, in_box), scratch)
 
     def _spans(self, position: Shape, source: Source, box: Box) -> dict[Shape, tuple[int, int]]:
         """The offset and length of each chunk that is in `box` and was written."""
@@ -248,21 +230,21 @@ class Shards(Chunks):
                 spans[piece.position] = span[0], span[1]
         return spans
 
-    def _read_span(
-        self,
-        source: Source | None,
-        spans: dict[Shape, tuple[int, int]],
-        position: Shape,
-        box: Box,
-        out: NDArray,
-        scratch: Scratch,
-    ) -> bool:
-        if source is None or position not in spans:
-            return False
+    def _read_shard(
+        self, shard: Shape, source: Source | None, box: Box, out: NDArray, scratch: Scratch
+    ) -> None:
+        spans = self._spans(shard, source, box) if source else {}
+        coalesced = source and coalesce_reads(source, spans.values())
         counts = self._shard.spans.shape
-        with streams.naming(lambda: f"inner chunk {list(map(operator.mod, position, counts))}"):
-            self._decode(source.view(*spans[position], "it"), box, out, scratch)
-        return True
+
+        def read_chunk(position: Shape, box: Box, out: NDArray, scratch: Scratch) -> bool:
+            if coalesced is None or position not in spans:
+                return False
+            with streams.naming(lambda: f"inner chunk {list(map(operator.mod, position, counts))}"):
+                self._decode(coalesced.view(*spans[position], "it"), box, out, scratch)
+            return True
+
+        self.assemble(read_chunk, box, out, scratch)
 
 
 def _read_index(shard: Shard, source: Source) -> NDArray:
@@ -297,7 +279,9 @@ def _decode_values(
             swap_bytes(out, dtype)
     else:
         if source.size < (nbytes := math.prod(shape) * dtype.itemsize):
-            raise TruncatedError(f"truncated: it has {source.size:,} of its {nbytes:,} bytes")
+            raise errors.TruncatedError(
+                f"truncated: it has {source.size:,} of its {nbytes:,} bytes"
+            )
         streams.check_size(source.size, nbytes)
         StoredArray(source, 0, dtype, shape, big_endian=big_endian).read(box, out, scratch)
     if dtype.bits < 8:  # some writers extend the sign

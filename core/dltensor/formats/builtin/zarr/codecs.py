@@ -139,14 +139,6 @@ class CodecStep(NamedTuple):
         return decoded.reshape(-1).view(np.uint8).data
 
 
-def step_for(name: str, config: Config, nbytes: int) -> CodecStep:
-    """Raises if the codec is not allowed."""
-    if name not in _CODECS:
-        why = "would run code from the store" if name == "pickle" else "is not supported"
-        raise UnsupportedError(f'the codec "{name[:80]}" {why}')
-    return CodecStep(name, config, nbytes, _CODECS[name].growth(config, nbytes))
-
-
 _LOSSY_WHEN_WRITING = "bitround"  # and nothing at all when reading
 _STEPS = Limit("the number of codecs in a list", 16)
 
@@ -194,7 +186,12 @@ class ChunkPipeline(NamedTuple):
         if name == _LOSSY_WHEN_WRITING:
             return self
         _STEPS.check(len(self.steps) + 1)
-        return self._replace(steps=(*self.steps, step_for(name, config, self.encoded_nbytes)))
+        if name not in _CODECS:
+            why = "would run code from the store" if name == "pickle" else "is not supported"
+            raise UnsupportedError(f'the codec "{name[:80]}" {why}')
+        nbytes = self.encoded_nbytes
+        step = CodecStep(name, config, nbytes, _CODECS[name].growth(config, nbytes))
+        return self._replace(steps=(*self.steps, step))
 
 
 class Shard(NamedTuple):

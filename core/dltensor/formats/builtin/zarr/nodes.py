@@ -22,16 +22,8 @@ from dltensor.files.source import Source
 from dltensor.files.zip.reader import Member, ZipArchive
 from dltensor.formats.base import check_nesting, parse_json
 from dltensor.formats.shared import groups
-from dltensor.model import limits
+from dltensor.model import errors, limits
 from dltensor.model.dtype import COMPLEX_HALVES, DTYPES, NUMERIC, DType
-from dltensor.model.errors import (
-    DamagedError,
-    DltError,
-    NotFoundError,
-    TruncatedError,
-    UnsupportedError,
-    located,
-)
 from dltensor.model.info import Shape, checked_shape
 from dltensor.model.lazy import NDArray, np
 
@@ -55,8 +47,8 @@ _NOT_NUMBERS = {
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def invalid(what: str, value: object) -> DamagedError:
-    return DamagedError(f"damaged: {what} cannot be {json.dumps(value)[:80]}")
+def invalid(what: str, value: object) -> errors.DamagedError:
+    return errors.DamagedError(f"damaged: {what} cannot be {json.dumps(value)[:80]}")
 
 
 def field(document: dict[str, Any], key: str, kind: type[Kind], absent: Kind | None = None) -> Kind:
@@ -155,18 +147,20 @@ class Node(NamedTuple):
 
 
 # At each path: a node, why it cannot be read, or something else that is there.
-Found: TypeAlias = Node | DltError | Opaque
+Found: TypeAlias = Node | errors.DltError | Opaque
 
 
 def _load(folder: Folder, name: str) -> dict[str, Any] | None:
     if (source := folder.open(name)) is None:
         return None
-    with source, located(source.name):
+    with source, errors.located(source.name):
         limits.HEADER_BYTES.check(source.size)
         text = source.read(0, source.size)
         source.verify()
         if not text.rstrip().endswith(b"}") and text.lstrip()[:1] in (b"", b"{"):
-            raise TruncatedError(f"truncated: {name} ends after {len(text):,} bytes, unfinished")
+            raise errors.TruncatedError(
+                f"truncated: {name} ends after {len(text):,} bytes, unfinished"
+            )
         return _object(parse_json(text, name), name)
 
 
@@ -179,7 +173,9 @@ def _object(document: Any, name: str) -> dict[str, Any]:
 
 def _node(folder: Folder, document: dict[str, Any], is_array: bool, attributes: Any) -> Node:
     if (version := document.get("zarr_format")) not in (2, 3):
-        raise UnsupportedError(f"zarr_format is {str(version)[:20]}; versions 2 and 3 are read")
+        raise errors.UnsupportedError(
+            f"zarr_format is {str(version)[:20]}; versions 2 and 3 are read"
+        )
     return Node(folder, int(version), is_array, document, _object(attributes or {}, "attributes"))
 
 
@@ -198,10 +194,10 @@ def node_in(folder: Folder) -> Node | None:
     return None
 
 
-def _tried(folder: Folder) -> Node | DltError | None:
+def _tried(folder: Folder) -> Node | errors.DltError | None:
     try:
         return node_in(folder)
-    except (DamagedError, TruncatedError, UnsupportedError) as error:
+    except (errors.DamagedError, errors.TruncatedError, errors.UnsupportedError) as error:
         return error
 
 
@@ -209,7 +205,7 @@ def nodes_below(folder: Folder, root: Node | None) -> dict[str, Found]:
     """By path, parents first."""
     try:
         names = folder.names()
-    except UnsupportedError:
+    except errors.UnsupportedError:
         return dict(_unlisted(folder, root))
     return dict(_listed(folder, names, "", (folder.fs.real_path(folder.path),), groups.Visits()))
 
@@ -264,8 +260,8 @@ def _holds_chunks(folder: Folder) -> bool:
     return False
 
 
-def _lost(folder: Folder) -> DltError:
-    return DamagedError("damaged: the array's zarr.json or .zarray is missing", folder.path)
+def _lost(folder: Folder) -> errors.DltError:
+    return errors.DamagedError("damaged: the array's zarr.json or .zarray is missing", folder.path)
 
 
 def _at(folder: Folder, path: str) -> Folder:
@@ -294,7 +290,7 @@ def _unlisted(folder: Folder, root: Node | None) -> Iterator[tuple[str, Found]]:
                 inner = _at(folder, path)
                 yield path, _node(inner, document, name == ".zarray", copies.get(attributes))
     else:
-        raise UnsupportedError(
+        raise errors.UnsupportedError(
             "this server cannot list a group's arrays, and the store has no consolidated "
             "metadata; give one array's URL, ending in /, or run zarr.consolidate_metadata"
         )
@@ -324,9 +320,8 @@ class ZipFileSystem(FileSystem):
         # Parsed JSON takes tens of times its size, and all of it is kept.
         documents = (info for at, info in self._files.items() if at.endswith(DOCUMENTS))
         most = _FREE_JSON_BYTES + _JSON_FOR_EACH_BYTE * archive.source.size
-        limits.Limit("the size in bytes of its JSON", most).check(
-            sum(d.file_size for d in documents)
-        )
+        json_nbytes = sum(info.file_size for info in documents)
+        limits.Limit("the size in bytes of its JSON", most).check(json_nbytes)
         self.seeks_cheaply = not any(info.compress_type for info in self._files.values())
 
     def top(self) -> Folder:
@@ -340,7 +335,7 @@ class ZipFileSystem(FileSystem):
 
     def open(self, path: str) -> Source:
         if path not in self._files:
-            raise NotFoundError("no such file", path)
+            raise errors.NotFoundError("no such file", path)
         return self._archive.open(self._files[path])
 
     def exists(self, path: str) -> bool:

@@ -8,7 +8,6 @@ Datasets as arrays: read from the source where possible, and through the library
 from __future__ import annotations
 
 import array
-import functools
 import math
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
@@ -27,7 +26,6 @@ from dltensor.arrays.views import Sliced
 from dltensor.codecs import streams
 from dltensor.files.source import Source, coalesce_reads, steps_of
 from dltensor.formats.shared.hdf5 import filters
-from dltensor.formats.shared.hdf5.filters import can_undo
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, File, address_of
 from dltensor.formats.shared.hdf5.types import Element, element_of
 from dltensor.kernels.bits import as_bytes, swap_bytes
@@ -255,11 +253,16 @@ class ChunkedDataset(ChunkedArray):
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         index = self._known.get("index", 0, self._index)
-        found = {
-            piece.position: index.find(piece.position) for piece in chunk_slices(box, self.chunk)
-        }
+        positions = (piece.position for piece in chunk_slices(box, self.chunk))
+        found = {position: index.find(position) for position in positions}
         source = coalesce_reads(self._library.file.source, (at[:2] for at in found.values() if at))
-        self.assemble(functools.partial(self._read_chunk, source, found), box, out, scratch)
+
+        def read_chunk(position: Shape, box: Box, out: NDArray, scratch: Scratch) -> bool:
+            if stored := found[position]:
+                self._decode(source, stored, self.inside(position), box, out, scratch)
+            return stored is not None
+
+        self.assemble(read_chunk, box, out, scratch)
 
     def read_absent(self, piece: ChunkSlice, out: NDArray) -> None:
         rank = len(self.shape) - len(self._library.element.axes)
@@ -270,28 +273,17 @@ class ChunkedDataset(ChunkedArray):
 
         out[...] = view_of(self._known.get("fill", 0, fill_value), piece.in_chunk[rank:])
 
-    def _read_chunk(
-        self,
-        source: Source,
-        found: dict[Shape, _Stored | None],
-        position: Shape,
-        box: Box,
-        out: NDArray,
-        scratch: Scratch,
-    ) -> bool:
-        if (stored := found[position]) is None:
-            return False
-        library, inside = self._library, self.inside(position)
-        if (
-            library.filters
-            and stored.nbytes == self.chunk_nbytes
-            and box_shape(inside) != self.chunk
-        ):
+    def _decode(
+        self, source: Source, stored: _Stored, inside: Box, box: Box, out: NDArray, scratch: Scratch
+    ) -> None:
+        """Fill `out` with `box` of one chunk. `inside` is the part of the array that it holds."""
+        library, is_edge = self._library, box_shape(inside) != self.chunk
+        if library.filters and stored.nbytes == self.chunk_nbytes and is_edge:
             # A writer can ask that edge chunks go unfiltered, and only the library knows.
             with scratch.array(box_shape(inside), self.dtype) as values:
                 library.read(inside, values, scratch)
                 out[whole(values.shape)] = values
-            return True
+            return
         big_endian = library.element.big_endian and self.dtype.itemsize > 1
         with streams.naming(lambda: library.chunk_name(inside)):
             window = source.view(stored.offset, stored.nbytes, "it")
@@ -299,12 +291,11 @@ class ChunkedDataset(ChunkedArray):
                 streams.check_size(window.size, self.chunk_nbytes)
                 plain = StoredArray(window, 0, self.dtype, self.chunk, big_endian=big_endian)
                 plain.read(box, out, scratch)
-                return True
+                return
             applied = [f for at, f in enumerate(library.filters) if not stored.skipped >> at & 1]
             filters.undo(applied, steps_of(window), as_bytes(out))
         if big_endian:
             swap_bytes(out, self.dtype)
-        return True
 
 
 def is_elsewhere(settings: Any) -> bool:
@@ -333,7 +324,8 @@ def open_dataset(dataset: Any, file: File, label: object = None) -> Array | Opaq
         return StoredArray(file.source, offset, element.dtype, shape, big_endian=element.big_endian)
     chunk = settings.get_chunk() + element.axes if layout == h5d.CHUNKED else None
     array = LibraryArray(file, dataset, element, shape, chunk)
-    is_ours = element.verbatim and can_undo(array.filters) and can_index(dataset, file.user_block)
-    if chunk and is_ours and math.prod(chunk) * element.dtype.itemsize <= CHUNK_BYTES.most:
-        return ChunkedDataset(array, chunk)
+    is_ours = element.verbatim and filters.can_undo(array.filters)
+    if is_ours and can_index(dataset, file.user_block) and chunk:
+        is_small = math.prod(chunk) * element.dtype.itemsize <= CHUNK_BYTES.most
+        return ChunkedDataset(array, chunk) if is_small else array
     return array

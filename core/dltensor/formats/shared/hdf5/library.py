@@ -21,13 +21,7 @@ from dltensor.arrays.entry import Attribute, Opaque
 from dltensor.codecs.text import detect_encoding
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import as_text, is_unicode
-from dltensor.model.errors import (
-    DamagedError,
-    DltError,
-    UnsupportedError,
-    UsageError,
-    wrong_format,
-)
+from dltensor.model.errors import DamagedError, DltError, UnsupportedError, UsageError, wrong_format
 
 # What h5py raises for an object that it cannot make sense of.
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -193,17 +187,14 @@ def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
         return
     attributes = h5py.AttributeManager(h5py.HLObject(object_id))
     names = list(attributes)
-    unwanted = _BOOKKEEPING | {"CLASS", "NAME"} if _is_scale(attributes, names) else _BOOKKEEPING
+    is_scale = "CLASS" in names and _plain(attributes["CLASS"]) == Attribute("DIMENSION_SCALE")
+    unwanted = _BOOKKEEPING | {"CLASS", "NAME"} if is_scale else _BOOKKEEPING
     for name in names:
         if name not in unwanted:
             try:
                 yield text(name), _plain(attributes[name])
             except LIBRARY_ERRORS:
                 yield text(name), None
-
-
-def _is_scale(attributes: Any, names: list[str]) -> bool:
-    return "CLASS" in names and _plain(attributes["CLASS"]) == Attribute("DIMENSION_SCALE")
 
 
 def is_bare_dimension(object_id: Any) -> bool:
