@@ -34,7 +34,7 @@ SPARSE_KEYS = ("encoding-type", "encoding-version", "shape", "h5sparse_format", 
 
 
 class Visits:
-    """Bounds a walk. Groups that each link twice to the next would make it exponential."""
+    """The groups seen by a walk. Groups that each link twice to the next make it exponential."""
 
     _REPEATS = limits.Limit("the number of links in groups that were already listed", 100_000)
 
@@ -43,7 +43,7 @@ class Visits:
         self._repeats = 0
 
     def note(self, ancestors: tuple[Hashable, ...], links: int) -> None:
-        """`ancestors` runs from the root to the group being entered."""
+        """Count entering the last of `ancestors`, which start at the root. Raise past a limit."""
         limits.NESTING.check(len(ancestors) - 1)
         if ancestors[-1] in self._seen:
             self._repeats += links
@@ -79,18 +79,18 @@ def sparse_group(
 
 
 def undescribed(error: DltError) -> Array:
-    """Stands for something too damaged to describe, which may well have been a tensor."""
+    """Return a placeholder for a node too damaged to describe, which may have been a tensor."""
     return Unreadable(UINT8, (0,), error)
 
 
 def arrays_of(entry: Entry, path: str) -> Iterator[tuple[str, Array]]:
-    """Each part, with its path when the tensor's is `path`."""
+    """Yield the path and the array of each part of the tensor at `path`."""
     for role, part in entry.parts.items():
         yield path if entry.stype == DENSE else f"{path}/{role}", part
 
 
 def parents_of(path: str) -> list[str]:
-    """Outermost first, and without the root."""
+    """Return the paths of the groups above `path`, outermost first and without the root."""
     steps = path.split("/", limits.NESTING.most + 1)[:-1]  # nothing can lie any deeper
     return list(itertools.accumulate(steps, "{}/{}".format))
 

@@ -21,7 +21,7 @@ VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 WIDTHS = {FIXED64: 8, FIXED32: 4}
 LONGEST_VARINT = 10
 # The most bytes of tagged numbers that are given as one field.
-STREAK_BYTES = 1 << 15
+RUN_BYTES = 1 << 15
 
 # A tag, and where its value starts and ends. Plain tuples, since a graph has millions.
 Field: TypeAlias = tuple[int, int, int]
@@ -39,8 +39,8 @@ def tag(number: int, wire_type: int = BYTES) -> int:
     return number << 3 | wire_type
 
 
-def encoded(value: int) -> bytes:
-    """The varint of a number that is not negative."""
+def encode_varint(value: int) -> bytes:
+    """Return the varint of a number that is not negative."""
     digits = bytearray()
     while value > 127:
         digits.append(value & 127 | 128)
@@ -48,8 +48,8 @@ def encoded(value: int) -> bytes:
     return bytes([*digits, value])
 
 
-def _decoded(data: bytes, at: int) -> tuple[int, int]:
-    """A varint and where it ends. Raises IndexError if it does not."""
+def _decode_varint(data: bytes, at: int) -> tuple[int, int]:
+    """Return the varint at `at`, and its end. Raise `IndexError` if it does not end."""
     value = 0
     for shift in range(0, 7 * LONGEST_VARINT, 7):
         byte = data[at]
@@ -61,12 +61,12 @@ def _decoded(data: bytes, at: int) -> tuple[int, int]:
 
 
 @functools.cache
-def _streak(key: int) -> re.Pattern[bytes]:
+def _run_pattern(key: int) -> re.Pattern[bytes]:
     return re.compile(b"(?:\\x%02x%s)*+" % (key, _VALUE_PATTERNS[key & 7]), re.DOTALL)
 
 
 class Wire:
-    """Reads the messages of one source."""
+    """A reader of the messages in one source, which are addressed by their byte ranges."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -74,11 +74,12 @@ class Wire:
         self._cursor, self._text_nbytes = Cursor(source), 0
 
     def fields(
-        self, start: int, end: int, streaks: Container[int] = (), *, cut: bool = False
+        self, start: int, end: int, runs: Container[int] = (), *, cut: bool = False
     ) -> Iterator[Field]:
-        """Numbers under a tag in `streaks` come many to a field, which then includes their tags.
+        """Yield the fields of the message from `start` to `end`.
 
-        With `cut`, a last field that the file's end cuts short is given as it claims to be.
+        Consecutive numbers under a tag in `runs` are yielded as one field, which includes their
+        tags. With `cut`, a last field that runs past the end is yielded with its claimed end.
         """
         held, base, safe = b"", 0, 0
         while start < end:
@@ -91,16 +92,16 @@ class Wire:
                 if key < 128:
                     at += 1
                 else:
-                    key, at = _decoded(held, at)
+                    key, at = _decode_varint(held, at)
                 wire_type = key & 7
                 if wire_type == BYTES:
                     length = held[at]
                     if length < 128:
                         at += 1
                     else:
-                        length, at = _decoded(held, at)
+                        length, at = _decode_varint(held, at)
                 elif wire_type == VARINT:
-                    length = 1 if held[at] < 128 else _decoded(held, at)[1] - at
+                    length = 1 if held[at] < 128 else _decode_varint(held, at)[1] - at
                 else:
                     length = WIDTHS.get(wire_type, -1)
             except IndexError:
@@ -113,9 +114,9 @@ class Wire:
             after = first + length
             if after > end and not cut:
                 self._overrun(start, after, end)
-            if key in streaks:
-                most = min(end, start + STREAK_BYTES) - base
-                found = _streak(key).match(held, start - base, most)
+            if key in runs:
+                most = min(end, start + RUN_BYTES) - base
+                found = _run_pattern(key).match(held, start - base, most)
                 if not found or found.end() + base < after:
                     raise DamagedError(f"damaged: the tag at byte {start:,} is padded")
                 first, after = start, found.end() + base
@@ -146,11 +147,11 @@ class Wire:
         return self.take(start, end).decode(errors="surrogateescape")
 
     def integers(self, start: int, end: int) -> list[int]:
-        """The signed 64-bit numbers of a short field, packed or lone."""
-        data, at, found = self.take(start, min(end, start + STREAK_BYTES)), 0, []
+        """Return the signed 64-bit numbers of a short field, packed or not."""
+        data, at, found = self.take(start, min(end, start + RUN_BYTES)), 0, []
         while at < end - start:
             try:
-                value, at = _decoded(data, at)
+                value, at = _decode_varint(data, at)
             except IndexError:
                 raise DamagedError(f"damaged: the numbers at byte {start:,} do not end") from None
             found.append((value + (1 << 63)) % (1 << 64) - (1 << 63))
@@ -159,12 +160,12 @@ class Wire:
     def integer(self, start: int, end: int) -> int:
         return self.integers(start, end)[0]
 
-    def last(self, span: Span, *keys: int, streaks: Container[int] = ()) -> dict[int, Span]:
-        """Some fields that are not repeated. Of several under one tag, the last counts."""
-        return {key: Span(a, b) for key, a, b in self.fields(*span, streaks) if key in keys}
+    def last(self, span: Span, *keys: int, runs: Container[int] = ()) -> dict[int, Span]:
+        """Return the last field under each of `keys`, which counts if it is not `repeated`."""
+        return {key: Span(a, b) for key, a, b in self.fields(*span, runs) if key in keys}
 
     def pair(self, start: int, end: int) -> tuple[str, str]:
-        """A message of a key and a value, as text."""
+        """Return the key and the value of a message whose fields 1 and 2 are text."""
         found = self.last(Span(start, end), *(keys := (tag(1), tag(2))))
         key, value = (self.text(*found[key]) if key in found else "" for key in keys)
         return key, value

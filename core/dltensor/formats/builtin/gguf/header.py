@@ -1,6 +1,6 @@
-"""The numbers and keys that reading and writing share.
+"""Parses the header of one file, and holds the constants that reading and writing share.
 
-Parses the header of one file. Text that is not UTF-8 keeps its bytes as lone surrogates.
+Text that is not UTF-8 keeps its bytes as lone surrogates.
 """
 
 from __future__ import annotations
@@ -12,12 +12,7 @@ from dltensor.arrays.entry import Attribute
 from dltensor.files.source import Cursor, Source
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
-from dltensor.model.errors import (
-    DamagedError,
-    UnsupportedError,
-    located,
-    wrong_format,
-)
+from dltensor.model.errors import DamagedError, UnsupportedError, located, wrong_format
 from dltensor.model.info import Shape, checked_shape
 from dltensor.model.limits import Limit
 
@@ -38,6 +33,10 @@ _TENSOR_TYPES = (
 DTYPE_OF = {int(id_): DTYPES[name] for id_, name in map(str.split, _TENSOR_TYPES.split("  "))}
 ID_OF = {dtype: id_ for id_, dtype in DTYPE_OF.items()}
 
+STRING, ARRAY = 8, 9
+# The fewest bytes that one of each can take.
+_KEY_BYTES, _TENSOR_BYTES, _STRING_BYTES, _ARRAY_BYTES = 13, 24, 8, 12
+
 
 class Number(NamedTuple):
     """A type of metadata value. `code` is the struct module's."""
@@ -47,7 +46,6 @@ class Number(NamedTuple):
     code: str
 
 
-STRING, ARRAY = 8, 9
 NUMBERS = (
     Number(0, "uint8", "B"),
     Number(1, "int8", "b"),
@@ -61,15 +59,11 @@ NUMBERS = (
     Number(11, "int64", "q"),
     Number(12, "float64", "d"),
 )
+_NUMBER_OF = {number.id: number for number in NUMBERS}
 
 
 def padded(nbytes: int, alignment: int) -> int:
     return nbytes + -nbytes % alignment
-
-
-_NUMBER_OF = {number.id: number for number in NUMBERS}
-# The fewest bytes that one of each can take.
-_KEY_BYTES, _TENSOR_BYTES, _STRING_BYTES, _ARRAY_BYTES = 13, 24, 8, 12
 
 
 class Record(NamedTuple):
@@ -82,7 +76,7 @@ class Record(NamedTuple):
 
 
 class Header(Cursor):
-    """`nbytes` is its size without the padding."""
+    """A file's metadata and tensor table. `nbytes` is their size without the padding."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -144,7 +138,7 @@ class Header(Cursor):
         return [self._items(inner_id, length, depth + 1) for inner_id, length in heads]
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary is most of a header, so this loop makes no calls that it can avoid."""
+        """Read strings. A vocabulary is most of a header, so the loop avoids calls."""
         found: list[str] = []
         held, at, length_at = self.held, self.position - self.base, self._length_at
         size = len(held)

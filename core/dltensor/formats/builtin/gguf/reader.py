@@ -1,11 +1,10 @@
-"""The tensors of big-endian files, whose header does not settle the order of all their bytes.
+"""Turns the headers of a file, or of all the parts of a split one, into entries.
 
-`gguf-convert-endian` and big-endian machines swap the float16 scales in each block. The gguf
-package's writer, asked for a big-endian file, swaps nothing that it is handed as bytes: quantized
-blocks, and often bfloat16. The values tell the two apart, because the byte that holds the exponent
-changes little within a tensor, while the other is noise.
-
-Turns the headers of a file, or of all the parts of a split one, into entries.
+A big-endian header does not settle the order of all the data. `gguf-convert-endian` and big-endian
+machines swap the float16 scales in each block. The gguf package's writer, asked for a big-endian
+file, swaps nothing that it is handed as bytes: quantized blocks, and often bfloat16. The values
+tell the two apart, because the byte that holds the exponent changes little within a tensor, while
+the other is noise.
 """
 
 from __future__ import annotations
@@ -42,7 +41,7 @@ _SCALES = {
 _ONLY_BYTES = ("mxfp4", "nvfp4")
 # These have wider fields too, which no tool is known to swap. Their scale still shows the order.
 _FIRST_SCALE = {
-    **{name: places[0] for name, places in _SCALES.items()},
+    **{name: offsets[0] for name, offsets in _SCALES.items()},
     **dict.fromkeys(("q5_0", "q5_1", "iq4_xs", "iq1_s", "iq2_xxs", "iq2_xs", "iq2_s"), 0),
     **dict.fromkeys(("iq3_xxs", "iq3_s", "bfloat16"), 0),
 }
@@ -50,12 +49,11 @@ _SAMPLED_TENSORS, _SAMPLED_ITEMS = 8, 128
 # Random seven-bit numbers lie 32 from their median on average; exponents lie within about 6.
 _NOISE, _ENOUGH = 16, 64
 
-
 _PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
 
 
 def read(file: Input) -> Contents:
-    contents, promised = file.contents, -1
+    contents, expected = file.contents, -1
     attributes = contents.groups[""]
     for part in _parts(file):
         with located(part.source.name):
@@ -67,14 +65,14 @@ def read(file: Input) -> Contents:
                     raise DamagedError("damaged: two tensors have this name", name=entry.name)
                 contents.add(entry)
             if _integer(part, "split.count", 0) > 1:
-                promised = _integer(part, "split.tensors.count", promised)
+                expected = _integer(part, "split.tensors.count", expected)
         for key, attribute in part.attributes.items():
             if key not in header.SPLIT_KEYS:
                 attributes.setdefault(key, attribute)
-    if promised not in (-1, len(contents.entries)):
+    if expected not in (-1, len(contents.entries)):
         raise DamagedError(
             f"damaged: the parts hold {len(contents.entries):,} tensors, and should hold "
-            f"{promised:,}; they may come from different splits"
+            f"{expected:,}; they may come from different splits"
         )
     return contents
 
@@ -86,15 +84,15 @@ def _integer(part: Header, key: str, default: int) -> int:
     return value
 
 
-def _place_in_split(part: Header) -> tuple[int, int]:
-    """The part's number, from 1, and the count. A file that llama.cpp merged has a count of 0."""
+def _split_position(part: Header) -> tuple[int, int]:
+    """Return the part's number, from 1, and the count. llama.cpp's merged files count 0 parts."""
     count = _integer(part, "split.count", 0)
     return (_integer(part, "split.no", 0) + 1, count) if count > 1 else (1, 1)
 
 
 def _parts(file: Input) -> Iterator[Header]:
     given = Header(file.source)
-    own, count = _place_in_split(given)
+    own, count = _split_position(given)
     if not 1 <= own <= count <= 99_999:
         raise DamagedError(f"damaged: it claims to be part {own:,} of {count:,}")
     for number in range(1, count + 1):
@@ -115,7 +113,7 @@ def _other_part(file: Input, own: int, number: int, count: int) -> Header:
         raise NotFoundError(f"part {number} of {count} is missing: {name}") from None
     with located(source.name):
         part = Header(source)
-        if (found := _place_in_split(part)) != (number, count):
+        if (found := _split_position(part)) != (number, count):
             raise DamagedError(
                 f"damaged: it should be part {number} of {count}, "
                 f"and claims to be part {found[0]:,} of {found[1]:,}"
@@ -124,10 +122,10 @@ def _other_part(file: Input, own: int, number: int, count: int) -> Header:
 
 
 def _alignment(part: Header, of_first: int | None) -> int:
-    """Only the first part of a split has the key.
+    """Return a part's alignment. `of_first` is that of the first part, which alone has the key.
 
-    llama.cpp then aligns the others as usual, and the gguf package like the first. Both pad the
-    last tensor, so the size of the file tells which it was.
+    llama.cpp aligns the others as usual, and the gguf package like the first. Both pad the last
+    tensor, so the size of the file tells which it was.
     """
     alignment = _integer(part, header.ALIGNMENT_KEY, header.USUAL_ALIGNMENT)
     if alignment < 1:
@@ -141,7 +139,7 @@ def _alignment(part: Header, of_first: int | None) -> int:
 
 
 def _end(record: Record) -> int:
-    """An unknown type is taken to need a bit for each value, so the file still bounds its shape."""
+    """Return the end of a tensor's data. An unknown type is taken to need one bit per value."""
     dtype, count = DTYPE_OF.get(record.type_id), math.prod(record.shape)
     return record.offset + (dtype.nbytes(count) if dtype else count // 8)
 
@@ -153,7 +151,7 @@ def _entries(part: Header, alignment: int) -> Iterator[Entry]:
         with located(name=last.name):
             source.require(start + _end(last), "the data")
     known = [_stored(part, start, r) for r in part.records if r.type_id in DTYPE_OF]
-    arrays = in_true_order(known) if part.big_endian else iter(known)
+    arrays = _resolve_byte_order(known) if part.big_endian else iter(known)
     offsets = sorted({record.offset for record in part.records} | {source.size - start})
     following = dict(itertools.pairwise(offsets))
     for record in part.records:
@@ -165,7 +163,7 @@ def _entries(part: Header, alignment: int) -> Iterator[Entry]:
 
 
 def _check_ranges(records: list[Record], alignment: int) -> None:
-    """Gaps are allowed. Two names on the very same range are tied tensors."""
+    """Raise if data is misaligned or overlaps. Gaps are allowed, and equal ranges are ties."""
     previous = (0, 0)
     for record in sorted(records, key=lambda record: record.offset):
         span = (record.offset, _end(record))
@@ -194,7 +192,7 @@ def _stored(part: Header, start: int, record: Record) -> StoredArray:
 
 
 def _of_unknown_type(record: Record, room: int) -> Unreadable:
-    """Its size is judged by the room before the next tensor, shared among its rows."""
+    """Return a placeholder whose rows share the `room` before the next tensor."""
     rows, row = math.prod(record.shape[:-1]), max((1, *record.shape[-1:]))
     name = f"ggml_type_{record.type_id}"
     dtype = DType(name, "opaque", max(room // max(rows, 1), 1) * 8, None, "uint8", row)
@@ -203,8 +201,8 @@ def _of_unknown_type(record: Record, room: int) -> Unreadable:
     return Unreadable(dtype, items, error)
 
 
-def in_true_order(arrays: list[StoredArray]) -> Iterator[Array]:
-    """The arrays of a big-endian file, given as if it were little-endian."""
+def _resolve_byte_order(arrays: list[StoredArray]) -> Iterator[Array]:
+    """Yield the arrays of a big-endian file, each read in the byte order that its values show."""
     blocks = _are_swapped(array for array in arrays if array.dtype.kind == "block")
     halves = _are_swapped(array for array in arrays if array.dtype == BFLOAT16)
     for array in arrays:
@@ -223,10 +221,10 @@ def in_true_order(arrays: list[StoredArray]) -> Iterator[Array]:
 
 
 def _are_swapped(arrays: Iterable[StoredArray]) -> bool | None:
-    """Whether the 16-bit floats are big-endian, or None if a sample leaves any doubt."""
-    telling = [array for array in arrays if array.dtype.name in _FIRST_SCALE]
+    """Return whether the 16-bit floats are big-endian, or None if a sample leaves any doubt."""
+    scaled = [array for array in arrays if array.dtype.name in _FIRST_SCALE]
     count, spreads = 0, [0, 0]
-    for array in sorted(telling, key=lambda array: -array.size)[:_SAMPLED_TENSORS]:
+    for array in sorted(scaled, key=lambda array: -array.size)[:_SAMPLED_TENSORS]:
         width, at = array.dtype.itemsize, _FIRST_SCALE[array.dtype.name]
         items = min(array.size, _SAMPLED_ITEMS)
         raw = array.source.read(array.offset + (array.size - items) // 2 * width, items * width)

@@ -1,8 +1,7 @@
-"""`general.file_type`, which names the dtype of most weights and so can be outdated by a cast.
+"""Writes one little-endian file of version 3, within the limits of ggml's own loader.
 
-Metadata values as GGUF stores them: the type that they came with, or one that holds them.
-
-Writes one little-endian file of version 3, within the limits of ggml's own loader.
+A metadata value keeps the type that it came with, or gets one that holds it. `general.file_type`
+names the dtype of most weights, so it is updated after a cast.
 """
 
 from __future__ import annotations
@@ -57,12 +56,17 @@ _FILE_TYPES = {
     "q1_0": (40,),
 }
 
-
 _VERSION = 3
 _LONGEST_NAME, _LONGEST_KEY = 63, 65_535
 # Every tensor is padded to it, so a larger one could fill a disk from a tiny input.
 _LARGEST_ALIGNMENT = 1 << 21
 _LAYOUT_KEY, _LAYOUT_VERSION = "general.quantization_version", 2
+
+_NUMBER_NAMED = {number.name: number for number in header.NUMBERS}
+# llama.cpp asks for its counts as uint32 and its arrays as int32, and accepts no other width.
+_SCALAR_TYPES = ("bool", "uint32", "int32", "int64", "uint64", "float32", "float64")
+_ARRAY_TYPES = ("bool", "int32", "int64", "uint64", "float32", "float64")
+_KINDS: dict[str, set[type]] = {"?": {bool}, "f": {int, float}, "d": {int, float}}
 
 
 class Writer(ContiguousWriter):
@@ -71,8 +75,8 @@ class Writer(ContiguousWriter):
         flat = self.contents.flat_attributes()
         metadata = {k: found.attribute.value for k, found in flat.items() if k not in SPLIT_KEYS}
         self._types = {key: found.attribute.dtype for key, found in flat.items()}
-        self._alignment = self._settle_alignment(metadata)
-        self._settle_file_type(metadata)
+        self._alignment = self._resolve_alignment(metadata)
+        self._resolve_file_type(metadata)
         if any(entry.dtype.kind == "block" and entry.source_format != "gguf" for entry in entries):
             metadata.setdefault(_LAYOUT_KEY, _LAYOUT_VERSION)  # the specification requires it
         pairs = [pair for key, value in metadata.items() if (pair := self._pair(key, value))]
@@ -93,7 +97,7 @@ class Writer(ContiguousWriter):
         limits.HEADER_BYTES.check(len(self.header))
         return padded(len(self.header), self._alignment) + end
 
-    def _settle_alignment(self, metadata: Metadata) -> int:
+    def _resolve_alignment(self, metadata: Metadata) -> int:
         if ALIGNMENT_KEY not in metadata:
             return header.USUAL_ALIGNMENT
         given = metadata[ALIGNMENT_KEY]
@@ -106,7 +110,7 @@ class Writer(ContiguousWriter):
         self.drop_metadata(ALIGNMENT_KEY, why)
         return header.USUAL_ALIGNMENT
 
-    def _settle_file_type(self, metadata: Metadata) -> None:
+    def _resolve_file_type(self, metadata: Metadata) -> None:
         if (key := _FILE_TYPE_KEY) not in metadata:
             return
         declared = _count_in(metadata[key])
@@ -144,7 +148,7 @@ class Writer(ContiguousWriter):
 
 
 def _count_in(value: Any) -> int | None:
-    """Text counts too, since `--meta` and safetensors give nothing else."""
+    """Return a value as a count, or None. `--meta` and safetensors give counts as text."""
     is_count = type(value) in (int, str) and re.fullmatch("[0-9]{1,9}", str(value))
     return int(value) if is_count else None
 
@@ -165,7 +169,7 @@ def _check_loadable(entry: Entry) -> None:
 
 
 def _file_type(declared: int | None, entries: Collection[Entry]) -> int | None:
-    """The number to write, if there is one. Only the maker of a mix knows its number."""
+    """Return the `general.file_type` to write, if any. A mix keeps its `declared` number."""
     if declared is not None and all(entry.source_format == "gguf" for entry in entries):
         return declared
     weights = [entry for entry in entries if not entry.dtype.is_integer]
@@ -176,23 +180,16 @@ def _file_type(declared: int | None, entries: Collection[Entry]) -> int | None:
     return declared if declared in numbers else next(iter(numbers), None)
 
 
-_NUMBER_NAMED = {number.name: number for number in header.NUMBERS}
-# llama.cpp asks for its counts as uint32 and its arrays as int32, and accepts no other width.
-_FOR_ONE = ("bool", "uint32", "int32", "int64", "uint64", "float32", "float64")
-_FOR_MANY = ("bool", "int32", "int64", "uint64", "float32", "float64")
-_KINDS: dict[str, set[type]] = {"?": {bool}, "f": {int, float}, "d": {int, float}}
-
-
 def string(text: str) -> bytes:
-    """Raises UnicodeEncodeError for a surrogate that does not stand for a byte."""
+    """Encode a GGUF string. Raise `UnicodeEncodeError` for a surrogate that is not a byte."""
     data = text.encode("utf-8", "surrogateescape")
     return len(data).to_bytes(8, "little") + data
 
 
 def typed(value: Any, dtype: str | None) -> bytes | None:
-    """The value type and the value, or None if ggml has no type for it.
+    """Encode a value after its type id, or return None if ggml has no type for it.
 
-    Text that has a numeric `dtype` was typed in place of a number, and is read as one.
+    Text that has a numeric `dtype` was given in place of a number, and is parsed as one.
     """
     known = _NUMBER_NAMED.get(dtype or "")
     if known and isinstance(value, str):
@@ -204,9 +201,11 @@ def typed(value: Any, dtype: str | None) -> bytes | None:
     if kinds <= {str} and (items or not known):
         found = header.STRING, b"".join(map(string, items))
     elif kinds <= {bool, int, float}:
-        usual = _FOR_MANY if is_array else _FOR_ONE
+        usual = _ARRAY_TYPES if is_array else _SCALAR_TYPES
         choices = filter(None, (known, *map(_NUMBER_NAMED.get, usual)))
-        found = next(filter(None, (_exactly(items, kinds, number) for number in choices)), None)
+        found = next(
+            filter(None, (_pack_lossless(items, kinds, number) for number in choices)), None
+        )
     if found is None:
         return None
     type_id, data = found
@@ -226,7 +225,9 @@ def _parsed(text: str, number: header.Number) -> Any:
     return text
 
 
-def _exactly(items: list[Any], kinds: set[type], number: header.Number) -> tuple[int, bytes] | None:
+def _pack_lossless(
+    items: list[Any], kinds: set[type], number: header.Number
+) -> tuple[int, bytes] | None:
     if not kinds <= _KINDS.get(number.code, {int}) or (kinds == {int} and number.code in "fd"):
         return None
     layout = f"<{len(items)}{number.code}"

@@ -1,6 +1,6 @@
-"""A `.keras` archive: a zip of `model.weights.h5`, `config.json`, `metadata.json` and assets.
+"""Walks an HDF5 file's links, listing its datasets and attributes.
 
-Walks an HDF5 file's links, listing its datasets and attributes.
+A `.keras` archive is a zip of `model.weights.h5`, `config.json`, `metadata.json` and assets.
 """
 
 from __future__ import annotations
@@ -29,23 +29,22 @@ from dltensor.model.info import Other
 _WEIGHTS = re.compile(r"(?!__MACOSX/)(.*/)?model\.weights(?:_\d+)?\.h5", re.DOTALL)
 _METADATA_BYTES = limits.Limit("the size in bytes of metadata.json", 1 << 20)
 
-
 Attributes = dict[str, Attribute | None]
 
 
 def read(file: Input) -> Contents:
     contents, sources = file.contents, [("", file.source)]
     if file.archive:
-        sources = open_weights(file.archive, contents, file.resources)
+        sources = _open_weights(file.archive, contents, file.resources)
     for prefix, source in sources:
         _Walker(library.open_file(source, file.resources), contents).walk(prefix)
     return contents
 
 
-def open_weights(
+def _open_weights(
     archive: ZipArchive, contents: Contents, resources: ExitStack
 ) -> list[tuple[str, Source]]:
-    """Each HDF5 member, with a prefix for its names. The other members go into `contents`.
+    """Return each HDF5 member with a prefix for its names, and add the others to `contents`.
 
     The prefix is empty unless several folders hold weights, as for a model made of models.
     """
@@ -65,7 +64,7 @@ def open_weights(
 
 
 def _seekable(member: Source, resources: ExitStack) -> Source:
-    """Keras stores its weights, but a zip made again may deflate them, and HDF5 jumps about."""
+    """Return a member, spilled to a temporary file if it is deflated, since HDF5 seeks often."""
     if not member.sequential:
         return member
     file = resources.enter_context(temporary_file(None, 0))

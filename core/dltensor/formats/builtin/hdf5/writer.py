@@ -46,8 +46,8 @@ _CHUNK_LIMIT = limits.Limit("the size in bytes of a chunk, set by --chunks,", 4_
 _ORDERED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
 
 
-class _ShieldedFile(SeekableFile):
-    """Keeps failures from the library, which cannot close a file after a failed write."""
+class _GuardedFile(SeekableFile):
+    """A file that defers write errors to `check`, since HDF5 cannot close a file after one."""
 
     def __init__(self, file: DiskFile) -> None:
         self._file, self._length = file, 0
@@ -111,7 +111,7 @@ class _ChunkSink(Sink):
             self._dataset = h5d.open(self._writer.root.id, self._path.encode())
         for corner, payload in encoded:
             self._dataset.write_direct_chunk(corner, payload)
-        self._writer.shield.check()
+        self._writer.guarded_file.check()
 
     def finish(self) -> None:
         self._dataset.close()  # now, since the moment of closing decides where the index lands
@@ -162,22 +162,22 @@ class Writer(base.Writer):
         groups.check_not_inside(name, self.contents.entries, "HDF5")
 
     def write(self, file: DiskFile, move: Move) -> None:
-        self.shield = _ShieldedFile(file)
+        self.guarded_file = _GuardedFile(file)
         try:
             # Tracked order keeps the tensors' order, and lifts the 64 KiB limit on attributes.
-            with h5py.File(self.shield, "w", track_order=True, **_ALIGNMENT) as self.root:
+            with h5py.File(self.guarded_file, "w", track_order=True, **_ALIGNMENT) as self.root:
                 library.limit_cache(self.root)
                 entries = self.contents.entries.values()
-                places = [place for entry in entries for place in self._create(entry)]
+                locations = [location for entry in entries for location in self._create(entry)]
                 self._write_attributes()
-                offsets = [at if isinstance(at, int) else self._allocate(at) for at in places]
+                offsets = [at if isinstance(at, int) else self._allocate(at) for at in locations]
                 self.root.flush()
-                self.shield.check()
+                self.guarded_file.check()
                 move(self._transfers(file, iter(offsets)))
         except library.LIBRARY_ERRORS:
-            self.shield.check()  # the library may have tripped over what could not be written
+            self.guarded_file.check()  # the library may have tripped over what could not be written
             raise
-        self.shield.check()
+        self.guarded_file.check()
 
     def _group(self, path: str) -> Any:
         if path and path not in self.root:
@@ -186,7 +186,7 @@ class Writer(base.Writer):
         return self.root[path] if path else self.root
 
     def _create(self, entry: Entry) -> Iterator[Any]:
-        """Make an entry's datasets, giving for each its data's offset or a reference to it."""
+        """Create an entry's datasets. Yield each one's offset, or a reference to `_allocate`."""
         folder, _, name = entry.name.rpartition("/")
         if entry.name in self._ties:
             self._group(folder)[name] = self.root[self._ties[entry.name]]
@@ -196,7 +196,7 @@ class Writer(base.Writer):
             group = self._group(entry.name)
             group.attrs.update(groups.sparse_attributes(entry))
             yield from (self._dataset(group, role, part) for role, part in entry.parts.items())
-        self.shield.check()
+        self.guarded_file.check()
 
     def _dataset(self, group: Any, name: str, array: Array) -> Any:
         settings = h5p.create(h5p.DATASET_CREATE)
@@ -223,7 +223,7 @@ class Writer(base.Writer):
         return h5r.create(dataset, b".", h5r.OBJECT) if is_late else dataset.get_offset() or 0
 
     def _allocate(self, reference: Any) -> int:
-        """Writing one value makes the library give a dataset its place."""
+        """Make the library allocate a dataset, by writing one value, and return its offset."""
         dataset = h5r.dereference(reference, self.root.id)
         space, h5type = dataset.get_space(), dataset.get_type()
         space.select_hyperslab((0,) * dataset.rank, (1,) * dataset.rank)
@@ -246,7 +246,7 @@ class Writer(base.Writer):
                 yield Transfer(entry.name, part, sink)
 
     def _chunk_for(self, array: Array) -> Shape:
-        """Empty where chunks are not wanted, or not allowed."""
+        """Return the chunk shape, or `()` where chunks are not wanted or not allowed."""
         if not array.size or not (self.compression or self.options.chunks):
             return ()
         return choose_chunk(array, self.options.chunks, _CHUNK_BYTES)

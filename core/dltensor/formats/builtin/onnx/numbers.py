@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Source
 from dltensor.formats.builtin.onnx.schema import INT32_DATA
-from dltensor.formats.shared.protobuf import BYTES, LONGEST_VARINT, STREAK_BYTES, WIDTHS, Field
+from dltensor.formats.shared.protobuf import BYTES, LONGEST_VARINT, RUN_BYTES, WIDTHS, Field
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
 from dltensor.model.dtype import DType
@@ -21,11 +21,11 @@ from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray, np
 
 _PIECES = limits.Limit("the number of pieces that one field comes in", 1 << 20)
-_UNFINISHED = bytes(range(128, 256))
+_CONTINUATION_BYTES = bytes(range(128, 256))
 
 
 class _Block(NamedTuple):
-    """Whole numbers, few enough to decode at once."""
+    """A byte range that holds `size` complete numbers, few enough to decode at once."""
 
     start: int
     end: int
@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 
 
 class Numbers:
-    """The pieces of one field. `key` is the tag that a number has when it is not packed."""
+    """The pieces of one repeated field. `key` is the tag that a number has when not packed."""
 
     def __init__(self, source: Source, key: int) -> None:
         self.source, self.key, self.width = source, key, WIDTHS.get(key & 7)
@@ -45,16 +45,16 @@ class Numbers:
         _PIECES.check(len(self._pieces))
 
     def blocks(self) -> Iterator[_Block]:
-        """Varints have to be read to be counted; other numbers do not."""
+        """Cut the pieces into blocks. Only varints have to be read to be counted."""
         for key, start, end in self._pieces:
             is_tagged = key & 7 != BYTES
             while start < end:
-                length = min(end - start, STREAK_BYTES)
+                length = min(end - start, RUN_BYTES)
                 if self.width:
                     count, spare = divmod(length, self.width + is_tagged)
                 else:
-                    data = self.source.read(start, length, "the data").rstrip(_UNFINISHED)
-                    count = len(data.translate(None, _UNFINISHED)) // (1 + is_tagged)
+                    data = self.source.read(start, length, "the data").rstrip(_CONTINUATION_BYTES)
+                    count = len(data.translate(None, _CONTINUATION_BYTES)) // (1 + is_tagged)
                     spare = length - len(data)
                 if not count:
                     raise DamagedError(f"damaged: the number at byte {start:,} does not end")
@@ -80,7 +80,7 @@ class Numbers:
 
 
 class _Decoded(Source):
-    """The first read finds where each block starts, and the last block decoded is kept."""
+    """The numbers as bytes. The first read indexes the blocks, and the latest one is cached."""
 
     sequential = True
 
@@ -145,7 +145,7 @@ class _Decoded(Source):
 
 
 def _varints(data: NDArray) -> NDArray:
-    """Each pass takes one more byte of the numbers that have one."""
+    """Decode complete varints. Each pass adds one more byte to the numbers that have one."""
     ends = np.flatnonzero(data < 128)
     starts = np.concatenate([[0], ends[:-1] + 1])
     lengths = ends - starts + 1

@@ -1,11 +1,11 @@
-"""Tells a model from a lone tensor, and both from other files. Neither has a magic number.
-
-Walks a model for its tensors, wherever they are, and gives each a name of its own.
+"""Walks a model for its tensors, wherever they are, and gives each a unique name.
 
 model      graph, training graphs, functions
 graph      nodes, initializers, sparse initializers
 function   nodes, attributes with default values
 node       attributes, which hold tensors or further graphs
+
+Neither a model nor a lone tensor has a magic number, so `kind_of` judges by the first fields.
 """
 
 from __future__ import annotations
@@ -44,6 +44,39 @@ _TEXT = rb"[^\0-\x08\x0e-\x1f]*"
 
 # A `stub` is the first few bytes of either, which might also be something else.
 Kind = Literal["model", "tensor", "stub"]
+
+# Fields of a model.
+_OPSET, _TRAINING, _FUNCTION = tag(8), tag(20), tag(25)
+_MODEL_METADATA = {
+    tag(1, VARINT): "ir_version",
+    tag(2): "producer_name",
+    tag(3): "producer_version",
+    tag(4): "domain",
+    tag(5, VARINT): "model_version",
+    tag(6): "doc_string",
+    tag(14): "metadata_props",
+}
+_TENSOR_METADATA = {tag(12): "doc_string", tag(16): "metadata_props"}
+_TRAINING_GRAPHS = {tag(1): "initialization", tag(2): "algorithm"}
+# Fields of a graph, a function and a node. The name of an attribute or a function is field 1.
+_NODE, _INITIALIZER, _SPARSE_INITIALIZER = tag(1), tag(5), tag(15)
+_NAME, _FUNCTION_NODE, _FUNCTION_DEFAULT = tag(1), tag(7), tag(11)
+_OUTPUT, _NODE_NAME, _OP_TYPE, _ATTRIBUTE = tag(2), tag(3), tag(4), tag(5)
+# Fields of an attribute: each holds one, or is repeated.
+_DENSE, _GRAPHS, _SPARSE = (tag(5), tag(10)), (tag(6), tag(11)), (tag(22), tag(23))
+_TENSOR_OR_GRAPH, _REPEATED = {*_DENSE, *_GRAPHS, *_SPARSE}, (_DENSE[1], _GRAPHS[1], _SPARSE[1])
+_FLOATS, _INTS, _REFERENCE = tag(7, FIXED32), tag(8, VARINT), tag(21)
+_ABOUT_AN_ATTRIBUTE = (_NAME, tag(13), tag(20, VARINT))
+_RUN_TAGS = {_FLOATS, _INTS, tag(2, FIXED32), tag(3, VARINT)}
+# The attributes of a Constant that hold bare numbers: their dtype, field and rank.
+_LITERALS = {
+    "value_float": (FLOAT32, tag(2, FIXED32), 0),
+    "value_floats": (FLOAT32, _FLOATS, 1),
+    "value_int": (INT64, tag(3, VARINT), 0),
+    "value_ints": (INT64, _INTS, 1),
+}
+_SHORT_BYTES, _MOST_SKIPPABLE = 256, 4096
+_GRAPH_COUNT = limits.Limit("the number of graphs", limits.TENSORS.most)
 
 
 def recognizes(file: Input) -> bool:
@@ -88,42 +121,8 @@ def _first_fields(wire: Wire) -> tuple[list[Field], Literal["whole", "cut", "dam
     return fields, "cut" if fields[-1][2] > wire.source.size else "whole"
 
 
-# Fields of a model.
-_OPSET, _TRAINING, _FUNCTION = tag(8), tag(20), tag(25)
-_MODEL_FACTS = {
-    tag(1, VARINT): "ir_version",
-    tag(2): "producer_name",
-    tag(3): "producer_version",
-    tag(4): "domain",
-    tag(5, VARINT): "model_version",
-    tag(6): "doc_string",
-    tag(14): "metadata_props",
-}
-_TENSOR_FACTS = {tag(12): "doc_string", tag(16): "metadata_props"}
-_TRAINING_GRAPHS = {tag(1): "initialization", tag(2): "algorithm"}
-# Fields of a graph, a function and a node. The name of an attribute or a function is field 1.
-_NODE, _INITIALIZER, _SPARSE_INITIALIZER = tag(1), tag(5), tag(15)
-_NAME, _FUNCTION_NODE, _FUNCTION_DEFAULT = tag(1), tag(7), tag(11)
-_OUTPUT, _NODE_NAME, _OP_TYPE, _ATTRIBUTE = tag(2), tag(3), tag(4), tag(5)
-# Fields of an attribute: each holds one, or is repeated.
-_DENSE, _GRAPHS, _SPARSE = (tag(5), tag(10)), (tag(6), tag(11)), (tag(22), tag(23))
-_HOLDERS, _REPEATED = {*_DENSE, *_GRAPHS, *_SPARSE}, (_DENSE[1], _GRAPHS[1], _SPARSE[1])
-_FLOATS, _INTS, _REFERENCE = tag(7, FIXED32), tag(8, VARINT), tag(21)
-_ABOUT_AN_ATTRIBUTE = (_NAME, tag(13), tag(20, VARINT))
-_STREAKS = {_FLOATS, _INTS, tag(2, FIXED32), tag(3, VARINT)}
-# The attributes of a Constant that hold bare numbers: their dtype, field and rank.
-_LITERALS = {
-    "value_float": (FLOAT32, tag(2, FIXED32), 0),
-    "value_floats": (FLOAT32, _FLOATS, 1),
-    "value_int": (INT64, tag(3, VARINT), 0),
-    "value_ints": (INT64, _INTS, 1),
-}
-_SHORT_BYTES, _REMEMBERED = 256, 4096
-_GRAPH_COUNT = limits.Limit("the number of graphs", limits.TENSORS.most)
-
-
 class _Scope(NamedTuple):
-    """`steps` say what holds a graph. They are joined only for names that need them."""
+    """The path to a nested graph. Its `steps` prefix only those names that would collide."""
 
     steps: tuple[str, ...] = ()
     depth: int = 0
@@ -163,7 +162,7 @@ def _add(contents: Contents, name: str, item: Entry | Other) -> None:
 
 
 def _name_all(found: list[_Found], contents: Contents) -> None:
-    """The main graph comes first, and so keeps its names."""
+    """Add the tensors under unique names. The main graph comes first, and so keeps its own."""
     uses, names = Counter(each.steps for each in found), DistinctNames()
     for scope, steps, item in found:
         name = ".".join(steps if uses[steps] == 1 else scope.steps + steps)
@@ -171,7 +170,7 @@ def _name_all(found: list[_Found], contents: Contents) -> None:
 
 
 def _metadata(wire: Wire, is_model: bool) -> Metadata:
-    facts = _MODEL_FACTS if is_model else _TENSOR_FACTS
+    names = _MODEL_METADATA if is_model else _TENSOR_METADATA
     metadata: Metadata = {}
     properties = []
     for key, start, end in wire.fields(*wire.whole, () if is_model else TYPED):
@@ -180,22 +179,22 @@ def _metadata(wire: Wire, is_model: bool) -> Metadata:
             domain = wire.text(*last[_NAME]) if _NAME in last else ""
             number = wire.integer(*last[version]) if version in last else 0
             metadata.setdefault("opset_import", {})[domain or "ai.onnx"] = number
-        elif facts.get(key) == "metadata_props":
+        elif names.get(key) == "metadata_props":
             properties.append(wire.pair(start, end))
-        elif key in facts and end > start:
-            metadata[facts[key]] = (wire.integer if key & 7 == VARINT else wire.text)(start, end)
+        elif key in names and end > start:
+            metadata[names[key]] = (wire.integer if key & 7 == VARINT else wire.text)(start, end)
     return metadata | {f"metadata_props.{k}" if k in metadata else k: v for k, v in properties}
 
 
 class _Walk:
-    """Graphs wait in a queue, so that nesting costs no stack."""
+    """One traversal of a model. Nested graphs wait in a queue, so that they cost no stack."""
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors, self._wire = tensors, tensors.wire
         self.found: list[_Found] = []
         self._graphs: deque[tuple[Span, _Scope]] = deque()
         # Attributes that are known to hold no tensor. A big graph repeats the same few.
-        self._barren: set[bytes] = set()
+        self._skippable: set[bytes] = set()
 
     def model(self) -> None:
         wire, has_graph = self._wire, False
@@ -228,7 +227,7 @@ class _Walk:
         limits.TENSORS.check(len(self.found))
 
     def _graph(self, span: Span, scope: _Scope) -> None:
-        """The file has the nodes first, but the initializers are what people look for."""
+        """Collect a graph's tensors. Initializers go first, though the file has them last."""
         before = len(self.found)
         initializers: list[_Found] = []
         try:
@@ -252,7 +251,7 @@ class _Walk:
                 self._attribute(Span(start, end), _Scope(), name, is_constant=False)
 
     def _name_in(self, span: Span) -> str:
-        found = self._wire.last(span, _NAME, streaks=_STREAKS)
+        found = self._wire.last(span, _NAME, runs=_RUN_TAGS)
         return self._wire.text(*found[_NAME]) if found else ""
 
     def _node(self, start: int, end: int, scope: _Scope) -> None:
@@ -261,7 +260,7 @@ class _Walk:
         attributes = []
         for key, first, after in wire.fields(start, end):
             if key == _ATTRIBUTE:
-                if not self._is_barren(first, after):
+                if not self._is_skippable(first, after):
                     attributes.append(Span(first, after))
                     limits.TENSORS.check(len(attributes))
             elif _OUTPUT <= key <= _OP_TYPE and after > first and key not in labels:
@@ -272,17 +271,17 @@ class _Walk:
             for span in attributes:
                 self._attribute(span, scope, label, texts.get(_OP_TYPE) == "Constant")
 
-    def _is_barren(self, start: int, end: int) -> bool:
-        """Whether a short attribute can be passed over, whatever its node is."""
+    def _is_skippable(self, start: int, end: int) -> bool:
+        """Return whether an attribute is short and holds no tensor, whatever its node is."""
         if end - start > _SHORT_BYTES:
             return False
-        if (data := self._wire.take(start, end)) in self._barren:
+        if (data := self._wire.take(start, end)) in self._skippable:
             return True
-        fields = self._wire.fields(start, end, _STREAKS)
-        if b"value_" in data or any(key in _HOLDERS for key, _, _ in fields):
+        fields = self._wire.fields(start, end, _RUN_TAGS)
+        if b"value_" in data or any(key in _TENSOR_OR_GRAPH for key, _, _ in fields):
             return False
-        if len(self._barren) < _REMEMBERED:
-            self._barren.add(data)
+        if len(self._skippable) < _MOST_SKIPPABLE:
+            self._skippable.add(data)
         return True
 
     def _attribute(self, span: Span, scope: _Scope, label: str, is_constant: bool) -> None:
@@ -293,8 +292,8 @@ class _Walk:
                     self._keep(scope, (label,), item)
             return
         count = 0
-        for key, start, end in self._wire.fields(*span, _STREAKS):
-            if key not in _HOLDERS:
+        for key, start, end in self._wire.fields(*span, _RUN_TAGS):
+            if key not in _TENSOR_OR_GRAPH:
                 continue
             steps = (label, name, str(count)) if key in _REPEATED else (label, name)
             count += 1
@@ -305,14 +304,14 @@ class _Walk:
                 self._keep(scope, (label,) if is_constant else steps, read(Span(start, end)))
 
     def _literal(self, span: Span, name: str) -> Iterator[Entry | Other]:
-        if self._wire.last(span, _REFERENCE, streaks=_STREAKS):
+        if self._wire.last(span, _REFERENCE, runs=_RUN_TAGS):
             return  # in a function, whose callers give the value
         if name not in _LITERALS:
             yield Other("", "string tensor" if "string" in name else f"constant with {name}")
             return
         dtype, key, rank = _LITERALS[name]
         numbers = Numbers(self._wire.source, key)
-        for field in self._wire.fields(*span, _STREAKS):
+        for field in self._wire.fields(*span, _RUN_TAGS):
             if field[0] in (key, tag(key >> 3)):
                 numbers.add(field)
             elif field[0] not in _ABOUT_AN_ATTRIBUTE:

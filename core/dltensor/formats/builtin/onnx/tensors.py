@@ -1,6 +1,6 @@
-"""Values that a model keeps in other files: one for all its tensors, or one for each.
+"""Parses `TensorProto` and `SparseTensorProto`, without reading their values.
 
-`TensorProto` and `SparseTensorProto`, read as far as where their values lie.
+The values may be in external files: one for all of a model's tensors, or one for each.
 """
 
 from __future__ import annotations
@@ -20,17 +20,9 @@ from dltensor.formats.builtin.onnx import schema
 from dltensor.formats.builtin.onnx.numbers import Numbers
 from dltensor.formats.shared.protobuf import VARINT, Span, Wire, tag
 from dltensor.kernels import sparse
-from dltensor.model import limits
+from dltensor.model import errors, limits
 from dltensor.model.box import Box, c_strides
 from dltensor.model.dtype import INT64, DType
-from dltensor.model.errors import (
-    DamagedError,
-    DltError,
-    NotFoundError,
-    UnknownFormatError,
-    UnsupportedError,
-    located,
-)
 from dltensor.model.info import Other, Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO
@@ -38,37 +30,42 @@ from dltensor.model.storage import COO
 # A model may have thousands of files, and macOS lets a process hold 256.
 _KEPT_OPEN = 32
 
+_SEGMENT, _EXTERNAL_DATA, _DATA_LOCATION = tag(3), tag(13), tag(14, VARINT)
+_TYPED_FIELD_OF = {form: key for key in schema.TYPED for form in (key, tag(key >> 3))}
+_DIMS = (schema.DIMS, tag(1))
+_SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = tag(1), tag(2), (tag(3, VARINT), tag(3))
 
-class ExternalFiles:
+
+class _ExternalFiles:
     def __init__(self, model: Input) -> None:
         self._model = model
-        self._found: dict[str, Source | DltError] = {}
+        self._found: dict[str, Source | errors.DltError] = {}
 
     def array(self, keys: dict[str, str], dtype: DType, shape: Shape) -> Array:
-        """A file that is absent leaves its tensors listed, since the model alone describes them."""
+        """Return a tensor's external values, which are `Unreadable` if their file is missing."""
         if not (location := keys.get("location")):
-            raise DamagedError("damaged: its data is external, but it names no file")
+            raise errors.DamagedError("damaged: its data is external, but it names no file")
         offset, length = (_number(keys, key) for key in ("offset", "length"))
         if length:
-            check_length(dtype, shape, length)
+            _check_length(dtype, shape, length)
         if location not in self._found:
             self._found[location] = self._open(location)
         found = self._found[location]
-        if isinstance(found, DltError):
+        if isinstance(found, errors.DltError):
             return Unreadable(dtype, shape, found)
         return StoredArray(found, offset, dtype, shape, packed=True)
 
-    def _open(self, location: str) -> Source | DltError:
+    def _open(self, location: str) -> Source | errors.DltError:
         what = f'its external data file "{location}"'
         try:
             file = self._model.neighbour(location)
-        except NotFoundError as error:
+        except errors.NotFoundError as error:
             detail = f"{what} is missing ({error.detail}); it belongs beside the model"
-            return NotFoundError(detail, self._model.path)
+            return errors.NotFoundError(detail, self._model.path)
         source = file.source if len(self._found) < _KEPT_OPEN else _Reopened(file)
         if file.head.startswith(b"version https://git-lfs"):
             detail = f"{what} is a Git LFS pointer; run `git lfs pull`"
-            return UnknownFormatError(detail, self._model.path)
+            return errors.UnknownFormatError(detail, self._model.path)
         return source
 
 
@@ -88,30 +85,24 @@ class _Reopened(Source):
 def _number(keys: dict[str, str], key: str) -> int:
     text = keys.get(key, "0")
     if not re.fullmatch("[0-9]{1,20}", text):
-        raise DamagedError(f'damaged: the {key} of its external data is "{text[:40]}"')
+        raise errors.DamagedError(f'damaged: the {key} of its external data is "{text[:40]}"')
     return int(text)
 
 
-def check_length(dtype: DType, shape: Shape, length: int) -> None:
-    """For raw bytes, within the model or not."""
+def _check_length(dtype: DType, shape: Shape, length: int) -> None:
+    """Raise unless `length` bytes of raw data suit the dtype and shape."""
     if (needed := dtype.nbytes(math.prod(shape))) != length:
-        raise DamagedError(
+        raise errors.DamagedError(
             f"damaged: {shape_text(shape)} of {dtype} needs {needed:,} bytes, but it has {length:,}"
         )
 
 
-_SEGMENT, _EXTERNAL_DATA, _DATA_LOCATION = tag(3), tag(13), tag(14, VARINT)
-_TYPED_FIELD_OF = {form: key for key in schema.TYPED for form in (key, tag(key >> 3))}
-_DIMS = (schema.DIMS, tag(1))
-_SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = tag(1), tag(2), (tag(3, VARINT), tag(3))
-
-
 class Tensors:
-    """Reads the tensors of one file. What they are called is for the graph to settle."""
+    """Reads the tensors of one file. The caller gives them their final names."""
 
     def __init__(self, file: Input) -> None:
         self.wire = Wire(file.source)
-        self._external = ExternalFiles(file)
+        self._external = _ExternalFiles(file)
 
     def dense(self, span: Span) -> Entry | Other:
         wire = self.wire
@@ -136,7 +127,8 @@ class Tensors:
 
             code = wire.integer(*last[schema.DATA_TYPE]) if schema.DATA_TYPE in last else 0
             if code <= 0:
-                raise DamagedError(f"damaged: the tensor at byte {span.start:,} has no data type")
+                detail = f"damaged: the tensor at byte {span.start:,} has no data type"
+                raise errors.DamagedError(detail)
             if code == schema.STRING:
                 return Other(name, "string tensor")
             if code not in schema.DTYPE_OF:
@@ -144,12 +136,12 @@ class Tensors:
             dtype, shape = schema.DTYPE_OF[code], checked_shape(dims)
             raw, numbers = last.get(schema.RAW_DATA), typed.get(schema.FIELD_OF[dtype])
             if _SEGMENT in last:
-                error = UnsupportedError("this is only one segment of a tensor")
+                error = errors.UnsupportedError("this is only one segment of a tensor")
                 array: Array = Unreadable(dtype, shape, error)
             elif _DATA_LOCATION in last and wire.integer(*last[_DATA_LOCATION]):
                 array = self._external.array(external, dtype, shape)
             elif raw and (raw.end > raw.start or not numbers):
-                check_length(dtype, shape, raw.end - raw.start)
+                _check_length(dtype, shape, raw.end - raw.start)
                 array = StoredArray(wire.source, raw.start, dtype, shape, packed=True)
             elif numbers:
                 array = numbers.array(dtype, shape)
@@ -157,10 +149,10 @@ class Tensors:
                 if span == wire.whole and not typed:
                     wire.source.require(span.end + dtype.nbytes(math.prod(shape)), "the data")
                 detail = f"damaged: it is {shape_text(shape)} of {dtype}, but has no such values"
-                array = Unreadable(dtype, shape, DamagedError(detail, wire.source.name))
+                array = Unreadable(dtype, shape, errors.DamagedError(detail, wire.source.name))
             else:
                 array = Zeros(dtype, shape)
-        except DltError as error:
+        except errors.DltError as error:
             raise error.locate(name=name or None) from None
         return Entry.dense(name, array)
 
@@ -178,8 +170,10 @@ class Tensors:
             return values
         indices = parts.get(_SPARSE_INDICES, Entry.dense("", Zeros(INT64, (0,))))
         if values is None or isinstance(indices, Other):
-            raise DamagedError(f"damaged: the sparse tensor at byte {span.start:,} lacks a part")
-        with located(name=values.name):
+            raise errors.DamagedError(
+                f"damaged: the sparse tensor at byte {span.start:,} lacks a part"
+            )
+        with errors.located(name=values.name):
             shape = checked_shape(dims)
             sparse.check_index_type("indices", indices.dtype)
             is_flat = len(indices.shape) == 1

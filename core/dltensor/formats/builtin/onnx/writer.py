@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dltensor.formats.base import ContiguousWriter, is_unicode
 from dltensor.formats.builtin.onnx import schema
-from dltensor.formats.shared.protobuf import encoded
+from dltensor.formats.shared.protobuf import encode_varint
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Change
 
@@ -27,8 +27,8 @@ class Writer(ContiguousWriter):
         numbers = [number for dim in entry.shape for number in (schema.DIMS, dim)]
         numbers += [schema.DATA_TYPE, schema.CODE_OF[entry.dtype]]
         numbers += [schema.NAME, len(name)] if name else []
-        self.header = b"".join(map(encoded, numbers)) + name
-        self.header += encoded(schema.RAW_DATA) + encoded(entry.data.nbytes)
+        self.header = b"".join(map(encode_varint, numbers)) + name
+        self.header += encode_varint(schema.RAW_DATA) + encode_varint(entry.data.nbytes)
         nbytes = len(self.header) + entry.data.nbytes
         if nbytes > _PROTOBUF_BYTES:
             raise UnsupportedError(

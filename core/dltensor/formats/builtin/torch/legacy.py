@@ -24,16 +24,16 @@ _TAR_BLOCK, _MOST_TAR_MEMBERS = 512, 32
 
 
 class _StorageTable:
-    """The storages of one saved object, which are placed only after it has been parsed."""
+    """The storages of one saved object. Their offsets are known only after it is parsed."""
 
     def __init__(self) -> None:
         self.kinds: dict[str, tuple[str, int]] = {}
-        self._placed: dict[str, Storage] = {}
+        self._located: dict[str, Storage] = {}
 
     def find(self, key: str) -> Storage:
-        if key not in self._placed:
+        if key not in self._located:
             raise DamagedError(f'damaged: its storage "{key}" is missing from the file')
-        return self._placed[key]
+        return self._located[key]
 
     def resolve(self, identifier: Any) -> Any:
         match identifier:
@@ -46,8 +46,8 @@ class _StorageTable:
         self.kinds.setdefault(stored.key, (stored.kind, stored.count))
         return stored if view is None else _part_of(stored, *view[1:])
 
-    def place(self, reader: Unpickler, key: str, kind: str, count: int | None = None) -> int:
-        """Step over the next storage, and return its count."""
+    def locate(self, reader: Unpickler, key: str, kind: str, count: int | None = None) -> int:
+        """Record the offset of the next storage, step over it, and return its element count."""
         what = f'storage "{key}"'
         if count is not None and reader.left < 8:
             found = count
@@ -59,20 +59,20 @@ class _StorageTable:
         if count not in (None, found):
             raise DamagedError(f"damaged: {what} has {found:,} elements, not {count:,}")
         nbytes = found * nodes.ELEMENT_OF[kind].itemsize
-        self._placed[key] = reader.storage.part(reader.skip(nbytes, what), nbytes)
+        self._located[key] = reader.storage.part(reader.skip(nbytes, what), nbytes)
         return found
 
 
 def stored_for(identifier: Any, find: Any) -> Stored:
-    """What a persistent id stands for. The device is of no account."""
+    """Return the storage that a persistent id names, ignoring its device."""
     match identifier:  # class patterns would take most of the time
         case ("storage", kind, key, _, count) if type(kind) is Global and is_count(count):
             if isinstance(key, (str, int)):
-                return Stored(find, str(key), _on_the_cpu(kind.name), count)
+                return Stored(find, str(key), _cpu_class(kind.name), count)
     raise DamagedError("damaged pickle: a persistent id is not that of a storage")
 
 
-def _on_the_cpu(kind: str) -> str:
+def _cpu_class(kind: str) -> str:
     return kind.replace("torch.cuda.", "torch.")
 
 
@@ -83,7 +83,7 @@ def _part_of(whole: Stored, first: Any, count: Any) -> Stored:
 
 
 def read_stream(reader: Unpickler) -> Any:
-    """The next object, whether `torch.save` or `pickle.dump` wrote it."""
+    """Parse the next object, whether `torch.save` or `pickle.dump` wrote it."""
     first = reader.load()
     if type(first) is not int or first != _MAGIC:
         return first
@@ -97,12 +97,12 @@ def read_stream(reader: Unpickler) -> Any:
     for key in map(str, keys):
         if key not in table.kinds:
             raise DamagedError(f'damaged: storage "{key}" is listed, but nothing gives its type')
-        table.place(reader, key, *table.kinds[key])
+        table.locate(reader, key, *table.kinds[key])
     return root
 
 
 def tar_members(source: Source) -> dict[str, Storage]:
-    """`tarfile` would allocate whatever an extended header claims."""
+    """List a tar's members without `tarfile`, which allocates whatever a header claims."""
     members: dict[str, Storage] = {}
     at, long_size = 0, None
     for _ in range(_MOST_TAR_MEMBERS):
@@ -140,8 +140,8 @@ def read_tar(storages: Unpickler, tensors: Unpickler, root: Unpickler) -> Any:
     for _ in range(_count(storages)):
         match storages.load():
             case (int() | str() as key, _, Global(kind)):
-                key, kind = str(key), _on_the_cpu(kind)
-                known[key] = Stored(table.find, key, kind, table.place(storages, key, kind))
+                key, kind = str(key), _cpu_class(kind)
+                known[key] = Stored(table.find, key, kind, table.locate(storages, key, kind))
             case _:
                 raise DamagedError("damaged: a storage has no key and class")
     for view in views if type(views := storages.load()) is list else [None]:

@@ -1,11 +1,8 @@
-"""The nodes that are values for metadata, or keys for names: numbers, short text, small lists.
+"""Walks a parsed pickle, and names what it finds by the keys, indexes and attributes on the way.
 
-What a container holds, and under which keys: lists, dicts, modules and other objects.
-
-Walks a parsed pickle, and names what it finds by the keys, indexes and attributes on the way.
-
-A module gives the names of its `state_dict()`. What else it holds is searched afterwards, so that
-a tensor which only such a place has is listed as left out, and does not vanish.
+Tensors become entries, and numbers, short text and small lists become metadata. A module gives
+the names of its `state_dict()`. What else it holds is searched afterwards, so that a tensor found
+only there is listed as left out, and does not vanish.
 """
 
 from __future__ import annotations
@@ -31,9 +28,28 @@ NOT_PLAIN: Any = object()
 _MADE_FROM_TEXT = ("torch.device", "torch.torch_version.TorchVersion", nodes.GET_LAYOUT)
 _MOST_ITEMS, _MOST_TEXT_BYTES = 64, 1 << 16
 
+# For a TorchScript class, the names of its parameters and buffers; None if it is not a module.
+StateNames = Callable[[str], list[str] | None]
 
-class Plain:
-    """`cost` grows with the work done and the characters given, for the caller to bound."""
+_SAME_AS_FIRST_ARGUMENT = "torch.jit._pickle."
+_ARGUMENT_NAMES = {f"{nodes.REBUILD}nested_tensor": ("buffer", "sizes", "strides", "offsets")}
+_OMEGACONF_VALUES = ("_content", "_val")
+_NUMBERS = frozenset((bool, int, float))
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+# What a walk collects from a node: everything; only tensors; tensors, as a layer of a module; or
+# only a note of tensors that are left out. A child never gives more than its parent.
+ALL, TENSORS, LAYER, DEFERRED = range(4)
+
+# Containers that share containers can spell exponentially many names. So the walk is charged for
+# each node and character, and may spend a fixed sum and more for each step that parsing took.
+_NODE_COST, _ALLOWANCE, _ALLOWANCE_PER_STEP = 32, 1 << 24, 64
+# A container with no tensors and more values than this, such as a vocabulary, is one `Other`.
+_MOST_VALUES = 1000
+
+
+class PlainValues:
+    """Converts nodes to metadata values and keys, and keeps count of the whole walk's `cost`."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self.cost = ledger, 0
@@ -50,12 +66,12 @@ class Plain:
             )
 
     def value(self, node: Any) -> Any:
-        """What JSON can hold, or `NOT_PLAIN`."""
+        """Return the node as a value that JSON can hold, or `NOT_PLAIN`."""
         self._items_left = _MOST_ITEMS
         return self._value(node)
 
     def key(self, node: Any, position: int) -> str:
-        """A key as Python prints it; an enum goes by its value, and an object by its position."""
+        """Return a key as Python prints it. An enum gives its value, and an object its position."""
         if type(node) is str:
             return node
         value = self.value(node)
@@ -123,20 +139,6 @@ class Plain:
         return NOT_PLAIN
 
 
-# For a TorchScript class, the names of its parameters and buffers; None if it is not a module.
-StateNames = Callable[[str], list[str] | None]
-
-_SAME_AS_FIRST_ARGUMENT = "torch.jit._pickle."
-_ARGUMENT_NAMES = {f"{nodes.REBUILD}nested_tensor": ("buffer", "sizes", "strides", "offsets")}
-_OMEGACONF_VALUES = ("_content", "_val")
-_NUMBERS = frozenset((bool, int, float))
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-
-# What a walk takes from a node: everything, its tensors, its tensors as a part of a module, or
-# only the news that it has some. A child never gives more than its parent.
-ALL, TENSORS, LAYER, ASIDE = range(4)
-
-
 class Child(NamedTuple):
     """A child whose `key` is None takes its parent's name."""
 
@@ -146,9 +148,9 @@ class Child(NamedTuple):
 
 
 class Children:
-    """`charge` is told of work that no child stands for."""
+    """Lists what a container holds, and under which keys: a list, dict, module or object."""
 
-    def __init__(self, plain: Plain, state_names: StateNames) -> None:
+    def __init__(self, plain: PlainValues, state_names: StateNames) -> None:
         self._plain, self._state_names = plain, state_names
 
     def is_module(self, node: Call) -> bool:
@@ -171,7 +173,7 @@ class Children:
             return _numbered(objects)
         if node.name.startswith(_SAME_AS_FIRST_ARGUMENT) and node.args:
             return [Child(None, node.args[0])]
-        if mode != ASIDE and self.is_module(node):
+        if mode != DEFERRED and self.is_module(node):
             return self._of_module(node)
         return self._of_object(node)
 
@@ -180,9 +182,9 @@ class Children:
         own = self._state_names(node.name)
         if own is None:
             tables = [self._fields(attributes.pop(table)) for table in _MODULE_TABLES]
-            passing = _members(attributes.get("_non_persistent_buffers_set"))
-            self._plain.charge(4 * len(passing))
-            for key in passing:
+            non_persistent = _members(attributes.get("_non_persistent_buffers_set"))
+            self._plain.charge(4 * len(non_persistent))
+            for key in non_persistent:
                 if type(key) is str and key in tables[1]:
                     attributes[key] = tables[1].pop(key)
         else:
@@ -191,15 +193,15 @@ class Children:
         scripted = [key for key, value in attributes.items() if _is_scripted(value)]
         tables.append({key: attributes.pop(key) for key in scripted})
         yield from (Child(key, value, LAYER) for t in tables for key, value in t.items())
-        yield from (Child(key, value, ASIDE) for key, value in attributes.items())
+        yield from (Child(key, value, DEFERRED) for key, value in attributes.items())
 
     def _of_object(self, node: Call) -> Iterator[Child]:
-        """Its items, then what it was made from, then its attributes."""
+        """Yield an object's items, then its constructor's arguments, then its attributes."""
         position = -1
         for position, (key, value) in enumerate(node.pairs()):
             yield Child(text := self._plain.key(key, position), value)
             if type(key) in (Call, tuple):
-                yield Child(text, key, ASIDE)
+                yield Child(text, key, DEFERRED)
         yield from _numbered(node.appended or ())
         if node.name in MAPPINGS:
             pass
@@ -209,7 +211,7 @@ class Children:
             keys = itertools.chain(_ARGUMENT_NAMES.get(node.name, ()), map(str, itertools.count()))
             yield from (Child(key, arg, TENSORS) for key, arg in zip(keys, node.args, strict=False))
         if position >= 0:  # a dict's attributes are bookkeeping, or its items again
-            yield Child(None, node.state, ASIDE)
+            yield Child(None, node.state, DEFERRED)
             return
         match node.state:
             case Call(name) as state if name in MAPPINGS:
@@ -234,36 +236,31 @@ def _numbered(items: Iterable[Any]) -> Iterator[Child]:
 
 
 def _members(node: Any) -> list[Any]:
-    """Of a list, or of what is made from one, as a set is."""
+    """Return the items of a list, or of an object that is made from one, such as a set."""
     node = node.args[0] if type(node) is Call and node.args else node
     return node if type(node) is list else []
 
 
 def _is_scripted(node: Any) -> bool:
-    """A TorchScript submodule, or the packed weights of a quantized layer."""
+    """Return whether this is a TorchScript submodule, or a quantized layer's packed weights."""
     return type(node) is Call and node.name.startswith(("__torch__.", "torch.ScriptObject"))
 
 
-# Containers that share containers can spell exponentially many names. So the walk is charged for
-# each node and character, and may spend a fixed sum and more for each step that parsing took.
-_NODE_COST, _ALLOWANCE, _ALLOWANCE_PER_STEP = 32, 1 << 24, 64
-# A container with no tensors and more values than this, such as a vocabulary, is one `Other`.
-_MOST_VALUES = 1000
-
-
 class Walk:
+    """One traversal of a file's pickles, which collects its tensors and metadata."""
+
     def __init__(
         self, builder: Builder, ledger: Ledger, state_names: StateNames, stem: str
     ) -> None:
-        self._builder, self._stem, self._plain = builder, stem, Plain(ledger)
+        self._builder, self._stem, self._plain = builder, stem, PlainValues(ledger)
         self._children = Children(self._plain, state_names)
         most = limits.FREE_TENSORS + ledger.file_nbytes
-        self._room = limits.Limit("for a file of this size, the tensor count", most)
+        self._tensor_limit = limits.Limit("for a file of this size, the tensor count", most)
         self._entries: list[tuple[str, Entry]] = []
         self._values: list[tuple[str, Any]] = []
         self._others: list[Other] = []
         self._wrappers: list[str] = []
-        self._asides: deque[tuple[str | None, Any]] = deque()
+        self._deferred: deque[tuple[str | None, Any]] = deque()
         # By `id`: the containers being walked, and the first name of those that had tensors.
         self._open: set[int] = set()
         self._seen: dict[int, str | None] = {}
@@ -274,28 +271,31 @@ class Walk:
     def add_constants(self, root: Any) -> None:
         """Add TorchScript's constants. Only in a frozen model are they the weights."""
         if self._entries:
-            self._asides.append(("constants", root))
+            self._deferred.append(("constants", root))
         else:
             self._visit("constants", root, ALL, 0)
 
     def contents(self) -> Contents:
-        while self._asides:
-            self._visit(*self._asides.popleft(), ASIDE, 0)
+        """Search what was deferred, and return everything found."""
+        while self._deferred:
+            self._visit(*self._deferred.popleft(), DEFERRED, 0)
         return self.found()
 
     def found(self) -> Contents:
-        """What the walk has come to so far."""
+        """Return what has been found so far."""
         contents = Contents(others=self._others, wrappers=self._wrappers)
         # The epoch and the loss come before the optimizer's settings.
-        contents.add_metadata(dict(sorted(_told_apart(self._values), key=lambda v: "." in v[0])))
-        for name, entry in _told_apart(self._entries):
+        contents.add_metadata(
+            dict(sorted(_with_unique_names(self._values), key=lambda v: "." in v[0]))
+        )
+        for name, entry in _with_unique_names(self._entries):
             if "quantized" in entry.attributes:
                 contents.changes.append(Change("dequantized", "dequantized to float32", name))
             contents.add(entry.renamed(name))
         return contents
 
     def _visit(self, path: str | None, node: Any, mode: int, depth: int) -> None:
-        """`path` is None at the root, where a lone value takes the file's stem."""
+        """Collect what a node holds. `path` is None at the root, which takes the file's stem."""
         name = self._stem if path is None else path
         self._plain.charge(_NODE_COST + len(name))
         if tensor := self._builder.tensor_in(node):
@@ -314,7 +314,7 @@ class Walk:
             id(node) in self._seen and not self._repeats(name, node, mode)
         ):
             return
-        if mode == ASIDE and depth > limits.NESTING.most:
+        if mode == DEFERRED and depth > limits.NESTING.most:
             self._others.append(Other(name, "object nested too deeply to search"))
             return
         limits.NESTING.check(depth)
@@ -324,9 +324,9 @@ class Walk:
         self._open.add(id(node))
         for key, child, least in self._children.of(node, mode):
             child_path = path if key is None else prefix + key
-            if least == ASIDE and mode != ASIDE:
+            if least == DEFERRED and mode != DEFERRED:
                 self._plain.charge(_NODE_COST + len(child_path or ""))
-                self._asides.append((child_path, child))
+                self._deferred.append((child_path, child))
             else:
                 self._visit(child_path, child, max(mode, least), depth + 1)
         self._open.remove(id(node))
@@ -342,9 +342,9 @@ class Walk:
             self._others.append(Other(name, _kind_of(node)))
 
     def _repeats(self, name: str, node: Any, mode: int) -> bool:
-        """Whether a container that was met before gives its tensors again, as tied ones."""
+        """Return whether a container that was seen before gives its tensors again, as tied ones."""
         first = self._seen[id(node)]
-        if first is None or mode == ASIDE:
+        if first is None or mode == DEFERRED:
             return False
         if type(node) is not Call or node.name in MAPPINGS or self._children.is_module(node):
             return True
@@ -354,7 +354,7 @@ class Walk:
         return False
 
     def _is_model(self, node: Any) -> bool:
-        """Whether a container with tensors in it is a module or a state dict."""
+        """Return whether a container with tensors in it is a module or a state dict."""
         if type(node) is not Call:
             return False
         return self._children.is_module(node) or any(
@@ -362,7 +362,7 @@ class Walk:
         )
 
     def _add_tensor(self, name: str, tensor: Tensor, mode: int) -> None:
-        if mode == ASIDE:
+        if mode == DEFERRED:
             if not self._builder.has_built(tensor) and id(tensor.core) not in self._seen:
                 self._seen[id(tensor.core)] = None
                 self._others.append(Other(name, "tensor that is not in the state dict"))
@@ -376,9 +376,9 @@ class Walk:
             made = replace(made, attributes={"quantized": Attribute("read as float32")})
         self._entries.append((name, made))
         limits.TENSORS.check(len(self._entries))
-        self._room.check(len(self._entries))
+        self._tensor_limit.check(len(self._entries))
         if tensor.attributes is not None and tensor.maker != WRAPPER_SUBCLASS:
-            self._asides.append((name, tensor.attributes))
+            self._deferred.append((name, tensor.attributes))
 
 
 def _is_empty(node: Any) -> bool:
@@ -400,8 +400,8 @@ def _kind_of(node: Any) -> str:
     return "text"
 
 
-def _told_apart(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Joined keys can collide, as `{"a.b": x, "a": {"b": y}}` do. The later is then `a.b#2`."""
+def _with_unique_names(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Make the names unique. `{"a.b": x, "a": {"b": y}}` gives `a.b` and `a.b#2`."""
     wanted = {name for name, _ in named}
     if len(wanted) == len(named):
         return named

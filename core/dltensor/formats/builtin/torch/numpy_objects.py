@@ -24,14 +24,6 @@ from dltensor.model.dtype import NUMERIC
 from dltensor.model.errors import DamagedError
 from dltensor.model.info import checked_shape, shape_text
 
-
-def _either_numpy(name: str) -> tuple[str, str]:
-    return f"numpy.core.{name}", f"numpy._core.{name}"
-
-
-ARRAYS = (*_either_numpy("multiarray._reconstruct"), *_either_numpy("numeric._frombuffer"))
-SCALARS = _either_numpy("multiarray.scalar")
-
 _DTYPE_OF = {f"{t.kind[0]}{t.itemsize}" if t.in_numpy else t.name: t for t in NUMERIC}
 _NOT_TENSORS = {"O": "objects", "U": "strings", "S": "strings", "M": "dates", "V": "records"}
 _STRUCT_CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"} | {
@@ -40,8 +32,16 @@ _STRUCT_CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"} | {
 _MOST_SHORT_BYTES = 4096
 
 
+def _either_numpy(name: str) -> tuple[str, str]:
+    return f"numpy.core.{name}", f"numpy._core.{name}"
+
+
+ARRAYS = (*_either_numpy("multiarray._reconstruct"), *_either_numpy("numeric._frombuffer"))
+SCALARS = _either_numpy("multiarray.scalar")
+
+
 def _payload(node: Any) -> tuple[Any, bool]:
-    """What holds the bytes, and whether it spells them as text, as protocol 2 and older do."""
+    """Return the node that holds the bytes, and whether they are text, as up to protocol 2."""
     match node:
         case Call("_codecs.encode", (text, "latin1" | "latin-1")):
             return text, True
@@ -62,7 +62,7 @@ def _decoded(payload: Any, is_text: bool) -> bytes:
 
 
 def short_bytes(node: Any) -> bytes | None:
-    """The bytes that a node stands for, if they are few."""
+    """Return the bytes that a node stands for, or None unless it is a few bytes."""
     payload, is_text = _payload(node)
     if type(payload) in (bytes, str) and len(payload) <= _MOST_SHORT_BYTES:
         with contextlib.suppress(DamagedError):
@@ -78,7 +78,7 @@ class Buffers:
         self._made: dict[int, tuple[Any, Storage]] = {}
 
     def storage_of(self, node: Any, nbytes: int | None = None) -> Storage:
-        """`nbytes` is how many there should be, if that is known."""
+        """Return a storage of the node's bytes. `nbytes` is their expected size, if known."""
         payload, is_text = _payload(node)
         if id(payload) not in self._made:
             if type(payload) is Long and payload.kind == ("text" if is_text else "bytes"):
@@ -91,7 +91,7 @@ class Buffers:
 
 
 def _descr(node: Any) -> str:
-    """The byte order and the code. ml_dtypes' types go by name."""
+    """Return a dtype's byte order and code, as in `>f4`. ml_dtypes' types go by name."""
     match node:
         case Call("numpy.dtype", (str(code), *_), (_, str(order), *_)):
             return (order if order == ">" else "|") + code[:40]
@@ -101,7 +101,7 @@ def _descr(node: Any) -> str:
 
 
 def objects_in(node: Call) -> list[Any] | None:
-    """The items of an array of objects."""
+    """Return the items of an object array, or None for any other node."""
     match node.state:
         case (*_, list() as items) if node.name in ARRAYS:
             return items
@@ -109,7 +109,7 @@ def objects_in(node: Call) -> list[Any] | None:
 
 
 def array_of(node: Call, buffers: Buffers) -> Array | Opaque:
-    """An array, or what kind of thing the node is instead."""
+    """Return the array's values, or what it holds instead of numbers."""
     match node:
         case Call(state=(*_, dims, element, fortran_order, data)):
             order, axes = "F" if fortran_order else "C", None
@@ -136,7 +136,7 @@ def array_of(node: Call, buffers: Buffers) -> Array | Opaque:
 
 
 def scalar_of(node: Call) -> bool | int | float | str | None:
-    """None for the kinds that metadata has no place for."""
+    """Return a numpy scalar's value, or None if metadata cannot hold its type."""
     if len(node.args) != 2 or (data := short_bytes(node.args[1])) is None:
         return None
     descr = _descr(node.args[0])

@@ -20,10 +20,10 @@ from dltensor.formats.builtin.torch.storages import Storage
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, DltError, LimitError, TruncatedError
 
-# Says what a persistent id stands for.
+# Returns the node that a persistent id stands for.
 Resolver: TypeAlias = Callable[[Any], Any]
 
-# What is longer stays in the file.
+# Longer text, bytes and integers are not loaded, and become `Long` nodes.
 _SHORT_BYTES = 1024
 _BYTES_PER_STEP, _USUAL_TEXT_BYTES = 32, 128
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -32,12 +32,14 @@ _STOP = ord(".")
 # NONE, NEWTRUE, NEWFALSE and EMPTY_TUPLE
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 # BINGET and MARK, which come early in a tensor. Long lists of other things have few of them.
-_LEADS = frozenset(b"h(")
+_TENSOR_OPCODES = frozenset(b"h(")
 _uint32_at = struct.Struct("<I").unpack_from
+
+_integer = partial(int.from_bytes, byteorder="little", signed=True)
 
 
 class Ledger:
-    """What all the pickles of one file name, and the steps that they take.
+    """The globals that the pickles of one file name, and the number of steps that they take.
 
     A step can make an object, and a deflated pickle can have a thousand for each byte of the file.
     """
@@ -49,7 +51,7 @@ class Ledger:
 
 
 class _Member(SourceView):
-    """A part of the file, whose own end says nothing of how much the file lacks."""
+    """A part of the file. Reading past its end does not mean that the whole file is short."""
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:
@@ -91,7 +93,7 @@ class Unpickler(Cursor):
                 if code == _STOP:
                     return self._stack.pop()
                 _OPCODES[code](self)
-                if code in _LEADS:
+                if code in _TENSOR_OPCODES:
                     self._run_usual()
         except DltError:
             raise
@@ -181,7 +183,7 @@ class Unpickler(Cursor):
         return self.take(end + 1 - at, _WHAT)[:-1].removesuffix(b"\r")
 
     def _long_line(self) -> bytes:
-        """Protocol 0 spells text and arrays so, with no length by which to step over them."""
+        """Read text or an array in protocol 0, which gives no length by which to skip it."""
         steps_left = max(self.ledger.limit.most - self.ledger.steps, 0)
         return self._line(min(limits.HEADER_BYTES.most, steps_left * _BYTES_PER_STEP))
 
@@ -283,7 +285,7 @@ class Unpickler(Cursor):
 
 
 def _old_text(raw: bytes) -> str:
-    """Python 2 had one type for text and data. Encoding the same way gives the bytes back."""
+    """Decode a Python 2 string, which may be data. Encoding the same way gives the bytes back."""
     return raw.decode(errors="surrogateescape")
 
 
@@ -294,8 +296,6 @@ def _text(raw: bytes) -> str:
 def _counted(width: int, kind: str, decode: Callable[[bytes], Any]) -> Callable[[Unpickler], None]:
     return lambda u: u._counted(width, kind, decode)
 
-
-_integer = partial(int.from_bytes, byteorder="little", signed=True)
 
 # By pickletools' names. Sets become lists.
 _BY_CHARACTER: dict[str, Callable[[Unpickler], object]] = {

@@ -1,11 +1,11 @@
-"""The zip layout, from torch 1.6 on. Its members share one folder, of any name.
+"""Tells torch's layouts apart, and turns the object that each holds into `Contents`.
+
+The older layouts are in `legacy`. From torch 1.6 on, a file is a zip with one folder, of any name:
 
 data.pkl, data/KEY               the object, and the bytes of each storage
 byteorder                        `little` or `big`
 constants.pkl, constants/KEY     TorchScript's constants
 code/MODULE.py                   TorchScript's classes, which list their parameters and buffers
-
-Tells torch's layouts apart, and turns the object that each holds into `Contents`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from dltensor.model.info import Other
 from dltensor.model.units import abbreviate
 
 _PICKLE = "data.pkl"
-_LITTER = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|\._[^/]*)", re.DOTALL)
+_OS_CLUTTER = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|\._[^/]*)", re.DOTALL)
 _OWN = re.compile(
     r"(\.?data|code|constants|traced_inputs)(/.*|\.pkl)|byteorder|version|\.\w+", re.DOTALL
 )
@@ -46,6 +46,8 @@ _SCRIPTED = re.compile(
 _MOST_CODE_BYTES = 64 << 20
 # Listing compares a pickle's checksum unless that means reading more arrays than this.
 _MOST_SKIPPED_BYTES = 16 << 20
+
+_PROTOCOL, _PICKLE_STARTS = b"\x80", b"\x80(}]cL"
 
 
 class Checkpoint:
@@ -63,13 +65,13 @@ class Checkpoint:
     def _has(self, name: str) -> bool:
         return self._folder + name in self._members
 
-    def strangers(self) -> Iterator[Other]:
-        """Files that are no part of the layout, such as TorchScript's `extra/`."""
+    def extra_files(self) -> Iterator[Other]:
+        """Yield the members that are no part of the layout, such as TorchScript's `extra/`."""
         for name, info in self._members.items():
             if name in self._storages:
                 continue
             is_own = name.startswith(self._folder) and _OWN.fullmatch(name, len(self._folder))
-            if not is_own and not _LITTER.fullmatch(name):
+            if not is_own and not _OS_CLUTTER.fullmatch(name):
                 self._archive.locate(info)  # which tells a damaged name from another file
                 yield Other(name, "file")
 
@@ -80,7 +82,7 @@ class Checkpoint:
         return word == "big"
 
     def load(self, stem: str) -> Any:
-        """The object in `STEM.pkl`, whose storages are in the folder `STEM`."""
+        """Parse the object in `STEM.pkl`, whose storages are in the folder `STEM`."""
         reader = Unpickler(self._open(self._members[f"{self._folder}{stem}.pkl"]), self._ledger)
         find = functools.partial(self._find, stem)
         root = reader.load(lambda identifier: legacy.stored_for(identifier, find))
@@ -89,7 +91,7 @@ class Checkpoint:
         return root
 
     def state_names(self, kind: str) -> list[str] | None:
-        """The parameters and buffers of a TorchScript module's class."""
+        """Return the parameters and buffers of a TorchScript module's class, or else None."""
         if not (self.is_scripted and kind.startswith("__torch__.")):
             return None
         module, _, name = kind.rpartition(".")
@@ -143,7 +145,7 @@ def _folder_of(members: dict[str, Member]) -> str:
         for name in members
         if name.endswith(_PICKLE)
         and name[: -len(_PICKLE)][-1:] in "/"
-        and not _LITTER.fullmatch(name)
+        and not _OS_CLUTTER.fullmatch(name)
     ]
     if not folders:
         raise UnknownFormatError(f"not a torch checkpoint: the zip has no {_PICKLE}")
@@ -155,15 +157,12 @@ def _folder_of(members: dict[str, Member]) -> str:
     return outermost
 
 
-_PROTOCOL, _PICKLE_STARTS = b"\x80", b"\x80(}]cL"
-
-
 def _is_tar(file: Input) -> bool:
     return file.head[257:262] == b"ustar" and file.head[:1] != _PROTOCOL
 
 
 def recognizes(file: Input) -> bool:
-    """For what is not a zip: a tar with torch's members, or a start that parses as a pickle."""
+    """Return whether a file that is not a zip is a tar of torch's, or starts like a pickle."""
     try:
         if _is_tar(file):
             return "storages" in legacy.tar_members(file.source)
@@ -210,7 +209,7 @@ def _read_zip(file: Input, checkpoint: Checkpoint, ledger: Ledger) -> Contents:
     if checkpoint.is_scripted:
         walk.add_constants(checkpoint.load("constants"))
     contents = walk.contents()
-    contents.others += checkpoint.strangers()
+    contents.others += checkpoint.extra_files()
     return contents
 
 
@@ -223,7 +222,7 @@ def _read_tar(file: Input, ledger: Ledger) -> Contents:
 
 
 def _read_stream(file: Input, ledger: Ledger) -> Contents:
-    """Objects that were saved one after another are read as a list."""
+    """Read a file of pickles. Several objects, saved one after another, are read as a list."""
     if file.head[:1] not in _PICKLE_STARTS:
         advice = "; if it is bare values, pass --raw DTYPE:SHAPE"
         raise wrong_format("a torch checkpoint", file.head, advice)

@@ -1,4 +1,4 @@
-"""The stretches of bytes that tensors are views of, and when their checksums are worth reading."""
+"""The byte ranges that tensors are views of, and when their checksums are compared."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dltensor.files.source import Source, SourceView
 from dltensor.files.zip.reader import Member, ZipArchive
 from dltensor.model.errors import DamagedError, DltError
 
-# So few bytes are read for a checksum's sake alone.
+# Up to this many bytes that no view needs are always read, to compare a checksum.
 _SPARE_BYTES = 1 << 20
 
 
@@ -20,38 +20,43 @@ class Storage:
     so far make up half of it. A tiny view of a huge storage therefore goes unchecked.
     """
 
-    __slots__ = ("_sharing", "nbytes", "source", "start")
+    __slots__ = ("_shared", "nbytes", "source", "start")
 
     def __init__(self, source: Source, start: int = 0, nbytes: int | None = None) -> None:
         self.source, self.start = source, start
         self.nbytes = source.size - start if nbytes is None else nbytes
-        self._sharing: _Sharing | None = None
+        self._shared: _SharedChecksum | None = None
 
     def view(self, start: int, span: int, used: int) -> tuple[Source, int]:
-        """Where to read `used` of the `span` bytes from `start`. Equal views get equal answers."""
+        """Return the source and offset for a view that reads `used` of `span` bytes at `start`.
+
+        Equal views get the same source, so that they are seen to be tied.
+        """
         source, start = self.source, self.start + start
         if used == source.size or source.checksum is None:
             return source, start
-        self._sharing = self._sharing or _Sharing(source)
-        return self._sharing.share(start, span, used), start
+        self._shared = self._shared or _SharedChecksum(source)
+        return self._shared.share(start, span, used), start
 
     def part(self, start: int, nbytes: int) -> Storage:
         return Storage(*self.view(start, nbytes, nbytes), nbytes)
 
 
-class _Sharing:
+class _SharedChecksum:
+    """The checksum of a source that has several views, and how much of it they have read."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._shares: dict[tuple[int, int, int], _Share] = {}
+        self._shares: dict[tuple[int, int, int], _ViewSource] = {}
         self._lock = threading.Lock()
-        self._unread: set[_Share] = set()
+        self._unread: set[_ViewSource] = set()
         self._listed_nbytes = self._read_nbytes = 0
         self._compared = False
         self._failure: DltError | None = None
 
-    def share(self, start: int, span: int, used: int) -> _Share:
+    def share(self, start: int, span: int, used: int) -> _ViewSource:
         if (share := self._shares.get((start, span, used))) is None:
-            share = self._shares[start, span, used] = _Share(self, used)
+            share = self._shares[start, span, used] = _ViewSource(self, used)
             self._unread.add(share)
             self._listed_nbytes += used
         return share
@@ -63,7 +68,7 @@ class _Sharing:
     def _is_enough(self, nbytes: int) -> bool:
         return self.source.size - nbytes <= max(nbytes, _SPARE_BYTES)
 
-    def done_with(self, share: _Share) -> None:
+    def mark_read(self, share: _ViewSource) -> None:
         with self._lock:
             if share in self._unread:
                 self._unread.remove(share)
@@ -80,27 +85,27 @@ class _Sharing:
             raise DamagedError(self._failure.detail, self._failure.path)
 
 
-class _Share(SourceView):
-    """A source as one of its views sees it."""
+class _ViewSource(SourceView):
+    """One view's source. Its `verify` reports that the view has been read."""
 
-    __slots__ = ("_sharing", "used")
+    __slots__ = ("_shared", "used")
 
-    def __init__(self, sharing: _Sharing, used: int) -> None:
+    def __init__(self, sharing: _SharedChecksum, used: int) -> None:
         super().__init__(sharing.source)
-        self._sharing, self.used = sharing, used
+        self._shared, self.used = sharing, used
 
     @property
     def checksum(self) -> str | None:
-        return self._sharing.checksum
+        return self._shared.checksum
 
     def verify(self) -> None:
-        self._sharing.done_with(self)
+        self._shared.mark_read(self)
 
 
 class Latin1(Source):
-    """Bytes that pickle's protocol 2 has spelled as UTF-8 text, one character for each.
+    """Bytes that pickle's protocol 2 has stored as UTF-8 text, one character for each.
 
-    A byte takes one or two there, so where each block starts is noted as reading gets to it.
+    A byte takes one or two there, so each block's offset is recorded when reading first reaches it.
     """
 
     __slots__ = ("_end", "_last", "_lock", "_starts", "_text", "name", "sequential", "size")
@@ -174,7 +179,7 @@ def open_member(archive: ZipArchive, info: Member, has_checksum: bool) -> Storag
 
 
 class DeferredSource(Source):
-    """Opened at the first read, for a remote file, where opening each member takes a request."""
+    """A member of a remote zip. It is opened at the first read, since that takes a request."""
 
     __slots__ = ("_archive", "_has_checksum", "_info", "_lock", "_opened", "name", "size")
     sequential = True

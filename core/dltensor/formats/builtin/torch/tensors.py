@@ -49,6 +49,8 @@ _STYPE_OF = {layout: stype for stype, layout in nodes.LAYOUTS.items()}
 WRAPPER_SUBCLASS = f"{REBUILD}wrapper_subclass"
 QUANTIZED = f"{REBUILD}qtensor"
 
+_FROM_BYTES = "torch.storage._load_from_bytes"
+
 
 class Tensor(NamedTuple):
     """The node that holds the values, and the Python attributes that came with them."""
@@ -71,10 +73,10 @@ class Builder:
         self._repeated_nbytes = 0
         # By `id`, so each keeps its node alive.
         self._built: dict[int, tuple[Any, Entry | Opaque]] = {}
-        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._substitutes: dict[int, tuple[Any, Any]] = {}
 
     def tensor_in(self, node: Any) -> Tensor | None:
-        """Look through parameters and subclasses. None if the node is no tensor or array."""
+        """Return the tensor or array in a node, unwrapping parameters and subclasses, or None."""
         attributes = None
         for _ in range(limits.NESTING.most):
             if type(node) is not Call:
@@ -86,27 +88,27 @@ class Builder:
                     attributes = node.args[3] if len(node.args) > 3 else attributes
                     node = inner
                 case Call(name, (Global(maker), _, tuple() as args, state)) if name in _SUBCLASSES:
-                    node, attributes = self._stand_in(node, Call(maker, args)), state
+                    node, attributes = self._substitute(node, Call(maker, args)), state
                 case Call("jax._src.array._reconstruct_array", (Global(maker), _, state, _)):
-                    node = self._stand_in(node, Call(maker, (), state))
+                    node = self._substitute(node, Call(maker, (), state))
                 case Call(name, (), (Stored(), *_) as state) if _OLD_CLASS.fullmatch(name):
-                    node = self._stand_in(node, Call(f"{REBUILD}tensor", tuple(state[:4])))
+                    node = self._substitute(node, Call(f"{REBUILD}tensor", tuple(state[:4])))
                 case _:
                     return None
         return None
 
-    def _stand_in(self, node: Any, other: Any) -> Any:
-        return self._stand_ins.setdefault(id(node), (node, other))[1]
+    def _substitute(self, node: Any, other: Any) -> Any:
+        return self._substitutes.setdefault(id(node), (node, other))[1]
 
     def as_object(self, tensor: Tensor) -> Any:
-        """Its attributes alone, as those of any other object."""
-        return self._stand_in(tensor.core, Call("a tensor subclass", (), tensor.attributes))
+        """Return a node that has only the tensor's attributes, to walk like any object."""
+        return self._substitute(tensor.core, Call("a tensor subclass", (), tensor.attributes))
 
     def has_built(self, tensor: Tensor) -> bool:
         return id(tensor.core) in self._built
 
     def build(self, tensor: Tensor, name: str = "") -> Entry | Opaque:
-        """An entry, which may have any name, or what kind of thing is there instead."""
+        """Return the tensor's entry, or what it holds instead. A repeat keeps its first name."""
         core = tensor.core
         if (built := self._built.get(id(core))) is None:
             made = self._whole(core) if isinstance(core, Stored) else _MAKERS[core.name](self, core)
@@ -115,7 +117,7 @@ class Builder:
         return built[1]
 
     def _part(self, node: Any, role: str) -> Array:
-        """A plain tensor that another is made of."""
+        """Return a plain tensor that is a part of another, such as its scales or indices."""
         tensor = self.tensor_in(node)
         if tensor and tensor.maker in _PLAIN_MAKERS:
             made = self.build(tensor)
@@ -126,10 +128,10 @@ class Builder:
     def _stored(self, node: Any) -> Stored:
         if type(node) is Call and node.name == _FROM_BYTES and node.args:
             storage = self._buffers.storage_of(node.args[0])
-            if id(storage) not in self._stand_ins:
-                self._stand_in(storage, self._read_inner(storage))
+            if id(storage) not in self._substitutes:
+                self._substitute(storage, self._read_inner(storage))
                 storage.source.drop_cache()
-            node = self._stand_ins[id(storage)][1]
+            node = self._substitutes[id(storage)][1]
         if type(node) is not Stored:
             raise DamagedError("damaged: it has no storage")
         return node
@@ -139,7 +141,7 @@ class Builder:
         return self._view(Call("", (stored, 0, (stored.count,), (1,))))
 
     def _view(self, call: Call, element: Any = None) -> Array | Opaque:
-        """From the first four arguments. `element` is the dtype, where the storage is untyped."""
+        """Build a view from the first four arguments. `element` is an untyped storage's dtype."""
         if len(call.args) < 4 or not nodes.is_count(offset := call.args[1]):
             raise DamagedError("damaged: it needs a storage, an offset, a shape and strides")
         stored = self._stored(call.args[0])
@@ -249,7 +251,7 @@ class Builder:
         return _unreadable(dtype, _shape(args[1]), reason) if dtype else _unknown(args[0])
 
     def _from_device(self, call: Call) -> Array | Opaque:
-        """Devices without storages save a copy from the CPU, which may be of a wider dtype."""
+        """Read the CPU copy that a device without storages saves, perhaps in a wider dtype."""
         if len(call.args) < 2:
             raise DamagedError("damaged: it needs values and a dtype")
         array, dtype = self._part(call.args[0], "data"), _dtype(call.args[1])
@@ -296,7 +298,7 @@ def _shape(node: Any) -> Shape:
 
 
 def _geometry(shape: Any, strides: Any) -> tuple[Shape, Shape, int, int]:
-    """The shape, strides, span and size of a view. Most tensors share theirs with many others."""
+    """Return a view's shape, strides, span and size. Most are cached, since they recur."""
     is_short = type(shape) is type(strides) is tuple and len(shape) == len(strides) <= 8
     if is_short and _INTEGER.issuperset(map(type, shape + strides)):  # and so can be hashed
         return _usual_geometry(shape, strides)
@@ -326,7 +328,6 @@ def _unreadable(dtype: DType, shape: Shape, reason: str) -> Array:
     return Unreadable(dtype, shape, UnsupportedError(f"{reason}; leave it out with -x"))
 
 
-_FROM_BYTES = "torch.storage._load_from_bytes"
 _Maker = Callable[[Builder, Call], Entry | Array | Opaque]
 _PLAIN_MAKERS: dict[str, _Maker] = {
     **{f"{REBUILD}tensor{version}": Builder._dense for version in ("", "_v2", "_v3")},

@@ -47,10 +47,12 @@ class Writer(base.Writer):
         for name, entry in self.contents.entries.items():
             with located(name=name):
                 if entry.stype == DENSE:
-                    keys[name] = keys[ties[name]] if name in ties else self._keep(name, entry.data)
+                    keys[name] = (
+                        keys[ties[name]] if name in ties else self._add_storage(name, entry.data)
+                    )
                     value = self._tensor(keys[name])
                 else:
-                    value = self._sparse(self._as_torch_wants(entry))
+                    value = self._sparse(self._normalize_sparse(entry))
             pickle += _text(name) + value + _SET_ITEM
         self._documents = {"data.pkl": bytes(pickle + _STOP), **_SMALL_MEMBERS}
 
@@ -68,8 +70,8 @@ class Writer(base.Writer):
         )
         archive.close()
 
-    def _as_torch_wants(self, entry: Entry) -> Entry:
-        """Compressed layouts must be sorted and free of repeats, with indices of one type."""
+    def _normalize_sparse(self, entry: Entry) -> Entry:
+        """Return a sparse entry with indices of one type, and canonical unless it is COO."""
         if entry.dtype == FLOAT4:
             raise UnsupportedError(f"torch has no sparse {FLOAT4}; use --stype dense or --cast")
         if entry.stype != COO and not entry.read_error:
@@ -78,14 +80,14 @@ class Writer(base.Writer):
             return entry
         return with_int64_indices(entry)
 
-    def _keep(self, name: str, array: Array) -> int:
+    def _add_storage(self, name: str, array: Array) -> int:
         """Give an array a storage of its own, and return the key."""
         stored = _in_pairs(array) if array.dtype == FLOAT4 else array
         self._storages.append((name, stored, array.dtype))
         return len(self._storages) - 1
 
     def _global(self, name: str) -> bytes:
-        """The result must go into the pickle, and before those of later calls."""
+        """Return the opcodes for a global. They are memoized, so emit them in the order made."""
         if name in self._memo:
             return b"h%c" % self._memo[name]
         self._memo[name] = len(self._memo)
@@ -99,7 +101,7 @@ class Writer(base.Writer):
         storage = _tuple(_STORAGE, kind, _text(str(key)), _CPU, _integer(count))
         hooks = self._global(ORDERED_DICT) + _EMPTY_TUPLE + _REDUCE
         element = b"" if typed else self._global(nodes.GLOBAL_OF[dtype])
-        view = _whole_view(array.shape)
+        view = _contiguous_view(array.shape)
         return rebuild + _tuple(storage, _PERSISTENT_ID, view, _FALSE, hooks, element) + _REDUCE
 
     def _sparse(self, entry: Entry) -> bytes:
@@ -107,7 +109,9 @@ class Writer(base.Writer):
         layout = (
             self._global(nodes.GET_LAYOUT) + _tuple(_text(nodes.LAYOUTS[entry.stype])) + _REDUCE
         )
-        data = [self._tensor(self._keep(entry.name, p)) for p in reversed(entry.parts.values())]
+        data = [
+            self._tensor(self._add_storage(entry.name, p)) for p in reversed(entry.parts.values())
+        ]
         data.append(self._global("torch.Size") + _tuple(_counts(entry.shape)) + _REDUCE)
         is_small = entry.parts["indices"].nbytes <= _MOST_SORTED_BYTES
         if entry.stype == COO and is_small and not entry.read_error and is_canonical(entry):
@@ -120,7 +124,7 @@ def _tuple(*items: bytes) -> bytes:
 
 
 @functools.lru_cache(256)
-def _whole_view(shape: Shape) -> bytes:
+def _contiguous_view(shape: Shape) -> bytes:
     return _integer(0) + _counts(shape) + _counts(c_strides(shape))
 
 

@@ -1,7 +1,4 @@
-"""Where the chunks or shards of an array lie, and which of them are there.
-
-The values of a Zarr array: a file for each chunk, or for each shard of chunks.
-"""
+"""The values of a Zarr array, in a file for each chunk or for each shard of chunks."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Scratch
@@ -30,24 +27,26 @@ from dltensor.model.lazy import NDArray, np
 # Links can make a few folders into any number.
 _STRAYS = limits.Limit("the number of folders in a row that hold no chunk", 50_000)
 
+_ABSENT = [(1 << 64) - 1] * 2
+
 
 class Files(NamedTuple):
-    """An array's chunk files. Where it `is_complete`, an absent one has been lost."""
+    """An array's chunk files. If `is_complete`, all were written, so an absent one is lost."""
 
     folder: Folder
-    prefix: tuple[str, ...] = ("c",)
-    separator: str = "/"
+    prefix: tuple[str, ...]
+    separator: str
     is_complete: bool = False
 
     def key(self, position: Shape) -> str:
         return self.separator.join([*self.prefix, *map(str, position)]) or "0"
 
     def positions(self, counts: Shape) -> Iterator[Shape]:
-        """Those of the files in a grid. Raises UnsupportedError where folders cannot be listed."""
+        """Yield the grid position of each file. Raise `UnsupportedError` if listing is refused."""
         rank, strays = len(self.prefix) + len(counts), 0
 
         def walk(folder: Folder, steps: list[str]) -> Iterator[Shape | None]:
-            """None for each folder."""
+            """Yield None for each folder, and the position of each file."""
             yield None
             names = folder.names() if folder.fs.is_folder(folder.path) else []
             for name in filter(CHUNK_STEP.fullmatch, map(str.lower, names)):
@@ -66,7 +65,7 @@ class Files(NamedTuple):
 
     @contextmanager
     def open(self, position: Shape) -> Iterator[Source | None]:
-        """The file at a position in the grid, or None. Errors name it meanwhile."""
+        """Open the file at a grid position, or give None. Errors in the block name the chunk."""
         key = self.key(position)
         with streams.naming(lambda: f"chunk {key}"):
             source = self.folder.open(key)
@@ -89,35 +88,23 @@ def _position(steps: list[str], counts: Shape) -> Shape | None:
     return position if all(map(operator.lt, position, counts)) else None
 
 
-_ABSENT = [(1 << 64) - 1] * 2
-
-
-class _OneShard(NamedTuple):
-    """Stands in for the files, where a shard has been decoded into memory."""
-
-    source: Source
-
-    def open(self, position: Shape) -> AbstractContextManager[Source | None]:
-        return nullcontext(self.source)
-
-
 class Chunks(ChunkedArray):
-    """Reads a file at a time. `archive_sum` is a checksum that each file has as a zip member."""
+    """An array read a whole file at a time. `archive_sum` names a zip member's checksum."""
 
-    __slots__ = ("_archive_sum", "_files", "_fill", "_known", "_pipeline")
+    __slots__ = ("_archive_sum", "_files", "_fill", "_memo", "_pipeline")
 
     def __init__(
         self,
         shape: Shape,
         pipeline: ChunkPipeline,
         fill: Any,
-        files: Files | _OneShard,
+        files: Files,
         archive_sum: str | None = None,
     ) -> None:
         decodes_whole = not pipeline.is_plain or archive_sum is not None
         super().__init__(pipeline.dtype, shape, pipeline.shape, decodes_whole)
         self._pipeline, self._fill, self._files = pipeline, fill, files
-        self._archive_sum, self._known = archive_sum, Cache()
+        self._archive_sum, self._memo = archive_sum, Cache()
         for step in pipeline.steps:
             CHUNK_BYTES.check(step.nbytes)
 
@@ -143,8 +130,7 @@ class Chunks(ChunkedArray):
             return enough
 
     def written_positions(self, most: int) -> list[Shape] | None:
-        files = self._files
-        if not isinstance(files, Files) or files.is_complete or not files.folder.fs.lists_cheaply:
+        if self._files.is_complete or not self._files.folder.fs.lists_cheaply:
             return None
         try:
             found = list(itertools.islice(self._positions(), most + 1))
@@ -153,11 +139,10 @@ class Chunks(ChunkedArray):
         return found if len(found) <= most else None
 
     def _positions(self) -> Iterator[Shape]:
-        assert isinstance(self._files, Files)
         return self._files.positions(tile_counts(self.shape, self.chunk))
 
     def read_absent(self, piece: ChunkSlice, out: NDArray) -> None:
-        out[...] = self._known.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
+        out[...] = self._memo.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         self.assemble(self._read_file, box, out, scratch)
@@ -175,25 +160,22 @@ class Chunks(ChunkedArray):
             _decode_values(self._pipeline, source, box, out, scratch)
             return
         held = MemorySource(_undo_steps(self._pipeline, source, None), source.name)
-        bare = self._pipeline._replace(steps=())
-        Shards(self.chunk, bare, self._fill, _OneShard(held)).read(box, out, scratch)
+        decoded = Shards(self.chunk, self._pipeline._replace(steps=()), self._fill, self._files)
+        decoded.read_shard((0,) * len(box), held, box, out, scratch)
 
 
 class Shards(Chunks):
-    """Reads only the chunks that it needs from each shard."""
+    """A sharded array, read by fetching only the inner chunks that a box needs."""
 
     __slots__ = ("_indexes", "_shard", "_shard_shape")
 
-    def __init__(
-        self, shape: Shape, pipeline: ChunkPipeline, fill: Any, files: Files | _OneShard
-    ) -> None:
+    def __init__(self, shape: Shape, pipeline: ChunkPipeline, fill: Any, files: Files) -> None:
         assert pipeline.shard
         super().__init__(shape, pipeline.shard.inner, fill, files)
         self._shard, self._shard_shape, self._indexes = pipeline.shard, pipeline.shape, Cache()
         limits.HEADER_BYTES.check(self._shard.spans.nbytes)
 
     def _positions(self) -> Iterator[Shape]:
-        assert isinstance(self._files, Files)
         counts = tile_counts(self.shape, self.chunk)
         for shard in self._files.positions(tile_counts(self.shape, self._shard_shape)):
             with self._files.open(shard) as source:
@@ -216,10 +198,10 @@ class Shards(Chunks):
             axes = zip(box, in_box, strict=True)
             part = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in axes)
             with self._files.open(position) as source:
-                self._read_shard(position, source, part, view_of(out, in_box), scratch)
+                self.read_shard(position, source, part, view_of(out, in_box), scratch)
 
     def _spans(self, position: Shape, source: Source, box: Box) -> dict[Shape, tuple[int, int]]:
-        """The offset and length of each chunk that is in `box` and was written."""
+        """Return the offset and length of each chunk that is in `box` and was written."""
         nbytes = self._shard.spans.nbytes
         key = position, source.version  # a shard that was replaced has another index
         index = self._indexes.get(key, nbytes, lambda: _read_index(self._shard, source))
@@ -230,9 +212,10 @@ class Shards(Chunks):
                 spans[piece.position] = span[0], span[1]
         return spans
 
-    def _read_shard(
+    def read_shard(
         self, shard: Shape, source: Source | None, box: Box, out: NDArray, scratch: Scratch
     ) -> None:
+        """Fill `out` with a box that lies in one shard, whose file is `source` or is absent."""
         spans = self._spans(shard, source, box) if source else {}
         coalesced = source and coalesce_reads(source, spans.values())
         counts = self._shard.spans.shape
@@ -260,7 +243,7 @@ def _read_index(shard: Shard, source: Source) -> NDArray:
 def _decode_values(
     pipeline: ChunkPipeline, source: Source, box: Box, out: NDArray, scratch: Scratch
 ) -> None:
-    """`box` is the whole chunk, unless the encoding is plain."""
+    """Decode `box` of a chunk into `out`. It must be the whole chunk unless `is_plain`."""
     dtype, shape, axes, big_endian, steps, _ = pipeline
     if pipeline.is_permuted:
         stored = tuple(shape[axis] for axis in axes)
@@ -289,7 +272,7 @@ def _decode_values(
 
 
 def _undo_steps(pipeline: ChunkPipeline, source: Source, room: memoryview | None) -> memoryview:
-    """The last step to be undone is offered `room`."""
+    """Decode all of `source`. The last codec to run may put its result in `room`."""
     data = read_view(source, 0, source.size)
     for at, step in reversed(list(enumerate(pipeline.steps))):
         data = step.undo(data, None if at else room)

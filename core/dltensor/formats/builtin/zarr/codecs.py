@@ -1,12 +1,10 @@
-"""The codecs that we undo, as steps from bytes to bytes.
-
-The table is an allow-list. numcodecs would run any codec that a store names, pickle included.
-
-How an array's JSON says that a chunk became bytes.
+"""Parses an array's codecs into a `ChunkPipeline`, which says how a chunk became bytes.
 
 In both versions the axes may be permuted, the values are laid out in some byte order, and steps
 such as compression follow. In version 3 the layout may instead be a shard: smaller chunks, each
 encoded by itself, and an index of their offsets and lengths.
+
+`_CODECS` is an allow-list. numcodecs would run any codec that a store names, pickle included.
 """
 
 from __future__ import annotations
@@ -30,9 +28,12 @@ Undo: TypeAlias = Callable[[Config, memoryview, memoryview], memoryview]
 # The size of what a codec makes of so many bytes; for a compressor, the most.
 Growth: TypeAlias = Callable[[Config, int], int]
 
+_LOSSY_WHEN_WRITING = "bitround"  # decoding it does nothing
+_STEPS = Limit("the number of codecs in a list", 16)
+
 
 class Codec(NamedTuple):
-    """`undo` is given room for its result, which it may use. None means that numcodecs does it."""
+    """How to decode one codec. `undo` may use the buffer given; if None, numcodecs decodes."""
 
     undo: Undo | None
     growth: Growth
@@ -41,8 +42,8 @@ class Codec(NamedTuple):
     on_values: bool = False
 
     @property
-    def is_sum(self) -> bool:
-        return self.growth is _with_sum
+    def is_checksum(self) -> bool:
+        return self.growth is _with_checksum
 
 
 def _compressed(config: Config, nbytes: int) -> int:
@@ -53,12 +54,12 @@ def _same(config: Config, nbytes: int) -> int:
     return nbytes
 
 
-def _with_sum(config: Config, nbytes: int) -> int:
+def _with_checksum(config: Config, nbytes: int) -> int:
     return nbytes + 4
 
 
 def _retyped(config: Config, nbytes: int) -> int:
-    """Also keeps object types from numcodecs."""
+    """Return the size after a filter changes the dtype. Refuse types that are not numbers."""
     plain = config.get("dtype", config.get("decode_dtype"))
     stored = config.get("astype") or config.get("encode_dtype") or plain
     before, after = dtype_of(plain), dtype_of(stored)
@@ -67,14 +68,14 @@ def _retyped(config: Config, nbytes: int) -> int:
     return nbytes // before.itemsize * after.itemsize
 
 
-def _summed(name: str, total: Callable[[memoryview], int], usual_place: str) -> Codec:
+def _checksum_codec(name: str, total: Callable[[memoryview], int], default_location: str) -> Codec:
     def undo(config: Config, data: memoryview, out: memoryview) -> memoryview:
-        is_first = (config.get("location") or usual_place) == "start"
+        is_first = (config.get("location") or default_location) == "start"
         recorded, rest = (data[:4], data[4:]) if is_first else (data[-4:], data[:-4])
         streams.compare_sums(name, total(rest), int.from_bytes(recorded, "little"))
         return rest
 
-    return Codec(undo, _with_sum, name)
+    return Codec(undo, _with_checksum, name)
 
 
 def _fletcher32(data: memoryview) -> int:
@@ -92,11 +93,11 @@ _CODECS = {
     "zstd": Codec(compressors.zstd, _compressed, needs_numcodecs=True),
     "blosc": Codec(compressors.blosc, _compressed, needs_numcodecs=True),
     "lz4": Codec(compressors.lz4, _compressed, needs_numcodecs=True),
-    "crc32c": _summed("crc32c", checksums.crc32c, "end"),
-    "crc32": _summed("crc32", zlib.crc32, "start"),
-    "adler32": _summed("adler32", zlib.adler32, "start"),
-    "fletcher32": _summed("fletcher32", _fletcher32, "end"),
-    "jenkins_lookup3": Codec(None, _with_sum, "lookup3", needs_numcodecs=True),
+    "crc32c": _checksum_codec("crc32c", checksums.crc32c, "end"),
+    "crc32": _checksum_codec("crc32", zlib.crc32, "start"),
+    "adler32": _checksum_codec("adler32", zlib.adler32, "start"),
+    "fletcher32": _checksum_codec("fletcher32", _fletcher32, "end"),
+    "jenkins_lookup3": Codec(None, _with_checksum, "lookup3", needs_numcodecs=True),
     "shuffle": Codec(None, _same, needs_numcodecs=True),
     "packbits": _VALUE_FILTER._replace(growth=lambda config, nbytes: 1 + (nbytes + 7) // 8),
     **dict.fromkeys(("astype", "delta", "fixedscaleoffset", "quantize"), _VALUE_FILTER),
@@ -104,7 +105,7 @@ _CODECS = {
 
 
 class CodecStep(NamedTuple):
-    """One use of a codec, with the most bytes that it took and gave."""
+    """One use of a codec, with upper bounds on its size before and after encoding."""
 
     name: str
     config: Config
@@ -139,12 +140,8 @@ class CodecStep(NamedTuple):
         return decoded.reshape(-1).view(np.uint8).data
 
 
-_LOSSY_WHEN_WRITING = "bitround"  # and nothing at all when reading
-_STEPS = Limit("the number of codecs in a list", 16)
-
-
 class ChunkPipeline(NamedTuple):
-    """Stored axis `i` is axis `axes[i]` of `shape`. The steps are in the writer's order."""
+    """A chunk's encoding. Stored axis `i` is axis `axes[i]`; `steps` are in encoding order."""
 
     dtype: DType
     shape: Shape
@@ -159,7 +156,7 @@ class ChunkPipeline(NamedTuple):
 
     @property
     def encoded_nbytes(self) -> int:
-        """The most, or without compression or shards the very size."""
+        """An upper bound, which is exact without compression or shards."""
         if self.steps:
             return self.steps[-1].encoded_nbytes
         if self.shard:
@@ -177,7 +174,7 @@ class ChunkPipeline(NamedTuple):
         return not (self.steps or self.shard or self.is_permuted)
 
     def steps_on_values(self) -> Iterator[CodecStep]:
-        """All but those of a shard's index."""
+        """Yield every step but those of a shard's index."""
         yield from self.steps
         if self.shard:
             yield from self.shard.inner.steps_on_values()
@@ -195,7 +192,7 @@ class ChunkPipeline(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """`spans` is the index: an offset and a length for each inner chunk."""
+    """The encodings in a shard. `spans` is that of its index of offsets and lengths."""
 
     inner: ChunkPipeline
     spans: ChunkPipeline
@@ -217,7 +214,7 @@ def version_2(document: dict[str, Any], dtype: DType, chunk: Shape) -> ChunkPipe
 
 
 def version_3(codecs: list[Any], pipeline: ChunkPipeline) -> ChunkPipeline:
-    """`pipeline` is what came before these codecs."""
+    """Return `pipeline` extended by a version 3 list of codecs."""
     is_laid_out = False
     for name, config in (named(codec, "a codec") for codec in codecs):
         name = name.removeprefix("numcodecs.")
@@ -255,7 +252,7 @@ def _bytes(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
 
 
 def _sharded(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
-    """Permuting a shard comes to the same as permuting each of its chunks, and its index."""
+    """Add sharding. A permutation before it is applied to each chunk and the index instead."""
     dtype, shape, axes, *_ = pipeline
     stored = chunk_shape(config, "chunk_shape", shape)
     chunk = tuple(stored[axes.index(axis)] for axis in range(len(axes)))
@@ -264,13 +261,15 @@ def _sharded(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
     counts = (dim // side for dim, side in zip(shape, chunk, strict=True))
     pairs = ChunkPipeline(DTYPES["uint64"], (*counts, 2), (*axes, len(axes)))
     index = version_3(field(config, "index_codecs", list), pairs)
-    place = field(config, "index_location", str, "end")
-    if index.shard or not all(step.codec.is_sum for step in index.steps):
+    location = field(config, "index_location", str, "end")
+    if index.shard or not all(step.codec.is_checksum for step in index.steps):
         raise invalid("the codecs of a shard's index", config["index_codecs"])
-    if place not in ("start", "end"):
-        raise invalid("index_location", place)
+    if location not in ("start", "end"):
+        raise invalid("index_location", location)
     inner = version_3(field(config, "codecs", list), ChunkPipeline(dtype, chunk, axes))
-    return pipeline._replace(axes=tuple(sorted(axes)), shard=Shard(inner, index, place == "start"))
+    return pipeline._replace(
+        axes=tuple(sorted(axes)), shard=Shard(inner, index, location == "start")
+    )
 
 
 _LAYOUTS = {"transpose": _transposed, "bytes": _bytes, "endian": _bytes}

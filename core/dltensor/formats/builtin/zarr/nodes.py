@@ -1,11 +1,7 @@
-"""Fields of Zarr's JSON, which may hold anything: dtypes, fill values and shapes.
-
-Finds the groups and arrays of a store.
+"""Finds the groups and arrays of a store, in a folder or a zip, and validates their JSON.
 
 Folders are listed wherever they can be, since consolidated metadata goes stale. Over plain HTTP
 they cannot, and that copy, or our own list of arrays, is all there is.
-
-A zip as a place, so that a zipped store is read like any other.
 """
 
 from __future__ import annotations
@@ -29,7 +25,7 @@ from dltensor.model.lazy import NDArray, np
 
 Kind = TypeVar("Kind")
 
-# The attribute in which our writer says what the format cannot.
+# The attribute in which our writer records what Zarr has no field for; see `writer`.
 OURS = "dltensor"
 _ZARR_NAMES = {"complex32": "complex_float16", "bcomplex32": "complex_bfloat16"}
 _BY_NAME = {dtype.name: dtype for dtype in NUMERIC}
@@ -46,13 +42,18 @@ _NOT_NUMBERS = {
 }
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
+DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+CHUNK_STEP = re.compile(r"(c|\d+)(\.\d+)*")
+
+_FREE_JSON_BYTES, _JSON_FOR_EACH_BYTE = 16 << 20, 16
+
 
 def invalid(what: str, value: object) -> errors.DamagedError:
     return errors.DamagedError(f"damaged: {what} cannot be {json.dumps(value)[:80]}")
 
 
 def field(document: dict[str, Any], key: str, kind: type[Kind], absent: Kind | None = None) -> Kind:
-    """`absent` stands in for a field that is missing or null."""
+    """Return a field, which must be a `kind`. `absent` is the default if it is missing or null."""
     value = document.get(key)
     found = absent if value is None else value
     if not isinstance(found, kind):
@@ -61,7 +62,7 @@ def field(document: dict[str, Any], key: str, kind: type[Kind], absent: Kind | N
 
 
 def named(value: object, what: str) -> tuple[str, dict[str, Any]]:
-    """Version 3's way of giving a name and its configuration."""
+    """Return the name and the configuration of a version 3 extension, such as a codec."""
     if isinstance(value, str):
         return value, {}
     if not isinstance(value, dict):
@@ -70,7 +71,7 @@ def named(value: object, what: str) -> tuple[str, dict[str, Any]]:
 
 
 def chunk_shape(document: dict[str, Any], key: str, shape: Shape) -> Shape:
-    """Only an empty array may have a side of 0."""
+    """Return the chunk shape in a field. Only an empty array may have a side of 0."""
     chunk = checked_shape(field(document, key, list))
     if len(chunk) != len(shape) or (0 in chunk and 0 not in shape):
         raise invalid(f"for the shape {list(shape)}, {key}", chunk)
@@ -95,7 +96,7 @@ def dtype_of(spec: object) -> DType | Opaque:
 
 
 def fill_value(value: Any, dtype: DType) -> NDArray:
-    """As a 0-d array of the carrier. Null, which version 2 allows, is zero to every reader."""
+    """Return a fill value as a 0-d array of the carrier. Null, from version 2, means zero."""
     try:
         return np.frombuffer(_fill_bytes(value, dtype), dtype.carrier).reshape(())
     except (KeyError, OverflowError, TypeError, ValueError):
@@ -121,10 +122,6 @@ def _fill_bytes(value: Any, dtype: DType) -> bytes:
     real = _NON_FINITE[value] if isinstance(value, str) else float(value)
     with np.errstate(all="ignore"):
         return np.array(real).astype(dtype.to_numpy()).tobytes()
-
-
-DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
-CHUNK_STEP = re.compile(r"(c|\d+)(\.\d+)*")
 
 
 class Node(NamedTuple):
@@ -194,7 +191,7 @@ def node_in(folder: Folder) -> Node | None:
     return None
 
 
-def _tried(folder: Folder) -> Node | errors.DltError | None:
+def _node_or_error(folder: Folder) -> Node | errors.DltError | None:
     try:
         return node_in(folder)
     except (errors.DamagedError, errors.TruncatedError, errors.UnsupportedError) as error:
@@ -202,7 +199,7 @@ def _tried(folder: Folder) -> Node | errors.DltError | None:
 
 
 def nodes_below(folder: Folder, root: Node | None) -> dict[str, Found]:
-    """By path, parents first."""
+    """Return all that is below a group, by path, with parents first."""
     try:
         names = folder.names()
     except errors.UnsupportedError:
@@ -211,7 +208,7 @@ def nodes_below(folder: Folder, root: Node | None) -> dict[str, Found]:
 
 
 def _inner(folder: Folder, name: str) -> Folder | None:
-    """`Folder.child` for a name that came from a listing, and so may hold any character."""
+    """Return `folder.child(name)` without checking the name, which came from a listing."""
     path = folder.fs.join(folder.path, name)
     return Folder(folder.fs, path) if folder.fs.is_folder(path) else None
 
@@ -233,13 +230,13 @@ def _listed(
             continue
         if (identity := folder.fs.real_path(at)) in ancestors:
             continue
-        found = _tried(inner)
+        found = _node_or_error(inner)
         if found is None and is_link:
             yield path, Opaque("link to a folder that is neither a group nor an array")
         elif found is None and name.startswith("."):
             continue  # such as a version control system's
         elif found is None and _holds_chunks(inner):
-            yield path, _lost(inner)
+            yield path, _missing_document(inner)
         else:  # a folder with no JSON is a group all the same to some writers
             if found:
                 yield path, found
@@ -248,7 +245,7 @@ def _listed(
 
 
 def _holds_chunks(folder: Folder) -> bool:
-    """Whether names like those of chunks lead to a file, with no group or array on the way."""
+    """Return whether names like those of chunks lead to a file, with no node on the way."""
     for _ in range(limits.RANK.most + 1):
         names = folder.names()
         step = next(filter(CHUNK_STEP.fullmatch, names), None)
@@ -260,7 +257,7 @@ def _holds_chunks(folder: Folder) -> bool:
     return False
 
 
-def _lost(folder: Folder) -> errors.DltError:
+def _missing_document(folder: Folder) -> errors.DltError:
     return errors.DamagedError("damaged: the array's zarr.json or .zarray is missing", folder.path)
 
 
@@ -269,8 +266,8 @@ def _at(folder: Folder, path: str) -> Folder:
 
 
 def node_at(folder: Folder, path: str) -> Found:
-    """For a path at which the store says that there is an array."""
-    return _tried(_at(folder, path)) or _lost(_at(folder, path))
+    """Return the node at a path where the store lists an array, or why it cannot be read."""
+    return _node_or_error(_at(folder, path)) or _missing_document(_at(folder, path))
 
 
 def _unlisted(folder: Folder, root: Node | None) -> Iterator[tuple[str, Found]]:
@@ -296,11 +293,8 @@ def _unlisted(folder: Folder, root: Node | None) -> Iterator[tuple[str, Found]]:
         )
 
 
-_FREE_JSON_BYTES, _JSON_FOR_EACH_BYTE = 16 << 20, 16
-
-
 class ZipFileSystem(FileSystem):
-    """A path is the zip's own, then a member's name. Of members with one name the last counts."""
+    """A zip's members, each at `ZIP_PATH/NAME`. Of members with one name the last counts."""
 
     lists_cheaply, checksum = True, "crc32"
 
@@ -325,7 +319,7 @@ class ZipFileSystem(FileSystem):
         self.seeks_cheaply = not any(info.compress_type for info in self._files.values())
 
     def top(self) -> Folder:
-        """Past any folders that only wrap another, as when a store's folder was zipped."""
+        """Return the store's root, inside any folders that only wrap another."""
         path = self._path
         while len(names := self._folders[path] - {".DS_Store"}) == 1:
             if not self.is_folder(inner := f"{path}/{names.pop()}"):

@@ -19,7 +19,7 @@ from dltensor.model.info import Other
 
 
 def read(file: Input) -> Contents:
-    """A zipped store, or the store to which one of its JSON files belongs."""
+    """Read a zipped store, or the store that one of its JSON files belongs to."""
     if file.archive:
         return read_store(ZipFileSystem(file.archive, file.path).top())
     if file.name not in nodes.DOCUMENTS:
@@ -35,16 +35,8 @@ def read_store(folder: Folder) -> Contents:
     listing = _Listing(below)
     if root:
         listing.add_root(root, folder.name.removesuffix(".zip").removesuffix(".zarr"))
-    listing.add_the_rest()
+    listing.add_children()
     return listing.contents
-
-
-def _described(found: Found | None) -> Array | Opaque | None:
-    if isinstance(found, DltError):
-        return groups.undescribed(found)
-    if not isinstance(found, Node):
-        return found
-    return open_array(found) if found.is_array else None
 
 
 class _Listing:
@@ -73,7 +65,7 @@ class _Listing:
                 in_order[path] = Opaque("array that was written with the store, but is gone")
         self._below = in_order | self._below
 
-    def add_the_rest(self) -> None:
+    def add_children(self) -> None:
         for path, found in self._below.items():
             name = str(self._names.get(path, path))
             if path in self._parts:
@@ -114,6 +106,8 @@ class _Listing:
     def _sparse(self, name: str, group: Node, prefix: str) -> Entry | None:
         def part_named(role: str) -> Array | Opaque | None:
             found = self._below.get(prefix + role)
-            return None if isinstance(found, Opaque) else _described(found)
+            if isinstance(found, DltError):
+                return groups.undescribed(found)
+            return open_array(found) if isinstance(found, Node) and found.is_array else None
 
         return groups.sparse_group(name, group.attributes, part_named)

@@ -1,10 +1,9 @@
-"""Where each tensor goes in a store. A name is its own path, unless Zarr or a disk forbids it.
+"""Writes a version 3 group, with a file for every chunk.
 
-Writes a version 3 group, with a file for every chunk.
-
-The attribute `dltensor` says what the format cannot. On the root, `arrays` lists the arrays in
-order, and `names` gives the tensor at each path that had to be escaped. On an array, `chunks`
-counts the files, so that a lost one is not mistaken for the fill value.
+A tensor's name is its path, escaped where Zarr or a disk forbids it. The attribute `dltensor`
+records what Zarr has no field for. On the root, `arrays` lists the arrays in order, and `names`
+gives the tensor at each escaped path. On an array, `chunks` counts the files, so that a lost one
+is not mistaken for the fill value.
 """
 
 from __future__ import annotations
@@ -46,7 +45,6 @@ _NOT_ON_WINDOWS = re.compile(
     r'(?i)[<>:"|?*]|[. ](/|\Z)|(^|/)(con|prn|aux|nul|com\d|lpt\d)([./]|\Z)'
 )
 
-
 # Large enough that an object store's delay for each request is small beside the transfer.
 _CHUNK_BYTES = 4 << 20
 _CHUNK_LIMIT = limits.Limit("the size in bytes of a chunk, set by --chunks,", 2_000_000_000)
@@ -66,7 +64,7 @@ class Writer(base.StoreWriter):
     def lay_out(self) -> int:
         if self.compression and self.compression.codec != "gzip":
             numcodecs_for(self.compression.codec)
-        self._paths = paths_for(self.contents.entries, self.changes)
+        self._paths = _paths_for(self.contents.entries, self.changes)
         self._taken = set(self._paths.values())
         self._arrays: dict[str, _StoreArray] = {}
         # The attributes of every node, the root's under "". Those that are not arrays are groups.
@@ -112,11 +110,11 @@ class Writer(base.StoreWriter):
             self.warn(f"JSON has no NaN or infinity, so they are text in {abbreviate(non_finite)}")
 
     def _attributes_of(self, owner: str) -> dict[str, Any] | None:
-        """None for a group that cannot be made. Its attributes then go on the root."""
+        """Return the attributes of a tensor or group, or None if the group cannot be made."""
         if owner in self._paths:
             return self._nodes[self._paths[owner]]
         is_free = not any(at in self._taken for at in (*groups.parents_of(owner), owner))
-        return self._node(owner) if is_free and is_plain(owner) else None
+        return self._node(owner) if is_free and _needs_no_escape(owner) else None
 
     def _note_unusual_dtypes(self) -> None:
         dtypes = {stored.array.dtype for stored in self._arrays.values()}
@@ -153,7 +151,7 @@ class Writer(base.StoreWriter):
             "data_type": zarr_name(array.dtype),
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-            "fill_value": _zero_bits(array.dtype),
+            "fill_value": _zero_fill_value(array.dtype),
             "codecs": codecs,
         }
         if self.contents.entries[name].dims is not None and DIMS_ATTRIBUTE in attributes:
@@ -162,7 +160,7 @@ class Writer(base.StoreWriter):
         return fields
 
 
-def _zero_bits(dtype: DType) -> Any:
+def _zero_fill_value(dtype: DType) -> Any:
     if dtype in COMPLEX_HALVES:
         return [0.0, 0.0]
     if dtype == "float8_e8m0fnu":  # which has no zero
@@ -171,7 +169,7 @@ def _zero_bits(dtype: DType) -> Any:
 
 
 def _finite(value: Any) -> Any:
-    """Non-finite numbers spelled as Zarr spells them in a fill value."""
+    """Return `value` with NaN and infinities as text, as Zarr spells them in a fill value."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -203,7 +201,7 @@ def _escaped(step: str) -> str:
     return _FORBIDDEN.sub(lambda match: f"%{ord(match[0]):02X}", step) or "%"
 
 
-def _fault(path: str) -> str | None:
+def _path_problem(path: str) -> str | None:
     if any(len(step.encode()) > _STEP_BYTES for step in path.split("/")):
         return f"the name of a folder cannot pass {_STEP_BYTES} bytes"
     if sys.platform == "win32" and _NOT_ON_WINDOWS.search(path):
@@ -211,14 +209,14 @@ def _fault(path: str) -> str | None:
     return None
 
 
-def is_plain(name: str) -> bool:
+def _needs_no_escape(name: str) -> bool:
     steps = name.split("/")
     is_kept = len(steps) <= limits.NESTING.most and all(_escaped(step) == step for step in steps)
-    return is_kept and is_unicode(name) and not _fault(name)
+    return is_kept and is_unicode(name) and not _path_problem(name)
 
 
-def paths_for(names: Iterable[str], changes: list[Change]) -> dict[str, str]:
-    """The same on every system, so that any machine can write any chunk."""
+def _paths_for(names: Iterable[str], changes: list[Change]) -> dict[str, str]:
+    """Return each tensor's path. It is the same on every system, so any may write any chunk."""
     paths = {name: "/".join(map(_escaped, name.split("/"))) for name in names}
     owners = {path: name for name, path in paths.items()}
     spellings: dict[str, str] = {}
@@ -226,12 +224,12 @@ def paths_for(names: Iterable[str], changes: list[Change]) -> dict[str, str]:
         with located(name=name):
             limits.NESTING.check(path.count("/") + 1)
             groups.check_not_inside(path, owners, "Zarr")
-            if fault := _fault(path):
-                raise UnsupportedError(f"{fault}; use --rename")
+            if problem := _path_problem(path):
+                raise UnsupportedError(f"{problem}; use --rename")
             if owners[path] != name:
                 raise CollisionError(f'it and "{owners[path]}" both need {path}; use --rename')
-            if twin := _twin(path, spellings):
-                message = f'"{twin}" differs only in case or accents, which some disks ignore'
+            if lookalike := _lookalike(path, spellings):
+                message = f'"{lookalike}" differs only in case or accents, which some disks ignore'
                 if sys.platform in ("darwin", "win32"):
                     raise CollisionError(f"{message}; use --rename")
                 changes.append(Change("compatibility", message, name))
@@ -241,8 +239,8 @@ def paths_for(names: Iterable[str], changes: list[Change]) -> dict[str, str]:
     return paths
 
 
-def _twin(path: str, spellings: dict[str, str]) -> str | None:
-    """An earlier path that is this one, or one of its parents, to macOS or Windows."""
+def _lookalike(path: str, spellings: dict[str, str]) -> str | None:
+    """Return an earlier path that macOS or Windows would confuse with this one or a parent."""
     for each in (*groups.parents_of(path), path):
         first = spellings.setdefault(unicodedata.normalize("NFD", each).casefold(), each)
         if first != each:

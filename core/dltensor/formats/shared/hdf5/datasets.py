@@ -1,8 +1,7 @@
-"""Datasets that only the library can read: odd number formats, and filters other than ours.
+"""Datasets as arrays.
 
-Chunked datasets that we decode ourselves, since the library's one lock allows one thread.
-
-Datasets as arrays: read from the source where possible, and through the library otherwise.
+Contiguous and chunked data is read straight from the source where possible, since the library's
+one lock allows only one thread. The library reads the rest: odd number formats and other filters.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import Dataset, h5d, h5r, h5s, h5t
+from h5py import h5d, h5r, h5s, h5t
 
 from dltensor.arrays.base import STREAM, Array, Grid, Scratch
 from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, ChunkSlice, chunk_slices
@@ -26,6 +25,7 @@ from dltensor.arrays.views import Sliced
 from dltensor.codecs import streams
 from dltensor.files.source import Source, coalesce_reads, steps_of
 from dltensor.formats.shared.hdf5 import filters
+from dltensor.formats.shared.hdf5.filters import can_undo
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, File, address_of
 from dltensor.formats.shared.hdf5.types import Element, element_of
 from dltensor.kernels.bits import as_bytes, swap_bytes
@@ -39,7 +39,7 @@ HUGE_CHUNK_BYTES = 16 << 20
 
 
 class LibraryArray(MaybeUnwritten):
-    """Read by one thread at a time. `chunk` includes the axes of an array type."""
+    """A dataset read through h5py. `chunk` includes the axes of an array type."""
 
     __slots__ = ("_address", "_reference", "chunk", "element", "file", "filters")
 
@@ -72,7 +72,7 @@ class LibraryArray(MaybeUnwritten):
 
     @property
     def grid(self) -> Grid:
-        """The library keeps its latest chunk, so huge ones that lie in order need no box each."""
+        """Huge chunks in C order are read as a stream, since the library caches the latest."""
         if self.chunk and math.prod(self.chunk) * self.dtype.itemsize > HUGE_CHUNK_BYTES:
             sides = tuple(map(min, self.chunk, self.shape))
             first = next((axis for axis, side in enumerate(sides) if side > 1), 0)
@@ -95,11 +95,11 @@ class LibraryArray(MaybeUnwritten):
     def read_error(self) -> DltError | None:
         for at, (number, _) in enumerate(self.filters):
             if not filters.is_available(number) and self._was_applied(at):
-                return filters.lack_of(number, self.file.source.name)
+                return filters.missing_error(number, self.file.source.name)
         return None
 
     def _was_applied(self, at: int) -> bool:
-        """A writer skips an optional filter that it lacks, or that gains nothing."""
+        """Return whether any chunk went through filter `at`. Writers may skip optional ones."""
         try:
             with self.opened() as dataset:
                 return bool(dataset.chunk_iter(lambda c: not c.filter_mask >> at & 1 or None))
@@ -107,7 +107,7 @@ class LibraryArray(MaybeUnwritten):
             return True
 
     def chunk_name(self, inside: Box) -> str:
-        """HDF5 knows a chunk by the coordinates of its first value."""
+        """Name the chunk that holds a box as HDF5 does, by the coordinates of its first value."""
         sides = (self.chunk or ())[: len(self.shape) - len(self.element.axes)]
         corner = [axis.start - axis.start % n for axis, n in zip(inside, sides, strict=False)]
         return f"the chunk at {corner}"
@@ -122,21 +122,21 @@ class LibraryArray(MaybeUnwritten):
             return
         try:
             with self.opened() as dataset:
-                self._read_or_blame(dataset, box[:rank], out)
+                self._read_naming_chunk(dataset, box[:rank], out)
         except DamagedError as error:
             raise self.read_error or error from error.__cause__
         if self.element.big_endian and self.dtype.itemsize > 1:
             swap_bytes(out, self.dtype)
 
-    def _read_or_blame(self, dataset: Any, box: Box, out: NDArray) -> None:
+    def _read_naming_chunk(self, dataset: Any, box: Box, out: NDArray) -> None:
         try:
             self._read_elements(dataset, box, out)
         except LIBRARY_ERRORS as error:
-            where = self._chunk_at_fault(dataset, box) if self.chunk else None
+            where = self._failing_chunk(dataset, box) if self.chunk else None
             detail = f"damaged: {where}: {error}" if where else f"damaged: {error}"
             raise DamagedError(detail, self.file.source.name) from error
 
-    def _chunk_at_fault(self, dataset: Any, box: Box) -> str | None:
+    def _failing_chunk(self, dataset: Any, box: Box) -> str | None:
         one = np.empty(self.element.axes, self.dtype.carrier)
         for piece in chunk_slices(box, (self.chunk or ())[: len(box)]):
             starts = (a.start + b.start for a, b in zip(box, piece.in_box, strict=True))
@@ -162,7 +162,7 @@ class LibraryArray(MaybeUnwritten):
 
 
 def can_index(dataset: Any, user_block: int) -> bool:
-    """Whether the library lists this dataset's chunks correctly."""
+    """Return whether the library lists this dataset's chunks correctly."""
     if not hasattr(dataset, "chunk_iter"):
         return False
     if user_block and h5py.version.hdf5_version_tuple < (1, 14, 4):
@@ -172,8 +172,8 @@ def can_index(dataset: Any, user_block: int) -> bool:
     return bool(sum(grows) != 1 or grows[0])
 
 
-class _Stored(NamedTuple):
-    """Bit `i` of `skipped` says that filter `i` was not applied to this chunk."""
+class _ChunkInfo(NamedTuple):
+    """A chunk's byte range. Bit `i` of `skipped` is set if filter `i` was not applied to it."""
 
     offset: int
     nbytes: int
@@ -181,7 +181,7 @@ class _Stored(NamedTuple):
 
 
 class _Index:
-    """Where the chunks are, in 32 bytes for each."""
+    """The byte ranges of a dataset's chunks, held in 32 bytes for each."""
 
     def __init__(self, dataset: Any, shape: Shape, chunk: Shape) -> None:
         self._counts = tile_counts(shape, chunk)
@@ -207,20 +207,20 @@ class _Index:
     def positions(self) -> list[Shape]:
         return [unravelled(number, self._counts) for number in self._numbers.tolist()]
 
-    def find(self, position: Shape) -> _Stored | None:
+    def find(self, position: Shape) -> _ChunkInfo | None:
         at = self._numbers.searchsorted(number := self._number(position))
         is_there = at < len(self._numbers) and self._numbers[at] == number
-        return _Stored(*self._rows[at].tolist()) if is_there else None
+        return _ChunkInfo(*self._rows[at].tolist()) if is_there else None
 
 
 class ChunkedDataset(ChunkedArray):
-    """`library` is the same dataset. It is asked for the index, and for the fill value."""
+    """A dataset whose chunks we decode. `library` supplies its index and its fill value."""
 
-    __slots__ = ("_known", "_library")
+    __slots__ = ("_library", "_memo")
 
     def __init__(self, library: LibraryArray, chunk: Shape) -> None:
         super().__init__(library.dtype, library.shape, chunk, bool(library.filters))
-        self._library, self._known = library, Cache()
+        self._library, self._memo = library, Cache()
 
     @property
     def identity(self) -> Hashable | None:
@@ -232,7 +232,7 @@ class ChunkedDataset(ChunkedArray):
 
     def verify(self) -> None:
         super().verify()
-        self._known.clear()
+        self._memo.clear()
         self._library.verify()
 
     def written_chunks(self, enough: int) -> int:
@@ -242,7 +242,7 @@ class ChunkedDataset(ChunkedArray):
         try:
             if self._library.element.axes or self.written_chunks(most + 1) > most:
                 return None
-            return self._known.get("index", 0, self._index).positions()
+            return self._memo.get("index", 0, self._index).positions()
         except DamagedError:  # which reading will meet in its turn
             return None
 
@@ -252,7 +252,7 @@ class ChunkedDataset(ChunkedArray):
             return _Index(dataset, self.shape[:rank], self.chunk[:rank])
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        index = self._known.get("index", 0, self._index)
+        index = self._memo.get("index", 0, self._index)
         positions = (piece.position for piece in chunk_slices(box, self.chunk))
         found = {position: index.find(position) for position in positions}
         source = coalesce_reads(self._library.file.source, (at[:2] for at in found.values() if at))
@@ -271,10 +271,16 @@ class ChunkedDataset(ChunkedArray):
             corner = [axis.start for axis in self.inside(piece.position)[:rank]]
             return Sliced(self._library, tuple(corner)).read_all()
 
-        out[...] = view_of(self._known.get("fill", 0, fill_value), piece.in_chunk[rank:])
+        out[...] = view_of(self._memo.get("fill", 0, fill_value), piece.in_chunk[rank:])
 
     def _decode(
-        self, source: Source, stored: _Stored, inside: Box, box: Box, out: NDArray, scratch: Scratch
+        self,
+        source: Source,
+        stored: _ChunkInfo,
+        inside: Box,
+        box: Box,
+        out: NDArray,
+        scratch: Scratch,
     ) -> None:
         """Fill `out` with `box` of one chunk. `inside` is the part of the array that it holds."""
         library, is_edge = self._library, box_shape(inside) != self.chunk
@@ -303,11 +309,10 @@ def is_elsewhere(settings: Any) -> bool:
 
 
 def open_dataset(dataset: Any, file: File, label: object = None) -> Array | Opaque:
-    """Return the values of an `h5py.Dataset` or its id, or what it holds instead of numbers.
+    """Return the values of a dataset, given its low-level id, or what it holds instead of numbers.
 
     `label` names the dtype of opaque bytes. Call this within `file.explaining()`.
     """
-    dataset = dataset.id if isinstance(dataset, Dataset) else dataset
     element, settings = element_of(dataset.get_type(), label), dataset.get_create_plist()
     if is_elsewhere(settings):  # first, since even a virtual dataset's shape comes from them
         return Opaque("dataset stored in other files, which are not followed")
@@ -324,8 +329,7 @@ def open_dataset(dataset: Any, file: File, label: object = None) -> Array | Opaq
         return StoredArray(file.source, offset, element.dtype, shape, big_endian=element.big_endian)
     chunk = settings.get_chunk() + element.axes if layout == h5d.CHUNKED else None
     array = LibraryArray(file, dataset, element, shape, chunk)
-    is_ours = element.verbatim and filters.can_undo(array.filters)
-    if is_ours and can_index(dataset, file.user_block) and chunk:
-        is_small = math.prod(chunk) * element.dtype.itemsize <= CHUNK_BYTES.most
-        return ChunkedDataset(array, chunk) if is_small else array
+    is_ours = element.verbatim and can_undo(array.filters) and can_index(dataset, file.user_block)
+    if chunk and is_ours and math.prod(chunk) * element.dtype.itemsize <= CHUNK_BYTES.most:
+        return ChunkedDataset(array, chunk)
     return array

@@ -1,4 +1,4 @@
-"""HDF5's filters: the three that we undo ourselves, and what to say of those that are absent."""
+"""HDF5's filters: the three that we decode ourselves, and errors for those not installed."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Filter(NamedTuple):
 
 
 def filters_of(settings: Any) -> tuple[Filter, ...]:
-    """In the order in which the writer applied them."""
+    """Return a dataset's filters, in the order in which the writer applied them."""
     found = map(settings.get_filter, range(settings.get_nfilters()))
     return tuple(Filter(number, values) for number, _, values, _ in found)
 
@@ -58,7 +58,7 @@ def is_available(number: int) -> bool:
     return bool(h5z.filter_avail(number))
 
 
-def lack_of(number: int, path: str) -> DltError:
+def missing_error(number: int, path: str) -> DltError:
     name = _IN_HDF5PLUGIN.get(number)
     if name and not sys.modules.get("hdf5plugin"):
         detail = f"HDF5 filter {number} ({name}) needs hdf5plugin: pip install hdf5plugin"
@@ -95,7 +95,7 @@ def undo(filters: Sequence[Filter], pieces: Pieces, out: NDArray) -> None:
 
 
 def _unshuffle(pieces: Pieces, width: int, out: NDArray) -> None:
-    """The first bytes of all values come first, and so on. Bytes left over stay where they are."""
+    """Undo the shuffle, which stores byte 0 of every value first. Leftover bytes stay last."""
     count = len(out) // width
     columns = out[: count * width].reshape(count, width)
     for offset, piece in streams.placed(pieces, len(out)):
@@ -109,7 +109,7 @@ def _unshuffle(pieces: Pieces, width: int, out: NDArray) -> None:
 
 
 def _checked(pieces: Pieces) -> Iterator[memoryview]:
-    """All but the last four bytes, which must be the checksum of those."""
+    """Yield all but the last four bytes, and raise unless those are the Fletcher-32 of the rest."""
     total, tail = Fletcher32(), b""
     for piece in pieces:
         data = memoryview(tail + piece if tail else piece)

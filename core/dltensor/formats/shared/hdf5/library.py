@@ -1,7 +1,4 @@
-"""Opens a source with the HDF5 library, and keeps the library's faults and habits in check.
-
-HDF5 attributes to metadata values and back.
-"""
+"""Opens a source with the HDF5 library, works around its faults, and converts attributes."""
 
 from __future__ import annotations
 
@@ -30,22 +27,29 @@ _METADATA_CACHE_BYTES = 2 << 20
 _MOST_SOFT_LINKS = 16  # the library's own limit
 _ONE_CHUNK_CACHED = {"rdcc_nslots": 1, "rdcc_nbytes": 1 << 40, "rdcc_w0": 1.0}
 
+# Dimension scales point at other objects by address, which means nothing in another file.
+_BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
+_BOOKKEEPING |= {"_NCProperties", "_nc3_strict"}
+# An object's attributes are numbered in 16 bits; this leaves room for our own. Tests shrink it.
+MOST_ON_AN_OBJECT = 65_000
+_MOST_AXES = 32
+
 
 def limit_cache(file: Any) -> None:
-    """The metadata cache counts sizes on disk, and takes many times that in memory."""
+    """Shrink the metadata cache, which counts sizes on disk but takes many times that."""
     config = file.id.get_mdc_config()
     config.min_size = config.initial_size = config.max_size = _METADATA_CACHE_BYTES
     file.id.set_mdc_config(config)
 
 
 def address_of(object_id: Any) -> Hashable:
-    """The same for every link to one object."""
+    """Return an identity that is the same for every link to one object."""
     address: Hashable = h5g.get_objinfo(object_id).objno
     return address
 
 
 def links_of(group: Any) -> list[bytes]:
-    """The names in a group: in order of creation where that is kept, or else sorted.
+    """Return the names in a group: in order of creation where that is kept, or else sorted.
 
     We sort them, since HDF5 1.14 crashes if a read fails while it is gathering them to sort.
     """
@@ -58,7 +62,7 @@ def links_of(group: Any) -> list[bytes]:
     return [name for _, name in sorted(found)]
 
 
-class _NoCollection:
+class _GcPause:
     """Holds off the garbage collector while any thread is inside.
 
     h5py keeps its one lock while it waits for a read, and needs it to free any of its objects. A
@@ -82,7 +86,7 @@ class _NoCollection:
                 gc.enable()
 
 
-_NO_COLLECTION = _NoCollection()
+_GC_PAUSE = _GcPause()
 
 
 class File:
@@ -105,7 +109,7 @@ class File:
     def explaining(self) -> Iterator[None]:
         """Turn whatever the library raises into one of our errors. Every use goes inside this."""
         try:
-            with _NO_COLLECTION if self.source.sequential else contextlib.nullcontext():
+            with _GC_PAUSE if self.source.sequential else contextlib.nullcontext():
                 yield
         except DltError:
             raise
@@ -122,7 +126,7 @@ class File:
 
     @contextlib.contextmanager
     def dataset(self, reference: Any) -> Iterator[Any]:
-        """The sole use of a dataset. Only the last one is kept open: each has its own cache."""
+        """Open a dataset for exclusive use. Only the latest stays open, as each has a cache."""
         with self._lock, self.explaining():
             if not self.root.valid:
                 raise UsageError("the file has been closed", self.source.name)
@@ -155,7 +159,7 @@ class File:
 
 
 def _steps(path: bytes) -> list[bytes]:
-    """Last first."""
+    """Return the steps of a path, last first."""
     return [step for step in reversed(path.split(b"/")) if step not in (b"", b".")]
 
 
@@ -166,14 +170,6 @@ def open_file(source: Source, resources: contextlib.ExitStack) -> File:
     return file
 
 
-# Dimension scales point at other objects by address, which means nothing in another file.
-_BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
-_BOOKKEEPING |= {"_NCProperties", "_nc3_strict"}
-# An object's attributes are numbered in 16 bits; this leaves room for our own. Tests shrink it.
-MOST_ON_AN_OBJECT = 65_000
-_MOST_AXES = 32
-
-
 def text(raw: str | bytes) -> str:
     """Decode a name or attribute. Old writers used whatever code page they ran in."""
     data = raw.encode(errors="surrogateescape") if isinstance(raw, str) else raw
@@ -182,7 +178,7 @@ def text(raw: str | bytes) -> str:
 
 
 def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
-    """Each attribute, or None for one that metadata cannot hold, such as a record."""
+    """Yield each attribute by name, with None for one that metadata cannot hold."""
     if not h5py.h5a.get_num_attrs(object_id):
         return
     attributes = h5py.AttributeManager(h5py.HLObject(object_id))
@@ -198,7 +194,7 @@ def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
 
 
 def is_bare_dimension(object_id: Any) -> bool:
-    """NetCDF gives a dimension that has no variable a dataset all the same, with no values."""
+    """Return whether this is the empty dataset that NetCDF makes for a lone dimension."""
     if not h5py.h5a.exists(object_id, b"NAME"):
         return False
     name = _plain(h5py.HLObject(object_id).attrs["NAME"])
@@ -227,7 +223,7 @@ def can_hold(name: str, value: Any) -> bool:
 
 
 def to_attribute(value: Any, dtype: str | None) -> Any:
-    """Numbers, strings and regular lists of either keep their type; the rest becomes JSON text."""
+    """Return a value for h5py. What is not numbers, text or a regular list of them is JSON."""
     if value is None:
         return h5py.Empty("float32")
     if isinstance(value, str):

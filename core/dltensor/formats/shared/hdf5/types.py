@@ -72,7 +72,7 @@ def element_of(h5type: Any, label: object) -> Element | Opaque:
     elif kind == h5t.FLOAT:
         found = _float(h5type)
     elif kind == h5t.COMPOUND:
-        found = _pair(h5type)
+        found = _complex(h5type)
     elif kind == getattr(h5t, "COMPLEX", None) and size in (8, 16):
         found = Element(DTYPES[f"complex{size * 8}"], big_endian=h5type.dtype.byteorder == ">")
     elif kind == h5t.OPAQUE and isinstance(label, str):
@@ -105,8 +105,8 @@ def _float_layout(exponent: int, mantissa: int) -> tuple[tuple[int, ...], int]:
     return (exponent + mantissa, mantissa, exponent, 0, mantissa), (1 << exponent - 1) - 1
 
 
-def _pair(h5type: Any) -> Element | None:
-    """Complex numbers, as h5py and MATLAB store them."""
+def _complex(h5type: Any) -> Element | None:
+    """Return the element of a compound type that is a complex number, as in h5py and MATLAB."""
     members = range(h5type.get_nmembers())
     if [h5type.get_member_name(i).lower() for i in members] not in _COMPLEX_FIELDS:
         return None
