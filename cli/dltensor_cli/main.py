@@ -12,7 +12,7 @@ import typer
 
 import dltensor
 from dltensor.files import isolation
-from dltensor.model.errors import DltError, IoError, LimitError, UsageError
+from dltensor.model.errors import DltError, UsageError, from_foreign_error
 from dltensor_cli.options import DEBUG, flag
 from dltensor_cli.terminal import output
 from dltensor_cli.terminal.screen import stdout
@@ -109,15 +109,9 @@ def run(args: list[str]) -> int:
 
 
 def _as_dlt_error(error: Exception, args: list[str]) -> DltError:
-    if isinstance(error, DltError):
-        return error
     if isinstance(error, _ParserError):
         return UsageError(_usage_message(error, args[0] if args else ""))
-    if isinstance(error, MemoryError):
-        return LimitError(f"out of memory. {error}".strip())
-    if isinstance(error, OSError) and error.errno:
-        return IoError(str(error.strerror), error.filename)
-    return DltError(f"internal error: {type(error).__name__}: {error}; --debug shows where")
+    return from_foreign_error(error)
 
 
 def _usage_message(error: Any, name: str) -> str:

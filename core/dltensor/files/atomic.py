@@ -105,7 +105,7 @@ class Transaction(ABC):
     def publish_file(self) -> None: ...
 
     @abstractmethod
-    def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
+    def publish_folder(self, check_old: Callable[[], object]) -> None:
         """Publish a folder. `check_old` raises if what is there must not be replaced."""
 
     def publish_set(self, files: FileSet, find_old: Callable[[], set[str]]) -> None:
@@ -246,7 +246,7 @@ class LocalTransaction(Transaction):
             except FileExistsError:
                 raise already_exists(self._path) from None
 
-    def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
+    def publish_folder(self, check_old: Callable[[], object]) -> None:
         staged = self.staging.path_of(self.name)
         for folder, _, _ in os.walk(staged) if self.sync else ():
             syscalls.sync_folder(folder)

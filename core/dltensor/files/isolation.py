@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from dltensor.model.errors import DamagedError, DltError, LimitError
+from dltensor.model.errors import DamagedError, DltError, LimitError, from_foreign_error
 from dltensor.threads import in_background
 
 Result = TypeVar("Result")
@@ -105,9 +105,7 @@ def _child_main(work: Callable[[], object], pipe: int, timeout_s: float | None) 
         except (DltError, KeyboardInterrupt, MemoryError, OSError) as error:
             outcome = error
         except Exception as error:
-            outcome = DltError(
-                f"internal error: {type(error).__name__}: {error}; --debug shows where"
-            )
+            outcome = from_foreign_error(error)
         import pickle
 
         with open(pipe, "wb") as file:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 from dltensor.files import syscalls
 from dltensor.model import limits
 from dltensor.model.errors import (
+    DamagedError,
     IoError,
     NoSuchFileError,
     TruncatedError,
@@ -69,6 +70,12 @@ class Source(ABC):
                 self.name,
                 needed=end,
             )
+
+    def require_end(self, end: int, what: str) -> None:
+        """Refuse bytes after `what`, which should be the last thing in the file."""
+        if (extra := self.size - end) > 0:
+            detail = f"{extra:,} bytes follow {what}; a download may have been appended"
+            raise DamagedError(f"damaged: {detail}")
 
     def view(self, start: int, size: int, what: str) -> SourceView:
         """Return a range as a source of its own. Raise if it passes the end."""

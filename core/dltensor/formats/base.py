@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from dltensor.arrays.base import Array, Move, Transfer
-from dltensor.arrays.entry import Attribute, Entry
+from dltensor.arrays.entry import Attribute, Entry, Opaque
 from dltensor.arrays.sinks import FileSink, PackedFileSink
 from dltensor.files.filesystem import LOCAL, FileSystem, Folder
 from dltensor.files.output import DiskFile
@@ -234,6 +234,13 @@ class Contents:
             self.others.append(Other(entry.name, "tensor hidden by a later one of the same name"))
         self.entries[entry.name] = entry
         limits.TENSORS.check(len(self.entries))
+
+    def add_named(self, name: str, found: Entry | Array | Opaque) -> None:
+        """Add an entry or a dense array under a name, or list what is not a tensor."""
+        if isinstance(found, Opaque):
+            self.others.append(Other(name, found.kind))
+        else:
+            self.add(found.renamed(name) if isinstance(found, Entry) else Entry.dense(name, found))
 
 
 class BaseWriter(ABC):

@@ -158,6 +158,17 @@ def from_os_error(error: OSError, doing: str, path: str) -> DltError:
     return IoError(f"cannot {doing}: {reason[:1].lower()}{reason[1:]}", path)
 
 
+def from_foreign_error(error: Exception) -> DltError:
+    """Return our error for any exception. One that we did not foresee is an internal error."""
+    if isinstance(error, DltError):
+        return error
+    if isinstance(error, MemoryError):
+        return LimitError(f"out of memory. {error}".strip())
+    if isinstance(error, OSError) and error.errno:
+        return IoError(str(error.strerror), error.filename and str(error.filename))
+    return DltError(f"internal error: {type(error).__name__}: {error}; --debug shows where")
+
+
 def wrong_format(expected: str, head: bytes, advice: str = "") -> UnknownFormatError:
     """Return the error for a file that starts with `head`. `expected` is like "a GGUF file"."""
     return UnknownFormatError(f"not {expected}: it starts with {head[:12]!r}{advice}")

@@ -38,7 +38,7 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSR, DENSE, ROW_SPARSE, StorageType
 from dltensor.ops.convert.api import ConvertReport, run_plan
 from dltensor.ops.convert.destination import Destination
-from dltensor.ops.convert.execute import LocalExecutor
+from dltensor.ops.convert.execute import Executor
 from dltensor.ops.convert.plan import Request, make_plan
 from dltensor.ops.placement import LoadReport, Placement, entry_of_tensor, memory_nbytes
 from dltensor.tensor.pass_resource import ARG, AUX
@@ -252,7 +252,7 @@ class AllocRequest(NamedTuple):
                 return None
         contents = Contents(entries={entry.name: entry for entry in entries})
         plan = make_plan(Request(self.output), [contents])
-        return run_plan(plan, LocalExecutor(self.threads), self.progress, dry_run)
+        return run_plan(plan, Executor(self.threads), self.progress, dry_run)
 
 
 def parse_spec(spec: str, default_name: str) -> TensorInfo:

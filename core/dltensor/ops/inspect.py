@@ -115,7 +115,7 @@ def inspect(
 
             stats = stats_of(entries, progress)
     return Inspection(
-        path=urls.shown(path),
+        path=contents.path,
         format=contents.format,
         file_count=len(contents.files) or 1,
         file_nbytes=contents.file_nbytes or None,

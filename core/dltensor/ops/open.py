@@ -14,7 +14,6 @@ from dltensor.arrays.views import Sliced
 from dltensor.engine.mover import Mover
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.model import urls
 from dltensor.model.dtype import DType
 from dltensor.model.errors import located
 from dltensor.model.info import Metadata, Other, Shape, shape_text
@@ -66,11 +65,11 @@ class TensorFile(Mapping[str, LazyTensor]):
     """An open file, shard set or model folder. Threads may read from it at once."""
 
     def __init__(self, path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> None:
-        self.path: str = urls.shown(os.fspath(path))
         with ExitStack() as resources:
             contents = open_contents(os.fspath(path), ReadOptions.of(reading), resources)
             self._resources = resources.pop_all()
         self._contents, self._entries = contents, contents.entries
+        self.path: str = contents.path
         self.format: str = contents.format
         self.metadata: Metadata = contents.flat_metadata()
         self.others: list[Other] = contents.others

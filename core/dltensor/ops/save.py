@@ -12,7 +12,7 @@ from dltensor.model.errors import UsageError, located
 from dltensor.model.lazy import np
 from dltensor.ops.convert.api import ConvertReport, plain_metadata, run_plan
 from dltensor.ops.convert.destination import Destination, PathLike
-from dltensor.ops.convert.execute import LocalExecutor
+from dltensor.ops.convert.execute import Executor
 from dltensor.ops.convert.plan import Request, make_plan
 from dltensor.ops.open import LazyTensor, TensorFile
 from dltensor.ops.placement import entry_of_tensor
@@ -53,7 +53,7 @@ def save(
         raise UsageError('tensors must map names to tensors, as in {"weight": array}')
     contents = tensors._contents if isinstance(tensors, TensorFile) else _contents_of(tensors)
     executor, request = (
-        LocalExecutor(threads),
+        Executor(threads),
         Request(destination, metadata=plain_metadata(metadata)),
     )
     return run_plan(make_plan(request, [contents]), executor)

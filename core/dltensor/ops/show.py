@@ -12,7 +12,6 @@ from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Progress
 from dltensor.formats.base import ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.model import urls
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Shape, TensorInfo
 from dltensor.model.units import abbreviate
@@ -61,7 +60,7 @@ def show(
             part = unpacked(stored)
             part = part if index is None else sliced(part, parse_index(index))
         return Preview(
-            urls.shown(path),
+            contents.path,
             stored.info,
             part.shape,
             None if bins or cells else preview.excerpt(part, in_full),

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping, Set
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.views import Cast
 from dltensor.kernels.cast import CastCounts, Overflow, parse_overflow
-from dltensor.model import limits
 from dltensor.model.dtype import DType
-from dltensor.model.info import Change, ChangeKind, parse_dims
+from dltensor.model.info import Change, ChangeKind
 from dltensor.model.storage import StorageType
-from dltensor.transforms.geometry import Geometry, parse_index
+from dltensor.transforms.geometry import Geometry
 from dltensor.transforms.select import Patterns, Rename, as_list, included, matching
 
 
@@ -38,19 +37,6 @@ class Edits:
             for patterns in (self.include, self.exclude)
         )
         return (kept if self.include else set(names)) - dropped
-
-    def with_geometry(
-        self,
-        index: Any,
-        axes: str | Iterable[int] | None,
-        shape: str | Iterable[int] | None,
-    ) -> Edits:
-        geometry = Geometry(
-            None if index is None else parse_index(index),
-            None if axes is None else parse_dims(axes, "--transpose", "1,0", -limits.RANK.most),
-            None if shape is None else parse_dims(shape, "--reshape", "2x-1"),
-        )
-        return replace(self, geometry=geometry)
 
     @staticmethod
     def parse(

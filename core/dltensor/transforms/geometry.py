@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from dltensor.arrays.entry import Entry
@@ -13,10 +13,11 @@ from dltensor.arrays.views import Reshaped, Sliced, Transposed, parse_basic_inde
 from dltensor.kernels.sparse import Points, sliced_points, transposed_points
 from dltensor.model import limits
 from dltensor.model.errors import UsageError, located
-from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, shape_text
+from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, parse_dims, shape_text
 from dltensor.model.storage import COO, DENSE
 
 Index: TypeAlias = tuple[Any, ...]
+Dims: TypeAlias = str | Iterable[int]
 
 _NUMBER = r"[+-]?[0-9]{1,18}"
 _WORDS = {"...": Ellipsis, "None": None, "newaxis": None, "np.newaxis": None}
@@ -77,13 +78,32 @@ class Geometry(NamedTuple):
     def is_asked(self) -> bool:
         return self != Geometry()
 
+    @staticmethod
+    def parse(index: Any, axes: Dims | None, shape: Dims | None) -> Geometry:
+        return Geometry(
+            None if index is None else parse_index(index),
+            None if axes is None else parse_dims(axes, "--transpose", "1,0", -limits.RANK.most),
+            None if shape is None else parse_dims(shape, "--reshape", "2x-1"),
+        )
+
     def apply(self, entry: Entry, changes: list[Change]) -> Entry:
         """Slice, transpose and reshape. Sparse stays sparse, as coo if the new rank needs that."""
-        with located(name=entry.name):
-            before, entry = entry, self._applied(entry, changes)
-        if entry.stype != before.stype:
-            message = f"changed to {entry.stype}: {before.stype.rank_rule()}"
-            changes.append(Change("stype", message, entry.name))
+        name, stype = entry.name, entry.stype
+
+        def noted(kind: ChangeKind, result: Entry) -> Entry:
+            message = f"{kind} from {shape_text(entry.shape)} to {shape_text(result.shape)}"
+            changes.append(Change(kind, message, name))
+            return result
+
+        with located(name=name):
+            if self.slices is not None:
+                entry = noted("sliced", sliced(entry, self.slices))
+            if self.axes is not None:
+                entry = noted("transposed", transposed(entry, self.axes))
+            if self.shape is not None:
+                entry = noted("reshaped", _reshaped(entry, self.shape))
+        if entry.stype != stype:
+            changes.append(Change("stype", f"changed to {entry.stype}: {stype.rank_rule()}", name))
         return entry
 
     def sources_of_axes(self, shape: Shape) -> list[tuple[int, range]] | None:
@@ -93,20 +113,6 @@ class Geometry(NamedTuple):
         if self.shape is not None or None in axes:
             return None
         return kept if self.axes is None else [kept[axis] for axis in self.axes]
-
-    def _applied(self, entry: Entry, changes: list[Change]) -> Entry:
-        def noted(kind: ChangeKind, result: Entry) -> Entry:
-            message = f"{kind} from {shape_text(entry.shape)} to {shape_text(result.shape)}"
-            changes.append(Change(kind, message, entry.name))
-            return result
-
-        if self.slices is not None:
-            entry = noted("sliced", sliced(entry, self.slices))
-        if self.axes is not None:
-            entry = noted("transposed", transposed(entry, self.axes))
-        if self.shape is not None:
-            entry = noted("reshaped", _reshaped(entry, self.shape))
-        return entry
 
 
 def transposed(entry: Entry, asked: Shape) -> Entry:

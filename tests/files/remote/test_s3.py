@@ -143,7 +143,7 @@ def test_a_run_whose_draft_was_swept_publishes_nothing(bucket):
         for key in filter(lambda key: key.startswith("."), bucket.listing()):
             bucket.client.delete_object(Bucket=bucket.name, Key=key)
 
-    with pytest.raises(dltensor.IoError, match="draft was removed"):
+    with pytest.raises(dltensor.IoError, match="staging folder was removed"):
         dltensor.convert("new.npy", url, force=True, progress=sweep)
     assert_holds(url, SMALL)
 

@@ -130,7 +130,7 @@ class StoreTransaction(Transaction):
     def publish_file(self) -> None:
         self._move(self.name, self.name)
 
-    def publish_folder(self, root: str, check_old: Callable[[], object]) -> None:
+    def publish_folder(self, check_old: Callable[[], object]) -> None:
         """Back up any old store in the staging folder, and restore it if publishing fails."""
         path, aside = self.folder.path_of(self.name), self.staging.path_of(_OLD)
         with self._committing():
@@ -163,8 +163,8 @@ class StoreTransaction(Transaction):
         with locked(self._store, self.folder.path_of(lock_name(self.name))):
             if not self._store.exists(self.staging.path_of(_OWNER)):
                 raise IoError(
-                    "cannot write: the draft was removed, as another run does to one that has "
-                    "long been silent; try again",
+                    "cannot write: the staging folder was removed, as another run does to one "
+                    "that has long been silent; try again",
                     self.folder.path_of(self.name),
                 )
             with uninterrupted():

@@ -21,7 +21,7 @@ def read(file: Input) -> Contents:
         found.append(array)
         limits.TENSORS.check(len(found))
     for number, array in enumerate(found):
-        npy.add(contents, file.stem if len(found) == 1 else str(number), array)
+        contents.add_named(file.stem if len(found) == 1 else str(number), array)
     return contents
 
 

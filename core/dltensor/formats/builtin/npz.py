@@ -31,7 +31,7 @@ def read(file: Input) -> Contents:
         entry = sparse.get(folder) if "/" in name else None
         with located(name=name):
             if entry is None or role not in ("format", "shape", *entry.parts):
-                npy.add(contents, name, npz.parse(member))
+                contents.add_named(name, npz.parse(member))
             elif role == "data":
                 contents.add(entry)
     return contents

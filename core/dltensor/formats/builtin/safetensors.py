@@ -97,11 +97,7 @@ def _check_ranges(header: dict[str, Any], source: Source, start: int) -> None:
             raise DamagedError("damaged: it needs a dtype, a shape and two offsets", name=name)
     end = max((record.end for record in header.values()), default=0)
     source.require(start + end, "the data")
-    if start + end < source.size:
-        extra = source.size - start - end
-        raise DamagedError(
-            f"damaged: {extra:,} bytes follow the last tensor; a download may have been appended"
-        )
+    source.require_end(start + end, "the last tensor")
     previous = (0, 0)
     for name in sorted(header, key=lambda name: header[name].begin):
         span = header[name][2:]

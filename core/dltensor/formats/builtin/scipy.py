@@ -64,7 +64,7 @@ def read(file: Input) -> Contents:
     members.pop("_is_array", None)
     for extra, member in members.items():  # people add labels, which SciPy ignores
         with located(name=extra):
-            npy.add(contents, f"{name}/{extra}" if extra == name else extra, npz.parse(member))
+            contents.add_named(f"{name}/{extra}" if extra == name else extra, npz.parse(member))
     contents.nameless = len(contents.entries) == 1
     return contents
 

@@ -26,7 +26,7 @@ from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, DTYPES, NUMERIC
 from dltensor.model.errors import DamagedError, UnsupportedError, located, wrong_format
-from dltensor.model.info import Other, checked_shape, shape_text
+from dltensor.model.info import checked_shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.model.units import abbreviate
 
@@ -55,15 +55,8 @@ def read(file: Input) -> Contents:
     contents = file.contents
     for name in names:
         with located(name=name):
-            found = _array(cursor)
-        if isinstance(found, Opaque):
-            contents.others.append(Other(name, found.kind))
-        else:
-            contents.add(Entry.dense(name, found))
-    if extra := file.source.size - cursor.position:
-        raise DamagedError(
-            f"damaged: {extra:,} bytes follow the last tensor; a download may have been appended"
-        )
+            contents.add_named(name, _array(cursor))
+    file.source.require_end(cursor.position, "the last tensor")
     if ambiguous := _ambiguous_names(contents):
         contents.warnings.append(
             f"{abbreviate(ambiguous)}: type code 7 is taken as {_E3M4}, "

@@ -12,15 +12,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Entry, Opaque
+from dltensor.arrays.entry import Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
 from dltensor.files.source import Source
-from dltensor.formats.base import Contents
 from dltensor.model import limits
 from dltensor.model.dtype import BFLOAT16, DTYPES, NUMERIC, DType
 from dltensor.model.errors import DamagedError, UnsupportedError, wrong_format
-from dltensor.model.info import Change, Other, Shape, checked_shape
+from dltensor.model.info import Change, Shape, checked_shape
 from dltensor.model.units import abbreviate
 
 MAGIC = b"\x93NUMPY"
@@ -76,14 +75,6 @@ def parse(source: Source, start: int = 0) -> tuple[Array | Opaque, int]:
     stored_shape = shape[::-1] if transposed else shape
     stored = StoredArray(source, data_at, dtype, stored_shape, big_endian=str(descr)[0] == ">")
     return Transposed(stored) if transposed else stored, data_at + stored.stored_nbytes
-
-
-def add(contents: Contents, name: str, found: Array | Opaque) -> None:
-    """Add an array to `contents` as a dense tensor, and anything else to its `others`."""
-    if isinstance(found, Opaque):
-        contents.others.append(Other(name, found.kind))
-    else:
-        contents.add(Entry.dense(name, found))
 
 
 def _fields(raw: bytes) -> tuple[Any, bool, Shape]:

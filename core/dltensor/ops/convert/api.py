@@ -20,9 +20,10 @@ from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
 from dltensor.ops.convert.destination import Destination, PathLike, Publisher
-from dltensor.ops.convert.execute import Executor, LocalExecutor
+from dltensor.ops.convert.execute import Executor
 from dltensor.ops.convert.plan import Plan, Request, make_plan
 from dltensor.transforms.edits import Edits, TensorPlan
+from dltensor.transforms.geometry import Geometry
 from dltensor.transforms.select import Patterns
 
 
@@ -107,7 +108,7 @@ def convert(
     """
     started_ns = time.perf_counter_ns()
     edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype)
-    edits = edits.with_geometry(slice, transpose, reshape)
+    edits = replace(edits, geometry=Geometry.parse(slice, transpose, reshape))
     sources = [source] if isinstance(source, str | os.PathLike) else source
     paths, options = tuple(os.fspath(path) for path in sources), ReadOptions.of(reading)
     with ExitStack() as cluster, ExitStack() as opened:
@@ -124,7 +125,7 @@ def convert(
         request = Request(output, paths, options, edits, plain_metadata(metadata))
         with located(paths[0] if len(paths) == 1 else None):
             if scheduler is None:
-                executor: Executor = LocalExecutor(threads)
+                executor = Executor(threads)
             else:
                 from dltensor.ops.convert.dask_client import DaskExecutor
 
@@ -162,12 +163,12 @@ def run_plan(
             staging = publisher.within(resources.enter_context(transaction.begin()))
             nbytes, cast_counts = executor.write(plan, staging, progress)
             losses = list(plan.context.cast_losses(cast_counts))
-            last = _write_documents(plan, staging)
+            _write_documents(plan, staging)
             if verify:
                 executor.verify(plan, staging.path_of(publisher.root), progress)
             plan.source.check_unchanged()
             close_inputs()  # the output may replace an input, which Windows must not have open
-            publisher.publish(plan.layout.set, last)
+            publisher.publish(plan.layout.set)
     return ConvertReport(
         outputs=publisher.paths,
         removed=publisher.left_over,
@@ -186,15 +187,13 @@ def _before_and_after(plan: TensorPlan) -> tuple[TensorInfo, TensorInfo]:
     return after if plan.source is plan.result else plan.source.info, after
 
 
-def _write_documents(plan: Plan, staging: Staging) -> str:
-    """Write the index, or a store's metadata. Return the name of the last of them."""
-    name = ""
+def _write_documents(plan: Plan, staging: Staging) -> None:
+    """Write the index, or a store's metadata."""
     if files := plan.layout.set:
-        staging.put(name := files.index_name, files.index_with(""))
+        staging.put(files.index_name, files.index_with(""))
     elif store := plan.layout.store:
         for name, data in store.documents():
             staging.inside(plan.output.name).put(name, data)
-    return name
 
 
 def plain_metadata(meta: Mapping[str, Any] | None) -> Metadata:

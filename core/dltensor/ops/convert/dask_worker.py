@@ -21,7 +21,7 @@ from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.files.resolve import resolve
 from dltensor.formats.open import open_inputs
 from dltensor.model.box import Box, box_shape, slab, tile_counts, tiles, whole
-from dltensor.model.errors import DltError, IoError, LimitError, NotFoundError
+from dltensor.model.errors import DltError, IoError, NotFoundError, from_foreign_error
 from dltensor.model.lazy import NDArray, require
 from dltensor.model.version import VERSION
 from dltensor.ops.convert.execute import Written, mover_for, verify_output, write_files
@@ -159,22 +159,13 @@ def _on_a_worker(
                 _WorkerState.token = args.token
             return work(_WorkerState.job, part)
         except (DltError, MemoryError, OSError) as failure:
-            error = _as_ours(failure)
+            error = from_foreign_error(failure)  # or it would pass for a fault of the connection
             is_unseen = isinstance(error, NotFoundError)
             advice = "; every worker must see the same paths as the client" if is_unseen else ""
             detail = f"on the worker at {socket.gethostname()}: {error.detail}{advice}"
             _close_job()
             kind = NotFoundError if is_unseen else type(error)  # the client's own file is there
             return kind(detail, error.path, error.name)
-
-
-def _as_ours(error: DltError | MemoryError | OSError) -> DltError:
-    """Convert an error. An OSError would look to the client like a fault of the connection."""
-    if isinstance(error, DltError):
-        return error
-    if isinstance(error, MemoryError):
-        return LimitError("out of memory")
-    return IoError(error.strerror or str(error), error.filename and str(error.filename))
 
 
 def _close_job() -> None:

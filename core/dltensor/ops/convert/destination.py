@@ -180,13 +180,13 @@ class Publisher:
         """Return the part of the staging folder that stands for the output's own folder."""
         return staging.inside(self.transaction.name) if self._makes_folder else staging
 
-    def publish(self, files: FileSet | None, store_root: str) -> None:
+    def publish(self, files: FileSet | None) -> None:
         if self._makes_folder:
-            self.transaction.publish_folder(self.root, self._check_still_absent)
+            self.transaction.publish_folder(self._check_still_absent)
         elif files:
             self.transaction.publish_set(files, self._old)
         elif self._to.form == "store":
-            self.transaction.publish_folder(store_root, self._old)
+            self.transaction.publish_folder(self._old)
         else:
             self.transaction.publish_file()
 

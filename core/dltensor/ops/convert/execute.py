@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -33,23 +32,14 @@ class Written(NamedTuple):
     cast_counts: dict[str, CastCounts]
 
 
-class Executor(ABC):
-    """Writes a plan's tensors to a staging folder, here or on Dask workers."""
+class Executor:
+    """Writes a plan's tensors to a staging folder, in this process or, in a subclass, on Dask."""
 
-    @abstractmethod
-    def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
-        """Write everything but the index and a store's metadata."""
-
-    @abstractmethod
-    def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
-        """Raise unless what opens at `path` is what the plan should have produced."""
-
-
-class LocalExecutor(Executor):
     def __init__(self, threads: int | None) -> None:
         self._threads = thread_count(threads)
 
     def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
+        """Write everything but the index and a store's metadata."""
         mover = mover_for(staging, self._threads, progress, plan.nbytes)
         if plan.layout.store:
             mover(plan.layout.store.transfers(staging.inside(plan.output.name)))

@@ -11,7 +11,7 @@ import struct
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Entry, Opaque
+from dltensor.arrays.entry import Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Cursor, Source
 from dltensor.formats.base import Contents, DistinctNames, Input
@@ -64,10 +64,7 @@ class Unpacker:
 
     def tree(self) -> Any:
         root = self._value()
-        if extra := self.cursor.source.size - self.cursor.position:
-            raise DamagedError(
-                f"damaged: {extra:,} bytes follow the tree; a download may have been appended"
-            )
+        self.cursor.source.require_end(self.cursor.position, "the tree")
         return root
 
     def _head(self) -> tuple[str, Any]:
@@ -255,10 +252,8 @@ class _Flattener:
         if isinstance(node, dict):
             with located(name=name):
                 node = _join_chunks(node)
-        if isinstance(node, Array):
-            contents.add(Entry.dense(name, node))
-        elif isinstance(node, Opaque):
-            contents.others.append(Other(name, node.kind))
+        if isinstance(node, Array | Opaque):
+            contents.add_named(name, node)
         elif isinstance(node, str):
             contents.others.append(Other(name, "placeholder for an array kept outside this file"))
         else:

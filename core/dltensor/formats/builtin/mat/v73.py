@@ -30,7 +30,7 @@ from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, UnsupportedError, located
-from dltensor.model.info import Other, Shape, checked_shape
+from dltensor.model.info import Shape, checked_shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import CSC
 
@@ -67,12 +67,10 @@ class _Walker:
     def visit(self, name: str, target: Any, depth: int) -> None:
         with located(name=name):
             found = target if isinstance(target, Opaque) else self._value(name, target, depth)
-        if isinstance(found, Entry):
-            self.contents.add(found)
-        elif found:
-            self.contents.others.append(Other(name, found.kind))
+        if found:
+            self.contents.add_named(name, found)
 
-    def _value(self, name: str, target: Any, depth: int) -> Entry | Opaque | None:
+    def _value(self, name: str, target: Any, depth: int) -> Entry | Array | Opaque | None:
         """Return a tensor or what is there instead, or visit a struct's fields and return None."""
         attributes = {key: found.value for key, found in library.read_attributes(target) if found}
         word = str(attributes.get("MATLAB_class", ""))
@@ -84,8 +82,7 @@ class _Walker:
             return self._sparse(name, target, _NUMBERS[word], attributes.get("MATLAB_sparse"))
         if not isinstance(target, h5d.DatasetID):
             return Opaque("named HDF5 type")
-        values = self._values(target, _NUMBERS.get(word), attributes.get("MATLAB_empty"))
-        return values if isinstance(values, Opaque) else Entry.dense(name, values)
+        return self._values(target, _NUMBERS.get(word), attributes.get("MATLAB_empty"))
 
     def _values(
         self, dataset: Any, dtype: DType | None, is_empty: object = False
@@ -172,26 +169,18 @@ def _is_in_this_file(dataset: Any) -> bool:
     return is_here and dataset.shape is not None
 
 
-class _Half(MaybeUnwritten):
+class _Half(LibraryArray):
     """The real or imaginary part of complex integers, which are records to HDF5."""
 
     def __init__(self, file: library.File, dataset: Any, half: str) -> None:
-        super().__init__(DType.parse(dataset.dtype[half]), checked_shape(dataset.shape))
-        self._file, self._half, self._chunk = file, half, h5py.Dataset(dataset).chunks
-        self._reference = h5r.create(dataset, b".", h5r.OBJECT)
+        element, shape = Element(DType.parse(dataset.dtype[half])), checked_shape(dataset.shape)
+        super().__init__(file, dataset, element, shape, h5py.Dataset(dataset).chunks)
+        self._half = half
 
     @property
-    def unit(self) -> Shape:
-        return self._chunk or self.shape
-
-    def written_chunks(self, enough: int) -> int:
-        with self._file.dataset(self._reference) as dataset:
-            return int(dataset.get_num_chunks() if self._chunk else dataset.get_storage_size() > 0)
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(chunk=self._chunk)
+    def identity(self) -> Hashable | None:
+        return super().identity and (super().identity, self._half)
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        with self._file.dataset(self._reference) as dataset:
+        with self.opened() as dataset:
             out[...] = h5py.Dataset(dataset).fields(self._half)[box]
