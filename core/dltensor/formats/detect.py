@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from dltensor.formats.base import Input
-from dltensor.formats.registry import FORMATS, Format, format_by_suffix
+from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
 from dltensor.formats.signatures import zip_holding
 from dltensor.model.errors import TruncatedError, UnknownFormatError
 
@@ -25,10 +25,10 @@ _IMPOSTORS = (
 )
 
 
-def detect(file: Input, forced: Format | None = None) -> Format:
+def detect(file: Input) -> Format:
     _refuse_placeholder(file)
-    if forced:
-        return forced
+    if (name := file.options.format_name) is not None:
+        return format_named(name)
     for row in FORMATS.values():
         if row.recognizes(file):
             return row

@@ -13,7 +13,7 @@ from dltensor.formats import shards
 from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.detect import detect
 from dltensor.formats.model_folder import weights_in
-from dltensor.formats.registry import FORMATS, Format, format_named
+from dltensor.formats.registry import FORMATS, format_named
 from dltensor.model import shared_names, urls
 from dltensor.model.errors import (
     DamagedError,
@@ -30,13 +30,8 @@ _INDEX_TOTALS = ("total_size", "total_parameters")
 ReadFile: TypeAlias = Callable[[Input], Contents]
 
 
-def format_of(file: Input) -> Format:
-    name = file.options.format_name
-    return detect(file, None if name is None else format_named(name))
-
-
 def read_file(file: Input) -> Contents:
-    return format_of(file).read(file)
+    return detect(file).read(file)
 
 
 def open_contents(

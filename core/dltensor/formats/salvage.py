@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from dltensor.files.source import SourceView
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.open import format_of, read_file
+from dltensor.formats.detect import detect
+from dltensor.formats.open import read_file
 from dltensor.model.errors import DltError, TruncatedError
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Salvage:
             file.archive = remains = TruncatedZip(source)
         file.contents = Contents()
         with suppress(DltError):
-            row = format_of(file)
+            row = detect(file)
             if row.may_crash(file):  # the HDF5 library opens no file that is shorter than it says
                 source.size = max(source.size, fault._needed)
             file.contents.format = row.name

@@ -110,7 +110,9 @@ def diff(
         if not ours and not theirs:
             raise UsageError("there are no tensors to compare")
         for path, side in zip(paths, (ours, theirs), strict=True):
-            _refuse_unreadable(path, side)
+            with located(path):
+                for entry in side.values():
+                    entry.check_readable()
         comparer, within = Comparer(threads, progress), Tolerance(atol, rtol)
         pairs = [Pair(entry, theirs[name]) for name, entry in ours.items() if name in theirs]
         different = list(_differences(pairs, comparer, within, ignore_dtype))
@@ -170,12 +172,6 @@ def _chosen(
 
 def _only(names: set[str], entries: dict[str, Entry]) -> dict[str, Entry]:
     return {name: entry for name, entry in entries.items() if name in names}
-
-
-def _refuse_unreadable(path: str, entries: dict[str, Entry]) -> None:
-    for name, entry in entries.items():
-        with located(path, name):
-            entry.check_readable()
 
 
 def _differences(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.model import limits, urls
+from dltensor.model import limits
 from dltensor.model.box import c_strides
 from dltensor.model.device import CPU
 from dltensor.model.errors import UsageError, located

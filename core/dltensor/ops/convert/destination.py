@@ -8,14 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple, TypeAlias
 
-from dltensor.files.atomic import (
-    FileSet,
-    SpooledTransaction,
-    Staging,
-    Transaction,
-    lock_name,
-    send_to_stdout,
-)
+from dltensor.files import atomic
 from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.files.output import already_exists
 from dltensor.files.resolve import resolve
@@ -164,10 +157,10 @@ class Publisher:
         """The name by which the whole output is opened."""
         return self.name + shards.SUFFIX if self._is_set else self.name
 
-    def _transaction(self, replaces: bool) -> Transaction:
+    def _transaction(self, replaces: bool) -> atomic.Transaction:
         to, folder = self._to, self._folder
         if to.path == urls.STREAM:
-            return SpooledTransaction(self.name, send_to_stdout)
+            return atomic.SpooledTransaction(self.name, atomic.send_to_stdout)
         where = folder.fs.split(folder.path) if self._makes_folder else (folder.path, self.name)
         sync, is_one_file = to.sync or replaces, to.form == "file"
         return folder.fs.transaction(*where, force=to.force, sync=sync, is_one_file=is_one_file)
@@ -176,11 +169,11 @@ class Publisher:
         fs, path = self._folder
         return fs.exists(path or ".") or fs.is_link(path)
 
-    def within(self, staging: Staging) -> Staging:
+    def within(self, staging: atomic.Staging) -> atomic.Staging:
         """Return the part of the staging folder that stands for the output's own folder."""
         return staging.inside(self.transaction.name) if self._makes_folder else staging
 
-    def publish(self, files: FileSet | None) -> None:
+    def publish(self, files: atomic.FileSet | None) -> None:
         if self._makes_folder:
             self.transaction.publish_folder(self._check_still_absent)
         elif files:
@@ -213,7 +206,7 @@ class Publisher:
         store, row = self._folder.child(self.name), self._to.format
         # A lock is left only by a run that was killed while it published a store here.
         if store and (
-            any(map(store.has, row.store_marks)) or self._folder.has(lock_name(self.name))
+            any(map(store.has, row.store_marks)) or self._folder.has(atomic.lock_name(self.name))
         ):
             return {self.name}
         if store.names() if store else self._folder.has(self.name):

@@ -15,22 +15,22 @@ from typing import Any
 import h5py
 from h5py import h5d, h5g, h5r
 
-from dltensor.arrays.base import Array, Grid, Scratch
+from dltensor.arrays.base import Array, Scratch
 from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.sparse import read_span, sparse_entry
 from dltensor.arrays.stored import Unreadable, Zeros
-from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Sliced, Transposed
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.mat import variables
 from dltensor.formats.builtin.mat.variables import Fields, of_class
 from dltensor.formats.shared.hdf5 import library
-from dltensor.formats.shared.hdf5.datasets import is_elsewhere, open_dataset
+from dltensor.formats.shared.hdf5.datasets import LibraryArray, is_elsewhere, open_dataset
+from dltensor.formats.shared.hdf5.types import Element
 from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import BOOL, FLOAT64, INT64, DType
 from dltensor.model.errors import DamagedError, UnsupportedError, located
-from dltensor.model.info import Shape, checked_shape
+from dltensor.model.info import checked_shape
 from dltensor.model.lazy import NDArray
 from dltensor.model.storage import CSC
 

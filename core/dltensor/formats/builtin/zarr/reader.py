@@ -7,21 +7,90 @@ from typing import Any
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import DIMS_ATTRIBUTE, NO_ATTRIBUTES, Attribute, Entry, Opaque
+from dltensor.arrays.stored import Unreadable
 from dltensor.files.filesystem import Folder
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.zarr import nodes
-from dltensor.formats.builtin.zarr.arrays import open_array
-from dltensor.formats.builtin.zarr.nodes import OURS, Found, Node, ZipFileSystem
+from dltensor.formats.builtin.zarr import codecs, nodes
+from dltensor.formats.builtin.zarr.chunks import Chunks, Files, Shards
+from dltensor.formats.builtin.zarr.codecs import ChunkPipeline
 from dltensor.formats.shared import groups
 from dltensor.model import limits
-from dltensor.model.errors import DltError, UnknownFormatError, located, wrong_format
-from dltensor.model.info import Other
+from dltensor.model.box import tile_count
+from dltensor.model.dtype import DType
+from dltensor.model.errors import (
+    DltError,
+    UnknownFormatError,
+    UnsupportedError,
+    located,
+    wrong_format,
+)
+from dltensor.model.info import Other, Shape, checked_shape
+
+_FIELDS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"}
+_FIELDS |= {"fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
+
+
+def open_array(node: nodes.Node) -> Array | Opaque:
+    """Return the array's values, or what it holds instead of numbers."""
+    if node.attributes.get("encoding-type") == "null":
+        return Opaque("AnnData's placeholder for None")
+    document = node.document
+    shape = checked_shape(nodes.field(document, "shape", list))
+    dtype = nodes.dtype_of(document.get("dtype" if node.version == 2 else "data_type"))
+    if isinstance(dtype, Opaque):
+        return dtype
+    try:
+        pipeline, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
+        # A count that no longer fits shows that another program has reshaped the array.
+        is_complete = node.ours.get("chunks") == tile_count(shape, pipeline.shape)
+        files, fill = files._replace(is_complete=is_complete), document.get("fill_value")
+        fs = node.folder.fs
+        if pipeline.shard and not pipeline.steps and fs.seeks_cheaply:
+            return Shards(shape, pipeline, fill, files)
+        return Chunks(shape, pipeline, fill, files, fs.checksum)
+    except DltError as error:
+        return Unreadable(dtype, shape, error.locate(node.folder.path))
+
+
+def _separator(settings: dict[str, Any], key: str, usual: str) -> str:
+    if (separator := nodes.field(settings, key, str, usual)) not in (".", "/"):
+        raise nodes.invalid(key, separator)
+    return separator
+
+
+def _version_2(node: nodes.Node, dtype: DType, shape: Shape) -> tuple[ChunkPipeline, Files]:
+    document = node.document
+    pipeline = codecs.version_2(document, dtype, nodes.chunk_shape(document, "chunks", shape))
+    if document.get("dimension_separator") is None and len(shape) > 1 and node.folder.child("0"):
+        return pipeline, Files(node.folder, (), "/")  # nested before the field existed
+    return pipeline, Files(node.folder, (), _separator(document, "dimension_separator", "."))
+
+
+def _version_3(node: nodes.Node, dtype: DType, shape: Shape) -> tuple[ChunkPipeline, Files]:
+    document = node.document
+    if document.get("storage_transformers"):
+        raise UnsupportedError("storage transformers are not supported")
+    for key, value in document.items():
+        is_optional = isinstance(value, dict) and value.get("must_understand") is False
+        if key not in _FIELDS and not is_optional:
+            raise UnsupportedError(f'the extension "{key[:80]}" is not supported')
+    grid, settings = nodes.named(document.get("chunk_grid"), "chunk_grid")
+    if grid != "regular":
+        raise UnsupportedError(f'the chunk grid "{grid[:80]}" is not supported, only "regular"')
+    chunk = nodes.chunk_shape(settings, "chunk_shape", shape)
+    plain = ChunkPipeline(dtype, chunk, tuple(range(len(shape))))
+    pipeline = codecs.version_3(nodes.field(document, "codecs", list), plain)
+    keys, settings = nodes.named(document.get("chunk_key_encoding"), "chunk_key_encoding")
+    if keys not in ("default", "v2"):
+        raise UnsupportedError(f'the chunk key encoding "{keys[:80]}" is not supported')
+    prefix, usual = (("c",), "/") if keys == "default" else ((), ".")
+    return pipeline, Files(node.folder, prefix, _separator(settings, "separator", usual))
 
 
 def read(file: Input) -> Contents:
     """Read a zipped store, or the store that one of its JSON files belongs to."""
     if file.archive:
-        return read_store(ZipFileSystem(file.archive, file.path).top())
+        return read_store(nodes.ZipFileSystem(file.archive, file.path).top())
     if file.name not in nodes.DOCUMENTS:
         raise wrong_format("a Zarr store, which is a folder or a zip", file.head)
     return read_store(file.folder)
@@ -30,7 +99,7 @@ def read(file: Input) -> Contents:
 def read_store(folder: Folder) -> Contents:
     root = nodes.node_in(folder)
     below = {} if root and root.is_array else nodes.nodes_below(folder, root)
-    if root is None and not any(isinstance(found, Node) for found in below.values()):
+    if root is None and not any(isinstance(found, nodes.Node) for found in below.values()):
         raise UnknownFormatError("not a Zarr store: it has no zarr.json, .zgroup or .zarray")
     listing = _Listing(below)
     if root:
@@ -40,13 +109,13 @@ def read_store(folder: Folder) -> Contents:
 
 
 class _Listing:
-    def __init__(self, below: dict[str, Found]) -> None:
+    def __init__(self, below: dict[str, nodes.Found]) -> None:
         self.contents, self._below = Contents(), below
         self._names: dict[str, Any] = {}
         self._parts: set[str] = set()
         self._keys = limits.NameLedger()
 
-    def add_root(self, root: Node, stem: str) -> None:
+    def add_root(self, root: nodes.Node, stem: str) -> None:
         self._add_node(stem, root, "")
         if self.contents.entries:  # the root is the tensor, and its attributes are the file's
             (entry,) = self.contents.entries.values()
@@ -54,7 +123,7 @@ class _Listing:
             self.contents.groups[""], self.contents.nameless = dict(entry.stored_attributes), True
         if isinstance(names := root.ours.get("names"), dict):
             self._names = names
-        in_order: dict[str, Found] = {}
+        in_order: dict[str, nodes.Found] = {}
         for path in root.listed_arrays:
             in_order |= {at: self._below[at] for at in groups.parents_of(path) if at in self._below}
             if path in self._below:
@@ -81,9 +150,9 @@ class _Listing:
                     error.locate(found.folder.path)
                     self.contents.add(Entry.dense(name, groups.undescribed(error)))
 
-    def _add_node(self, name: str, node: Node, prefix: str) -> None:
+    def _add_node(self, name: str, node: nodes.Node, prefix: str) -> None:
         """Add a tensor, or a group's attributes. `prefix` starts the paths of its children."""
-        values = {key: value for key, value in node.attributes.items() if key != OURS}
+        values = {key: value for key, value in node.attributes.items() if key != nodes.OURS}
         with located(name=name):
             found = open_array(node) if node.is_array else self._sparse(name, node, prefix)
         if isinstance(found, Opaque):
@@ -103,11 +172,11 @@ class _Listing:
         attributes = {key: Attribute(value) for key, value in values.items()}
         groups.add_node(self.contents, name if prefix else "", found, attributes)
 
-    def _sparse(self, name: str, group: Node, prefix: str) -> Entry | None:
+    def _sparse(self, name: str, group: nodes.Node, prefix: str) -> Entry | None:
         def part_named(role: str) -> Array | Opaque | None:
             found = self._below.get(prefix + role)
             if isinstance(found, DltError):
                 return groups.undescribed(found)
-            return open_array(found) if isinstance(found, Node) and found.is_array else None
+            return open_array(found) if isinstance(found, nodes.Node) and found.is_array else None
 
         return groups.sparse_group(name, group.attributes, part_named)
