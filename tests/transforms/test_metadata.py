@@ -128,3 +128,35 @@ def test_meta_replaces_an_attribute_where_it_is():
     dltensor.convert("in.h5", "out.h5", metadata={"t@units": "degC", "t@new": 1})
     with h5py.File("out.h5") as file:
         assert (dict(file["t"].attrs), dict(file.attrs)) == ({"units": "degC"}, {"t@new": 1})
+
+
+def test_hard_links_share_their_attributes():
+    write_grid("in.h5", units="K", fill=np.nan)
+    with h5py.File("in.h5", "a") as file:
+        file["u"] = file["t"]
+    dltensor.convert("in.h5", "out.h5")
+    with h5py.File("out.h5") as file:
+        assert (file["u"] == file["t"], file["u"].attrs["units"], dict(file.attrs)) == (
+            True,
+            "K",
+            {},
+        )
+
+
+def test_a_tensor_keeps_its_attributes_at_the_path_of_an_emptied_group():
+    write_grid("in.h5", k="tensor")
+    with h5py.File("in.h5", "a") as file:
+        file.create_group("g").attrs["k"] = "group"
+    dltensor.convert("in.h5", "out.h5", rename="s/t/g/")
+    with h5py.File("out.h5") as file:
+        assert (file["g"].attrs["k"], list(file.attrs.values())) == ("tensor", ["group"])
+
+
+def test_a_merge_lists_just_the_attributes_that_it_leaves_out():
+    for name in "ab":
+        with h5py.File(f"{name}.h5", "w") as file:
+            file[f"g/{name}"], file["g"].attrs["k"], file.attrs["same"] = np.ones(1), name, 1
+    assert kinds(dltensor.convert(["a.h5", "b.h5"], "ab.h5")) == [("dropped_entry", "g@k")]
+    dltensor.convert("a.h5", "a.safetensors")
+    assert kinds(dltensor.convert(["a.safetensors", "b.h5"], "flat.h5")) == []
+    assert {"a", "b"} <= set(metadata_of("flat.h5").values())

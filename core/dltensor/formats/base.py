@@ -190,7 +190,7 @@ class Contents:
         flat = {key: FlatAttribute(None, key, found) for key, found in self.groups[""].items()}
         groups = (item for item in self.groups.items() if item[0])
         tensors = ((name, entry.stored_attributes) for name, entry in self.entries.items())
-        for owner, attributes in itertools.chain(groups, tensors):
+        for owner, attributes in itertools.chain(tensors, groups):
             for name, attribute in attributes.items():
                 key, number = f"{owner}@{name}", 1
                 while key in flat:

@@ -22,11 +22,11 @@ def merge(inputs: list[Contents]) -> Contents:
             paths[name] = contents.path
             merged.add(entry)
         merged.absorb(contents)
-    kept = merged.flat_metadata()
-    merged.others += (
-        Other(key, f"metadata of {contents.path} that an earlier input has too")
-        for contents in inputs
-        for key, value in contents.flat_metadata().items()
-        if str(kept.get(key)) != str(value)
-    )
+        why = f"metadata of {contents.path} that an earlier input has too"
+        merged.others += (
+            Other(f"{path}@{key}" if path else key, why)
+            for path, attributes in contents.groups.items()
+            for key, attribute in attributes.items()
+            if str(merged.groups[path][key].value) != str(attribute.value)
+        )
     return merged

@@ -388,6 +388,13 @@ def test_a_file_that_is_ascii_until_far_down(encoding):
     assert read_all("t.csv")["t"][-2:].tolist() == [[1, 2], [5, 1000]]
 
 
+@pytest.mark.parametrize("before", [1, 2])
+def test_the_first_character_that_is_not_ascii_may_straddle_two_reads(before):
+    start = "1,2\n" * (parsing.BLOCK_BYTES // 4 - 1) + " " * (4 - before)
+    Path("t.csv").write_bytes(f"{start}€5,6\n".encode())
+    assert read_all("t.csv")["t"][-1].tolist() == [5, 6]
+
+
 def test_an_encoding_can_be_given(dlt, refused):
     Path("t.csv").write_bytes("вес,рост\n1,2\n".encode("cp1251"))
     report = dlt("inspect", "t.csv", "--encoding", "cp1251", "--json").json

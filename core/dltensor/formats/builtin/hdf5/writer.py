@@ -232,6 +232,9 @@ class Writer(base.Writer):
 
     def _write_attributes(self) -> None:
         for key, (owner, name, attribute) in self._attributes.items():
+            first = self.contents.entries.get(self._ties.get(owner or "", ""))
+            if first and repr(first.stored_attributes.get(name)) == repr(attribute):
+                continue  # a hard link shares it
             target = self._group(owner or "")
             if name in target.attrs:  # one of ours, or already written under a tied name
                 target, name = self.root, key

@@ -116,7 +116,7 @@ def _chunks(file: Input) -> Iterator[bytes]:
         stream = cast("IO[bytes]", gzip.GzipFile(fileobj=stream))
     try:
         while data := stream.read(BLOCK_BYTES):
-            yield data
+            yield data + stream.readline(1024) if data[-1] > 127 else data  # no half of a character
     except EOFError:
         raise TruncatedError(
             f"truncated: the gzip stream breaks off at byte {file.source.size:,}; "
