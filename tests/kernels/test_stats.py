@@ -67,3 +67,10 @@ def test_hard_cases_in_pieces(values, kernels):
 
 def test_the_extremes_of_64_bit_integers_are_exact():
     assert of(np.array([2**63 - 1, -(2**63) + 1]))[4:6] == (-(2**63) + 1, 2**63 - 1)
+
+
+@pytest.mark.parametrize("start", [1_700_000_000_000_000_000, -(1 << 63)])
+def test_the_spread_of_huge_integers_is_not_rounded_away(start):
+    found = moments_of(start + np.arange(100), DType.parse("int64"))
+    assert (found.low, found.high) == (start, start + 99)
+    assert found.std == pytest.approx(np.arange(100).std())

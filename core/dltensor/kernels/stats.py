@@ -86,6 +86,10 @@ def _in_numpy(values: NDArray) -> Moments:
         if not len(values := values[np.isfinite(values)]):
             return Moments(0, nan, inf)
         low, high = values.min().item(), values.max().item()
+    if isinstance(low, int) and max(-low, high) > 1 << 53 and high - low < 1 << 53:
+        # float64 would round away the differences among such integers, as of nanosecond times.
+        shifted = _in_numpy(values - values.dtype.type(low))
+        return Moments(len(values), 0, 0, 0, low, high, low + shifted.mean, shifted.std)
     # Scaling by a power of two is exact, and keeps the squares of any float64 in range.
     exponent = max(math.frexp(max(-low, high))[1], -1000)
     scaled = np.multiply(values, 2.0**-exponent, dtype=np.float64)
