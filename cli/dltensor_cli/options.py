@@ -57,6 +57,7 @@ OVERFLOW = option(
     default="error",
     completions=("error", "saturate", "allow"),
 )
+DROP_MINUS_ZEROS = flag("--drop-minus-zeros", "Make -0.0 zero, so that sparse types omit it.")
 STYPE = option(
     "--stype TYPE",
     "Storage type: dense, csr, row_sparse, csc or coo.",

@@ -7,7 +7,7 @@ import pytest
 
 from dltensor import CastOverflowError, DType, UsageError
 from dltensor.kernels import native
-from dltensor.kernels.cast import Caster
+from dltensor.kernels.cast import CastCounts, Caster
 from helpers import DTYPE_NAMES, numpy_dtype, random_bits
 
 FAST_TYPES = ("float32", "float16", "bfloat16")
@@ -76,7 +76,7 @@ def test_odd_lengths_and_unaligned_buffers(count, kernels):
     values[:] = 1e-30
     room = np.full(2 * count + 3, 0xAA, np.uint8)
     caster = Caster(DType.parse("f32"), DType.parse("f16"), kernels=kernels)
-    assert caster(values, room[1:-2].view(np.float16)) == (0, count, 0)
+    assert caster(values, room[1:-2].view(np.float16)) == CastCounts(underflow=count)
     assert room.tobytes() == b"\xaa" + bytes(2 * count) + b"\xaa\xaa"
 
 
@@ -145,7 +145,7 @@ def test_values_that_do_not_fit(source, value, target, saturated):
     with pytest.raises(CastOverflowError, match=f"{target}.*--overflow"):
         cast(values, target)
     found, counts = cast(values, target, "saturate")
-    assert (found.tolist(), counts) == ([1, saturated], (1, 0, 0))
+    assert (found.tolist(), counts) == ([1, saturated], CastCounts(overflow=1))
     assert cast(values, target, "allow")[1].overflow == 1
 
 
@@ -165,7 +165,7 @@ def test_values_that_do_not_fit(source, value, target, saturated):
 )
 def test_values_that_fit(source, values, target, expected):
     found, counts = cast(np.array(values, numpy_dtype(source)), target)
-    assert (found.tolist(), counts) == (expected, (0, 0, 0))
+    assert (found.tolist(), counts) == (expected, CastCounts())
 
 
 def test_allow_wraps_integers_and_gives_infinities():
@@ -182,3 +182,22 @@ def test_every_pair_keeps_what_both_can_hold(source):
         if "int1" not in (source, target):
             assert cast(cast(values, target)[0], "float64")[0].tolist() == [1, 1, 1]
     assert cast(values, "int64")[0].tolist() == [one] * 3
+
+
+@pytest.mark.parametrize("kernels", native.available())
+@pytest.mark.parametrize("source", [*FAST_TYPES, "float64"])
+@pytest.mark.parametrize("target", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8"])
+def test_the_measured_error_is_that_of_the_finite_results(kernels, source, target):
+    rng = np.random.default_rng(0)
+    for scale, count in itertools.product([0, 1e-30, 1e-6, 1, 300, 1e30], [7, 10_001]):
+        with np.errstate(all="ignore"):
+            values = (rng.standard_normal(count) * scale).astype(numpy_dtype(source))
+        if scale == 1 and target != "int8":
+            values[[1, -1]] = np.nan, np.inf
+        old, new = DType.parse(source), DType.parse(target)
+        out = np.empty(count, new.carrier)
+        counts = Caster(old, new, "allow", kernels, measure=True)(values.view(old.carrier), out)
+        exact, result = values.astype("f8"), new.show(out).astype("f8")
+        finite = np.isfinite(result) & np.isfinite(exact)
+        error, norm = np.linalg.norm(result[finite] - exact[finite]), np.linalg.norm(exact[finite])
+        assert counts.relative_l2 == pytest.approx(error / norm if norm else 0, 1e-4)

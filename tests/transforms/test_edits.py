@@ -133,7 +133,8 @@ def test_verify_catches_a_bad_write_before_it_is_published(written, words, monke
 def test_verifying_does_not_count_losses_twice():
     np.save("x.npy", np.full(5, 1e-30))
     report = dltensor.convert("x.npy", "out.npy", dtype="f16", verify=True)
-    assert (report.verified, report.changes[-1].count) == (True, 5)
+    assert report.verified
+    assert [change.count for change in report.changes if change.kind == "underflow"] == [5]
 
 
 @pytest.mark.parametrize(

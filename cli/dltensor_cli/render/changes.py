@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from dltensor.model.info import Change
-from dltensor.model.units import pluralize
+from dltensor.model.units import abbreviate, pluralize
 from dltensor_cli.terminal.screen import Screen, stderr
 
 # Losses and surprises go to stderr; the other kinds are what was asked for.
-_WARNINGS = {"overflow", "underflow", "rounded"}
+_WARNINGS = {"overflow", "underflow", "rounded", "precision", "minus_zeros"}
 _WARNINGS |= {"dropped_entry", "dropped_metadata", "compatibility"}
 _MOST_LINES_OF_A_KIND = 6
 
@@ -40,11 +40,15 @@ def _lines(changes: list[Change]) -> list[str]:
 def _line(summary: str, group: list[Change]) -> str:
     first = group[0]
     if len(group) == 1:
-        return first.message if first.name is None else f'"{first.name}": {first.message}'
+        return first.message if first.name is None else f"{_quoted(first)}: {first.message}"
     if first.count is not None:
         summary += f": {sum(change.count or 0 for change in group):,}"
     if first.kind == "dropped_entry":
-        return f'"{first.name}" and {len(group) - 1:,} more: {summary}'
+        return f"{abbreviate([_quoted(change) for change in group])}: {summary}"
     if first.kind == "renamed":
         summary = f'renamed, as "{first.name}" {first.message.removeprefix("renamed ")}'
     return f"{pluralize(len(group), 'tensor')}: {summary}"
+
+
+def _quoted(change: Change) -> str:
+    return f'"{change.name}"'

@@ -12,6 +12,7 @@ from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import canonical, dense_array
 from dltensor.engine.mover import Mover, Progress
+from dltensor.kernels.sparse import count_minus_zeros
 from dltensor.kernels.stats import Moments, histogram, moments_of, real_values
 from dltensor.model.box import Box
 from dltensor.model.dtype import FLOAT16, DType
@@ -29,10 +30,14 @@ _SPARSE_GAIN, _SPARSE_FROM_BYTES = 3, 1 << 12
 
 
 class Stats(NamedTuple):
-    """`outline` is a rough histogram, from a sample: each bin's share of the finite values."""
+    """A tensor's statistics. `minus_zeros` are among the zeros that `moments` counts.
+
+    `outline` is a rough histogram, from a sample: each bin's share of the finite values.
+    """
 
     moments: Moments
     outline: tuple[float, ...] = ()
+    minus_zeros: int = 0
 
     def overflows_float16(self, dtype: DType) -> bool:
         is_float = dtype.kind in ("float", "block") and dtype != FLOAT16
@@ -55,6 +60,7 @@ class Stats(NamedTuple):
             "nan": found.nan,
             "inf": found.inf,
             "zeros": found.zeros,
+            "minus_zeros": self.minus_zeros,
             "overflows_float16": self.overflows_float16(info.dtype),
             "smaller_as": sparse and {"stype": sparse[0], "nbytes": sparse[1]},
         }
@@ -89,7 +95,12 @@ class StatsSink(Sink):
         for values, (_, times), _ in sample_runs(self._values, box, encoded):
             moments = _repeated(moments_of(values, self._values.dtype), times)
             sample = values[:: self._stride].copy() if self._sampled else None
-            self._boxes.append(_Seen(corner, times, moments, sample))
+            minus = (
+                count_minus_zeros(values, self._values.dtype)
+                if self._sampled and moments.zeros
+                else 0
+            )
+            self._boxes.append(_Seen(corner, times, moments, sample, minus * times))
 
     def finish(self) -> None:
         # In a fixed order, so that the last digits do not depend on which thread was first.
@@ -97,7 +108,11 @@ class StatsSink(Sink):
         stored = functools.reduce(Moments.plus, (seen.moments for seen in boxes), Moments())
         moments = stored.plus(Moments.of_zeros(self._zeros))
         has_outline = self._sampled and moments.finite
-        self.stats = Stats(moments, self._outline(moments, boxes) if has_outline else ())
+        self.stats = Stats(
+            moments,
+            self._outline(moments, boxes) if has_outline else (),
+            sum(seen.minus_zeros for seen in boxes),
+        )
 
     def _outline(self, moments: Moments, boxes: list[_Seen]) -> tuple[float, ...]:
         span = moments.low, moments.high, OUTLINE_BINS
@@ -117,6 +132,7 @@ class _Seen(NamedTuple):
     times: int
     moments: Moments
     sample: NDArray | None
+    minus_zeros: int
 
 
 def _repeated(moments: Moments, times: int) -> Moments:

@@ -118,7 +118,8 @@ PORTABLE_NARROW(bf16, f16)
 
 static int cpu_has_avx2(void) {
     unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) &&
+           (c & bit_FMA);
 }
 
 enum { WIDTH_f32 = 4, WIDTH_f16 = 2, WIDTH_bf16 = 2 };

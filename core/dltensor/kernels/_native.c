@@ -4,6 +4,7 @@
 #include "_casts.h"
 #include "_blocks.h"
 #include "_float8.h"
+#include "_errors.h"
 #include "_stats.h"
 #include "_text.h"
 
@@ -18,19 +19,25 @@ typedef struct {
     const char *source, *target;
     Py_ssize_t source_width, target_width;
     CastLoop portable, avx2;
+    ErrorLoop portable_error, avx2_error; /* null for a cast that is exact */
 } Cast;
 
+#define LOSSY(pair) LOOPS(pair), LOOPS(error_##pair)
+#define EXACT(pair) LOOPS(pair), NULL, NULL
+/* Both sides of this many values stay in the first cache while their error is measured. */
+#define MEASURED_RUN ((size_t)1 << 12)
+
 #define FLOAT8_ROWS(type, wide, name, width)                                                       \
-    {name, "float8_" #type, width, 1, LOOPS(wide##_##type)},                                       \
-    {"float8_" #type, name, 1, width, LOOPS(type##_##wide)}
+    {name, "float8_" #type, width, 1, LOSSY(wide##_##type)},                                       \
+    {"float8_" #type, name, 1, width, EXACT(type##_##wide)}
 
 static const Cast CASTS[] = {
-    {"float32", "float16", 4, 2, LOOPS(f32_f16)},
-    {"float32", "bfloat16", 4, 2, LOOPS(f32_bf16)},
-    {"float16", "float32", 2, 4, LOOPS(f16_f32)},
-    {"float16", "bfloat16", 2, 2, LOOPS(f16_bf16)},
-    {"bfloat16", "float32", 2, 4, LOOPS(bf16_f32)},
-    {"bfloat16", "float16", 2, 2, LOOPS(bf16_f16)},
+    {"float32", "float16", 4, 2, LOSSY(f32_f16)},
+    {"float32", "bfloat16", 4, 2, LOSSY(f32_bf16)},
+    {"float16", "float32", 2, 4, EXACT(f16_f32)},
+    {"float16", "bfloat16", 2, 2, LOSSY(f16_bf16)},
+    {"bfloat16", "float32", 2, 4, EXACT(bf16_f32)},
+    {"bfloat16", "float16", 2, 2, LOSSY(bf16_f16)},
     FLOAT8_ROWS(e4m3fn, f32, "float32", 4),
     FLOAT8_ROWS(e4m3fn, f16, "float16", 2),
     FLOAT8_ROWS(e4m3fn, bf16, "bfloat16", 2),
@@ -50,10 +57,11 @@ static const Cast *find_cast(const char *source, const char *target) {
 static PyObject *cast(PyObject *module, PyObject *args) {
     const char *source_name, *target_name;
     Py_buffer source, target;
-    int use_avx2;
+    int use_avx2, measure = 0;
     PyObject *result = NULL;
     (void)module;
-    if (!PyArg_ParseTuple(args, "ssy*w*p", &source_name, &target_name, &source, &target, &use_avx2))
+    if (!PyArg_ParseTuple(args, "ssy*w*p|p", &source_name, &target_name, &source, &target,
+                          &use_avx2, &measure))
         return NULL;
 
     const Cast *found = find_cast(source_name, target_name);
@@ -63,17 +71,27 @@ static PyObject *cast(PyObject *module, PyObject *args) {
                source.len / found->source_width * found->target_width != target.len) {
         PyErr_SetString(PyExc_ValueError, "the buffers hold different numbers of values");
     } else {
-        CastLoop loop = use_avx2 && has_avx2 ? found->avx2 : found->portable;
+        int is_avx2 = use_avx2 && has_avx2;
+        CastLoop loop = is_avx2 ? found->avx2 : found->portable;
         size_t count = (size_t)(source.len / found->source_width);
+        size_t most = (measure = measure && found->portable_error) ? MEASURED_RUN : MAX_RUN;
         Tally tally = {0, 0};
+        Squares squares = {0, 0};
         Py_BEGIN_ALLOW_THREADS
-        for (size_t done = 0; done < count; done += MAX_RUN)
-            loop((const char *)source.buf + done * found->source_width,
-                 (char *)target.buf + done * found->target_width,
-                 count - done < MAX_RUN ? count - done : MAX_RUN, &tally);
+        for (size_t done = 0; done < count; done += most) {
+            const char *from = (const char *)source.buf + done * found->source_width;
+            char *to = (char *)target.buf + done * found->target_width;
+            size_t run = count - done < most ? count - done : most;
+            uint64_t overflow = tally.overflow;
+            loop(from, to, run, &tally);
+            if (!measure) continue;
+            int is_quick = is_avx2 && tally.overflow == overflow;
+            Squares more = (is_quick ? found->avx2_error : found->portable_error)(from, to, run);
+            squares.error += more.error, squares.values += more.values;
+        }
         Py_END_ALLOW_THREADS
-        result = Py_BuildValue("KK", (unsigned long long)tally.overflow,
-                               (unsigned long long)tally.underflow);
+        result = Py_BuildValue("KKdd", (unsigned long long)tally.overflow,
+                               (unsigned long long)tally.underflow, squares.error, squares.values);
     }
     PyBuffer_Release(&source);
     PyBuffer_Release(&target);
@@ -190,7 +208,7 @@ static PyObject *clear(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef METHODS[] = {
-    {"cast", cast, METH_VARARGS, "Cast one buffer into another; return (overflow, underflow)."},
+    {"cast", cast, METH_VARARGS, "Cast a buffer; return overflow, underflow and two Squares."},
     {"dequantize", dequantize, METH_VARARGS, "Blocks to float32; false if the type has no loop."},
     {"quantize", quantize, METH_VARARGS, "float32 to blocks; false too if a block does not fit."},
     {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},

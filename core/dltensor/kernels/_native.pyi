@@ -3,8 +3,14 @@ from typing import Any
 HAS_AVX2: int
 
 def cast(
-    source_name: str, target_name: str, source: Any, target: Any, use_avx2: bool, /
-) -> tuple[int, int]: ...
+    source_name: str,
+    target_name: str,
+    source: Any,
+    target: Any,
+    use_avx2: bool,
+    measure: bool = False,
+    /,
+) -> tuple[int, int, float, float]: ...
 def dequantize(name: str, source: Any, target: Any, use_avx2: bool, /) -> bool: ...
 def quantize(name: str, source: Any, target: Any, use_avx2: bool, /) -> bool: ...
 def sums(

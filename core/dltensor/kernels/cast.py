@@ -7,10 +7,13 @@ NaN payloads aside.
 from __future__ import annotations
 
 import functools
+import math
+import operator
+import re
 from typing import Literal, NamedTuple, get_args
 
 from dltensor.kernels import native
-from dltensor.kernels.numbers import decode, range_of, round_to_float
+from dltensor.kernels.numbers import as_numbers, decode, range_of, round_to_float
 from dltensor.model.dtype import BFLOAT16, COMPLEX_HALVES, DTYPES, FLOAT16, FLOAT32, NUMERIC, DType
 from dltensor.model.errors import CastOverflowError, UnsupportedError, UsageError
 from dltensor.model.lazy import NDArray, np
@@ -19,19 +22,33 @@ Overflow = Literal["error", "saturate", "allow"]
 
 _WIDE, _FLOAT8 = (FLOAT32, FLOAT16, BFLOAT16), (DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"])
 _NATIVE_PAIRS = {frozenset((a, b)) for a in _WIDE for b in (*_WIDE, *_FLOAT8) if a != b}
+_FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 # numpy makes a temporary for each step; at this length they all stay in cache.
 _STEP = 1 << 15
 
 
 class CastCounts(NamedTuple):
-    """Counts of values that did not fit, non-zero ones that became zero, and rounded integers."""
+    """What a cast did to values.
+
+    It counts those that did not fit, non-zero ones that became zero, and rounded integers. The
+    sums of squares, if they were measured, leave out the places where either side is not finite.
+    """
 
     overflow: int = 0
     underflow: int = 0
     rounded: int = 0
+    error_squares: float = 0.0
+    value_squares: float = 0.0
 
     def plus(self, other: CastCounts) -> CastCounts:
-        return CastCounts(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+        return CastCounts._make(map(operator.add, self, other))
+
+    @property
+    def relative_l2(self) -> float:
+        """The norm of the errors over the norm of the values."""
+        if self.value_squares == math.inf:  # only clamping leaves such values finite
+            return 1.0
+        return math.sqrt(self.error_squares / self.value_squares) if self.value_squares else 0.0
 
 
 class _CastResult(NamedTuple):
@@ -47,17 +64,37 @@ def parse_overflow(word: str) -> Overflow:
     return choices[choices.index(word)]
 
 
-class Caster:
-    """A cast between two dtypes under one overflow rule. Threads may share it."""
+def unit_roundoff(dtype: DType) -> float | None:
+    """Return the most that rounding changes a normal value by, relative to it, if it is a float."""
+    name = _real_type(dtype).name
+    layout = re.search(r"_e\dm(\d)", name)
+    bits = int(layout[1]) if layout else _FRACTION_BITS.get(name)
+    return None if bits is None else 2.0 ** -(bits + 1)
 
-    __slots__ = ("has_loop", "kernels", "overflow", "source", "target")
+
+class Caster:
+    """A cast between two dtypes under one overflow rule. Threads may share it.
+
+    With `measure`, a cast that rounds floats also gives the sums of squares in `CastCounts`.
+    """
+
+    __slots__ = ("has_loop", "kernels", "measure", "overflow", "source", "target")
 
     def __init__(
-        self, source: DType, target: DType, overflow: Overflow = "error", kernels: str | None = None
+        self,
+        source: DType,
+        target: DType,
+        overflow: Overflow = "error",
+        kernels: str | None = None,
+        measure: bool = False,
     ) -> None:
         if source not in NUMERIC or target not in NUMERIC:
             raise UnsupportedError(f"cannot cast {source} to {target}")
         self.source, self.target, self.overflow = source, target, overflow
+        is_exact = _real_type(target).name in ("float32", "float64") and (
+            _real_type(target).bits >= _real_type(source).bits
+        )
+        self.measure = measure and bool(unit_roundoff(source)) and target != "bool" and not is_exact
         self.has_loop = frozenset((source, target)) in _NATIVE_PAIRS
         self.kernels = (kernels or native.chosen()) if self.has_loop else "numpy"
 
@@ -74,7 +111,8 @@ class Caster:
         from dltensor.kernels import _native
 
         names = self.source.name, self.target.name
-        counts = CastCounts(*_native.cast(*names, values, out, self.kernels == "avx2"))
+        found = _native.cast(*names, values, out, self.kernels == "avx2", self.measure)
+        counts = CastCounts(*found[:2], 0, *found[2:])
         if not counts.overflow or self.overflow == "allow":
             return counts
         # Go again in numpy, which can clamp the values that do not fit, or name one.
@@ -103,6 +141,8 @@ class Caster:
         counts = CastCounts(int(np.count_nonzero(overflow)), int(np.count_nonzero(underflow)))
         if counts.overflow and self.overflow == "error":
             raise self._overflow_error(values[overflow][:1])
+        if self.measure:
+            return CastCounts(*counts[:3], *self._squares(values, out))
         if self._may_round_integers():
             return counts._replace(
                 rounded=max(self._count_changed(values, out) - counts.overflow, 0)
@@ -113,6 +153,17 @@ class Caster:
         real = _real_type(self.target)
         holds_all = real.bits >= max(2 * self.source.bits, 16)
         return self.source.is_integer and real.kind == "float" and not holds_all
+
+    def _squares(self, values: NDArray, out: NDArray) -> tuple[float, float]:
+        """Return the sums of squares of the errors and of the values."""
+        with np.errstate(all="ignore"):
+            old, new = as_numbers(values, self.source), as_numbers(out, self.target)
+            old = old.astype(np.result_type(old, np.float64), copy=False)
+            error = old - new
+            if not math.isfinite(squares := np.vdot(error, error).real):
+                old, error = old[is_finite := np.isfinite(error)], error[is_finite]
+                squares = np.vdot(error, error).real
+            return float(squares), float(np.vdot(old, old).real)
 
     def _count_changed(self, values: NDArray, out: NDArray) -> int:
         """Count the integers that changed. They are compared as integers too, as floats round."""

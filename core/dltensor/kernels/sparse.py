@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from dltensor.kernels.bits import as_bytes, without_spare_bits
 from dltensor.kernels.cast import Caster
+from dltensor.kernels.numbers import as_numbers
 from dltensor.model.box import c_strides
 from dltensor.model.dtype import DTYPES, FLOAT64, INT64, DType
 from dltensor.model.errors import CastOverflowError, DamagedError, LimitError, UnsupportedError
@@ -97,6 +98,12 @@ def is_stored(values: NDArray, dtype: DType) -> NDArray:
     raw = as_bytes(np.ascontiguousarray(without_spare_bits(values, dtype)))
     words: NDArray = raw.view(f"u{min(dtype.itemsize, 8)}") != 0
     return words if dtype.itemsize <= 8 else words[0::2] | words[1::2]
+
+
+def count_minus_zeros(values: NDArray, dtype: DType) -> int:
+    """Count the values that equal zero and would be stored all the same."""
+    flat = values.reshape(-1)
+    return int(np.count_nonzero(is_stored(flat, dtype) & (as_numbers(flat, dtype) == 0)))
 
 
 def points_of_dense(values: NDArray, dtype: DType, first_position: int = 0) -> Points:

@@ -22,6 +22,9 @@ ChangeKind = Literal[
     "underflow",
     "overflow",
     "rounded",
+    "cast_error",
+    "precision",
+    "minus_zeros",
     "dequantized",
     "stype",
     "untied",
@@ -85,16 +88,23 @@ class Change:
     """One way in which an output differs from its input.
 
     `name` is the tensor, if there is one. Where values were counted, `count` is their number,
-    and the message ends with it, after a colon.
+    and the message ends with it, after a colon. A cast's error is in `relative_l2`.
     """
 
     kind: ChangeKind
     message: str
     name: str | None = None
     count: int | None = None
+    relative_l2: float | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "message": self.message, "name": self.name, "count": self.count}
+        record = {
+            "kind": self.kind,
+            "message": self.message,
+            "name": self.name,
+            "count": self.count,
+        }
+        return record if self.relative_l2 is None else record | {"relative_l2": self.relative_l2}
 
 
 def checked_shape(dims: Iterable[object]) -> Shape:

@@ -30,7 +30,7 @@ def cast(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
         if dtype.kind == "block" and dtype not in context.dtypes:
             raise UnsupportedError(f"only a gguf file can hold {dtype}")
     dtypes = _dtypes_asked(edits, {plan.source.name: plan.result for plan in tensors})
-    caster = functools.cache(functools.partial(Caster, overflow=edits.overflow))
+    caster = functools.cache(functools.partial(Caster, overflow=edits.overflow, measure=True))
     return [
         plan.with_result(_cast_entry(plan.result, dtypes.get(plan.source.name), caster, context))
         for plan in tensors

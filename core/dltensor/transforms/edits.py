@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import operator
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field
@@ -9,12 +12,15 @@ from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.views import Cast
-from dltensor.kernels.cast import CastCounts, Overflow, parse_overflow
-from dltensor.model.dtype import DType
+from dltensor.kernels.cast import CastCounts, Overflow, parse_overflow, unit_roundoff
+from dltensor.model.dtype import DTYPES, DType
+from dltensor.model.errors import UsageError
 from dltensor.model.info import Change, ChangeKind
 from dltensor.model.storage import StorageType
 from dltensor.transforms.geometry import Geometry
 from dltensor.transforms.select import Patterns, Rename, as_list, included, matching
+
+_SIZE = operator.itemgetter(0)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Edits:
     overflow: Overflow = "error"
     stype: StorageType | None = None
     geometry: Geometry = field(default_factory=Geometry)
+    drop_minus_zeros: bool = False
+    salvage: bool = False
 
     def selected(self, names: Collection[str]) -> set[str]:
         """Return the names that `-i` and `-x` leave. Here a pattern need not match any."""
@@ -47,15 +55,17 @@ class Edits:
         cast: Mapping[str, Any] | None,
         overflow: str,
         stype: StorageType | str | None,
+        drop_minus_zeros: bool = False,
     ) -> Edits:
         return Edits(
             include=included(include),
             exclude=as_list(exclude),
             renames=tuple(map(Rename.parse, as_list(rename))),
-            dtype=None if dtype is None else DType.parse(dtype),
-            casts={glob: DType.parse(spec) for glob, spec in (cast or {}).items()},
+            dtype=None if dtype is None else _dtype_asked(dtype),
+            casts={glob: _dtype_asked(spec) for glob, spec in (cast or {}).items()},
             overflow=parse_overflow(overflow),
             stype=None if stype is None else StorageType.parse(stype),
+            drop_minus_zeros=drop_minus_zeros,
         )
 
 
@@ -100,7 +110,7 @@ class PlanContext:
     def cast_losses(self, counts: Mapping[str, CastCounts]) -> Iterator[Change]:
         fate = "clamped to fit" if self.edits.overflow == "saturate" else "that did not fit"
         for name, cast in self.casts:
-            over, under, rounded = counts.get(name, CastCounts())
+            over, under, rounded, *_ = counts.get(name, CastCounts())
             if over:
                 yield Change("overflow", f"values {fate} {cast.dtype}: {over:,}", name, over)
             if under:
@@ -109,3 +119,35 @@ class PlanContext:
             if rounded:
                 message = f"integers that {cast.dtype} had to round: {rounded:,}"
                 yield Change("rounded", message, name, rounded)
+        errors = [
+            (counts[name].relative_l2, name, c.dtype) for name, c in self.casts if name in counts
+        ]
+        yield from _worst_error([found for found in errors if found[0]])
+
+
+def _worst_error(errors: list[tuple[float, str, DType]]) -> Iterator[Change]:
+    """Yield the worst of the casts' errors, and warn if any is far beyond its type's rounding."""
+    # Rounding alone leaves about 0.4 of the unit roundoff, and never more than the whole.
+    beyond = [found for found in errors if found[0] > 2 * (unit_roundoff(found[2]) or math.inf)]
+    if errors and max(errors, key=_SIZE) not in beyond:
+        error, name, dtype = max(errors, key=_SIZE)
+        message = f"relative error {error:.2g} in {dtype}, the worst of any tensor"
+        yield Change("cast_error", message, name, relative_l2=error)
+    if beyond:
+        error, name, dtype = max(beyond, key=_SIZE)
+        among = f" (the worst of {len(beyond):,} such tensors)" if len(beyond) > 1 else ""
+        message = (
+            f"relative error {error:.2g} in {dtype}{among}, far beyond that type's rounding; "
+            "the values are too small or too large for it, so give them a wider dtype with --cast"
+        )
+        yield Change("precision", message, name, relative_l2=error)
+
+
+def _dtype_asked(spec: Any) -> DType:
+    """Parse the dtype of a cast. The name of one of llama.cpp's mixes gets advice of its own."""
+    if isinstance(spec, str) and re.match(r"(?i)[it]?q\d", spec) and spec.lower() not in DTYPES:
+        from dltensor.kernels.blocks import ENCODERS
+
+        able = " or ".join(ENCODERS)
+        raise UsageError(f'unknown dtype "{spec}"; choose {able}, or use llama-quantize')
+    return DType.parse(spec)

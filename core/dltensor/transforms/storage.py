@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from dltensor.arrays.base import STREAM, Transfer
 from dltensor.arrays.entry import Entry
+from dltensor.arrays.formulas import without_minus_zeros
 from dltensor.arrays.sinks import CallbackSink
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
 from dltensor.arrays.stored import MemoryArray
 from dltensor.engine.mover import Mover
 from dltensor.kernels import sparse
+from dltensor.kernels.numbers import as_numbers
 from dltensor.model.box import Box, view_of
 from dltensor.model.errors import located
+from dltensor.model.info import Change
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE, ROW_SPARSE, StorageType
 
@@ -27,6 +32,30 @@ def with_storage_type(entry: Entry, stype: StorageType) -> Entry:
             return _nonzero_rows(entry)
         points = _nonzero_points(entry) if entry.stype == DENSE else load_points(entry)
         return entry_of_points(entry, stype, points)
+
+
+def drop_minus_zeros(entry: Entry) -> Entry:
+    """Return an entry whose minus zeros are zeros. If it is sparse, it then stores no zero."""
+    if entry.dtype.kind not in ("float", "complex"):
+        return entry
+    parts = entry.parts | {"data": without_minus_zeros(entry.data)}
+    entry = entry.with_parts(entry.stype, entry.shape, parts)
+    if entry.stype == DENSE:
+        return entry
+    with located(name=entry.name):
+        points = sparse.without_zeros(load_points(entry), entry.dtype)
+        return entry_of_points(entry, entry.stype, points)
+
+
+def minus_zeros_stored(entry: Entry) -> Iterator[Change]:
+    """Warn of the minus zeros that take room in an entry that was just made sparse."""
+    if entry.stype == DENSE or entry.dtype.kind not in ("float", "complex") or not entry.data.size:
+        return
+    rows = entry.data.read_all().reshape(entry.data.shape[0], -1)
+    is_zero = as_numbers(rows.reshape(-1), entry.dtype).reshape(rows.shape) == 0
+    if count := sparse.count_minus_zeros(rows[is_zero.all(axis=1)], entry.dtype):
+        message = f"minus zeros stored, which --drop-minus-zeros leaves out: {count:,}"
+        yield Change("minus_zeros", message, entry.name, count)
 
 
 def _nonzero_points(entry: Entry) -> sparse.Points:

@@ -31,10 +31,10 @@ def test_dtype_leaves_ids_and_masks_alone():
     report = dltensor.convert("in.safetensors", "out.h5", dtype="fp16")
     assert dtypes(report) == {"w": "float16", "b": "float16", "ids": "int64", "mask": "bool"}
     assert sorted(kinds(report)) == [
-        *[("cast", "b"), ("cast", "w"), ("not_cast", "ids"), ("not_cast", "mask")],
-        ("underflow", "w"),
+        *[("cast", "b"), ("cast", "w"), ("cast_error", "w")],
+        *[("not_cast", "ids"), ("not_cast", "mask"), ("underflow", "w")],
     ]
-    assert report.changes[-1].count == 1
+    assert [c.count for c in report.changes if c.kind == "underflow"] == [1]
     assert_holds("out.h5", MODEL | {name: MODEL[name].astype("f2") for name in "wb"})
 
 
@@ -90,7 +90,8 @@ def test_a_dry_run_reports_the_same_and_writes_nothing():
     planned = dltensor.convert("in.safetensors", "out.params", dtype="bf16", dry_run=True)
     assert os.listdir() == ["in.safetensors"]
     done = dltensor.convert("in.safetensors", "out.params", dtype="bf16")
-    assert (planned.tensors, planned.changes) == (done.tensors, done.changes)
+    from_headers = [change for change in done.changes if change.kind != "cast_error"]
+    assert (planned.tensors, planned.changes) == (done.tensors, from_headers)
     assert planned.nbytes == done.nbytes == Path("out.params").stat().st_size
 
 
@@ -145,6 +146,7 @@ def test_a_long_cast_counts_and_refuses_wherever_the_value_is(suffix, refused):
         "overflow", "convert", "x.npy", f"o.{suffix}", "--dtype", "f16"
     )
     report = dltensor.convert("x.npy", f"o.{suffix}", dtype="f16", overflow="saturate", threads=3)
-    assert [(c.kind, c.count) for c in report.changes[1:]] == [("overflow", 1), ("underflow", 2)]
+    found = [(c.kind, c.count) for c in report.changes[1:]]
+    assert found == [("overflow", 1), ("underflow", 2), ("precision", None)]
     (found,) = read_all(f"o.{suffix}").values()
     assert found.tobytes() == np.minimum(values, 65504).astype("f2").tobytes()

@@ -7,15 +7,17 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 from dltensor.engine.mover import Progress
 from dltensor.files.atomic import Staging
-from dltensor.formats.base import ReadKeywords, ReadOptions
-from dltensor.formats.open import open_inputs
+from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
+from dltensor.formats.open import open_contents, open_inputs
+from dltensor.formats.salvage import Salvage
+from dltensor.model import urls
 from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
@@ -87,6 +89,8 @@ def convert(
     cast: Mapping[str, Any] | None = None,
     overflow: str = "error",
     stype: StorageType | str | None = None,
+    drop_minus_zeros: bool = False,
+    salvage: bool = False,
     to_format: str | None = None,
     compress: str | None = None,
     chunks: str | Iterable[int] | None = None,
@@ -107,12 +111,14 @@ def convert(
     done and the bytes in all.
     """
     started_ns = time.perf_counter_ns()
-    edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype)
-    edits = replace(edits, geometry=Geometry.parse(slice, transpose, reshape))
+    edits = Edits.parse(include, exclude, rename, dtype, cast, overflow, stype, drop_minus_zeros)
+    edits = replace(edits, geometry=Geometry.parse(slice, transpose, reshape), salvage=salvage)
+    if salvage and scheduler is not None:
+        raise UsageError("--salvage runs in one process; drop --scheduler")
     sources = [source] if isinstance(source, str | os.PathLike) else source
     paths, options = tuple(os.fspath(path) for path in sources), ReadOptions.of(reading)
     with ExitStack() as cluster, ExitStack() as opened:
-        inputs = open_inputs(paths, options, opened)
+        inputs = (_open_damaged if salvage else open_inputs)(paths, options, opened)
         output = Destination.parse(
             target,
             to_format,
@@ -135,6 +141,16 @@ def convert(
     return replace(report, elapsed_ns=time.perf_counter_ns() - started_ns)
 
 
+def _open_damaged(paths: Iterable[str], options: ReadOptions, opened: ExitStack) -> list[Contents]:
+    """Open inputs as far as they can be read. What is wrong with them becomes a warning."""
+    inputs = [open_contents(path, options, opened, Salvage().read) for path in paths]
+    for contents in inputs:
+        if contents.faults and not contents.entries:
+            raise contents.faults[0]
+        contents.warnings += (f"{fault}; the output may lack tensors" for fault in contents.faults)
+    return inputs
+
+
 def run_plan(
     plan: Plan,
     executor: Executor,
@@ -151,6 +167,7 @@ def run_plan(
     with ExitStack() as resources:
         publisher = Publisher(plan.output, list(plan.layout.files), resources)
         transaction = publisher.transaction
+        losses += _lost_with_the_inputs(plan, [*publisher.paths, *publisher.left_over])
         if dry_run:
             transaction.check_room(0)
             try:
@@ -162,7 +179,7 @@ def run_plan(
             transaction.check_room(room)
             staging = publisher.within(resources.enter_context(transaction.begin()))
             nbytes, cast_counts = executor.write(plan, staging, progress)
-            losses = list(plan.context.cast_losses(cast_counts))
+            losses += plan.context.cast_losses(cast_counts)
             _write_documents(plan, staging)
             if verify:
                 executor.verify(plan, staging.path_of(publisher.root), progress)
@@ -180,6 +197,25 @@ def run_plan(
         verified=verify and not dry_run,
         _steps=list(map(_before_and_after, plan.tensors)),
     )
+
+
+def _lost_with_the_inputs(plan: Plan, replaced: list[str]) -> Iterator[Change]:
+    """Warn of the tensors that are not selected, where the output replaces a file of the input."""
+    kept = {source.name for tensor in plan.tensors for source in tensor.sources}
+    names = [*plan.source.entries, *(other.name for other in plan.source.others)]
+    wanted = plan.context.edits.selected(names) | kept if plan.output.force else names
+    if len(wanted) == len(names):
+        return
+    inputs, outputs = (
+        {
+            urls.shown(path).rstrip("/") if urls.is_url(path) else os.path.realpath(path)
+            for path in paths
+        }
+        for paths in ([plan.source.path, *plan.source.files], replaced)
+    )
+    if inputs & outputs:
+        why = "not selected, and lost with the input that the output replaces"
+        yield from (Change("dropped_entry", why, name) for name in names if name not in wanted)
 
 
 def _before_and_after(plan: TensorPlan) -> tuple[TensorInfo, TensorInfo]:

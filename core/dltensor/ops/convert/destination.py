@@ -122,10 +122,12 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
         suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values() if row.suffixes)
         raise UsageError(f"the suffix names no format; use one of {suffixes}, or --to")
     if not to_format and bare.lower().endswith(target.read_suffixes):
-        raise UsageError(
-            f"{os.path.splitext(bare)[1]} files can only be read; "
-            f"to write {target.name}, use {target.suffixes[0]}"
-        )
+        way = f"to write {target.name}, use {target.suffixes[0]}"
+        if target.one_tensor:
+            way = (
+                f"to write each tensor as a {target.suffixes[0]} file, use OUT/ --to {target.name}"
+            )
+        raise UsageError(f"{os.path.splitext(bare)[1]} files can only be read; {way}")
     return target, "file", path
 
 

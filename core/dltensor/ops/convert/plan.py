@@ -29,7 +29,7 @@ from dltensor.transforms.combine import merge
 from dltensor.transforms.edits import Edits, PlanContext, TensorPlan
 from dltensor.transforms.metadata import carry_metadata, set_metadata
 from dltensor.transforms.stages import plan_tensors
-from dltensor.transforms.storage import with_storage_type
+from dltensor.transforms.storage import minus_zeros_stored, with_storage_type
 
 # What DataParallel and torch.compile put before every name.
 _MODULE_WRAPPERS = ("module.", "_orig_mod.")
@@ -290,7 +290,9 @@ def _in_a_layout_of(
             name=entry.name,
         )
     changes.append(Change("stype", f"changed to {stype}: {lack}", entry.name))
-    return with_storage_type(entry, stype)
+    entry = with_storage_type(entry, stype)
+    changes += minus_zeros_stored(entry)
+    return entry
 
 
 def _untied(tensors: list[TensorPlan], target: Format) -> Iterator[Change]:
