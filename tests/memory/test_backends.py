@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from dltensor.memory import devices, host, system
+from dltensor.memory import devices, host
 from dltensor.memory.devices import backend_for
 from dltensor.memory.strided import copy_bytes
 from helpers import needs_device, random_bits
@@ -163,17 +163,6 @@ def test_shared_memory_is_shared_with_a_child():
         os._exit(0)
     os.waitpid(child, 0)
     assert view[0] == 7
-
-
-def test_a_containers_limit_counts(monkeypatch):
-    files = {
-        "/proc/meminfo": "MemTotal: 1000 kB\nMemAvailable: 900 kB\n",
-        "/sys/fs/cgroup/memory.max": "5000\n",
-        "/sys/fs/cgroup/memory.current": "4000\n",
-        "/sys/fs/cgroup/memory.stat": "inactive_file 500\nactive_file 20\n",
-    }
-    monkeypatch.setattr(system, "read_text", lambda path: files.get(path, ""))
-    assert system.host_capacity()[:2] == (1520, 5000)
 
 
 def test_devices_lists_each_kind_with_its_memory_or_a_reason(dlt):

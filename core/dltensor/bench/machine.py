@@ -15,7 +15,8 @@ from dltensor.files import syscalls
 from dltensor.files.source import LocalFile
 from dltensor.kernels import native
 from dltensor.memory.backend import Backend
-from dltensor.memory.system import host_capacity, read_text
+from dltensor.memory.system import host_capacity
+from dltensor.model.cgroups import read_text
 from dltensor.model.lazy import np
 from dltensor.model.version import VERSION
 from dltensor.threads import core_count

@@ -14,6 +14,7 @@ from dltensor.kernels import native
 from dltensor.memory import system
 from dltensor.memory.backend import ALIGNMENT, Backend, Buffer, Capacity
 from dltensor.model import shared_names
+from dltensor.model.cgroups import read_text
 from dltensor.model.device import CPU, Device
 from dltensor.model.errors import DeviceError
 from dltensor.model.lazy import NDArray, np
@@ -91,7 +92,7 @@ class HostBackend(Backend):
 
 
 def cpu_backend() -> HostBackend:
-    setting = system.read_text("/sys/kernel/mm/transparent_hugepage/enabled")
+    setting = read_text("/sys/kernel/mm/transparent_hugepage/enabled")
     has_huge_pages = bool(setting) and "[never]" not in setting
     return HostBackend(CPU, "main memory" + (", with huge pages" if has_huge_pages else ""))
 
@@ -101,7 +102,9 @@ class LockedBackend(HostBackend):
 
     def __init__(self) -> None:
         if sys.platform == "win32":
-            raise DeviceError("on Windows, cpu_pinned needs CUDA: pip install cuda-bindings")
+            raise DeviceError(
+                "on Windows, cpu_pinned needs cuda:0; `dlt devices` says what that lacks"
+            )
         super().__init__(Device("cpu_pinned"), "main memory, locked with mlock")
         self.advice = "; raise the limit on locked memory with `ulimit -l`"
         self._mlock = ctypes.CDLL(None, use_errno=True).mlock

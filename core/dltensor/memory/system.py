@@ -7,21 +7,9 @@ import os
 import re
 
 from dltensor.memory.backend import Capacity
+from dltensor.model.cgroups import memory_limits, read_text
 
 _CAP_IPC_LOCK = 1 << 14
-# For cgroups v2 and v1: the limit, the use, and the statistics.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
-)
-
-
-def read_text(path: str) -> str:
-    try:
-        with open(path, encoding="ascii", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
 
 
 def _number(text: str, key: str, base: int = 10) -> int | None:
@@ -30,7 +18,7 @@ def _number(text: str, key: str, base: int = 10) -> int | None:
 
 
 def host_capacity() -> Capacity:
-    """Return the memory available without swapping, and the total, within a container's limit."""
+    """Return the memory available without swapping, and the total, within the cgroups' limits."""
     info = read_text("/proc/meminfo")
     free, total = _number(info, "MemAvailable"), _number(info, "MemTotal")
     if free is None or total is None:
@@ -38,11 +26,8 @@ def host_capacity() -> Capacity:
             total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return Capacity(total, total)
     free, total = free * 1024, total * 1024
-    for files in _CGROUP_FILES:
-        limit, used, stat = (read_text(f"/sys/fs/cgroup/{name}").strip() for name in files)
-        if limit.isdigit() and used.isdigit():
-            cache = sum(_number(stat, key) or 0 for key in ("active_file", "inactive_file"))
-            free, total = min(free, int(limit) - int(used) + cache), min(total, int(limit))
+    for left, limit in memory_limits():
+        free, total = min(free, left), min(total, limit)
     return Capacity(max(free, 0), total)
 
 
