@@ -2,6 +2,11 @@
  *
  * It grants no more than the driver API's documentation does. Queued work runs only once something
  * waits for it, the CPU cannot touch a device address, freeing waits for nothing, and misuse aborts.
+ *
+ * These environment variables are read at each call:
+ *   STAND_IN_INIT_STATUS, STAND_IN_SYNC_STATUS  what cuInit and cuCtxSynchronize return
+ *   STAND_IN_BUSY_DEVICE                        a device that refuses a context
+ *   STAND_IN_FREE_BYTES                         the free memory to report, whatever there is
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -12,7 +17,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 46, INVALID_DEVICE = 101 };
 enum { DEVICES = 2, PINNED = -1, NON_BLOCKING = 1, MEMORY_TYPE = 2, TOTAL = 1 << 30 };
 
 typedef struct Block { char *address, *bytes; size_t size; int device; struct Block *next; } Block;
@@ -48,6 +53,11 @@ static __thread Stream per_thread[DEVICES] = {{0}, {1}};
 
 static void unlock(int *locked) { pthread_mutex_unlock(&mutex); }
 static int within(char *at, char *start, size_t size) { return at >= start && at < start + size; }
+
+static long setting(const char *name, long otherwise) {
+    const char *text = getenv(name);
+    return text ? atol(text) : otherwise;
+}
 
 static Block *block_at(char *address) {
     Block *block = blocks;
@@ -131,30 +141,41 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
 }
 
 int cuInit(unsigned flags) {
-    const char *status = getenv("STAND_IN_INIT_STATUS");
     process = process ? process : getpid();
-    return status ? atoi(status) : OK;
+    return setting("STAND_IN_INIT_STATUS", OK);
 }
 
 int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
 int cuDeviceGetCount(int *count) { STARTED; *count = DEVICES; return OK; }
 int cuDeviceGet(int *device, int n) { STARTED; *device = n; return n < 0 || n >= DEVICES ? INVALID_DEVICE : OK; }
 int cuDeviceGetName(char *name, int size, int n) { STARTED; snprintf(name, size, "Stand-in %d", n); return OK; }
-int cuDevicePrimaryCtxRetain(Context **context, int n) { STARTED; *context = &contexts[n]; return OK; }
 int cuCtxPushCurrent(Context *context) { STARTED; NEED(depth < 16); stack[depth++] = context; return OK; }
 int cuCtxPopCurrent(Context **context) { IN_CONTEXT; *context = stack[--depth]; return OK; }
 int cuCtxGetCurrent(Context **context) { STARTED; *context = depth ? CURRENT : 0; return OK; }
 int cuCtxGetDevice(int *device) { IN_CONTEXT; *device = DEVICE; return OK; }
 
+int cuDevicePrimaryCtxRetain(Context **context, int n) {
+    STARTED;
+    *context = &contexts[n];
+    return n == setting("STAND_IN_BUSY_DEVICE", -1) ? DEVICE_UNAVAILABLE : OK;
+}
+
 int cuCtxSynchronize(void) {
     IN_CONTEXT;
+    int status = setting("STAND_IN_SYNC_STATUS", OK);
+    if (status) return status;
     for (Work *work = queue; work;)
         if (work->stream->device == DEVICE) finish(work->stream, turns), work = queue;
         else work = work->next;
     return OK;
 }
 
-int cuMemGetInfo(size_t *free, size_t *total) { IN_CONTEXT; *total = TOTAL; *free = TOTAL - CURRENT->used; return OK; }
+int cuMemGetInfo(size_t *free, size_t *total) {
+    IN_CONTEXT;
+    *total = TOTAL, *free = setting("STAND_IN_FREE_BYTES", TOTAL - CURRENT->used);
+    return OK;
+}
+
 int cuMemAlloc(char **address, size_t size) { IN_CONTEXT; return allocate(address, size, DEVICE); }
 int cuMemHostAlloc(char **address, size_t size, unsigned flags) { IN_CONTEXT; return allocate(address, size, PINNED); }
 int cuMemFree(char *address) { IN_CONTEXT; return release(address, DEVICE); }

@@ -110,7 +110,7 @@ class LoadSuite:
         yield Result("load", "first_touch", nbytes, 1, timing, {"device": "cpu"})
 
     def _ceiling(self, target: Backend) -> Iterator[Result]:
-        source = backend_for("cpu_pinned" if target.device.kind == "cuda" else "cpu")
+        source = target.pinned or backend_for("cpu")
         for found in copy.between(source, target, [self._ceiling_nbytes], [self._threads]):
             yield replace(found, kind="load", case="copy")
 

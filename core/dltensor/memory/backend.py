@@ -91,6 +91,8 @@ class Backend(ABC):
 
     def __init__(self, device: Device, description: str) -> None:
         self.device, self.description = device, description
+        # Host memory that the device reaches by DMA, where it has such a kind.
+        self.pinned: Backend | None = None
 
     @abstractmethod
     def capacity(self) -> Capacity: ...

@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import platform
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +24,8 @@ from dltensor.model.errors import DeviceError
 from dltensor.model.lazy import NDArray, require
 from dltensor.model.units import size_text
 
+if platform.system() == "Darwin":  # where the bindings cannot be installed
+    raise DeviceError("there is no CUDA for macOS")
 driver: Any = require("cuda.bindings.driver", "CUDA", "cuda-bindings")
 
 # The same numbers in the driver and in DLPack.
@@ -63,7 +67,10 @@ def device_count() -> int:
             "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES and nvidia-smi"
         )
     if status != _SUCCESS:
-        raise DeviceError(f"the NVIDIA driver did not start ({status}); check nvidia-smi")
+        advice = "check nvidia-smi"
+        if status == "CUDA_ERROR_NOT_INITIALIZED":  # another library started it before a fork
+            advice = 'if this process was forked, use the "spawn" start method'
+        raise DeviceError(f"the NVIDIA driver did not start ({status}); {advice}")
     return int(_call(driver.cuDeviceGetCount))
 
 
@@ -73,6 +80,7 @@ class _Context:
     def __init__(self, device: Any) -> None:
         self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
         self.exported: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._unfreed: deque[tuple[Callable[[int], Any], int]] = deque()
 
     def __enter__(self) -> None:
         _call(driver.cuCtxPushCurrent, self._context)
@@ -83,6 +91,7 @@ class _Context:
     def synchronize(self) -> None:
         with self:
             _call(driver.cuCtxSynchronize)
+        self.free_dropped()
 
     def reclaim(self, buffer: Buffer) -> None:
         """Wait if `buffer` was exported: a consumer may drop it while its kernels still run."""
@@ -96,9 +105,22 @@ class _Context:
         return buffer
 
     def _free(self, free: Callable[[int], Any], address: int) -> None:
-        with contextlib.suppress(DeviceError), self:
-            self.synchronize()  # the driver does not promise that freeing waits
-            _call(free, address)
+        self._unfreed.append((free, address))
+        self.free_dropped()
+
+    def free_dropped(self) -> None:
+        """Free what nothing refers to. What a graph capture holds up is kept for the next call."""
+        with contextlib.suppress(DeviceError, IndexError):  # another thread may take the last
+            while self._unfreed:
+                free, address = self._unfreed.popleft()
+                with self:
+                    # The driver does not promise that freeing waits.
+                    status, _ = _attempt(driver.cuCtxSynchronize)
+                    if status == _SUCCESS:
+                        status, _ = _attempt(free, address)
+                if status.startswith("CUDA_ERROR_STREAM_CAPTURE"):
+                    self._unfreed.append((free, address))
+                    return
 
 
 class PinnedBackend(HostBackend):
@@ -111,6 +133,7 @@ class PinnedBackend(HostBackend):
         self._context = context
 
     def _allocate(self, nbytes: int) -> Buffer:
+        self._context.free_dropped()
         flags = driver.CU_MEMHOSTALLOC_PORTABLE
         with self._context:
             status, address = _attempt(driver.cuMemHostAlloc, max(nbytes, 1), flags)
@@ -186,7 +209,7 @@ class CudaBackend(Backend):
         name = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
         super().__init__(Device("cuda", index), name)
         self._context = _Context(device)
-        self.pinned = PinnedBackend(self._context)
+        self.pinned: PinnedBackend = PinnedBackend(self._context)
         self._idle_streams: list[_CopyStream] = []
 
     @contextlib.contextmanager
@@ -207,11 +230,20 @@ class CudaBackend(Backend):
         with self._context:
             return Capacity(*_call(driver.cuMemGetInfo))
 
+    def check_room(self, nbytes: int) -> None:
+        """Try an allocation before refusing it.
+
+        On a GPU that shares the host's memory, the free figure leaves out the page cache.
+        """
+        if nbytes > (self.capacity().free or 0):
+            self.allocate(nbytes)
+
     def allocate(self, nbytes: int) -> Buffer:
+        self._context.free_dropped()
         with self._context:
             status, address = _attempt(driver.cuMemAlloc, min(max(nbytes, 1), sys.maxsize))
         if status != _SUCCESS:
-            self.check_room(nbytes)
+            super().check_room(nbytes)
             raise DeviceError(f"{self.device} cannot allocate {size_text(nbytes)} ({status})")
         return self._context.free_with(Buffer(self, int(address), nbytes, None), driver.cuMemFree)
 

@@ -18,8 +18,10 @@ _backends: dict[Device, Backend] = {}
 _lock = threading.RLock()
 
 
-def backend_for(spec: Device | str) -> Backend:
-    """Return the device's one backend, starting it on first use."""
+def backend_for(spec: Device | str | Backend) -> Backend:
+    """Return the device's one backend, starting it on first use. A backend stands for itself."""
+    if isinstance(spec, Backend):
+        return spec
     device = Device.parse(spec)
     if device not in _backends:
         with _lock:
@@ -40,10 +42,10 @@ def _start(device: Device) -> Backend:
         return host.SharedBackend()
     if device.kind == "cpu_pinned":
         try:
-            pinned: Backend = backend_for("cuda:0").pinned  # type: ignore[attr-defined]
+            pinned = backend_for("cuda:0").pinned
         except DltError:
-            return host.LockedBackend()
-        return pinned
+            pinned = None
+        return pinned or host.LockedBackend()
     try:
         count = _count(device.kind)
     except DltError as error:

@@ -65,7 +65,7 @@ class MemoryPool:
     def __init__(self, device: Device | str | Backend = "cpu", strategy: str = "page") -> None:
         if strategy not in STRATEGIES:
             raise UsageError(f'unknown pool "{strategy}"; choose from {", ".join(STRATEGIES)}')
-        self._backend = device if isinstance(device, Backend) else backend_for(device)
+        self._backend = backend_for(device)
         self.device, self.strategy = self._backend.device, strategy
         self._round = STRATEGIES[strategy]
         self._cache: dict[int, list[Buffer]] = {}

@@ -88,7 +88,7 @@ class ResourceManager:
 
     def __init__(
         self,
-        device: Device | str = "cpu",
+        device: Device | str | Backend = "cpu",
         seed: int = 0,
         *,
         pool: str = "page",

@@ -124,7 +124,7 @@ class Placement:
     def __init__(self, entries: list[Entry], backend: Backend) -> None:
         ties = find_ties(entries)
         self._entries = [entry for entry in entries if entry.name not in ties]
-        self._device = backend.device
+        self._device, self._pinned = backend.device, backend.pinned
         nbytes = sum(map(memory_nbytes, self._entries))
         backend.check_room(nbytes)
         tensors, arena_nbytes = dict[str, MXTensor](), 0
@@ -190,6 +190,6 @@ class Placement:
             progress,
             sum(entry.nbytes for entry in self._entries),
             # A GPU fetches from pinned scratch by itself, while other threads read the next boxes.
-            scratch_device=Device("cpu_pinned") if self._device.kind == "cuda" else CPU,
+            scratch_device=self._pinned or CPU,
             budget=mover.BUDGET._replace(box=mover.BUDGET.box * _BOX_FACTOR),
         )(transfers())
