@@ -27,6 +27,20 @@ def test_negative_strides_do_not_abort_torch():
     assert torch.from_dlpack(dltensor.from_dlpack(np.arange(3)[::-1])).tolist() == [2, 1, 0]
 
 
+@pytest.mark.parametrize("shape", [(256,), (4, 64), (2, 128, 1)])
+def test_float4_goes_to_torch_in_pairs(shape):
+    codes = torch.arange(256).to(torch.uint8).reshape(shape)
+    back = torch.from_dlpack(dltensor.from_dlpack(codes.view(torch.float4_e2m1fn_x2)))
+    assert back.dtype == torch.float4_e2m1fn_x2
+    assert torch.equal(back.view(torch.uint8), codes)
+
+
+def test_float4_pairs_follow_the_last_axis_of_a_view():
+    values = random_bits("float4_e2m1fn", (4, 3)).T
+    pairs, codes = torch.from_dlpack(dltensor.from_dlpack(values)), values.view("u1")
+    assert np.array_equal(pairs.view(torch.uint8), codes[:, ::2] | codes[:, 1::2] << 4)
+
+
 def test_saving_what_torch_would_refuse_or_get_wrong():
     z = torch.tensor([1 + 2j])
     pairs = torch.tensor([0x72], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)

@@ -59,14 +59,16 @@ def to_capsule(
     if reason and copy is False:
         raise ExchangeError(f"cannot export without a copy: {reason}")
     copied = bool(reason or copy)
+    lanes = _lanes(values) if must_pack else 1
     if must_pack:
-        values = _packed(values, device)
+        values = _packed(values, device, lanes)
     elif copied:
         values = values.copied_to(device)
     values.buffer.backend.prepare_export(values.buffer, stream)
 
     anchor = np.empty(0, np.uint8).view(_Anchor)
     anchor.held = descriptor(values)
+    anchor.held.dtype.lanes = lanes
     if version < (1, 0):
         capsule = anchor.__dlpack__()
         address = capsules.pointer(capsule, capsules.LEGACY)
@@ -112,6 +114,14 @@ def _reason_to_copy(
     return None
 
 
-def _packed(values: StridedBuffer, device: Device) -> StridedBuffer:
+def _lanes(values: StridedBuffer) -> int:
+    """Return the packed values to an element. torch takes float4 only in pairs."""
+    is_even = bool(values.shape) and values.shape[-1] % 2 == 0
+    return 2 if is_even and values.dtype.name == "float4_e2m1fn" else 1
+
+
+def _packed(values: StridedBuffer, device: Device, lanes: int) -> StridedBuffer:
+    """Return a packed copy, whose last axis counts elements of `lanes` values."""
+    shape = (*values.shape[:-1], *(dim // lanes for dim in values.shape[-1:]))
     packed = StridedBuffer.of_array(pack(values.on_host().reshape(-1), values.dtype.bits), UINT8)
-    return StridedBuffer.compact(packed.copied_to(device).buffer, values.dtype, values.shape)
+    return StridedBuffer.compact(packed.copied_to(device).buffer, values.dtype, shape)
