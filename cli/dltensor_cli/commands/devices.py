@@ -1,6 +1,5 @@
 """`dlt devices`."""
 
-import textwrap
 from typing import Any
 
 from dltensor.files.shm import kept_sizes
@@ -11,8 +10,6 @@ from dltensor_cli import options
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.screen import stdout
-
-_TAKEN_BY_OTHER_COLUMNS = 34
 
 
 def command(as_json: bool = options.JSON, debug: bool = options.DEBUG) -> None:
@@ -25,8 +22,12 @@ def command(as_json: bool = options.JSON, debug: bool = options.DEBUG) -> None:
         models = [{"name": SCHEME + name, "nbytes": nbytes} for name, nbytes in kept.items()]
         emit({"devices": [_record(device) for device in devices], "kept": models})
         return
-    rows = [row for device in devices for row in _rows(device)]
+    rows = [_row(device) for device in devices]
     Columns(("device", "free", "total", "what"), rows, right=("free", "total")).draw(stdout())
+    if missing := [device for device in devices if device.reason]:
+        stdout().line()
+    for device in missing:  # outside the table, so that a command stays whole and can be copied
+        stdout().line((device.name, "bold cyan"), f": {device.reason}")
     if kept:
         stdout().line()
         rows = [[SCHEME + name, size_text(nbytes)] for name, nbytes in kept.items()]
@@ -45,11 +46,7 @@ def _record(device: DeviceReport) -> dict[str, Any]:
     }
 
 
-def _rows(device: DeviceReport) -> list[Row]:
-    room = max((stdout().width or 10**6) - _TAKEN_BY_OTHER_COLUMNS, 20)
-    text = device.description if device.reason is None else f"missing: {device.reason}"
-    style = "" if device.reason is None else "yellow"
-    first, *rest = textwrap.wrap(text, room, break_on_hyphens=False)
+def _row(device: DeviceReport) -> Row:
     sizes = ["-" if n is None else size_text(n) for n in device.capacity[:2]]
-    more: list[Row] = [["", "", "", (line, style)] for line in rest]
-    return [[(device.name, "bold cyan"), *sizes, (first, style)], *more]
+    what = ("missing", "yellow") if device.reason else device.description
+    return [(device.name, "bold cyan"), *sizes, what]

@@ -42,7 +42,7 @@ class PlotFile:
 
 
 def new_sheet(inches: tuple[float, float], title: str) -> Any:
-    figures = require("matplotlib.figure", "--plot", "matplotlib")
+    figures = require("matplotlib.figure", "--plot")
     sheet = figures.Figure(inches, layout="constrained")
     printable = "".join(char if char.isprintable() else "?" for char in title)
     sheet.suptitle(printable, parse_math=False)  # a name may hold dollar signs

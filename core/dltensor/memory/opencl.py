@@ -13,6 +13,7 @@ from dltensor.memory.backend import ALIGNMENT, Backend, Buffer, Capacity, check_
 from dltensor.memory.host import cpu_backend
 from dltensor.model.device import Device
 from dltensor.model.errors import DeviceError, ExchangeError
+from dltensor.model.install import install_hint
 from dltensor.model.lazy import NDArray, np, require
 from dltensor.model.units import size_text
 
@@ -28,10 +29,8 @@ def _all_devices() -> list[Any]:
             with contextlib.suppress(cl.Error):
                 found += platform.get_devices()
     if not found:
-        raise DeviceError(
-            "no OpenCL driver found; install the GPU's, or for the CPU: "
-            "pip install pocl-binary-distribution"
-        )
+        hint = install_hint("On x86-64 Linux, using the CPU", "pocl-binary-distribution")
+        raise DeviceError(f"no OpenCL driver found; install the GPU's. {hint}")
     return found
 
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dltensor.model.errors import MissingPackageError
+from dltensor.model.install import install_hint
 
 __all__ = ["LazyModule", "NDArray", "np", "require"]
 
@@ -39,5 +40,8 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = package or module
-        raise MissingPackageError(f"{purpose} needs {package}: pip install {package}") from error
+        package = package or module.partition(".")[0]
+        detail = install_hint(purpose, package)
+        if not isinstance(error, ModuleNotFoundError):  # installing it again would do nothing
+            detail = f"{purpose} needs {package}, which is installed but fails to import: {error}"
+        raise MissingPackageError(detail) from error
