@@ -27,6 +27,7 @@ from dltensor.model.errors import DamagedError, TruncatedError, UnknownFormatErr
 from dltensor.model.info import Other
 
 _WEIGHTS = re.compile(r"(?!__MACOSX/)(.*/)?model\.weights(?:_\d+)?\.h5", re.DOTALL)
+_OCTAVE_MARK = "OCTAVE_NEW_FORMAT"
 _METADATA_BYTES = limits.Limit("the size in bytes of metadata.json", 1 << 20)
 
 Attributes = dict[str, Attribute | None]
@@ -38,6 +39,12 @@ def read(file: Input) -> Contents:
         sources = _open_weights(file.archive, contents, file.resources)
     for prefix, source in sources:
         _Walker(library.open_file(source, file.resources), contents).walk(prefix)
+    if any(_OCTAVE_MARK in attributes for attributes in contents.groups.values()):
+        contents.warnings.append(
+            "Octave wrote this file, and it is read as stored: each NAME/value has its axes "
+            "reversed, text is int8, a sparse matrix is its parts, and an empty one is its shape; "
+            "for the variables themselves, write it again in Octave with `save -v7`"
+        )
     return contents
 
 

@@ -25,7 +25,11 @@ _FLOATS = {
     "float16": (5, 10),
     "bfloat16": (8, 7),
     "float8_e5m2": (5, 2),
-    "float8_e4m3fn": (4, 3),  # HDF5 2.0 predefines this one: read, but never written
+    # HDF5 2 predefines these, one to a byte. They are read, but never written.
+    "float8_e4m3fn": (4, 3),
+    "float6_e2m3fn": (2, 3),
+    "float6_e3m2fn": (3, 2),
+    "float4_e2m1fn": (2, 1),
 }
 _WRITTEN_AS_FLOATS = ("bfloat16", "float8_e5m2")
 _COMPLEX_FIELDS = ([b"r", b"i"], [b"real", b"imag"], [b"re", b"im"])
