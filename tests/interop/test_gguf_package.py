@@ -14,6 +14,7 @@ from helpers import assert_holds, assert_same_bits, random_bits, read_all
 gguf = pytest.importorskip("gguf")
 Type, Value = gguf.GGMLQuantizationType, gguf.GGUFValueType
 WEIGHTS = np.random.default_rng(0).standard_normal((40, 256), np.float32) * np.float32(0.02)
+UNKNOWN_TO_IT = {"q2_0"} - {kind.name.lower() for kind in Type}
 PLAIN = ("float16", "float32", "float64", "int8", "int16", "int32", "int64")
 
 
@@ -44,15 +45,21 @@ def add_a_tokenizer(writer):
 
 def test_our_tables_agree():
     for type_id, dtype in header.DTYPE_OF.items():
+        if dtype.name in UNKNOWN_TO_IT:
+            continue
         if dtype != "q8_1":  # the package still has the size from before its scales were float16
             assert gguf.GGML_QUANT_SIZES[Type(type_id)] == (dtype.block_size, dtype.itemsize)
         assert dtype not in BLOCKS or Type(type_id).name == dtype.name.upper()
     for name, (number, *_) in writer._FILE_TYPES.items():
+        if name in UNKNOWN_TO_IT:
+            continue
         short = name.upper().replace("FLOAT", "F").replace("IQ2_S", "IQ2_M")  # the mix made of it
         assert f"_{short}" in gguf.LlamaFileType(number).name
 
 
-@pytest.mark.parametrize("name", sorted({t.name for t in BLOCKS} - {"q1_0", "q8_1", "q8_k"}))
+@pytest.mark.parametrize(
+    "name", sorted({t.name for t in BLOCKS} - {"q1_0", "q2_0", "q8_1", "q8_k"})
+)
 def test_dequantizing_gives_the_same_bits(name):
     kind = Type[name.upper()]
     raw = random_bits("uint8", gguf.quant_shape_to_byte_shape((150, 512), kind))

@@ -56,6 +56,8 @@ def by_formula(name, b, i):
         return half(0) * (field(2, 4, 16) - 8)
     if name == "q1_0":
         return half(0) * (2 * field(2, 1, 1) - 1)
+    if name == "q2_0":
+        return half(0) * (field(2, 2, 1) - 1)
     if name == "q6_k":
         code = field(0, 4, 64) + 16 * field(128, 2, 32) - 32
         return half(208) * signed(192 + i // 16) * code
@@ -65,7 +67,7 @@ def by_formula(name, b, i):
 
 
 @every_kernel
-@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q1_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q1_0", "q2_0", "q4_k", "q6_k"])
 def test_values_follow_the_layout(name, kernels):
     block = np.random.default_rng(1).bytes(DTYPES[name].itemsize)
     expected = [by_formula(name, block, i) for i in range(DTYPES[name].block_size)]

@@ -112,6 +112,7 @@ def _tq1_0(b: NDArray) -> NDArray:
 
 DECODERS: dict[str, Callable[[NDArray], NDArray]] = {
     "q1_0": lambda b: _scaled(_fp16(b, 0), 2 * _fields(b[:, 2:], 1, 1) - 1),
+    "q2_0": lambda b: _scaled(_fp16(b, 0), _fields(b[:, 2:], 2, 1) - 1),
     "q4_0": lambda b: _scaled(_fp16(b, 0), _fields(b[:, 2:], 4, 16) - 8),
     "q4_1": lambda b: _fp16(b, 0) * _fields(b[:, 4:], 4, 16) + _fp16(b, 2),
     "q5_0": lambda b: _scaled(_fp16(b, 0), _five_bit_codes(b, 2) - 16),

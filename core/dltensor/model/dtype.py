@@ -146,6 +146,7 @@ _CARRIED: list[tuple[str, Kind, int, int]] = [
 # name: (values in a block, bytes in a block)
 _BLOCKS = {
     "q1_0": (128, 18),
+    "q2_0": (64, 18),
     "q4_0": (32, 18),
     "q4_1": (32, 20),
     "q5_0": (32, 22),

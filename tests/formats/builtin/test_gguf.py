@@ -167,6 +167,37 @@ def test_big_endian_blocks_that_leave_doubt_are_only_listed(refused):
     assert '"five": q5_0' in refused("unsupported", "convert", "a.gguf", "b.gguf")
 
 
+def test_q2_0_is_decoded_and_copied():
+    codes = np.random.default_rng(0).integers(0, 4, (5, 2, 16, 4))
+    blocks = np.empty((5, 2), [("scale", "<f2"), ("codes", "u1", 16)])
+    blocks["scale"], blocks["codes"] = np.arange(1, 11).reshape(5, 2) / 8, codes @ [1, 4, 16, 64]
+    values = (codes.reshape(5, 2, 64) - 1) * blocks["scale"][..., None]
+    ternary = ("q", (5, 128), 42, blocks.tobytes())
+    for tensors in ([ternary, ONES], [ONES, ternary]):
+        whole = build("a.gguf", tensors, [("general.file_type", U32, 41)])
+        assert_same_bits(read_all("a.gguf")["q"], values.astype("f4").reshape(5, 128))
+        dltensor.convert("a.gguf", "b.gguf", force=True)
+        assert Path("b.gguf").read_bytes() == whole
+    Path("a.gguf").write_bytes(whole[:-40])
+    with pytest.raises(dltensor.TruncatedError):
+        dltensor.open("a.gguf")
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
+@pytest.mark.parametrize(("kind", "row_nbytes"), [(42, 34), (42, 50), (41, 56), (40, 80)])
+def test_a_forks_layout_is_not_taken_for_ggmls(kind, row_nbytes, order, refused):
+    build("a.gguf", [("q", (64, 128), kind, bytes(64 * row_nbytes)), ONES][::order])
+    assert "another layout" in refused("unsupported", "convert", "a.gguf", "b.npz")
+    dltensor.convert("a.gguf", "b.npz", exclude=["q"])
+    assert_holds("b.npz", {"x": np.ones(2, "f4")})
+
+
+@pytest.mark.parametrize(("shape", "count"), [([2, 1, 1], 1), ([2], 0)])
+def test_a_tensor_that_comfyui_reshaped_is_warned_of(shape, count, dlt):
+    build("a.gguf", keys=[("comfy.gguf.orig_shape.x", ARRAY, (I32, shape))])
+    assert dlt("convert", "a.gguf", "b.npz").err.count("ComfyUI's converter reshaped") == count
+
+
 def test_an_unknown_type_is_listed_and_never_read(dlt, refused):
     build("a.gguf", [("new", (4, 64), 99, bytes(96)), ONES, ("lone", (), 98, bytes(32))])
     listed = dlt("inspect", "a.gguf", "--json").json["tensors"]

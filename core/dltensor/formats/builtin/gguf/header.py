@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dltensor.arrays.entry import Attribute
 from dltensor.files.source import Cursor, Source
 from dltensor.model import limits
-from dltensor.model.dtype import DTYPES
+from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.errors import DamagedError, UnsupportedError, located, wrong_format
 from dltensor.model.info import Shape, checked_shape
 from dltensor.model.limits import Limit
@@ -28,7 +28,7 @@ _TENSOR_TYPES = (
     "0 float32  1 float16  2 q4_0  3 q4_1  6 q5_0  7 q5_1  8 q8_0  9 q8_1  10 q2_k  11 q3_k  "
     "12 q4_k  13 q5_k  14 q6_k  15 q8_k  16 iq2_xxs  17 iq2_xs  18 iq3_xxs  19 iq1_s  20 iq4_nl  "
     "21 iq3_s  22 iq2_s  23 iq4_xs  24 int8  25 int16  26 int32  27 int64  28 float64  29 iq1_m  "
-    "30 bfloat16  34 tq1_0  35 tq2_0  39 mxfp4  40 nvfp4  41 q1_0"
+    "30 bfloat16  34 tq1_0  35 tq2_0  39 mxfp4  40 nvfp4  41 q1_0  42 q2_0"
 )
 DTYPE_OF = {int(id_): DTYPES[name] for id_, name in map(str.split, _TENSOR_TYPES.split("  "))}
 ID_OF = {dtype: id_ for id_, dtype in DTYPE_OF.items()}
@@ -67,12 +67,13 @@ def padded(nbytes: int, alignment: int) -> int:
 
 
 class Record(NamedTuple):
-    """A row of the tensor table. `shape` is in numpy's order."""
+    """A row of the tensor table. `shape` is in numpy's order, and `dtype` None if unknown."""
 
     name: str
     shape: Shape
     type_id: int
     offset: int
+    dtype: DType | None
 
 
 class Header(Cursor):
@@ -160,7 +161,7 @@ class Header(Cursor):
             (rank,) = self._unpack("I")
             limits.RANK.check(rank)
             *dims, type_id, offset = self._unpack(f"{rank}QIQ")
-            return Record(name, checked_shape(dims[::-1]), type_id, offset)
+            return Record(name, checked_shape(dims[::-1]), type_id, offset, DTYPE_OF.get(type_id))
 
     def _count(self, values: int, arrays: int) -> None:
         self._values += values

@@ -27,10 +27,11 @@ from dltensor.model.dtype import BFLOAT16, DType
 from dltensor.model.errors import DamagedError, NotFoundError, UnsupportedError, located
 from dltensor.model.info import shape_text
 from dltensor.model.lazy import NDArray
+from dltensor.model.units import abbreviate, pluralize
 
 # Where the float16 scales of a block start, for the types that have no other field over a byte.
 _SCALES = {
-    **dict.fromkeys(("q1_0", "q4_0", "q8_0", "iq4_nl"), (0,)),
+    **dict.fromkeys(("q1_0", "q2_0", "q4_0", "q8_0", "iq4_nl"), (0,)),
     **dict.fromkeys(("q4_1", "q4_k", "q5_k"), (0, 2)),
     "q2_k": (80, 82),
     "q3_k": (108,),
@@ -48,6 +49,12 @@ _FIRST_SCALE = {
 _SAMPLED_TENSORS, _SAMPLED_ITEMS = 8, 128
 # Random seven-bit numbers lie 32 from their median on average; exponents lie within about 6.
 _NOISE, _ENOUGH = 16, 64
+
+# Forks of ggml gave these numbers to layouts of their own before ggml used them.
+_CONTESTED_IDS = (40, 41, 42)
+# The best known, type 42 as PrismML's models have it: the values and the bytes in a block.
+_FORK_BLOCKS = {42: (128, 34)}
+_COMFY_SHAPE = "comfy.gguf.orig_shape."
 
 _PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
 
@@ -74,7 +81,24 @@ def read(file: Input) -> Contents:
             f"damaged: the parts hold {len(contents.entries):,} tensors, and should hold "
             f"{expected:,}; they may come from different splits"
         )
+    contents.warnings += _comfy_warnings(contents)
     return contents
+
+
+def _comfy_warnings(contents: Contents) -> Iterator[str]:
+    """Yield a warning if ComfyUI's converter has stored tensors in shapes that are not theirs."""
+    reshaped = [
+        entry
+        for name, entry in contents.entries.items()
+        if (true := contents.groups[""].get(_COMFY_SHAPE + name))
+        and true.value != list(entry.shape)
+    ]
+    if reshaped:
+        yield (
+            f"ComfyUI's converter reshaped {pluralize(len(reshaped), 'tensor')}, read here as "
+            f"stored: {abbreviate([entry.name for entry in reshaped])}; the true shape of each is "
+            f"in the metadata {_COMFY_SHAPE}NAME, which `-i NAME --reshape SHAPE` restores"
+        )
 
 
 def _integer(part: Header, key: str, default: int) -> int:
@@ -140,26 +164,46 @@ def _alignment(part: Header, of_first: int | None) -> int:
 
 def _end(record: Record) -> int:
     """Return the end of a tensor's data. An unknown type is taken to need one bit per value."""
-    dtype, count = DTYPE_OF.get(record.type_id), math.prod(record.shape)
+    dtype, count = record.dtype, math.prod(record.shape)
     return record.offset + (dtype.nbytes(count) if dtype else count // 8)
 
 
 def _entries(part: Header, alignment: int) -> Iterator[Entry]:
     source, start = part.source, padded(part.nbytes, alignment)
-    _check_ranges(part.records, alignment)
-    if last := max(part.records, key=_end, default=None):
+    offsets = sorted({record.offset for record in part.records})
+    rooms = {a: b - a for a, b in itertools.pairwise([*offsets, source.size - start])}
+    forked = {id_ for id_ in _CONTESTED_IDS if _is_forked(id_, part.records, rooms, alignment)}
+    records = [r._replace(dtype=None) if r.type_id in forked else r for r in part.records]
+    _check_ranges(records, alignment)
+    if last := max(records, key=_end, default=None):
         with located(name=last.name):
             source.require(start + _end(last), "the data")
-    known = [_stored(part, start, r) for r in part.records if r.type_id in DTYPE_OF]
+    known = [_stored(part, start, r, r.dtype) for r in records if r.dtype]
     arrays = _resolve_byte_order(known) if part.big_endian else iter(known)
-    offsets = sorted({record.offset for record in part.records} | {source.size - start})
-    following = dict(itertools.pairwise(offsets))
-    for record in part.records:
-        if record.type_id in DTYPE_OF:
+    for record in records:
+        if record.dtype:
             yield Entry(record.name, record.shape, next(arrays), source_format="gguf")
         else:
-            room = following.get(record.offset, record.offset) - record.offset
-            yield Entry(record.name, record.shape, _of_unknown_type(record, room))
+            yield Entry(record.name, record.shape, _of_unknown_type(record, rooms[record.offset]))
+
+
+def _is_forked(type_id: int, records: list[Record], rooms: dict[int, int], alignment: int) -> bool:
+    """Return whether a type's tensors take other room than in ggml, which leaves no gaps.
+
+    `rooms` has the bytes from each offset to the next. The file may have been cut or added to, so
+    its last tensor counts only if no other has the type, and if short, only at a fork's very size.
+    """
+    own = [record for record in records if record.type_id == type_id and all(record.shape)]
+    last = max(rooms, default=0)
+    if inner := [record for record in own if record.offset != last]:
+        return any(padded(_end(r), alignment) != r.offset + rooms[r.offset] for r in inner)
+    if not own:
+        return False
+    nbytes, room = _end(own[0]) - last, rooms[last]
+    if room < nbytes and (block := _FORK_BLOCKS.get(type_id)):
+        forks = math.prod(own[0].shape) // block[0] * block[1]
+        return room in (forks, padded(forks, alignment))
+    return room > padded(nbytes, alignment)
 
 
 def _check_ranges(records: list[Record], alignment: int) -> None:
@@ -178,8 +222,8 @@ def _check_ranges(records: list[Record], alignment: int) -> None:
         previous = span
 
 
-def _stored(part: Header, start: int, record: Record) -> StoredArray:
-    dtype, shape = DTYPE_OF[record.type_id], record.shape
+def _stored(part: Header, start: int, record: Record, dtype: DType) -> StoredArray:
+    shape = record.shape
     if dtype.block_size > 1:
         if not shape or shape[-1] % dtype.block_size:
             raise DamagedError(
@@ -196,9 +240,14 @@ def _of_unknown_type(record: Record, room: int) -> Unreadable:
     rows, row = math.prod(record.shape[:-1]), max((1, *record.shape[-1:]))
     name = f"ggml_type_{record.type_id}"
     dtype = DType(name, "opaque", max(room // max(rows, 1), 1) * 8, None, "uint8", row)
-    error = UnsupportedError(f"ggml's tensor type {record.type_id} is unknown to this version")
+    detail = f"ggml's tensor type {record.type_id} is unknown to this version"
+    if usual := DTYPE_OF.get(record.type_id):
+        detail = (
+            f"type {record.type_id} is {usual} in ggml, but this file's sizes show another layout, "
+            "as forks of llama.cpp write; get a file made for llama.cpp itself"
+        )
     items = (*record.shape[:-1], *(dim // row for dim in record.shape[-1:]))
-    return Unreadable(dtype, items, error)
+    return Unreadable(dtype, items, UnsupportedError(detail))
 
 
 def _resolve_byte_order(arrays: list[StoredArray]) -> Iterator[Array]:
