@@ -5,24 +5,28 @@ from __future__ import annotations
 import re
 
 from dltensor.formats.base import Input
+from dltensor.formats.foreign import GZIP, ForeignFormatError, refuse_foreign
 from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
-from dltensor.formats.signatures import zip_holding
 from dltensor.model.errors import TruncatedError, UnknownFormatError
+from dltensor.model.units import abbreviate
 
-# What people hold when they think that they hold a tensor file.
-_IMPOSTORS = (
-    (
-        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)",
-        "an HTML page, not tensors; the download probably hit a login or error page",
+# From this row on, a signature is a guess, which a file of another format may pass.
+_FIRST_GUESS = "mtx"
+# What a download leaves in place of a tensor file.
+_ERROR_PAGES = {
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)": (
+        "an HTML page, not tensors; the download probably hit a login or error page"
     ),
-    (rb"\s*<\?xml", "an XML document, not tensors; the download may have hit an error page"),
-    (rb"\x1f\x8b\x08", "gzip-compressed; decompress it first"),
-    (rb"\xfd7zXZ\x00", "xz-compressed; decompress it first"),
-    (rb"\x28\xb5\x2f\xfd", "zstd-compressed; decompress it first"),
-    (rb"BZh[1-9]1AY", "bzip2-compressed; decompress it first"),
-    (rb"CDF[\x01\x02\x05]", "NetCDF-3, which is not HDF5; `nccopy -k nc4` converts it"),
-    (rb"\x0e\x03\x13\x01", "HDF4, which is not HDF5; `h4toh5` converts it"),
-)
+    rb"\s*<\?xml": "an XML document, not tensors; the download may have hit an error page",
+}
+# Some formats are read when compressed, so these are named only once every row has declined.
+_COMPRESSORS = {
+    GZIP: "gzip",
+    rb"\xfd7zXZ\x00": "xz",
+    rb"\x28\xb5\x2f\xfd": "zstd",
+    rb"BZh[1-9]1AY": "bzip2",
+    rb"\x04\x22\x4d\x18": "lz4",
+}
 
 
 def detect(file: Input) -> Format:
@@ -30,20 +34,29 @@ def detect(file: Input) -> Format:
     if (name := file.options.format_name) is not None:
         return format_named(name)
     for row in FORMATS.values():
+        if row.name == _FIRST_GUESS:
+            refuse_foreign(file)
         if row.recognizes(file):
             return row
-    for pattern, what in _IMPOSTORS:
+    for pattern, what in _ERROR_PAGES.items():
         if re.match(pattern, file.head):
             raise UnknownFormatError(f"this is {what}", file.path)
-    if zip_holding(r".*/archive_format")(file):
-        raise UnknownFormatError(
-            "this is a torch.export archive, which is not read; torch.save its state_dict",
-            file.path,
-        )
+    _refuse_container(file)
     if file.archive is None and (by_suffix := format_by_suffix(file.path)):
         return by_suffix  # its reader can say what is wrong
     what = "a zip with no arrays in it" if file.archive else f"it starts with {file.head[:12]!r}"
     raise UnknownFormatError(f"not a known tensor format ({what}); see `dlt formats`", file.path)
+
+
+def _refuse_container(file: Input) -> None:
+    for pattern, codec in _COMPRESSORS.items():
+        if re.match(pattern, file.head):
+            raise ForeignFormatError(f"this is {codec}-compressed; decompress it first", file.path)
+    names = [member.filename for member in file.archive.members] if file.archive else []
+    if held := list(filter(format_by_suffix, names)):
+        raise ForeignFormatError(
+            f"this is a zip archive that holds {abbreviate(held)}; unzip it first", file.path
+        )
 
 
 def _refuse_placeholder(file: Input) -> None:

@@ -11,6 +11,7 @@ from dltensor.formats.base import Input, import_format
 Signature: TypeAlias = Callable[[Input], bool]
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+TAR = rb".{257}ustar(\x0000|  \0)"
 
 
 def matches(pattern: bytes) -> Signature:
@@ -52,6 +53,8 @@ def safetensors(file: Input) -> bool:
 
 
 def hdf5(file: Input) -> bool:
+    if matches(TAR)(file):  # its first member lies where a user block would end
+        return False
     offset = 0
     while offset + len(HDF5_MAGIC) <= file.source.size:  # a user block may come first
         if file.source.read(offset, len(HDF5_MAGIC)) == HDF5_MAGIC:

@@ -190,7 +190,7 @@ def test_a_fault_deep_in_the_file_is_named(refused, monkeypatch, row, kind, mess
         ("x,y\n1,5,2,5\n", "line 1 has 2 headings but the rows have 4 cells"),
         ("18446744073709551615,-1\n", "fits no integer type"),
         ("1" * 30, "fits no integer type"),
-        ("[1, 2, 3]\n", 'column 1: "\\[1" is not a number'),
+        ("[1, 2, 3]\n", "printed in brackets"),
         ("a,b\n", "no rows of numbers"),
         ("\n\n", "no rows of numbers"),
         (gzip.compress(b"1,2\n" * 99, mtime=0)[:-9], "truncated"),
@@ -259,6 +259,52 @@ def test_a_table_is_known_without_its_suffix(text):
 def test_other_text_is_not_taken_for_a_table(text):
     with pytest.raises(dltensor.UnknownFormatError):
         opened(text, "t")
+
+
+PROSE = "It was trained on read speech.\nIt does less well on calls or in a car.\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PROSE + "\nLast changed in\n2024\n",
+        "2024\n" + PROSE,
+        "We trained 3 models on a few old cards.\nEach took 12 hours or so to finish.\n",
+        "这是一个小模型。\n它只用于研究。\n2024\n",
+    ],
+)
+@pytest.mark.parametrize("name", ["t.txt", "t.csv"])
+def test_prose_is_no_table_whatever_its_suffix(text, name):
+    with pytest.raises(dltensor.UnknownFormatError, match="mostly sentences"):
+        opened(text, name)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (PROSE + "1\n2\n", {}),
+        ("text,score\nit was a good film,1\nit was a bad film,2\n", {}),
+        ("the cat sat on 1\nthe dog sat on 2\n", {}),
+        (PROSE * 2 + "1\n2\n", {"delimiter": "tab"}),
+    ],
+)
+def test_a_table_may_have_sentences(text, options):
+    with opened(text, **options) as file:
+        assert file["t"][...].tolist() == [[1], [2]]
+
+
+def test_a_list_of_words_is_not_a_damaged_table():
+    with pytest.raises(dltensor.UnknownFormatError, match="does not look like a table"):
+        opened("[PAD]\n[UNK]\nthe\n1\n2\nof\nand\n", "vocab.txt")
+    with pytest.raises(dltensor.DamagedError):
+        opened("1\n2\n3\nof\n", "t.txt")
+
+
+def test_a_guessed_code_page_is_warned_of(dlt):
+    Path("t.csv").write_bytes("Время;Длина\n1;2\n".encode("cp1251"))
+    assert "read as Windows-1252" in dlt("inspect", "t.csv").err
+    told = dlt("inspect", "t.csv", "--encoding", "cp1251", "--json")
+    assert (told.json["metadata"]["columns"], told.err) == (["Время", "Длина"], "")
 
 
 @pytest.mark.usefixtures("tiny_boxes")

@@ -12,7 +12,9 @@ from dltensor.formats.builtin.csv import dialect
 from dltensor.formats.builtin.csv.body import Body
 from dltensor.formats.builtin.csv.dialect import BLANKS, TEXT, count_numbers, is_comment, kinds_of
 from dltensor.formats.builtin.csv.outline import Outline, find_outline
+from dltensor.formats.builtin.csv.prose import refuse_prose
 from dltensor.formats.shared.text import parsing
+from dltensor.model.errors import DamagedError, UnknownFormatError
 from dltensor.model.info import Metadata, Other
 
 _LONG_ROW = 1 << 18
@@ -44,10 +46,24 @@ def recognizes(file: Input) -> bool:
 
 
 def read(file: Input) -> Contents:
+    try:
+        return _read_table(file)
+    except DamagedError as error:
+        # A .txt file need not be a table, and is then not a damaged one.
+        is_claimed = file.options.from_format or not file.name.lower().endswith(".txt")
+        if is_claimed or recognizes(file):
+            raise
+        detail = f"this text does not look like a table, and fails as one at {error.detail}"
+        raise UnknownFormatError(detail) from error
+
+
+def _read_table(file: Input) -> Contents:
     delimiter, blocks = dialect.given_delimiter(file.options), parsing.blocks(file)
     sample, rest = _sample(blocks)
     if sample and (declared := dialect.declared_delimiter(sample[0])):
         delimiter, sample[0] = delimiter or declared, ""
+    if not delimiter:
+        refuse_prose(sample)
     filled = [line for line in sample if line.strip()]
     # Where every row starts like #1001, those are labels: a file of only comments has no point.
     are_tagged = len(filled) > 1 and all(re.match(r"#\w", line) for line in filled[1:])
@@ -67,7 +83,7 @@ def read(file: Input) -> Contents:
     kept, others = body.columns.choose(body.decimal)
     data = body.array(kept, body.columns.dtype(kept))
 
-    contents = Contents(nameless=True)
+    contents = Contents(nameless=True, warnings=file.contents.warnings)
     contents.add_metadata(_title_and_comments(sample, outline))
     if any(headings := list(itertools.compress(outline.header, kept))):
         contents.add_metadata({"columns": headings})

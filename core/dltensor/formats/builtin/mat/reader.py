@@ -5,7 +5,8 @@ from __future__ import annotations
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.mat import v4, v5
 from dltensor.formats.builtin.mat.variables import HEADER_NBYTES
-from dltensor.model.errors import DamagedError, UnknownFormatError, wrong_format
+from dltensor.formats.foreign import refuse_foreign
+from dltensor.model.errors import DamagedError, wrong_format
 
 
 def read(file: Input) -> Contents:
@@ -23,6 +24,5 @@ def read(file: Input) -> Contents:
     if b"MATLAB".startswith(file.head[:6]):
         file.source.require(HEADER_NBYTES, "the header")
         raise DamagedError("damaged: the MATLAB header names no known version")
-    if file.head.startswith(b"# Created by Octave"):
-        raise UnknownFormatError("this is Octave's text format; save it again with `save -v7`")
+    refuse_foreign(file)
     raise wrong_format("a MATLAB file", file.head)

@@ -231,7 +231,7 @@ def read(file: Input) -> Contents:
     blocks = parsing.blocks(file)
     header, rest = read_header(blocks)
     entries = _entries(header, itertools.chain([rest], blocks))
-    contents = Contents(nameless=True)
+    contents = Contents(nameless=True, warnings=file.contents.warnings)
     contents.add((_sparse if header.is_sparse else _dense)(file, header, entries))
     if header.comments:
         contents.add_metadata({"comments": header.comments})

@@ -72,14 +72,17 @@ def peek(file: Input) -> str:
             data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _PEEK_BYTES)
         except zlib.error:
             return ""
-    text = _normalize_newlines(next(_decode([data], file.options.encoding)))
+    text = _normalize_newlines(next(_decode([data], file.options.encoding, [])))
     return "" if re.search(r"[\0-\x08\x0e-\x19\x1b-\x1f]", text) else text
 
 
 def blocks(file: Input) -> Iterator[str]:
-    """Yield the text in blocks of whole lines. A last line with no line feed is its own block."""
+    """Yield the text in blocks of whole lines. A last line with no line feed is its own block.
+
+    A doubt about the encoding is added to the warnings of `file.contents`.
+    """
     held, length = list[str](), 0
-    for text in _decode(_chunks(file), file.options.encoding):
+    for text in _decode(_chunks(file), file.options.encoding, file.contents.warnings):
         if "\0" in text:
             raise UnknownFormatError(
                 "not text: it holds NUL bytes; for bare values use --raw, and for UTF-16 --encoding"
@@ -127,7 +130,7 @@ def _chunks(file: Input) -> Iterator[bytes]:
     yield b""
 
 
-def _decode(chunks: Iterable[bytes], given: str | None) -> Iterator[str]:
+def _decode(chunks: Iterable[bytes], given: str | None, doubts: list[str]) -> Iterator[str]:
     """Decode in the `given` encoding, or else in that of the first chunk that is not ASCII."""
     encoding = None
     for data in chunks:
@@ -136,6 +139,11 @@ def _decode(chunks: Iterable[bytes], given: str | None) -> Iterator[str]:
                 encoding = given or detect_encoding(data)
                 "0".encode(encoding)  # refuses codecs that are not for text, such as base64
                 decoder = codecs.getincrementaldecoder(encoding)("strict" if given else "replace")
+                if not given and codecs.lookup(encoding).name == "cp1252":
+                    doubts.append(
+                        "the text is not UTF-8, and was read as Windows-1252; if its words look "
+                        "wrong, name its code page, as in --encoding cp1251"
+                    )
             yield decoder.decode(data, not data)
         except LookupError:
             raise UsageError(f'--encoding "{given}" is unknown; try utf-8 or cp1252') from None
