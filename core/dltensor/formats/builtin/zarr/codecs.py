@@ -2,7 +2,8 @@
 
 In both versions the axes may be permuted, the values are laid out in some byte order, and steps
 such as compression follow. In version 3 the layout may instead be a shard: smaller chunks, each
-encoded by itself, and an index of their offsets and lengths.
+encoded by itself, and an index of their offsets and lengths. A filter, such as delta, is a step
+too. Whatever follows one acts on its result and not on the values, so it is also a step.
 
 `_CODECS` is an allow-list. numcodecs would run any codec that a store names, pickle included.
 """
@@ -18,6 +19,8 @@ from dltensor.arrays.entry import Opaque
 from dltensor.codecs import checksums, compressors, streams
 from dltensor.codecs.compressors import Config, numcodecs_for
 from dltensor.formats.builtin.zarr.nodes import chunk_shape, dtype_of, field, invalid, named
+from dltensor.formats.builtin.zarr.packbits import Packing
+from dltensor.kernels.bits import swap_bytes
 from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.errors import DamagedError, DltError, UnsupportedError
 from dltensor.model.info import Shape
@@ -58,14 +61,37 @@ def _with_checksum(config: Config, nbytes: int) -> int:
     return nbytes + 4
 
 
-def _retyped(config: Config, nbytes: int) -> int:
-    """Return the size after a filter changes the dtype. Refuse types that are not numbers."""
+def _type_names(config: Config) -> list[Any]:
     plain = config.get("dtype", config.get("decode_dtype"))
-    stored = config.get("astype") or config.get("encode_dtype") or plain
-    before, after = dtype_of(plain), dtype_of(stored)
+    return [plain, config.get("astype") or config.get("encode_dtype") or plain]
+
+
+def _filter_types(config: Config) -> tuple[DType, DType]:
+    """Return the dtypes before and after a filter. Refuse types that are not numbers."""
+    before, after = map(dtype_of, names := _type_names(config))
     if isinstance(before, Opaque) or isinstance(after, Opaque):
-        raise invalid("a filter's types", [plain, stored])
+        raise invalid("a filter's types", names)
+    return before, after
+
+
+def _retyped(config: Config, nbytes: int) -> int:
+    before, after = _filter_types(config)
     return nbytes // before.itemsize * after.itemsize
+
+
+def _undo_transpose(config: Config, data: memoryview, out: memoryview) -> memoryview:
+    streams.check_size(len(data), len(out))
+    stored = np.frombuffer(data, f"V{len(out) // math.prod(config['stored'])}")
+    values = stored.reshape(config["stored"]).transpose(np.argsort(config["order"]))
+    np.frombuffer(out, stored.dtype).reshape(values.shape)[...] = values
+    return out
+
+
+def _undo_big_endian(config: Config, data: memoryview, out: memoryview) -> memoryview:
+    streams.check_size(len(data), len(out))
+    out[:] = data
+    swap_bytes(np.frombuffer(out, config["type"].carrier), config["type"])
+    return out
 
 
 def _checksum_codec(name: str, total: Callable[[memoryview], int], default_location: str) -> Codec:
@@ -108,13 +134,10 @@ class CodecStep(NamedTuple):
     """One use of a codec, with upper bounds on its size before and after encoding."""
 
     name: str
+    codec: Codec
     config: Config
     nbytes: int
     encoded_nbytes: int
-
-    @property
-    def codec(self) -> Codec:
-        return _CODECS[self.name]
 
     @property
     def checksum(self) -> str | None:
@@ -182,12 +205,15 @@ class ChunkPipeline(NamedTuple):
     def then(self, name: str, config: Config) -> ChunkPipeline:
         if name == _LOSSY_WHEN_WRITING:
             return self
-        _STEPS.check(len(self.steps) + 1)
         if name not in _CODECS:
             why = "would run code from the store" if name == "pickle" else "is not supported"
             raise UnsupportedError(f'the codec "{name[:80]}" {why}')
+        return self.with_step(name, _CODECS[name], config)
+
+    def with_step(self, name: str, codec: Codec, config: Config) -> ChunkPipeline:
+        _STEPS.check(len(self.steps) + 1)
         nbytes = self.encoded_nbytes
-        step = CodecStep(name, config, nbytes, _CODECS[name].growth(config, nbytes))
+        step = CodecStep(name, codec, config, nbytes, codec.growth(config, nbytes))
         return self._replace(steps=(*self.steps, step))
 
 
@@ -215,44 +241,78 @@ def version_2(document: dict[str, Any], dtype: DType, chunk: Shape) -> ChunkPipe
 
 def version_3(codecs: list[Any], pipeline: ChunkPipeline) -> ChunkPipeline:
     """Return `pipeline` extended by a version 3 list of codecs."""
-    is_laid_out = False
-    for name, config in (named(codec, "a codec") for codec in codecs):
-        name = name.removeprefix("numcodecs.")
-        if name not in _LAYOUTS:
+    listed, is_laid_out = [named(codec, "a codec") for codec in codecs], False
+    has_bytes = any(_LAYOUTS.get(name) is _bytes for name, _ in listed)
+    for given, config in listed:
+        name = given.removeprefix("numcodecs.")
+        if name not in _LAYOUTS or (name == "packbits" and (name != given or has_bytes)):
             pipeline = pipeline.then(name, config)
             if name != _LOSSY_WHEN_WRITING and pipeline.steps[-1].codec.on_values == is_laid_out:
                 raise invalid("at that place in the list, a codec", name)
+            # The bytes codec sets the order, and numcodecs would take it to be the filter's.
+            if not is_laid_out and any(str(each).startswith(">") for each in _type_names(config)):
+                raise UnsupportedError(f"{name} with a big-endian type is not supported")
         elif is_laid_out:
             raise invalid("after the values became bytes, a codec", name)
         else:
             pipeline, is_laid_out = _LAYOUTS[name](pipeline, config), name != "transpose"
-            if pipeline.steps and (pipeline.is_permuted or pipeline.big_endian or pipeline.shard):
-                filtered = pipeline.steps[0].name
-                raise UnsupportedError(f"{filtered} is supported only before little-endian bytes")
     if not is_laid_out:
         raise invalid("the list of codecs", codecs)
     return pipeline
 
 
+def _filtered(pipeline: ChunkPipeline) -> tuple[DType, Shape]:
+    """Return the dtype and the shape of what the filters and permutations so far have made."""
+    dtype, shape = pipeline.dtype, tuple(pipeline.shape[axis] for axis in pipeline.axes)
+    for step in pipeline.steps:
+        if step.name == "transpose":
+            shape = step.config["stored"]
+        else:
+            dtype = DTYPES["uint8"] if step.name == "packbits" else _filter_types(step.config)[1]
+            if (count := step.encoded_nbytes // dtype.itemsize) != math.prod(shape):
+                shape = (count,)
+    return dtype, shape
+
+
 def _transposed(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
-    axes, order = pipeline.axes, config.get("order")
+    _, shape = _filtered(pipeline)
+    unmoved, order = list(range(len(shape))), config.get("order")
     if order in ("C", "F"):  # from before the specification was final
-        return pipeline._replace(axes=axes if order == "C" else axes[::-1])
-    order = field(config, "order", list)
-    if any(type(axis) is not int for axis in order) or sorted(order) != sorted(axes):
+        order = unmoved if order == "C" else unmoved[::-1]
+    else:
+        order = field(config, "order", list)
+    if any(type(axis) is not int for axis in order) or sorted(order) != unmoved:
         raise invalid("the order of the axes", order)
-    return pipeline._replace(axes=tuple(axes[axis] for axis in order))
+    if not pipeline.steps:
+        return pipeline._replace(axes=tuple(pipeline.axes[axis] for axis in order))
+    if order == unmoved:
+        return pipeline
+    settings = {"order": order, "stored": tuple(shape[axis] for axis in order)}
+    return pipeline.with_step("transpose", Codec(_undo_transpose, _same), settings)
 
 
 def _bytes(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
     endian = field(config, "endian", str, "little")
     if endian not in ("little", "big"):
         raise invalid("endian", endian)
-    return pipeline._replace(big_endian=endian == "big")
+    if not pipeline.steps:
+        return pipeline._replace(big_endian=endian == "big")
+    dtype, _ = _filtered(pipeline)
+    if endian == "little" or dtype.itemsize == 1:
+        return pipeline
+    return pipeline.with_step("bytes", Codec(_undo_big_endian, _same), {"type": dtype})
+
+
+def _packed(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
+    packing = Packing.of(config, _filtered(pipeline)[0], pipeline.encoded_nbytes)
+    return pipeline.with_step("packbits", Codec(packing.undo, packing.packed_nbytes), config)
 
 
 def _sharded(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
     """Add sharding. A permutation before it is applied to each chunk and the index instead."""
+    if pipeline.steps:
+        name = pipeline.steps[0].name
+        raise UnsupportedError(f"{name} is supported inside shards, but not before sharding")
     dtype, shape, axes, *_ = pipeline
     stored = chunk_shape(config, "chunk_shape", shape)
     chunk = tuple(stored[axes.index(axis)] for axis in range(len(axes)))
@@ -273,4 +333,4 @@ def _sharded(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
 
 
 _LAYOUTS = {"transpose": _transposed, "bytes": _bytes, "endian": _bytes}
-_LAYOUTS |= {"sharding_indexed": _sharded}
+_LAYOUTS |= {"packbits": _packed, "sharding_indexed": _sharded}
