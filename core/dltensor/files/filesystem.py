@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from dltensor.files.source import LocalFile, Source
 from dltensor.files.syscalls import os_errors
@@ -12,6 +13,30 @@ from dltensor.model.errors import DamagedError, IoError, NotFoundError, Unsuppor
 
 if TYPE_CHECKING:
     from dltensor.files.atomic import Staging, Transaction
+    from dltensor.files.watch import FolderWatch
+
+Answer = TypeVar("Answer")
+
+
+def is_denial(error: IoError) -> bool:
+    """Return whether a server answered 403, as S3 does for an absent key if it may not list."""
+    return "answered 403" in error.detail or "access denied" in error.detail
+
+
+def first_found(names: Iterable[str], probe: Callable[[str], Answer]) -> Answer | None:
+    """Return the first true answer for the names. Raise a denial only if there is no answer."""
+    denial = None
+    for name in names:
+        try:
+            if answer := probe(name):
+                return answer
+        except IoError as error:
+            if not is_denial(error):
+                raise
+            denial = denial or error
+    if denial:
+        raise denial
+    return None
 
 
 class FileSystem(ABC):
@@ -57,6 +82,10 @@ class FileSystem(ABC):
     def real_path(self, path: str) -> str:
         """Return a path that is the same for every link to one file or folder."""
         return path
+
+    def watch(self, folder: str, document: str) -> FolderWatch | None:
+        """Start watching a folder that holds `document`, unless changes show in another way."""
+        return None
 
     def spill_folder(self, folder: str) -> str | None:
         """Return where to put temporary files for output to `folder`. None is the system's."""
@@ -112,6 +141,14 @@ class _LocalFileSystem(FileSystem):
 
     def real_path(self, path: str) -> str:
         return os.path.realpath(path)
+
+    def watch(self, folder: str, document: str) -> FolderWatch | None:
+        from dltensor.files.watch import FolderWatch
+
+        try:
+            return FolderWatch(folder, document)
+        except OSError:  # which opening the document will meet in its turn
+            return None
 
     def spill_folder(self, folder: str) -> str | None:
         return folder  # the temporary folder is often small, or in memory

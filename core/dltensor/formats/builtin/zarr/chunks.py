@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from dltensor.arrays.stored import StoredArray
 from dltensor.codecs import streams
 from dltensor.codecs.compressors import numcodecs_for
 from dltensor.files.filesystem import Folder
-from dltensor.files.source import MemorySource, Source, coalesce_reads, read_view
+from dltensor.files.source import LocalFile, MemorySource, Source, coalesce_reads, read_view
+from dltensor.files.watch import FolderWatch
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline, Shard
 from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, fill_value
 from dltensor.kernels.bits import as_bytes, copy_array, swap_bytes, without_spare_bits
@@ -27,16 +28,29 @@ from dltensor.model.lazy import NDArray, np
 # Links can make a few folders into any number.
 _STRAYS = limits.Limit("the number of folders in a row that hold no chunk", 50_000)
 
+# Counting an array's files must not make a listing slow.
+_MOST_COUNTED = 1 << 16
+
 _ABSENT = [(1 << 64) - 1] * 2
 
 
 class Files(NamedTuple):
-    """An array's chunk files. If `is_complete`, all were written, so an absent one is lost."""
+    """An array's chunk files. If `is_complete`, all were written, so an absent one is lost.
+
+    `check_exists` raises if a chunk is absent because the whole array is.
+    """
 
     folder: Folder
     prefix: tuple[str, ...]
     separator: str
     is_complete: bool = False
+    watch: FolderWatch | None = None
+    check_exists: Callable[[], None] | None = None
+
+    @property
+    def _anchored(self) -> Folder:
+        """The folder, by a path that does not depend on the working directory."""
+        return Folder(self.folder.fs, self.watch.path) if self.watch else self.folder
 
     def key(self, position: Shape) -> str:
         return self.separator.join([*self.prefix, *map(str, position)]) or "0"
@@ -49,6 +63,8 @@ class Files(NamedTuple):
             """Yield None for each folder, and the position of each file."""
             yield None
             names = folder.names() if folder.fs.is_folder(folder.path) else []
+            if self.watch:
+                self.watch.check_listing(folder.path)
             for name in filter(CHUNK_STEP.fullmatch, map(str.lower, names)):
                 if self.separator == "/" and len(steps) + 1 < rank:
                     inner = Folder(folder.fs, folder.fs.join(folder.path, name))
@@ -58,7 +74,7 @@ class Files(NamedTuple):
                     if (found := _position(indices, counts)) is not None:
                         yield found
 
-        for position in walk(self.folder, []):
+        for position in walk(self._anchored, []):
             _STRAYS.check(strays := strays + 1 if position is None else 0)
             if position is not None:
                 yield position
@@ -67,16 +83,28 @@ class Files(NamedTuple):
     def open(self, position: Shape) -> Iterator[Source | None]:
         """Open the file at a grid position, or give None. Errors in the block name the chunk."""
         key = self.key(position)
-        with streams.naming(lambda: f"chunk {key}"):
-            source = self.folder.open(key)
-            if source is None and self.is_complete:
-                raise errors.DamagedError(
-                    "damaged: it is missing, though every chunk was written; to read the fill "
-                    f'value instead, remove the attribute "{OURS}" from the array',
-                    self.folder.path,
-                )
-            with errors.located(self.folder.path), source or nullcontext():
-                yield source
+        try:
+            with streams.naming(lambda: f"chunk {key}"):
+                if (source := self._anchored.open(key)) is None:
+                    self._check_absence()
+                elif isinstance(source, LocalFile):  # messages give the path as it was typed
+                    source.name = self.folder.fs.join(self.folder.path, key)
+                with errors.located(self.folder.path), source or nullcontext():
+                    yield source
+        finally:  # after a fault too, since a change is then its cause
+            if self.watch:
+                self.watch.check_file(key)
+
+    def _check_absence(self) -> None:
+        """Raise unless an absent chunk stands for the fill value."""
+        if self.is_complete:
+            raise errors.DamagedError(
+                "damaged: it is missing, though every chunk was written; to read the fill "
+                f'value instead, remove the attribute "{OURS}" from the array',
+                self.folder.path,
+            )
+        if self.check_exists:
+            self.check_exists()
 
 
 def _position(steps: list[str], counts: Shape) -> Shape | None:
@@ -122,6 +150,20 @@ class Chunks(ChunkedArray):
     def checksum(self) -> str | None:
         sums = (step.checksum for step in self._pipeline.steps_on_values())
         return next(filter(None, sums), self._archive_sum)
+
+    def missing_parts(self) -> str | None:
+        """Say how many chunk files are lost, if all were written and they are cheap to count."""
+        files, counts = self._files, tile_counts(self.shape, self._file_shape)
+        total = math.prod(counts)
+        if not files.is_complete or not files.folder.fs.lists_cheaply or total > _MOST_COUNTED:
+            return None
+        keys = map(files.key, itertools.product(*map(range, counts))) if total else ()
+        lost = sum(not files.folder.has(key) for key in keys)
+        return f"{lost:,} of its {total:,} chunk files missing" if lost else None
+
+    @property
+    def _file_shape(self) -> Shape:
+        return self.chunk
 
     def written_chunks(self, enough: int) -> int:
         try:
@@ -174,6 +216,10 @@ class Shards(Chunks):
         super().__init__(shape, pipeline.shard.inner, fill, files)
         self._shard, self._shard_shape, self._indexes = pipeline.shard, pipeline.shape, Cache()
         limits.HEADER_BYTES.check(self._shard.spans.nbytes)
+
+    @property
+    def _file_shape(self) -> Shape:
+        return self._shard_shape
 
     def _positions(self) -> Iterator[Shape]:
         counts = tile_counts(self.shape, self.chunk)

@@ -10,11 +10,13 @@ import json
 import math
 import re
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dltensor.arrays.entry import Opaque
-from dltensor.files.filesystem import FileSystem, Folder
+from dltensor.files.filesystem import FileSystem, Folder, first_found, is_denial
 from dltensor.files.source import Source
+from dltensor.files.watch import FolderWatch
 from dltensor.files.zip.reader import Member, ZipArchive
 from dltensor.formats.base import check_nesting, parse_json
 from dltensor.formats.shared import groups
@@ -125,11 +127,15 @@ def _fill_bytes(value: Any, dtype: DType) -> bytes:
 
 
 class Node(NamedTuple):
+    """A group or an array. If `is_copy`, only consolidated metadata says that it exists."""
+
     folder: Folder
     version: int
     is_array: bool
     document: dict[str, Any]
     attributes: dict[str, Any]
+    watch: FolderWatch | None = None
+    is_copy: bool = False
 
     @property
     def ours(self) -> dict[str, Any]:
@@ -145,6 +151,8 @@ class Node(NamedTuple):
 
 # At each path: a node, why it cannot be read, or something else that is there.
 Found: TypeAlias = Node | errors.DltError | Opaque
+LOST = Opaque("array that was written with the store, but is gone")
+_FAULTS = (errors.DamagedError, errors.TruncatedError, errors.UnsupportedError)
 
 
 def _load(folder: Folder, name: str) -> dict[str, Any] | None:
@@ -183,28 +191,57 @@ def _node_3(folder: Folder, document: dict[str, Any]) -> Node:
 
 
 def node_in(folder: Folder) -> Node | None:
-    if (document := _load(folder, "zarr.json")) is not None:
-        return _node_3(folder, document)
-    for name in (".zarray", ".zgroup"):
-        if (document := _load(folder, name)) is not None:
-            return _node(folder, document, name == ".zarray", _load(folder, ".zattrs"))
-    return None
+    """Return the node that a folder's own JSON describes, watched from before that was read."""
+    answered: list[str] = []
+
+    def probe(name: str) -> Node | None:
+        watch, document = folder.fs.watch(folder.path, name), _load(folder, name)
+        answered.append(name)
+        if document is None:
+            return None
+        if name == "zarr.json":
+            return _node_3(folder, document)._replace(watch=watch)
+        try:
+            attributes = _load(folder, ".zattrs")
+        except errors.IoError as error:
+            # A denial means absence only from a server that also denied the absent zarr.json.
+            if "zarr.json" in answered or not is_denial(error):
+                raise
+            attributes = None
+        return _node(folder, document, name == ".zarray", attributes)._replace(watch=watch)
+
+    return first_found(DOCUMENTS[:3], probe)
 
 
 def _node_or_error(folder: Folder) -> Node | errors.DltError | None:
     try:
         return node_in(folder)
-    except (errors.DamagedError, errors.TruncatedError, errors.UnsupportedError) as error:
+    except _FAULTS as error:
         return error
 
 
 def nodes_below(folder: Folder, root: Node | None) -> dict[str, Found]:
-    """Return all that is below a group, by path, with parents first."""
+    """Return all that is below a group, by path, with parents first.
+
+    An array that consolidated metadata lists, and the folders lack, is `LOST`.
+    """
     try:
         names = folder.names()
     except errors.UnsupportedError:
         return dict(_unlisted(folder, root))
-    return dict(_listed(folder, names, "", (folder.fs.real_path(folder.path),), groups.Visits()))
+    except errors.IoError as error:
+        if is_denial(error):
+            with suppress(errors.UnsupportedError):
+                return dict(_unlisted(folder, root))
+        raise
+    below = dict(_listed(folder, names, "", (folder.fs.real_path(folder.path),), groups.Visits()))
+    # Nothing else is taken from the copy, so a fault in it does not keep the store from opening.
+    with suppress(*_FAULTS, errors.LimitError):
+        has_copy = ".zmetadata" in names and not (root and root.version == 3)
+        for path, copy in _copies(folder, root, has_copy) or ():
+            if copy.is_array and isinstance(below.get(path, LOST), Opaque):
+                below[path] = LOST
+    return below
 
 
 def _inner(folder: Folder, name: str) -> Folder | None:
@@ -261,6 +298,12 @@ def _missing_document(folder: Folder) -> errors.DltError:
     return errors.DamagedError("damaged: the array's zarr.json or .zarray is missing", folder.path)
 
 
+def check_exists(array: Node) -> None:
+    """Raise if an array that consolidated metadata lists has no JSON of its own."""
+    if not array.folder.has("zarr.json" if array.version == 3 else ".zarray"):
+        raise _missing_document(array.folder)
+
+
 def _at(folder: Folder, path: str) -> Folder:
     return Folder(folder.fs, folder.path_of(path))
 
@@ -270,22 +313,33 @@ def node_at(folder: Folder, path: str) -> Found:
     return _node_or_error(_at(folder, path)) or _missing_document(_at(folder, path))
 
 
-def _unlisted(folder: Folder, root: Node | None) -> Iterator[tuple[str, Found]]:
+def _copies(folder: Folder, root: Node | None, may_probe: bool) -> list[tuple[str, Node]] | None:
+    """Return the nodes in consolidated metadata. `may_probe` allows a look for `.zmetadata`."""
+    found = []
     if root and root.document.get("consolidated_metadata"):
         copies = field(field(root.document, "consolidated_metadata", dict), "metadata", dict)
         for path in sorted(copies):
-            yield path, _node_3(_at(folder, path), field(copies, path, dict))
-    elif root and root.listed_arrays:
-        parents = {parent for path in root.listed_arrays for parent in groups.parents_of(path)}
-        for path in sorted(parents.union(root.listed_arrays)):
-            yield path, node_at(folder, path)
-    elif (consolidated := _load(folder, ".zmetadata")) is not None:
+            found.append((path, _node_3(_at(folder, path), field(copies, path, dict))))
+    elif may_probe and (consolidated := _load(folder, ".zmetadata")) is not None:
         copies = field(consolidated, "metadata", dict)
         for path, _, name in sorted(key.rpartition("/") for key in copies):
             if path and name in (".zarray", ".zgroup"):
                 document, attributes = field(copies, f"{path}/{name}", dict), f"{path}/.zattrs"
-                inner = _at(folder, path)
-                yield path, _node(inner, document, name == ".zarray", copies.get(attributes))
+                node = _node(_at(folder, path), document, name == ".zarray", copies.get(attributes))
+                found.append((path, node))
+    else:
+        return None
+    return [(path, node._replace(is_copy=True)) for path, node in found]
+
+
+def _unlisted(folder: Folder, root: Node | None) -> Iterator[tuple[str, Found]]:
+    ours = root.listed_arrays if root else []
+    if (copies := _copies(folder, root, may_probe=not ours)) is not None:
+        yield from copies
+    elif ours:
+        parents = {parent for path in ours for parent in groups.parents_of(path)}
+        for path in sorted(parents.union(ours)):
+            yield path, node_at(folder, path)
     else:
         raise errors.UnsupportedError(
             "this server cannot list a group's arrays, and the store has no consolidated "

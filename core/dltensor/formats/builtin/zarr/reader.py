@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from dltensor.model.box import tile_count
 from dltensor.model.dtype import DType
 from dltensor.model.errors import (
     DltError,
+    MissingPartError,
     UnknownFormatError,
     UnsupportedError,
     located,
@@ -43,8 +45,10 @@ def open_array(node: nodes.Node) -> Array | Opaque:
         pipeline, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
         # A count that no longer fits shows that another program has reshaped the array.
         is_complete = node.ours.get("chunks") == tile_count(shape, pipeline.shape)
-        files, fill = files._replace(is_complete=is_complete), document.get("fill_value")
-        fs = node.folder.fs
+        files = files._replace(is_complete=is_complete, watch=node.watch)
+        if node.is_copy:
+            files = files._replace(check_exists=functools.cache(lambda: nodes.check_exists(node)))
+        fs, fill = node.folder.fs, document.get("fill_value")
         if pipeline.shard and not pipeline.steps and fs.seeks_cheaply:
             return Shards(shape, pipeline, fill, files)
         return Chunks(shape, pipeline, fill, files, fs.checksum)
@@ -117,6 +121,7 @@ class _Listing:
 
     def add_root(self, root: nodes.Node, stem: str) -> None:
         self._add_node(stem, root, "")
+        self.contents.sources += filter(None, [root.watch])
         if self.contents.entries:  # the root is the tensor, and its attributes are the file's
             (entry,) = self.contents.entries.values()
             self.contents.entries[stem] = replace(entry, dims=None, attributes=NO_ATTRIBUTES)
@@ -130,13 +135,16 @@ class _Listing:
                 in_order[path] = self._below[path]
             elif root.folder.has(path):
                 in_order[path] = nodes.node_at(root.folder, path)
-            else:  # removed whole, which a person may have meant
-                in_order[path] = Opaque("array that was written with the store, but is gone")
+            else:
+                in_order[path] = nodes.LOST
         self._below = in_order | self._below
 
     def add_children(self) -> None:
         for path, found in self._below.items():
             name = str(self._names.get(path, path))
+            if found is nodes.LOST:  # a person may have meant it, so the rest can still be read
+                detail = "the store lists this array, but it is gone"
+                self.contents.faults.append(MissingPartError(detail, name=name))
             if path in self._parts:
                 continue
             if isinstance(found, Opaque):
