@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import dltensor
-from helpers import assert_holds, assert_same_bits, run_python
+from helpers import assert_holds, assert_same_bits
 from servers import serving
 
 pytestmark = pytest.mark.usefixtures("model")
@@ -230,14 +230,3 @@ def test_the_web_cannot_be_written_to(web, refused):
     assert "object stores" in refused(
         "unsupported", "convert", "model.safetensors", f"{web.url}/m.pt"
     )
-
-
-def test_a_hub_repository_resolves_to_its_index(web):
-    pytest.importorskip("huggingface_hub")
-    os.makedirs("me/tiny/resolve")
-    dltensor.convert("model.safetensors", "me/tiny/resolve/main/", shard_size="500KB")
-    code = "import dltensor as d; print(d.diff('hf://me/tiny', 'model.safetensors').compared)"
-    settings = {"HF_ENDPOINT": web.url, "HF_TOKEN": "hush", "HF_HOME": "home"}
-    assert run_python(code, env=os.environ | settings) == "10"
-    tokens = {headers["Authorization"] for path, headers in web.requests if "/resolve/" in path}
-    assert tokens == {"Bearer hush"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import random
@@ -17,7 +18,7 @@ from dltensor.files.filesystem import FileSystem
 from dltensor.files.remote.ranges import BlockCache, RemoteFile, RemoteSource
 from dltensor.files.source import Source, changed
 from dltensor.model.errors import IoError, NotFoundError
-from dltensor.threads import run_together
+from dltensor.threads import awaited, in_background, run_together
 
 Result = TypeVar("Result")
 
@@ -25,6 +26,8 @@ Result = TypeVar("Result")
 BACKOFF_S = (0.2, 0.5, 1.0, 2.0, 4.0)
 # An attempt that fails this long after the first did is the last, so that timeouts do not add up.
 GIVE_UP_S = 12.0
+# The longest that one request waits in all because its server asks. The Hub's window is 5 minutes.
+MOST_WAIT_S = 900.0
 AT_ONCE = 8
 TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
@@ -77,21 +80,64 @@ class ChangeDetector:
 
 
 class TransientError(Exception):
-    """A failure that is worth a retry. Its text has no credentials."""
+    """A failure that is worth a retry, after `wait_s` if the server says so.
+
+    Its text has no credentials.
+    """
+
+    def __init__(self, text: str, wait_s: float = 0.0) -> None:
+        super().__init__(text)
+        self.wait_s = wait_s
 
 
-def retried(attempt: Callable[[], Result], doing: str, path: str) -> Result:
-    deadline = math.inf
-    for count, wait in enumerate((*BACKOFF_S, None), 1):
+class Pause:
+    """A wait that a server has asked for, which holds back every thread that shares it."""
+
+    def __init__(self) -> None:
+        self._until = 0.0
+
+    def extend(self, fault: TransientError, path: str) -> None:
+        now = time.monotonic()
+        ended, self._until = self._until, max(self._until, now + fault.wait_s)
+        if ended <= now:
+            notice = "%s: %s; waiting %d s, as it asks"
+            logging.getLogger("dltensor").warning(notice, path, fault, math.ceil(fault.wait_s))
+
+    def wait(self) -> None:
+        while (left_s := self._until - time.monotonic()) > 0:
+            awaited(in_background(partial(time.sleep, left_s)))  # ends early if the job fails
+
+
+def retried(
+    attempt: Callable[[], Result], doing: str, path: str, pause: Pause | None = None
+) -> Result:
+    """Return `attempt()`, repeated after each `TransientError`. Raise `IoError` on giving up.
+
+    A wait that the server asks for counts toward `MOST_WAIT_S`, and toward no other limit.
+    """
+    pause = pause or Pause()
+    backoffs, deadline, asked_s, count = iter(BACKOFF_S), math.inf, 0.0, 0
+    while True:
+        pause.wait()
+        count += 1
         try:
             return attempt()
         except TransientError as fault:
-            if wait is None or time.monotonic() > deadline:
+            if (asked_s := asked_s + fault.wait_s) > MOST_WAIT_S:
+                detail = (
+                    f"cannot {doing}: {fault}, and asks for a wait of {asked_s:,.0f} s in all, "
+                    f"over the limit of {MOST_WAIT_S:,.0f} s; try again later"
+                )
+                raise IoError(detail, path) from None
+            if fault.wait_s:
+                pause.extend(fault, path)
+                backoffs, deadline = iter(BACKOFF_S), math.inf
+            elif (backoff_s := next(backoffs, None)) is None or time.monotonic() > deadline:
                 detail = f"cannot {doing}: {fault}, in each of {count} attempts"
                 raise IoError(detail, path) from None
-            deadline = min(deadline, time.monotonic() + GIVE_UP_S)
-            time.sleep(wait * random.uniform(0.5, 1))
-    raise AssertionError
+            else:
+                deadline = min(deadline, time.monotonic() + GIVE_UP_S)
+                time.sleep(backoff_s * random.uniform(0.5, 1))
 
 
 class RemoteFileSystem(FileSystem):

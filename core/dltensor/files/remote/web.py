@@ -1,4 +1,4 @@
-"""HTTP and HTTPS through requests, and the Hugging Face Hub, which is read as a web server.
+"""HTTP and HTTPS through requests.
 
 fsspec's own HTTP client hides a reply's status and headers, and only those show that a Range was
 ignored or a file was replaced.
@@ -9,14 +9,15 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from email.utils import parsedate_to_datetime
+from functools import partial
 from http.client import responses
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from dltensor.files.remote import base
-from dltensor.files.remote.base import RemoteFileSystem, TransientError
+from dltensor.files.remote.base import RemoteFileSystem, Result, TransientError
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls
@@ -25,14 +26,33 @@ from dltensor.model.lazy import require
 from dltensor.model.version import VERSION
 
 # The first request asks for this much: it tells the file's size, and covers most headers.
-_FIRST_BYTES = 32 << 10
+FIRST_BYTES = 32 << 10
 # The library allocates what it reads; at this size that memory is reused, and stays in cache.
 _STEP_BYTES = 512 << 10
 _TIMEOUTS_S = (10, 60)
-_PATH = r"(?is)hf://((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/\w+/[^/]+|[^/]+))?(?:/(.*))?"
+# Where trusted certificates are. requests reads only its own variables, which come before these.
+_TRUST_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+_UNTRUSTED = (
+    "cannot read: the server's certificate could not be verified; name its issuer's certificate in "
+    "SSL_CERT_FILE or SSL_CERT_DIR, or in REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE if that is set"
+)
+
+
+class UntrustedError(IoError):
+    """The server's certificate could not be verified."""
+
+
+class RefusedError(IoError):
+    """The server answered with an error that a retry would not mend."""
+
+
+class _DeniedError(RefusedError):
+    pass
+
+
 # Patterns for the class name of an error, or of one that it wraps. The first match counts.
 _FAULTS: tuple[tuple[str, type[Exception], str], ...] = (
-    ("SSLCertVerif", IoError, "cannot read: the server's certificate could not be verified"),
+    ("SSLCertVerif", UntrustedError, _UNTRUSTED),
     ("TooManyRedirects", IoError, "cannot read: the server redirects without end"),
     ("InvalidURL|InvalidSchema|LocationParse", UsageError, "this is not a valid URL"),
     ("NameResolution|gaierror", IoError, "cannot read: the host name was not found"),
@@ -52,10 +72,6 @@ class _Reply(NamedTuple):
     date: str | None
 
 
-class _DeniedError(IoError):
-    pass
-
-
 class HttpFileSystem(RemoteFileSystem):
     """A web server. The login and query of `url` are sent with each request to its host."""
 
@@ -69,10 +85,13 @@ class HttpFileSystem(RemoteFileSystem):
         # As bytes, since requests would encode text as Latin-1.
         self._auth: Any = user and (unquote_to_bytes(user), unquote_to_bytes(password))
         self._found: dict[str, RemoteFile] = {}
+        self._pause = base.Pause()
         self._connect()
 
     def _connect(self) -> None:
         self._session = self._requests.Session()
+        trusted = (os.environ.get(name, "") for name in _TRUST_VARIABLES)
+        self._session.verify = next(filter(os.path.exists, trusted), True)
         # An encoded reply would have other offsets than the file.
         self._session.headers.update(
             {"Accept-Encoding": "identity", "User-Agent": f"dlt/{VERSION}"}
@@ -96,11 +115,15 @@ class HttpFileSystem(RemoteFileSystem):
         return folder, unquote(name)
 
     def find_file(self, path: str) -> RemoteFile:
-        return self._found.pop(path, None) or _HttpFile(self, path)
+        return self._found.pop(path, None) or _HttpFile(self, path, self._first_address(path))
+
+    def _first_address(self, path: str) -> str | None:
+        """Return where to start reading, or None for the file's own URL."""
+        return None
 
     def version_of(self, path: str) -> Hashable:
         try:
-            reply = self.get(path, 0, memoryview(bytearray(_FIRST_BYTES)))
+            reply = self.get(path, 0, memoryview(bytearray(FIRST_BYTES)))
         except NotFoundError:
             return None
         return reply.size, reply.version
@@ -129,25 +152,72 @@ class HttpFileSystem(RemoteFileSystem):
 
         `direct` is where an earlier request was redirected; it gets no credentials.
         """
+        span = {"Range": f"bytes={start}-{start + len(out) - 1}"}
+        read = partial(self._reply, path, start, out)
+        return self._request("GET", path, read, direct, headers=span)
 
-        def attempt() -> _Reply:
+    def redirect_of(self, path: str, method: str) -> str | None:
+        """Return the address on another host that the file's URL leads to, if there is one.
+
+        No range is sent, since an address may be signed for only the range that was asked for.
+        """
+        home = urlsplit(self.url_of(path)).netloc
+
+        def stop_on_leaving(response: Any, **_: object) -> None:
+            if response.is_redirect:
+                target = urljoin(response.url, self._session.get_redirect_target(response))
+                if urlsplit(target).netloc != home:
+                    response.url = target
+                    del response.headers["Location"]
+
+        def read(response: Any) -> str | None:
+            if not response.ok:
+                raise self._status_error(response, path)
+            return None if urlsplit(response.url).netloc == home else str(response.url)
+
+        return self._request(method, path, read, hooks={"response": stop_on_leaving})
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[Any], Result],
+        direct: str | None = None,
+        **options: Any,
+    ) -> Result:
+        """Return what `read` makes of the response, with retries."""
+
+        def attempt() -> Result:
+            with self._session.request(
+                method,
+                direct or self.url_of(path),
+                auth=None if direct else self._auth or None,
+                stream=method == "GET",
+                timeout=_TIMEOUTS_S,
+                **options,
+            ) as response:
+                self._check_origin(response)
+                return read(response)
+
+        return self._retried(attempt, path)
+
+    def _retried(self, work: Callable[[], Result], path: str) -> Result:
+        """Return `work()`, with retries, and with a client library's errors turned into ours."""
+
+        def attempt() -> Result:
             try:
-                with self._session.get(
-                    direct or self.url_of(path),
-                    headers={"Range": f"bytes={start}-{start + len(out) - 1}"},
-                    auth=None if direct else self._auth or None,
-                    stream=True,
-                    timeout=_TIMEOUTS_S,
-                ) as response:
-                    return self._reply(response, path, start, out)
+                return work()
             except (DltError, TransientError):
                 raise
             except Exception as error:  # their texts repeat the URL, so none is passed on
                 raise _request_error(error, path) from None
 
-        return base.retried(attempt, "read", path)
+        return base.retried(attempt, "read", path, self._pause)
 
-    def _reply(self, response: Any, path: str, start: int, out: memoryview) -> _Reply:
+    def _check_origin(self, response: Any) -> None:
+        """Raise if the response does not belong with the earlier ones."""
+
+    def _reply(self, path: str, start: int, out: memoryview, response: Any) -> _Reply:
         status, headers, stop = response.status_code, response.headers, start + len(out)
         date = headers.get("Last-Modified")
         version = headers.get("ETag") or date
@@ -156,7 +226,7 @@ class HttpFileSystem(RemoteFileSystem):
                 raise changed(path)
             return _Reply(0, 0, version, response.url, date)
         if status not in (200, 206):
-            raise self._status_error(status, path)
+            raise self._status_error(response, path)
         if headers.get("Content-Encoding", "identity") != "identity":
             raise UnsupportedError("the server compresses its replies; download it first", path)
         if status == 200:  # fine if the whole file is no more than was asked for
@@ -182,15 +252,27 @@ class HttpFileSystem(RemoteFileSystem):
             raise TransientError(f"a short reply ({nbytes:,} of {last + 1 - first:,} bytes)")
         return _Reply(nbytes, size, version, response.url, date)
 
-    def _status_error(self, status: int, path: str) -> Exception:
+    def _status_error(self, response: Any, path: str) -> Exception:
+        status = response.status_code
         answer = f"the server answered {status} {responses.get(status, '')}".strip()
         if status in base.TRANSIENT_STATUSES:
-            return TransientError(answer)
+            return TransientError(answer, _stated_wait_s(response.headers))
         if status in (404, 410):
             return NotFoundError(f"no such file: {answer}", path)
         if status in (401, 403):
             return _DeniedError(f"cannot read: {answer}; {self.denial_advice}", path)
-        return IoError(f"cannot read: {answer}", path)
+        return RefusedError(f"cannot read: {answer}", path)
+
+
+def _stated_wait_s(headers: Any) -> float:
+    """Return the wait that `RateLimit` gives for a spent quota, or `Retry-After` does, or 0."""
+    from urllib3 import Retry, exceptions
+
+    spent = re.findall(r"\br *= *0 *; *t *= *([0-9]{1,9})", headers.get("RateLimit", ""))
+    waits_s = [0.0, *map(float, spent)]
+    with contextlib.suppress(exceptions.InvalidHeader, OverflowError, ValueError):
+        waits_s.append(Retry().parse_retry_after(headers.get("Retry-After", "")))
+    return max(waits_s)
 
 
 def _read_body(response: Any, out: memoryview) -> int:
@@ -212,78 +294,37 @@ def _request_error(error: BaseException | None, path: str) -> Exception:
 
 
 class _HttpFile(RemoteFile):
-    def __init__(self, fs: HttpFileSystem, path: str) -> None:
-        self._fs, self.path = fs, path
-        first = memoryview(bytearray(_FIRST_BYTES))
-        nbytes, self.size, self.version, url, date = fs.get(path, 0, first)
+    """A file that is read from where its URL redirects, for as long as that address serves."""
+
+    def __init__(self, fs: HttpFileSystem, path: str, direct: str | None) -> None:
+        self._fs, self.path, self._direct = fs, path, direct
+        first = memoryview(bytearray(FIRST_BYTES))
+        nbytes, self.size, self.version, url, date = self._get(0, first)
         with contextlib.suppress(ValueError, OverflowError):
             self.modified = parsedate_to_datetime(date or "").timestamp()
         self.head = bytes(first[:nbytes])
         self._direct = url if urlsplit(url).netloc != urlsplit(fs.url_of(path)).netloc else None
 
+    def _get(self, start: int, out: memoryview) -> _Reply:
+        """Try the remembered address, then a new one, and from then on the file's own URL."""
+        for is_new in (False, True):
+            if direct := self._direct:
+                # Services differ in the status for an address that has expired.
+                with contextlib.suppress(RefusedError, NotFoundError):
+                    return self._fs.get(self.path, start, out, direct)
+                if self._direct == direct:  # or another thread has renewed it
+                    self._direct = None if is_new else self._fs.redirect_of(self.path, "GET")
+        return self._fs.get(self.path, start, out)
+
     def fetch_into(self, start: int, out: memoryview) -> None:
         while len(out):  # a server may cap the size of a range
             try:
-                reply = self._fs.get(self.path, start, out, self._direct)
+                reply = self._get(start, out)
             except NotFoundError:
                 raise changed(self.path) from None
-            except _DeniedError:
-                if self._direct is None:
-                    raise
-                reply = self._fs.get(self.path, start, out)  # the signed address has expired
-                self._direct = reply.url
             if (reply.size, reply.version) != (self.size, self.version):
                 raise changed(self.path)
             start, out = start + reply.nbytes, out[reply.nbytes :]
 
     def check_unchanged(self) -> None:
         self.fetch_into(0, memoryview(bytearray(min(self.size, 1))))
-
-
-class HubFileSystem(HttpFileSystem):
-    """`hf://[datasets/]OWNER/NAME[@REVISION][/FILE]`.
-
-    huggingface_hub supplies the endpoint and the token, and lists folders.
-    """
-
-    denial_advice = "it may be private, gated or misspelt; set HF_TOKEN or run `hf auth login`"
-
-    def __init__(self) -> None:
-        super().__init__("")
-        self._library = require("huggingface_hub", "hf://")
-        settings = require("huggingface_hub.constants", "hf://")
-        if settings.HF_HUB_OFFLINE:
-            raise UsageError("HF_HUB_OFFLINE is set, and hf:// does not use the download cache")
-        self._endpoint = settings.ENDPOINT
-        if token := self._library.get_token():
-
-            def sign(request: Any) -> Any:
-                request.headers["Authorization"] = f"Bearer {token}"
-                return request
-
-            self._auth = sign
-
-    def url_of(self, path: str) -> str:
-        repository, revision, file = _parts(path)
-        return f"{self._endpoint}/{repository}/resolve/{quote(unquote(revision), safe='')}/{file}"
-
-    def is_folder(self, path: str) -> bool:
-        file = _parts(path)[2]
-        if not file or super().is_folder(path):
-            return True
-        return not os.path.splitext(file)[1] and not self.exists(path)
-
-    def names(self, folder: str) -> list[str]:
-        try:
-            # A shared instance would answer from the listings that it has kept.
-            fs = self._library.HfFileSystem(skip_instance_cache=True)
-            found = fs.ls(unquote(folder), detail=False)
-        except Exception:  # a mirror may serve files only; any real fault shows when one is read
-            raise UnsupportedError("the hub does not list this folder", folder) from None
-        return sorted(name.rpartition("/")[2] for name in found)
-
-
-def _parts(path: str) -> tuple[str, str, str]:
-    if not (found := re.fullmatch(_PATH, path)):
-        raise UsageError("write it as hf://OWNER/MODEL or hf://OWNER/MODEL/FILE", path)
-    return found[1], found[2] or "main", found[3] or ""
