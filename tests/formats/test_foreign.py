@@ -64,8 +64,8 @@ MAKERS = [
     ("tar archive", tar_of_hdf5),
     ("NIfTI", text("\x5c\x01".ljust(344, "\0") + "n+1\0" + "\0" * 20)),
     ("FITS", text("SIMPLE  =                    T".ljust(2880))),
-    ("Octave's text", text("# Created by Octave 9.2.0\n" + OCTAVE * 2)),
-    ("Octave's text", text(OCTAVE * 2)),
+    ("Octave's text", text("# Created by Octave 9.2.0\n# name: c\n# type: cell\n" + OCTAVE)),
+    ("Octave's text", text("# name: z\n# type: complex scalar\n(1,2)\n")),
     ("LIBSVM", text("1 1:0.5 7:2\n-1 2:0.25 3:1\n")),
     ("OBJ mesh", text("# a face\nv 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n")),
     ("JSON", text(json.dumps(VALUES.tolist(), indent=1))),
@@ -112,3 +112,19 @@ def test_a_table_that_starts_like_one_is_read(table):
     Path("t.txt").write_text(table)
     with dltensor.open("t.txt") as file:
         assert file["t"][...].tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.mat"])
+def test_octaves_text_of_one_matrix_is_that_table(name):
+    Path(name).write_text("# Created by Octave 9.2.0\n" + OCTAVE)
+    with dltensor.open(name) as file:
+        assert file["a"][...].tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("name", ["a", "a.csv", "a.mat", "a.txt.gz"])
+@pytest.mark.parametrize("more", [OCTAVE, "# name: s\n# type: scalar\n7\n"])
+def test_octaves_text_of_several_variables_is_not_one_table(name, more):
+    data = (OCTAVE + more).encode()
+    Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    with pytest.raises(ForeignFormatError, match="Octave's text"):
+        dltensor.open(name)

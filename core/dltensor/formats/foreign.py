@@ -13,6 +13,7 @@ from typing import NamedTuple
 from dltensor.formats.base import HEAD_BYTES, Input
 from dltensor.formats.signatures import TAR, zip_holding
 from dltensor.model.errors import UnknownFormatError
+from dltensor.model.info import Shape
 
 GZIP = rb"\x1f\x8b\x08"
 _MOST_GZIP_BYTES = 1 << 16
@@ -45,6 +46,11 @@ _FROM_R = "load it in R, and write it with write.csv"
 _FROM_OCTAVE = "load it in Octave, and write it with `save -v7`"
 _UNPACK = "unpack it, and name the file or folder within"
 _COMMENTS = rb"(?:\s*+[#%][^\n]*+\n)*\s*+"
+# Octave's text starting with a real matrix or scalar, which is a table if nothing follows it.
+_OCTAVE_TABLE = (
+    rb"(?:# Created by Octave[^\n]*\n)?\s*# name: \w+\s+# type: (?:global )?(?:float )?"
+    rb"(?:scalar\s|matrix\s+# rows: (\d+)\s+# columns: (\d+)\s)"
+)
 
 FOREIGN = (
     # Archives come first, since one starts with a member's name, which may be anything.
@@ -117,10 +123,9 @@ FOREIGN = (
     Foreign("Octave's binary format", rb"Octave-1-[LB]", _FROM_OCTAVE),
     Foreign(
         "Octave's text format",
-        rb"# Created by Octave|"
-        + _COMMENTS
-        + rb"# name: \w+\s+# type: [\w ]*(matrix|scalar|string|range|struct|cell|bool)\s",
-        f"{_FROM_OCTAVE}; for a file of one real matrix, pass --from csv",
+        rb"(?!%s)(# Created by Octave|%s" % (_OCTAVE_TABLE, _COMMENTS)
+        + rb"# name: \w+\s+# type: [\w ]*(matrix|scalar|string|range|struct|cell|bool)\s)",
+        _FROM_OCTAVE,
     ),
     Foreign("R source, as dput writes", rb"(\S+ <-\s+)?structure\(", _FROM_R),
     Foreign("ncdump's text", rb"netcdf [^\n]+ \{\r?\n", "`ncgen -k nc4` converts it to HDF5"),
@@ -166,6 +171,17 @@ def refuse_foreign(file: Input) -> None:
         if is_match:
             what = f"{title} (gzipped)" if inflated else title
             raise ForeignFormatError(f"this is {what}, which is not read; {advice}", file.path)
+
+
+def octave_table_shape(file: Input) -> Shape | None:
+    """Return the shape of the first variable, if the file is Octave's text and may be a table."""
+    found = re.match(_OCTAVE_TABLE, _inflated_head(file) or file.head)
+    return found and (int(found[1] or 1), int(found[2] or 1))
+
+
+def several_octave_variables() -> ForeignFormatError:
+    what = "Octave's text format, with more than one matrix or a part of one"
+    return ForeignFormatError(f"this is {what}, which is not read; {_FROM_OCTAVE}")
 
 
 def _inflated_head(file: Input) -> bytes:

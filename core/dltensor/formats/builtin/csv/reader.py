@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from dltensor.arrays.entry import Entry
+from dltensor.formats import foreign
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.csv import dialect
 from dltensor.formats.builtin.csv.body import Body
@@ -27,6 +30,8 @@ def recognizes(file: Input) -> bool:
     """Return whether most of the first lines are rows. Prose with a figure in it is not one."""
     if parsing.is_gzip(file) and file.name.lower().endswith((".csv.gz", ".tsv.gz", ".txt.gz")):
         return True
+    if foreign.octave_table_shape(file):
+        return True
     text = parsing.peek(file)
     if not text or text.lstrip().startswith(("{", "[", "<")):
         return False
@@ -46,6 +51,13 @@ def recognizes(file: Input) -> bool:
 
 
 def read(file: Input) -> Contents:
+    if not file.options.from_format and (shape := foreign.octave_table_shape(file)):
+        with suppress(DamagedError):  # other variables need not fit the first one's columns
+            contents = _read_table(file)
+            (entry,) = contents.entries.values()
+            if math.prod(entry.shape) == math.prod(shape) and not contents.others:
+                return contents
+        raise foreign.several_octave_variables()
     try:
         return _read_table(file)
     except DamagedError as error:
