@@ -17,9 +17,9 @@ import dltensor
 from dltensor.files.filesystem import FileSystem
 from dltensor.files.source import LocalFile, MemorySource, Source
 from dltensor.formats.base import Input, ReadOptions
-from dltensor.formats.builtin.torch.pickles import Ledger, Unpickler
-from dltensor.formats.builtin.torch.storages import Storage
 from dltensor.formats.registry import FORMATS
+from dltensor.formats.shared.pickles.parser import Ledger, Unpickler
+from dltensor.formats.shared.pickles.storages import Storage
 from helpers import assert_holds, flip_byte, kinds, random_bits, read_all, run_python
 
 VALUES = np.arange(24, dtype="f4")

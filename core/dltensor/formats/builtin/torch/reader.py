@@ -18,11 +18,11 @@ from typing import Any
 from dltensor.files.source import MemorySource
 from dltensor.files.zip.reader import STORED, Member, ZipArchive
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.torch import legacy, nodes
-from dltensor.formats.builtin.torch.naming import StateNames, Walk
-from dltensor.formats.builtin.torch.pickles import Ledger, Unpickler
-from dltensor.formats.builtin.torch.storages import DeferredSource, Storage, open_member
-from dltensor.formats.builtin.torch.tensors import Builder
+from dltensor.formats.shared.pickles import legacy, nodes
+from dltensor.formats.shared.pickles.naming import StateNames, Walk
+from dltensor.formats.shared.pickles.parser import Ledger, Unpickler
+from dltensor.formats.shared.pickles.storages import DeferredSource, Storage, open_member
+from dltensor.formats.shared.pickles.tensors import Builder
 from dltensor.model.errors import (
     DamagedError,
     DltError,

@@ -18,8 +18,8 @@ from dltensor.arrays.sparse import is_canonical, with_int64_indices
 from dltensor.files.output import DiskFile
 from dltensor.files.zip.writer import ZipWriter, most_overhead
 from dltensor.formats import base
-from dltensor.formats.builtin.torch import nodes
-from dltensor.formats.builtin.torch.nodes import FLOAT4, ORDERED_DICT, REBUILD
+from dltensor.formats.shared.pickles import nodes
+from dltensor.formats.shared.pickles.nodes import FLOAT4, ORDERED_DICT, REBUILD
 from dltensor.kernels.bits import pack
 from dltensor.model.box import Box, c_strides
 from dltensor.model.dtype import UINT8, DType

@@ -23,9 +23,9 @@ from dltensor.arrays.formulas import can_negate, negate
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import Sliced, astype, span_of, strided_view
-from dltensor.formats.builtin.torch import nodes, numpy_objects
-from dltensor.formats.builtin.torch.nodes import REBUILD, Call, Global, Stored
-from dltensor.formats.builtin.torch.storages import Storage
+from dltensor.formats.shared.pickles import nodes, numpy_objects
+from dltensor.formats.shared.pickles.nodes import REBUILD, Call, Global, Stored
+from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model import limits
 from dltensor.model.box import Box
 from dltensor.model.dtype import FLOAT32, DType

@@ -11,10 +11,10 @@ import re
 from typing import Any
 
 from dltensor.files.source import Source
-from dltensor.formats.builtin.torch import nodes
-from dltensor.formats.builtin.torch.nodes import Call, Global, Stored, is_count
-from dltensor.formats.builtin.torch.pickles import Unpickler
-from dltensor.formats.builtin.torch.storages import Storage
+from dltensor.formats.shared.pickles import nodes
+from dltensor.formats.shared.pickles.nodes import Call, Global, Stored, is_count
+from dltensor.formats.shared.pickles.parser import Unpickler
+from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, UnsupportedError
 

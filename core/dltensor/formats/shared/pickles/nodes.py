@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dltensor.formats.builtin.torch.storages import Storage
+from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model.dtype import DTYPES, DType, dtypes_named
 from dltensor.model.storage import COO, CSC, CSR
 

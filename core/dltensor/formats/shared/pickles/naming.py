@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Attribute, Entry, Opaque
 from dltensor.formats.base import Contents, DistinctNames
-from dltensor.formats.builtin.torch import nodes, numpy_objects
-from dltensor.formats.builtin.torch.nodes import MAPPINGS, Call, Global, Long, fields
-from dltensor.formats.builtin.torch.pickles import Ledger
-from dltensor.formats.builtin.torch.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
+from dltensor.formats.shared.pickles import nodes, numpy_objects
+from dltensor.formats.shared.pickles.nodes import MAPPINGS, Call, Global, Long, fields
+from dltensor.formats.shared.pickles.parser import Ledger
+from dltensor.formats.shared.pickles.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
 from dltensor.model import limits
 from dltensor.model.errors import LimitError, located
 from dltensor.model.info import Change, Other

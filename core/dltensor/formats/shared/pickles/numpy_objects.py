@@ -18,8 +18,8 @@ from dltensor.arrays.entry import Opaque
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
 from dltensor.files.source import MemorySource
-from dltensor.formats.builtin.torch.nodes import Call, Global, Long, counts
-from dltensor.formats.builtin.torch.storages import Latin1, Storage
+from dltensor.formats.shared.pickles.nodes import Call, Global, Long, counts
+from dltensor.formats.shared.pickles.storages import Latin1, Storage
 from dltensor.model.dtype import NUMERIC
 from dltensor.model.errors import DamagedError
 from dltensor.model.info import checked_shape, shape_text

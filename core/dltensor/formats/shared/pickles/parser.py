@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from dltensor.files.source import Cursor, SourceView
-from dltensor.formats.builtin.torch.nodes import DICT, Call, Global, Long
-from dltensor.formats.builtin.torch.storages import Storage
+from dltensor.formats.shared.pickles.nodes import DICT, Call, Global, Long
+from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, DltError, LimitError, TruncatedError
 
