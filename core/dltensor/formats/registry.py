@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from dltensor.files.filesystem import Folder
@@ -21,7 +22,7 @@ from dltensor.formats.base import (
 from dltensor.formats.signatures import Signature, confirmed, either, matches, zip_holding
 from dltensor.model import limits
 from dltensor.model.dtype import BLOCKS, NUMERIC, DType, dtypes_named
-from dltensor.model.errors import UsageError
+from dltensor.model.errors import DltError, UsageError
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
 
 
@@ -73,7 +74,12 @@ class Format(NamedTuple):
         read = import_format(self.name, "reader").read
         if self.may_crash(file) and isinstance(file.source, LocalFile | DiskFile):
             probe(lambda: read(file), file.path)
+        warnings: list[str] = []
+        with suppress(DltError):  # a reader that needs the zip meets the error itself
+            if not self.is_headerless and file.archive:
+                warnings += file.archive.warnings()
         contents: Contents = read(file)
+        contents.warnings += warnings
         inputs = [file, *file.neighbours]
         contents.format, contents.files = self.name, [each.path for each in inputs]
         contents.sources = [each.source for each in inputs]
@@ -112,6 +118,8 @@ _SUB_BYTE_FLOATS = "float6_e2m3fn float6_e3m2fn float4_e2m1fn"
 _REAL = frozenset(dtype for dtype in NUMERIC if dtype.kind != "complex")
 _ANY_LAYOUT = tuple(StorageType)
 _GZIP = {"gzip": Levels(0, 6, 9)}
+# gzip, zlib, bzip2, xz, LZMA, LZ4 and joblib's own, any of which may have a pickle in it.
+_COMPRESSED = rb"\x1f\x8b|\x78[\x01\x5e\x9c\xda]|BZh|\xfd7zXZ|\x5d\0\0|\x04\x22\x4d\x18|ZF0x"
 
 # Detection tries the rows in this order: long magic first, guesses last.
 FORMATS = {
@@ -160,6 +168,7 @@ FORMATS = {
             either(
                 zip_holding(r"(?!__MACOSX/)(.*/)?data\.pkl"),
                 confirmed(matches(rb"\x80[\x02-\x05]|\(?L119547|.{257}ustar"), "torch"),
+                confirmed(matches(_COMPRESSED), "torch"),
             ),
             dtypes_named(f"{_PLAIN} {_COMPLEX} complex32 {_FLOAT8} float4_e2m1fn"),
             stypes=(DENSE, CSR, CSC, COO),

@@ -18,11 +18,12 @@ from dltensor.files.inflate import BEST_RATIO, Inflated, SeekPoints
 from dltensor.files.source import Source, SourceView
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
+from dltensor.model.units import pluralize
 
 STORED, DEFLATED = 0, 8
 SEE_ZIP64 = 0xFFFFFFFF
 
-_END = struct.Struct("<10xH2I2x")  # count, size, start
+_END = struct.Struct("<10xH2IH")  # count, size, start, and the length of a comment
 _END_64 = struct.Struct("<4s28x3Q4s12xI")  # with its locator, which ends in the number of disks
 _MOST_END_BYTES = _END_64.size + _END.size + 0xFFFF
 _ENTRY = struct.Struct("<4s4x2H4x3I3H8xI")
@@ -53,7 +54,12 @@ def decode_name(raw: bytes, flag_bits: int, errors: str = "replace") -> str:
 
 
 def read_directory(source: Source) -> list[Member]:
-    promised, nbytes, start, end = _read_end_records(source)
+    return _directory(source)[0]
+
+
+def _directory(source: Source) -> tuple[list[Member], int]:
+    """Return the directory's entries, and the offset of the zip's end."""
+    promised, nbytes, start, end, last = _read_end_records(source)
     limits.HEADER_BYTES.check(nbytes)
     try:
         if nbytes > end:
@@ -67,11 +73,11 @@ def read_directory(source: Source) -> list[Member]:
     if promised != 0xFFFF and promised & 0xFFFF != len(members) & 0xFFFF:
         detail = f"damaged zip directory: it lists {len(members):,} of {promised:,} members"
         raise DamagedError(detail, source.name)
-    return members
+    return members, last
 
 
-def _read_end_records(source: Source) -> tuple[int, int, int, int]:
-    """Return the directory's recorded count, size and start, and the offset of its real end."""
+def _read_end_records(source: Source) -> tuple[int, int, int, int, int]:
+    """Return the directory's recorded count, size and start, its real end, and the zip's end."""
     base = max(source.size - _MOST_END_BYTES, 0)
     tail = source.read(base, source.size - base)
     if (at := tail[: 4 - _END.size].rfind(b"PK\x05\x06")) < 0:
@@ -80,14 +86,15 @@ def _read_end_records(source: Source) -> tuple[int, int, int, int]:
             "the download or copy may be incomplete",
             source.name,
         )
-    count, nbytes, start = _END.unpack_from(tail, at)
+    count, nbytes, start, comment = _END.unpack_from(tail, at)
+    last = base + at + _END.size + comment
     if at >= _END_64.size:
         magic, *numbers, locator, disks = _END_64.unpack_from(tail, at - _END_64.size)
         if (magic, locator) == (b"PK\x06\x06", b"PK\x06\x07"):
             if disks > 1:
                 raise DamagedError("damaged zip directory (it spans several disks)", source.name)
             (count, nbytes, start), at = numbers, at - _END_64.size
-    return count, nbytes, start, base + at
+    return count, nbytes, start, base + at, last
 
 
 def _entries(data: bytes, shift: int) -> Iterator[Member]:
@@ -207,17 +214,31 @@ def _check_crc(found: int, recorded: int, name: str) -> None:
 
 
 class ZipArchive:
+    """The last zip in a file. `nbytes_before` and `nbytes_after` count what is no part of it."""
+
+    nbytes_before = nbytes_after = 0
+
     def __init__(self, source: Source) -> None:
         self.source, self._seek_points = source, SeekPoints()
         self._opened: dict[int, StoredMember | DeflatedMember] = {}
         self.members = self._list_members(source)
 
     def _list_members(self, source: Source) -> list[Member]:
-        infos = read_directory(source)
+        infos, end = _directory(source)
+        self.nbytes_before = max(min((i.header_offset for i in infos), default=0), 0)
+        self.nbytes_after = max(source.size - end, 0)
         # Allow twice the size, so that one wrong size fails only its own member.
         if sum(min(info.compress_size, source.size) for info in infos) > 2 * source.size:
             raise DamagedError("damaged zip directory: its members overlap", source.name)
         return [info for info in infos if info.filename[-1:] != "/" or info.file_size]
+
+    def warnings(self) -> Iterator[str]:
+        for nbytes, side in (self.nbytes_before, "before"), (self.nbytes_after, "after"):
+            if nbytes:
+                yield (
+                    f"the file has {pluralize(nbytes, 'byte')} {side} the zip that was read; "
+                    "another archive may have been saved to it, or a download appended"
+                )
 
     def locate(self, info: Member) -> int:
         """Return the offset of a member's data. Raise if its header contradicts the directory."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Opaque
 from dltensor.formats.base import Contents, ContiguousWriter, Input
 from dltensor.formats.shared import npy
 from dltensor.model import limits
@@ -10,18 +12,26 @@ from dltensor.model.units import pluralize
 
 
 def read(file: Input) -> Contents:
-    source, contents = file.source, Contents(nameless=True)
-    array, end = npy.parse(source)
-    found = [array]
-    while end and (left := source.size - end):
-        if source.read(end, min(left, len(npy.MAGIC))) != npy.MAGIC:
+    source, contents, objects = file.source, Contents(nameless=True), npy.ObjectArrays(file)
+    found: dict[str, Array | Opaque] = {}
+    start = count = 0
+    while True:
+        array, end = npy.parse(source, start)
+        if isinstance(array, Opaque) and (at := npy.pickle_start(source, start)):
+            end = objects.parse(str(count), array.kind, source, at)
+        else:
+            found[str(count)] = array
+        limits.TENSORS.check(count := count + 1)
+        if not end or not (left := source.size - end):
+            break
+        if source.read(start := end, min(left, len(npy.MAGIC))) != npy.MAGIC:
             contents.others.append(Other("(trailing data)", pluralize(left, "byte")))
             break
-        array, end = npy.parse(source, end)
-        found.append(array)
-        limits.TENSORS.check(len(found))
-    for number, array in enumerate(found):
-        contents.add_named(file.stem if len(found) == 1 else str(number), array)
+    for number, array in found.items():
+        contents.add_named(file.stem if count == 1 else number, array)
+    objects.add_to(contents, is_whole_file=count == 1)
+    # The keys in a pickle are real names.
+    contents.nameless = contents.entries.keys() <= {file.stem, *found}
     return contents
 
 

@@ -23,17 +23,17 @@ _SPARSE_WORDS = {stype.value: stype for stype in StorageType if stype != DENSE}
 
 
 def read(file: Input) -> Contents:
-    contents = file.contents
+    contents, objects = file.contents, npy.ObjectArrays(file)
     members = npz.open_members(file, contents)
     sparse = _sparse_tensors(dict(members))
     for name, member in members:
         folder, _, role = name.rpartition("/")
         entry = sparse.get(folder) if "/" in name else None
-        with located(name=name):
-            if entry is None or role not in ("format", "shape", *entry.parts):
-                contents.add_named(name, npz.parse(member))
-            elif role == "data":
-                contents.add(entry)
+        if entry is None or role not in ("format", "shape", *entry.parts):
+            npz.add_member(contents, name, member, objects)
+        elif role == "data":
+            contents.add(entry)
+    objects.add_to(contents)
     return contents
 
 

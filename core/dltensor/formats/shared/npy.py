@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.entry import Opaque
@@ -22,11 +22,17 @@ from dltensor.model.errors import DamagedError, UnsupportedError, wrong_format
 from dltensor.model.info import Change, Shape, checked_shape
 from dltensor.model.units import abbreviate
 
+if TYPE_CHECKING:
+    from dltensor.formats.base import Contents, Input
+    from dltensor.formats.shared.pickles.members import PickledMembers
+
 MAGIC = b"\x93NUMPY"
 
 _HEADER = limits.Limit("the npy header's size in bytes", 1 << 20)
 # Python's parser is slow, and only the header of an array of records can be longer than this.
 _MOST_PARSED, _RECORDS = 512, r"""["']descr["'] ?: ?\["""
+# The dtype of Python objects, as the array's or a field's. The data is then a pickle.
+_OBJECTS = rb"""[:,]\s*["'][<>|=]?O\d*["']"""
 _LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 _CODES = {t: f"{_LETTERS[t.kind]}{t.itemsize}" for t in NUMERIC if t.in_numpy}
 _DTYPE_OF = {code: dtype for dtype, code in _CODES.items()} | {t.name: t for t in NUMERIC}
@@ -75,6 +81,32 @@ def parse(source: Source, start: int = 0) -> tuple[Array | Opaque, int]:
     stored_shape = shape[::-1] if transposed else shape
     stored = StoredArray(source, data_at, dtype, stored_shape, big_endian=str(descr)[0] == ">")
     return Transposed(stored) if transposed else stored, data_at + stored.stored_nbytes
+
+
+def pickle_start(source: Source, start: int = 0) -> int | None:
+    """Return where the pickle of the array at `start` begins, or None if it holds no objects."""
+    text_at, data_at = data_start(source, start)
+    return data_at if re.search(_OBJECTS, source.read(text_at, data_at - text_at)) else None
+
+
+class ObjectArrays:
+    """The arrays of Python objects in one file. The pickle parser is imported for the first."""
+
+    def __init__(self, file: Input) -> None:
+        self._file = file
+        self._members: PickledMembers | None = None
+
+    def parse(self, name: str, kind: str, source: Source, start: int) -> int:
+        """Parse the pickle at `start`, and return its end, or 0 if that was not reached."""
+        from dltensor.formats.shared.pickles.members import PickledMembers
+
+        self._members = self._members or PickledMembers(self._file)
+        return self._members.parse(name, kind, source, start)
+
+    def add_to(self, contents: Contents, is_whole_file: bool = False) -> None:
+        """Add the tensors in the pickles. An array that has none is listed by its kind."""
+        if self._members:
+            self._members.add_to(contents, is_whole_file)
 
 
 def _fields(raw: bytes) -> tuple[Any, bool, Shape]:

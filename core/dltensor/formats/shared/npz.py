@@ -18,7 +18,7 @@ from dltensor.formats.base import Contents, Input, Writer
 from dltensor.formats.shared import npy
 from dltensor.model import limits
 from dltensor.model.dtype import INT64, UINT8
-from dltensor.model.errors import DamagedError, UnknownFormatError, wrong_format
+from dltensor.model.errors import DamagedError, UnknownFormatError, located, wrong_format
 from dltensor.model.info import Other, Shape, checked_shape
 
 END_NBYTES = 128  # at most, for the records that close a zip
@@ -55,6 +55,16 @@ def parse(member: Source) -> Array | Opaque:
         raise DamagedError(f"damaged: {error.detail}") from None
     finally:
         member.drop_cache()
+
+
+def add_member(contents: Contents, name: str, member: Source, objects: npy.ObjectArrays) -> None:
+    """Add a member's array to `contents`, or to `objects` if it is pickled."""
+    with located(name=name):
+        found = parse(member)
+        if isinstance(found, Opaque) and (start := npy.pickle_start(member)):
+            objects.parse(name, found.kind, member, start)
+        else:
+            contents.add_named(name, found)
 
 
 def read_word(member: Source) -> str:

@@ -1,28 +1,24 @@
 """Tells torch's layouts apart, and turns the object that each holds into `Contents`.
 
-The older layouts are in `legacy`. From torch 1.6 on, a file is a zip with one folder, of any name:
-
-data.pkl, data/KEY               the object, and the bytes of each storage
-byteorder                        `little` or `big`
-constants.pkl, constants/KEY     TorchScript's constants
-code/MODULE.py                   TorchScript's classes, which list their parameters and buffers
+The zip is in `checkpoint`, and the older layouts in `formats/shared/pickles/legacy.py`. The files
+of `pickle`, joblib and Paddle are read as the oldest is: as a stream of pickles.
 """
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from dltensor.files.source import MemorySource
-from dltensor.files.zip.reader import STORED, Member, ZipArchive
-from dltensor.formats.base import Contents, Input
+from dltensor.files.source import MemorySource, Source
+from dltensor.formats.base import HEAD_BYTES, Contents, Input
+from dltensor.formats.builtin.torch import compressed
+from dltensor.formats.builtin.torch.checkpoint import PICKLE, Checkpoint, Unzipped, Zipped
 from dltensor.formats.shared.pickles import legacy, nodes
-from dltensor.formats.shared.pickles.naming import StateNames, Walk
+from dltensor.formats.shared.pickles.joblib_objects import JoblibUnpickler
+from dltensor.formats.shared.pickles.naming import Walk
 from dltensor.formats.shared.pickles.parser import Ledger, Unpickler
-from dltensor.formats.shared.pickles.storages import DeferredSource, Storage, open_member
-from dltensor.formats.shared.pickles.tensors import Builder
+from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model.errors import (
     DamagedError,
     DltError,
@@ -34,127 +30,19 @@ from dltensor.model.errors import (
 from dltensor.model.info import Other
 from dltensor.model.units import abbreviate
 
-_PICKLE = "data.pkl"
-_OS_CLUTTER = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|\._[^/]*)", re.DOTALL)
-_OWN = re.compile(
-    r"(\.?data|code|constants|traced_inputs)(/.*|\.pkl)|byteorder|version|\.\w+", re.DOTALL
-)
-_SCRIPTED = re.compile(
-    r"^class (\w+)\(Module\):\n +__parameters__ = \[(.*)\]\n(?: +__buffers__ = \[(.*)\]\n)?",
-    re.MULTILINE,
-)
-_MOST_CODE_BYTES = 64 << 20
-# Listing compares a pickle's checksum unless that means reading more arrays than this.
-_MOST_SKIPPED_BYTES = 16 << 20
-
 _PROTOCOL, _PICKLE_STARTS = b"\x80", b"\x80(}]cL"
+_PADDLE_KEY, _PADDLE_SUFFIXES = "StructuredToParameterName@@", (".pdparams", ".pdopt")
 
 
-class Checkpoint:
-    def __init__(self, archive: ZipArchive, ledger: Ledger) -> None:
-        self._archive, self._ledger = archive, ledger
-        self._members = {info.filename: info for info in archive.members}
-        self._folder = _folder_of(self._members)
-        # torch.serialization.set_crc32_options(False) writes zeros.
-        self._has_checksums = self._members[self._folder + _PICKLE].CRC != 0
-        self._storages: dict[str, Storage] = {}
-        self._classes: dict[str, dict[str, list[str]]] = {}
-        self._code_left = _MOST_CODE_BYTES
-        self.is_scripted = self._has("constants.pkl")
-
-    def _has(self, name: str) -> bool:
-        return self._folder + name in self._members
-
-    def extra_files(self) -> Iterator[Other]:
-        """Yield the members that are no part of the layout, such as TorchScript's `extra/`."""
-        for name, info in self._members.items():
-            if name in self._storages:
-                continue
-            is_own = name.startswith(self._folder) and _OWN.fullmatch(name, len(self._folder))
-            if not is_own and not _OS_CLUTTER.fullmatch(name):
-                self._archive.locate(info)  # which tells a damaged name from another file
-                yield Other(name, "file")
-
-    def is_big_endian(self) -> bool:
-        word = self._text("byteorder", 16) if self._has("byteorder") else "little"
-        if word not in ("little", "big"):
-            raise DamagedError("damaged: its byteorder is neither little nor big")
-        return word == "big"
-
-    def load(self, stem: str) -> Any:
-        """Parse the object in `STEM.pkl`, whose storages are in the folder `STEM`."""
-        reader = Unpickler(self._open(self._members[f"{self._folder}{stem}.pkl"]), self._ledger)
-        find = functools.partial(self._find, stem)
-        root = reader.load(lambda identifier: legacy.stored_for(identifier, find))
-        if reader.skipped_nbytes <= _MOST_SKIPPED_BYTES:
-            reader.storage.source.verify()
-        return root
-
-    def state_names(self, kind: str) -> list[str] | None:
-        """Return the parameters and buffers of a TorchScript module's class, or else None."""
-        if not (self.is_scripted and kind.startswith("__torch__.")):
-            return None
-        module, _, name = kind.rpartition(".")
-        if module not in self._classes:
-            path = f"code/{module.replace('.', '/')}.py"
-            code = (self._has(path) and self._text(path, self._code_left)) or ""
-            self._code_left -= len(code)
-            self._classes[module] = {
-                found[1]: re.findall(r'"([^"]*)"', found[2] + (found[3] or ""))
-                for found in _SCRIPTED.finditer(code)
-            }
-        return self._classes[module].get(name)
-
-    def _text(self, name: str, most: int) -> str | None:
-        storage = self._open(self._members[self._folder + name])
-        if storage.nbytes > most:
-            return None
-        raw = storage.source.read(storage.start, storage.nbytes)
-        storage.source.verify()
-        return raw.decode(errors="replace")
-
-    def _find(self, stem: str, key: str) -> Storage:
-        name = f"{self._folder}{stem}/{key}"
-        if (storage := self._storages.get(name)) is not None:
-            return storage
-        if (info := self._members.get(name)) is not None:
-            name = info.filename  # so that only one copy is kept
-            if self._archive.source.sequential:
-                storage = Storage(DeferredSource(self._archive, info, self._has_checksum(info)))
-            else:
-                storage = self._open(info)
-        elif lost := self._archive.lost():
-            storage = Storage(lost)
-        else:
-            raise DamagedError(f'damaged: its storage, "{name}", is missing from the zip')
-        self._storages[name] = storage
-        return storage
-
-    def _has_checksum(self, info: Member) -> bool:
-        if self._has_checksums or info.CRC:
-            return True
-        return info.compress_type != STORED or info.file_size != info.compress_size
-
-    def _open(self, info: Member) -> Storage:
-        return open_member(self._archive, info, self._has_checksum(info))
+class _OutsideDataError(UnsupportedError):
+    """A pickle has a persistent id, and nothing in its file says what that stands for."""
 
 
-def _folder_of(members: dict[str, Member]) -> str:
-    folders = [
-        name.removesuffix(_PICKLE)
-        for name in members
-        if name.endswith(_PICKLE)
-        and name[: -len(_PICKLE)][-1:] in "/"
-        and not _OS_CLUTTER.fullmatch(name)
-    ]
-    if not folders:
-        raise UnknownFormatError(f"not a torch checkpoint: the zip has no {_PICKLE}")
-    outermost = min(folders, key=len)
-    if not all(folder.startswith(outermost) for folder in folders):
-        raise UnsupportedError(
-            f"the zip holds several checkpoints ({abbreviate(folders)}); zip each alone"
-        )
-    return outermost
+def _refuse_outside_data(identifier: Any) -> Any:
+    raise _OutsideDataError(
+        "this pickle refers to data that is kept outside it; if it is from an unzipped "
+        f"checkpoint, leave it in its folder, as {PICKLE}"
+    )
 
 
 def _is_tar(file: Input) -> bool:
@@ -166,7 +54,13 @@ def recognizes(file: Input) -> bool:
     try:
         if _is_tar(file):
             return "storages" in legacy.tar_members(file.source)
-        Unpickler(Storage(MemorySource(memoryview(file.head), file.path)), Ledger(0)).load()
+        if compressed.refusal(file):
+            return True
+        head = file.head if (pieces := compressed.pieces_of(file)) is None else _head_of(pieces)
+        if pieces and not re.match(rb"\x80[\x02-\x05]", head):
+            return False
+        storage = Storage(MemorySource(memoryview(head), file.path))
+        JoblibUnpickler(storage, Ledger(0)).load(lambda identifier: None)
     except TruncatedError:
         return not _is_tar(file) or file.head.startswith((b"sys_info\0", b"././@PaxHeader"))
     except DltError:
@@ -174,27 +68,34 @@ def recognizes(file: Input) -> bool:
     return True
 
 
+def _head_of(pieces: Iterator[bytes]) -> bytes:
+    try:
+        return next(filter(None, pieces), b"")[:HEAD_BYTES]
+    except (DamagedError, TruncatedError):
+        return b""
+
+
 def read(file: Input) -> Contents:
-    ledger = Ledger(file.source.size)
     if file.archive is not None:
-        checkpoint = Checkpoint(file.archive, ledger)
-        del file.archive  # its directory takes more memory than all that is kept of it
-        contents, scripted = _read_zip(file, checkpoint, ledger), checkpoint.is_scripted
-    else:
-        contents, scripted = (_read_tar if _is_tar(file) else _read_stream)(file, ledger), False
-    contents.foreign_globals = sorted(n for n in ledger.globals if nodes.is_foreign(n, scripted))
-    return contents
+        return _read_zip(file)
+    if _is_tar(file):
+        return _read_tar(file)
+    if what := compressed.refusal(file):
+        raise UnsupportedError(f"this is {what}")
+    if pieces := compressed.pieces_of(file):
+        return _read_stream(file, compressed.Unpacked(file, pieces))
+    # TorchScript's pickle starts with a class of its own, and if frozen it has no storages.
+    if file.name != PICKLE or not file.head.startswith(b"\x80\x02c__torch__"):
+        try:
+            return _read_stream(file, file.source)
+        except _OutsideDataError:
+            if file.name != PICKLE:
+                raise
+    ledger = Ledger(file.source.size)
+    return _read_checkpoint(file, Unzipped(file, ledger), ledger, file.folder.name)
 
 
-def _walk(
-    file: Input,
-    ledger: Ledger,
-    root: Any,
-    big_endian: bool = False,
-    state_names: StateNames = lambda kind: None,
-) -> Walk:
-    builder = Builder(file.path, big_endian, lambda s: legacy.read_stream(Unpickler(s, ledger)))
-    walk = Walk(builder, ledger, state_names, file.stem)
+def _walk(file: Input, walk: Walk, root: Any) -> Walk:
     try:
         walk.add_root(root)
     except (DamagedError, TruncatedError):
@@ -203,39 +104,73 @@ def _walk(
     return walk
 
 
-def _read_zip(file: Input, checkpoint: Checkpoint, ledger: Ledger) -> Contents:
+def _read_zip(file: Input) -> Contents:
+    assert file.archive
+    ledger, before = Ledger(file.source.size), file.archive.nbytes_before
+    checkpoint = Zipped(file.archive, ledger)
+    del file.archive  # its directory takes more memory than all that is kept of it
+    contents = _read_checkpoint(file, checkpoint, ledger)
+    if before:  # torch.load would take the last zip's directory, and the first one's values
+        raise DamagedError(
+            f"{before:,} bytes come before its last checkpoint: torch.save was called twice on "
+            f"one open file, or a download was appended; `head -c {before}` and "
+            f"`tail -c +{before + 1}` part them"
+        )
+    return contents
+
+
+def _read_checkpoint(
+    file: Input, checkpoint: Checkpoint, ledger: Ledger, stem: str | None = None
+) -> Contents:
     root = checkpoint.load("data")
-    walk = _walk(file, ledger, root, checkpoint.is_big_endian(), checkpoint.state_names)
+    walk = Walk(file, ledger, checkpoint.is_big_endian(), checkpoint.state_names, stem)
+    _walk(file, walk, root)
     if checkpoint.is_scripted:
         walk.add_constants(checkpoint.load("constants"))
-    contents = walk.contents()
+    contents = walk.contents(checkpoint.is_scripted)
     contents.others += checkpoint.extra_files()
     return contents
 
 
-def _read_tar(file: Input, ledger: Ledger) -> Contents:
-    members = legacy.tar_members(file.source)
+def _read_tar(file: Input) -> Contents:
+    members, ledger = legacy.tar_members(file.source), Ledger(file.source.size)
     if missing := [name for name in legacy.TAR_MEMBERS if name not in members]:
         raise UnknownFormatError(f"a tar, but not torch's: it has no {missing[0]}; unpack it first")
     root = legacy.read_tar(*(Unpickler(members[name], ledger) for name in legacy.TAR_MEMBERS))
-    return _walk(file, ledger, root).contents()
+    return _walk(file, Walk(file, ledger), root).contents()
 
 
-def _read_stream(file: Input, ledger: Ledger) -> Contents:
+def _read_stream(file: Input, source: Source) -> Contents:
     """Read a file of pickles. Several objects, saved one after another, are read as a list."""
-    if file.head[:1] not in _PICKLE_STARTS:
+    ledger = Ledger(file.source.size)
+    reader = JoblibUnpickler(Storage(source), ledger, is_the_file=source is file.source)
+    if reader.peek() not in _PICKLE_STARTS:
         advice = "; if it is bare values, pass --raw DTYPE:SHAPE"
         raise wrong_format("a torch checkpoint", file.head, advice)
-    reader = Unpickler(Storage(file.source), ledger, is_the_file=True)
-    try:
-        roots = [legacy.read_stream(reader)]
-        while reader.peek() == _PROTOCOL:
-            roots.append(legacy.read_stream(reader))
-    except (DamagedError, TruncatedError):
-        if "joblib.numpy_pickle.NumpyArrayWrapper" in ledger.globals:
-            raise UnsupportedError("this is joblib's format; save it with pickle instead") from None
-        raise
-    contents = _walk(file, ledger, roots if len(roots) > 1 else roots[0]).contents()
+    roots = [legacy.read_stream(reader, _refuse_outside_data)]
+    while reader.peek() == _PROTOCOL:
+        roots.append(legacy.read_stream(reader, _refuse_outside_data))
+    contents = _walk(file, Walk(file, ledger), roots if len(roots) > 1 else roots[0]).contents()
+    if len(roots) > 1:
+        contents.warnings.append(
+            f"the file holds {len(roots):,} objects, saved one after another, and each name starts "
+            "with its object's number; loading the file once gives only object 0"
+        )
     if reader.left:
         contents.others.append(Other(file.name, f"{reader.left:,} bytes after the last pickle"))
+        if source.read(reader.position, min(reader.left, 4)) == b"PK\x03\x04":
+            contents.warnings.append(
+                "another checkpoint, a zip, follows the one that was read; "
+                f"`tail -c +{reader.position + 1}` gives it"
+            )
+    contents.warnings += _paddle_warnings(file, roots[0], contents)
     return contents
+
+
+def _paddle_warnings(file: Input, root: Any, contents: Contents) -> Iterator[str]:
+    names = [f'"{name}"' for name, entry in contents.entries.items() if entry.dtype == "uint16"]
+    if names and (file.name.endswith(_PADDLE_SUFFIXES) or _PADDLE_KEY in nodes.fields(root)):
+        yield (
+            f"{abbreviate(names)}: Paddle saves bfloat16 as uint16, so these integers are the bits "
+            "of the weights, and not their values"
+        )

@@ -13,7 +13,7 @@ from typing import Any
 from dltensor.files.source import Source
 from dltensor.formats.shared.pickles import nodes
 from dltensor.formats.shared.pickles.nodes import Call, Global, Stored, is_count
-from dltensor.formats.shared.pickles.parser import Unpickler
+from dltensor.formats.shared.pickles.parser import Resolver, Unpickler
 from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, UnsupportedError
@@ -82,9 +82,12 @@ def _part_of(whole: Stored, first: Any, count: Any) -> Stored:
     return Stored(whole.find, whole.key, whole.kind, count, whole.first + first)
 
 
-def read_stream(reader: Unpickler) -> Any:
-    """Parse the next object, whether `torch.save` or `pickle.dump` wrote it."""
-    first = reader.load()
+def read_stream(reader: Unpickler, resolve: Resolver | None = None) -> Any:
+    """Parse the next object, whether `torch.save` or `pickle.dump` wrote it.
+
+    `resolve` is given the persistent ids of the latter.
+    """
+    first = reader.load(resolve)
     if type(first) is not int or first != _MAGIC:
         return first
     if type(version := reader.load()) is not int or version != _VERSION:

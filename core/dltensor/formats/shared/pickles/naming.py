@@ -2,7 +2,8 @@
 
 Tensors become entries, and numbers, short text and small lists become metadata. A module gives
 the names of its `state_dict()`. What else it holds is searched afterwards, so that a tensor found
-only there is listed as left out, and does not vanish.
+only there is listed as left out, and does not vanish. An object of an unknown class is taken apart
+like a dict, with a warning.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Attribute, Entry, Opaque
-from dltensor.formats.base import Contents, DistinctNames
-from dltensor.formats.shared.pickles import nodes, numpy_objects
+from dltensor.formats.base import Contents, DistinctNames, Input
+from dltensor.formats.shared.pickles import doubts, legacy, nodes, numpy_objects
 from dltensor.formats.shared.pickles.nodes import MAPPINGS, Call, Global, Long, fields
-from dltensor.formats.shared.pickles.parser import Ledger
+from dltensor.formats.shared.pickles.parser import Ledger, Unpickler
 from dltensor.formats.shared.pickles.tensors import QUANTIZED, WRAPPER_SUBCLASS, Builder, Tensor
 from dltensor.model import limits
 from dltensor.model.errors import LimitError, located
@@ -35,6 +36,7 @@ _SAME_AS_FIRST_ARGUMENT = "torch.jit._pickle."
 _ARGUMENT_NAMES = {f"{nodes.REBUILD}nested_tensor": ("buffer", "sizes", "strides", "offsets")}
 _OMEGACONF_VALUES = ("_content", "_val")
 _NUMBERS = frozenset((bool, int, float))
+_LEAVES = _NUMBERS | {str, bytes, type(None)}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 # What a walk collects from a node: everything; only tensors; tensors, as a layer of a module; or
@@ -250,9 +252,18 @@ class Walk:
     """One traversal of a file's pickles, which collects its tensors and metadata."""
 
     def __init__(
-        self, builder: Builder, ledger: Ledger, state_names: StateNames, stem: str
+        self,
+        file: Input,
+        ledger: Ledger,
+        big_endian: bool = False,
+        state_names: StateNames = lambda kind: None,
+        stem: str | None = None,
     ) -> None:
-        self._builder, self._stem, self._plain = builder, stem, PlainValues(ledger)
+        """`stem` names a tensor that is the whole of a pickle. By default it is the file's."""
+        self._builder = Builder(
+            file.path, big_endian, lambda storage: legacy.read_stream(Unpickler(storage, ledger))
+        )
+        self._stem, self._ledger, self._plain = stem or file.stem, ledger, PlainValues(ledger)
         self._children = Children(self._plain, state_names)
         most = limits.FREE_TENSORS + ledger.file_nbytes
         self._tensor_limit = limits.Limit("for a file of this size, the tensor count", most)
@@ -260,6 +271,9 @@ class Walk:
         self._values: list[tuple[str, Any]] = []
         self._others: list[Other] = []
         self._wrappers: list[str] = []
+        self._doubts: list[doubts.Doubt] = []
+        # The long values that were passed over, in places where only tensors are collected.
+        self._unshown = 0
         self._deferred: deque[tuple[str | None, Any]] = deque()
         # By `id`: the containers being walked, and the first name of those that had tensors.
         self._open: set[int] = set()
@@ -268,6 +282,22 @@ class Walk:
     def add_root(self, root: Any) -> None:
         self._visit(None, root, ALL, 0)
 
+    def add_member(self, path: str | None, root: Any, kind: str) -> None:
+        """Add one of a file's several objects. Unless it has tensors, only list it, as `kind`."""
+        lists: list[list[Any]] = [self._entries, self._values, self._others, self._doubts]
+        before, has_tensors = list(map(len, lists)), False
+        items = numpy_objects.objects_in(root) if type(root) is Call else None
+        try:
+            if items is None or not _LEAVES.issuperset(map(type, items)):
+                self._visit(path, root, ALL, 0)
+            has_tensors = len(self._entries) > before[0]
+        finally:
+            if not has_tensors:
+                for found, length in zip(lists, before, strict=True):
+                    del found[length:]
+        if not has_tensors:
+            self._others.append(Other(self._stem if path is None else path, kind))
+
     def add_constants(self, root: Any) -> None:
         """Add TorchScript's constants. Only in a frozen model are they the weights."""
         if self._entries:
@@ -275,15 +305,17 @@ class Walk:
         else:
             self._visit("constants", root, ALL, 0)
 
-    def contents(self) -> Contents:
+    def contents(self, scripted: bool = False) -> Contents:
         """Search what was deferred, and return everything found."""
         while self._deferred:
             self._visit(*self._deferred.popleft(), DEFERRED, 0)
-        return self.found()
+        return self.found(scripted)
 
-    def found(self) -> Contents:
-        """Return what has been found so far."""
+    def found(self, scripted: bool = False) -> Contents:
+        """Return what has been found so far. If `scripted`, TorchScript's globals are its own."""
         contents = Contents(others=self._others, wrappers=self._wrappers)
+        contents.foreign_globals = self._ledger.foreign_globals(scripted)
+        contents.warnings = doubts.warnings_of(self._doubts)
         # The epoch and the loss come before the optimizer's settings.
         contents.add_metadata(
             dict(sorted(_with_unique_names(self._values), key=lambda v: "." in v[0]))
@@ -306,6 +338,8 @@ class Walk:
         elif mode == ALL and (value := self._plain.value(node)) is not NOT_PLAIN:
             self._values.append((name, value))
             return
+        if mode == TENSORS and _is_long(node):
+            self._unshown += 1
         if type(node) not in (Call, list, tuple):
             if mode == ALL:
                 self._others.append(Other(name, _kind_of(node)))
@@ -320,6 +354,7 @@ class Walk:
         limits.NESTING.check(depth)
 
         before = len(self._entries), len(self._values), len(self._others)
+        doubted, unshown = len(self._doubts), self._unshown
         prefix = "" if path is None else f"{path}."
         self._open.add(id(node))
         for key, child, least in self._children.of(node, mode):
@@ -338,8 +373,19 @@ class Walk:
             if path is not None and mode < LAYER and self._is_model(node):
                 self._wrappers.append(prefix)
         elif mode == ALL and not _is_empty(node) and not 0 < noted <= _MOST_VALUES:
-            del self._values[before[1] :], self._others[before[2] :]
+            del self._values[before[1] :], self._others[before[2] :], self._doubts[doubted:]
             self._others.append(Other(name, _kind_of(node)))
+            return
+        if (has_tensors or mode == ALL) and self._is_unknown(node):
+            has_bulk = has_tensors or self._unshown > unshown
+            if doubt := doubts.taken_apart(name, node, has_bulk):
+                self._doubts[doubted:] = [doubt]  # which covers the objects within it
+
+    def _is_unknown(self, node: Any) -> bool:
+        """Return whether a container is an object whose class gives its parts their meaning."""
+        if type(node) is not Call:
+            return False
+        return not (doubts.is_container(node) or self._children.is_module(node))
 
     def _repeats(self, name: str, node: Any, mode: int) -> bool:
         """Return whether a container that was seen before gives its tensors again, as tied ones."""
@@ -379,6 +425,22 @@ class Walk:
         self._tensor_limit.check(len(self._entries))
         if tensor.attributes is not None and tensor.maker != WRAPPER_SUBCLASS:
             self._deferred.append((name, tensor.attributes))
+        if type(tensor.core) is Call and tensor.core.name.startswith("numpy."):
+            self._add_meaning(name, tensor.core)
+
+    def _add_meaning(self, name: str, array: Call) -> None:
+        """Add the mask of a numpy array, and note what else its class holds."""
+        if kind := numpy_objects.subclass_of(array):
+            self._doubts.append(doubts.subclassed(name, kind))
+            self._deferred.append((name, array.state))
+        if array.name in numpy_objects.MASKED:
+            self._doubts.append(doubts.masked(name))
+            with located(name=name):
+                self._add_tensor(f"{name}.mask", self._builder.mask_of(array), TENSORS)
+
+
+def _is_long(node: Any) -> bool:
+    return type(node) is Long or (type(node) in (list, tuple, bytes) and len(node) > _MOST_ITEMS)
 
 
 def _is_empty(node: Any) -> bool:
@@ -393,8 +455,8 @@ def _kind_of(node: Any) -> str:
             return f"dict of {pluralize(len(node.items or ()) // 2, 'item')}"
         case Call("_codecs.encode" | "builtins.bytes" | "builtins.bytearray") | bytes():
             return "bytes"
-        case Call(name):
-            return f"object made by {name}"
+        case Call():
+            return f"object made by {doubts.class_of(node)}"
         case Long(kind):
             return kind
     return "text"

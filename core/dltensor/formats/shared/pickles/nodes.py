@@ -20,6 +20,7 @@ DICT, ORDERED_DICT = "builtins.dict", "collections.OrderedDict"
 MAPPINGS = (DICT, ORDERED_DICT, "collections.defaultdict")
 
 REBUILD = "torch._utils._rebuild_"
+TENSOR_SUBCLASS = "a tensor subclass"
 UNTYPED = "torch.storage.UntypedStorage"
 GET_LAYOUT = "torch.serialization._get_layout"
 LAYOUTS = {COO: "torch.sparse_coo", CSR: "torch.sparse_csr", CSC: "torch.sparse_csc"}

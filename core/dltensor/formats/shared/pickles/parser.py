@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from dltensor.files.source import Cursor, SourceView
-from dltensor.formats.shared.pickles.nodes import DICT, Call, Global, Long
+from dltensor.formats.shared.pickles.nodes import DICT, Call, Global, Long, is_foreign
 from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, DltError, LimitError, TruncatedError
@@ -25,6 +25,8 @@ Resolver: TypeAlias = Callable[[Any], Any]
 
 # Longer text, bytes and integers are not loaded, and become `Long` nodes.
 _SHORT_BYTES = 1024
+# Listing compares a pickle's checksum unless that means reading more arrays than this.
+_MOST_SKIPPED_BYTES = 16 << 20
 _BYTES_PER_STEP, _USUAL_TEXT_BYTES = 32, 128
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _WHAT = "the pickle"
@@ -49,6 +51,10 @@ class Ledger:
         self.file_nbytes, self.steps = file_nbytes, 0
         self.limit = limits.Limit("the pickle's step count", min(2**20 + 4 * file_nbytes, 10**8))
 
+    def foreign_globals(self, scripted: bool = False) -> list[str]:
+        """Return the names of the globals that `torch.load` does not allow by default."""
+        return sorted(name for name in self.globals if is_foreign(name, scripted))
+
 
 class _Member(SourceView):
     """A part of the file. Reading past its end does not mean that the whole file is short."""
@@ -71,6 +77,14 @@ class Unpickler(Cursor):
         byte = self.take(1, _WHAT) if self.left else b""
         self.position -= len(byte)
         return byte
+
+    def verify(self) -> None:
+        """Compare the storage's checksum, unless that means reading large arrays."""
+        if self.skipped_nbytes <= _MOST_SKIPPED_BYTES:
+            self.storage.source.verify()
+
+    def after_build(self, node: Call) -> None:
+        """Read what follows an object's state, in a dialect of pickle that has anything there."""
 
     def load(self, resolve: Resolver | None = None) -> Any:
         self._stack: list[Any] = []
@@ -247,6 +261,7 @@ class Unpickler(Cursor):
         state = self._stack.pop()
         if type(target := self._stack[-1]) is Call:
             target.state = state
+            self.after_build(target)
 
     def _append(self, nodes: list[Any]) -> None:
         target = self._stack[-1]

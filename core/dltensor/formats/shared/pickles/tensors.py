@@ -9,10 +9,11 @@ _rebuild_sparse_tensor(layout, (indices, values, shape, ...) or (indptr, indices
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from dltensor.arrays import unwritten
@@ -23,7 +24,7 @@ from dltensor.arrays.formulas import can_negate, negate
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import Sliced, astype, span_of, strided_view
-from dltensor.formats.shared.pickles import nodes, numpy_objects
+from dltensor.formats.shared.pickles import nodes, numpy_objects, scipy_objects
 from dltensor.formats.shared.pickles.nodes import REBUILD, Call, Global, Stored
 from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model import limits
@@ -93,6 +94,10 @@ class Builder:
                     node = self._substitute(node, Call(maker, (), state))
                 case Call(name, (), (Stored(), *_) as state) if _OLD_CLASS.fullmatch(name):
                     node = self._substitute(node, Call(f"{REBUILD}tensor", tuple(state[:4])))
+                case Call("copyreg._reconstructor", (Global(kind), *_), state) if (
+                    kind in scipy_objects.CLASSES
+                ):
+                    node = self._substitute(node, Call(kind, (), state))
                 case _:
                     return None
         return None
@@ -102,7 +107,10 @@ class Builder:
 
     def as_object(self, tensor: Tensor) -> Any:
         """Return a node that has only the tensor's attributes, to walk like any object."""
-        return self._substitute(tensor.core, Call("a tensor subclass", (), tensor.attributes))
+        return self._substitute(tensor.core, Call(nodes.TENSOR_SUBCLASS, (), tensor.attributes))
+
+    def mask_of(self, masked: Call) -> Tensor:
+        return Tensor(self._substitute(masked, numpy_objects.mask_of(masked)))
 
     def has_built(self, tensor: Tensor) -> bool:
         return id(tensor.core) in self._built
@@ -116,14 +124,17 @@ class Builder:
             built = self._built[id(core)] = core, entry
         return built[1]
 
+    def _plain(self, node: Any) -> Array | None:
+        """Return the values of a plain tensor of numbers, or None for any other node."""
+        tensor = self.tensor_in(node)
+        made = self.build(tensor) if tensor and tensor.maker in _PLAIN_MAKERS else None
+        return made.data if isinstance(made, Entry) else None
+
     def _part(self, node: Any, role: str) -> Array:
         """Return a plain tensor that is a part of another, such as its scales or indices."""
-        tensor = self.tensor_in(node)
-        if tensor and tensor.maker in _PLAIN_MAKERS:
-            made = self.build(tensor)
-            if isinstance(made, Entry):
-                return made.data
-        raise DamagedError(f"damaged: its {role} is not a plain tensor")
+        if (part := self._plain(node)) is None:
+            raise DamagedError(f"damaged: its {role} is not a plain tensor")
+        return part
 
     def _stored(self, node: Any) -> Stored:
         if type(node) is Call and node.name == _FROM_BYTES and node.args:
@@ -234,11 +245,8 @@ class Builder:
         elif not stype or not shape or len(values.shape) > 1:
             reason = f"it is {layout} with blocks, batches or dense axes; save it with to_dense()"
             return _unreadable(values.dtype, shape, reason)
-        try:
+        with _unnamed():
             return sparse_entry("", stype, shape, parts)
-        except DltError as error:
-            error.name = None  # the caller knows it
-            raise
 
     def _without_values(self, call: Call) -> Array | Opaque:
         reason = "it is a meta tensor, which has no values"
@@ -259,6 +267,20 @@ class Builder:
 
     def _numpy(self, call: Call) -> Array | Opaque:
         return numpy_objects.array_of(call, self._buffers)
+
+    def _scipy(self, call: Call) -> Entry | Opaque:
+        with _unnamed():
+            return scipy_objects.matrix_of(call, self._plain)
+
+
+@contextlib.contextmanager
+def _unnamed() -> Iterator[None]:
+    """Clear the tensor's name from errors, for a caller who knows it to fill in."""
+    try:
+        yield
+    except DltError as error:
+        error.name = None
+        raise
 
 
 def _affine(stored: NDArray, scale: NDArray, zero: NDArray) -> Any:
@@ -335,6 +357,8 @@ _PLAIN_MAKERS: dict[str, _Maker] = {
 }
 _MAKERS: dict[str, _Maker] = {
     **_PLAIN_MAKERS,
+    **dict.fromkeys(numpy_objects.MASKED, Builder._numpy),
+    **dict.fromkeys(scipy_objects.CLASSES, Builder._scipy),
     QUANTIZED: Builder._quantized,
     f"{REBUILD}sparse_tensor": Builder._sparse,
     f"{REBUILD}sparse_csr_tensor": Builder._sparse,
