@@ -25,7 +25,7 @@ _CONTAINERS = (
 _FACTORIES = ("copyreg.", "pandas._libs.arrays.__pyx_unpickle", *numpy_objects.ARRAYS)
 # Libraries whose objects mislead when they are taken apart, and how.
 _MISLEADING = {
-    "pandas.": "a table's blocks have its columns transposed, out of order and without names, so "
+    "pandas.": "pandas keeps a table's columns transposed, out of order and without names, so "
     "save {name: table[name].to_numpy() for name in table} instead",
     "joblib.numpy_pickle.NDArrayWrapper": "joblib before 0.10 keeps each array in a .npy file "
     "beside this one",
