@@ -1,16 +1,17 @@
-"""The only module that starts threads."""
+"""The only module that starts threads, and the maker of locks that a fork cannot leave held."""
 
 from __future__ import annotations
 
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from dltensor.model.errors import UsageError
+from dltensor.model.errors import LimitError, UsageError
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -23,6 +24,40 @@ _MAX_DEFAULT_THREADS = 8
 _POLL_S = 0.2
 # `failures` are those of the worker pool that this thread is working in.
 _thread_state = threading.local()
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def new_lock(*, reentrant: bool = False) -> AbstractContextManager[object]:
+    """Return a lock that is free in a forked child, where the thread that held it does not exist.
+
+    Use it for whatever outlives one job. What it guards must be usable if the holder stops
+    part-way, so build a value first and then store it.
+    """
+    lock: AbstractContextManager[object] = threading.RLock() if reentrant else threading.Lock()
+    _locks.add(lock)
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()  # as `logging` does; `release` cannot undo a half-made acquisition
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
+
+
+class cached_property(Generic[Result]):
+    """Like that of `functools`, but with no lock: in Python 3.11 a fork can leave that one held."""
+
+    def __init__(self, make: Callable[[Any], Result]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Result:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._make.__name__] = self._make(instance)
+        return value
 
 
 def core_count() -> int:
@@ -73,8 +108,12 @@ class WorkerPool(Generic[State]):
             task, self._upcoming = self._upcoming, next(self._tasks, None)
             if self._upcoming and len(self._helpers) < self._threads - 1:
                 done = threading.Event()
-                threading.Thread(target=self._work, args=(done,), name="dlt").start()
-                self._helpers.append(done)
+                try:
+                    threading.Thread(target=self._work, args=(done,), name="dlt").start()
+                except RuntimeError:  # the system allows no more, so those that run do it all
+                    self._threads = 1
+                else:
+                    self._helpers.append(done)
             return task
 
     def _work(self, done: threading.Event) -> None:
@@ -138,7 +177,11 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
         except BaseException as failure:
             outcome.set_exception(failure)
 
-    threading.Thread(target=run, name="dlt-fetch", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="dlt-fetch", daemon=True).start()
+    except RuntimeError as error:
+        advice = "raise the limit on memory or on processes (ulimit -v, ulimit -u)"
+        raise LimitError(f"cannot start a thread; {advice}") from error
     return outcome
 
 

@@ -21,6 +21,7 @@ from dltensor.model.dtype import DType
 from dltensor.model.errors import LimitError
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
+from dltensor.threads import new_lock
 
 Value = TypeVar("Value")
 # Fills an array with a box of the chunk at a position, or returns False if there is no such chunk.
@@ -56,7 +57,7 @@ def _cuts(axis: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
 
 class _Slot:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = new_lock()
         self.held: list[Any] = []
 
 
@@ -85,7 +86,7 @@ class Cache:
     """
 
     __slots__ = ("_slots",)
-    _lock, _in_use = threading.Lock(), _InUse()
+    _lock, _in_use = new_lock(), _InUse()
 
     def __init__(self) -> None:
         self._slots: weakref.ref[_Slots] | None = None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -22,6 +20,7 @@ from dltensor.model.errors import located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE, StorageType
+from dltensor.threads import cached_property, new_lock
 
 # Stored values handled at a time: each needs several int64 temporaries.
 _STEP = 1 << 16
@@ -117,7 +116,7 @@ class _Densified(Derived):
     def __init__(self, entry: Entry, shape: Shape) -> None:
         super().__init__(entry.parts.values(), entry.dtype, shape)
         self._entry = entry
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
         """Give none for less than the whole, since only the indices tell where its values lie."""
@@ -151,7 +150,7 @@ class _DenseOfCsr(_Densified):
     def grid(self) -> Grid:
         return super().grid if self._is_modest else STREAM
 
-    @functools.cached_property
+    @cached_property
     def _index(self) -> Array:
         return _DenseOfPoints(self._entry, self.shape)
 
@@ -178,7 +177,7 @@ class _DenseOfRows(_Densified):
 
     _STREAMED = ("data",)
 
-    @functools.cached_property
+    @cached_property
     def _index(self) -> tuple[NDArray, NDArray]:
         rows = self._entry.parts["indices"].read_all().astype(np.int64)
         slots = np.argsort(rows, kind="stable")
@@ -201,7 +200,7 @@ class _DenseOfRows(_Densified):
 class _DenseOfPoints(_Densified):
     """Holds every stored value, since coordinates can come in any order."""
 
-    @functools.cached_property
+    @cached_property
     def _index(self) -> sparse.Points:
         return load_points(self._entry)
 

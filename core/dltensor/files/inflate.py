@@ -6,7 +6,6 @@ state of the decoder. All streams of a file share one `SeekPoints`, whose size i
 
 from __future__ import annotations
 
-import threading
 import zlib
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,6 +13,7 @@ from typing import Any, TypeAlias
 from dltensor.codecs.checksums import crc32
 from dltensor.files.source import Source
 from dltensor.model.errors import DamagedError
+from dltensor.threads import new_lock
 
 BEST_RATIO = 1032
 _STEP, _INPUT_STEP = 1 << 20, 1 << 16
@@ -48,7 +48,7 @@ class SeekPoints:
     _MOST = 64
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self.reads: list[_SeekPoint] = []
         self.periodic: list[_SeekPoint] = []
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import re
-import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -19,6 +19,7 @@ from dltensor.codecs.text import detect_encoding
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import as_text, is_unicode
 from dltensor.model.errors import DamagedError, DltError, UnsupportedError, UsageError, wrong_format
+from dltensor.threads import new_lock
 
 # What h5py raises for an object that it cannot make sense of.
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -70,7 +71,7 @@ class _GcPause:
     """
 
     def __init__(self) -> None:
-        self._lock, self._inside, self._was_on = threading.Lock(), 0, False
+        self._lock, self._inside, self._was_on = new_lock(), 0, False
 
     def __enter__(self) -> None:
         with self._lock:
@@ -85,8 +86,16 @@ class _GcPause:
             if self._was_on and not self._inside:
                 gc.enable()
 
+    def after_fork(self) -> None:
+        """End the pause, since the threads that were inside stayed in the parent."""
+        if self._inside and self._was_on:
+            gc.enable()
+        self._inside = 0
+
 
 _GC_PAUSE = _GcPause()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_GC_PAUSE.after_fork)
 
 
 class File:
@@ -94,7 +103,7 @@ class File:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._open: tuple[Any, Any] | None = None
         with self.explaining():
             # A file object takes no lock, so a file that a writer still has open can be read.
