@@ -40,6 +40,15 @@ class Segment(LocalFile):
         super().__init__(self._path)
         self.name = _url(name)
         self._read_only: mmap.mmap | None = None
+        self._file.pin()  # so that it outlives `dlt free`
+
+    @property
+    def version(self) -> object:
+        """The segment's identity. Writes to it are meant to be seen, and make no new version."""
+        return self.size, self._file.status.st_ino
+
+    def check_unchanged(self) -> None:
+        pass
 
     def mapped(self, *, private: bool) -> mmap.mmap:
         """Map the whole file writable. Other processes see the writes unless it is `private`."""

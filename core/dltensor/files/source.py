@@ -7,29 +7,24 @@ import os
 import re
 import stat
 import struct
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 from dltensor.files import syscalls
+from dltensor.files.descriptors import Descriptor, ReopenableFile
+from dltensor.files.descriptors import changed as changed
 from dltensor.model import limits
 from dltensor.model.errors import (
     DamagedError,
-    IoError,
     NoSuchFileError,
     TruncatedError,
     UnsupportedError,
-    UsageError,
     from_os_error,
 )
 
 _STEP = 1 << 20
 _MOST_COALESCED = 32 << 20
-
-
-def changed(path: str) -> IoError:
-    return IoError("the file changed while it was being read; try again", path)
 
 
 class Source(ABC):
@@ -53,6 +48,9 @@ class Source(ABC):
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if the file has changed since it was opened."""
+
+    def backdate(self, opened_ns: int) -> None:  # noqa: B027
+        """Count as changes all writes since that time, if `version` does not show them."""
 
     @abstractmethod
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -103,7 +101,7 @@ class Source(ABC):
 
 
 class LocalFile(Source):
-    """A regular file, open until `close` or until nothing refers to it."""
+    """A regular file, readable until `close` or until nothing refers to it."""
 
     def __init__(self, path: str) -> None:
         self.name = path
@@ -112,7 +110,7 @@ class LocalFile(Source):
                 raise UnsupportedError(
                     "not a regular file; to read a pipe, give - as the path", path
                 )
-            self.fd = syscalls.open_to_read(path)
+            self._file = ReopenableFile(path)
         except (FileNotFoundError, NotADirectoryError):
             detail = "a link to a file that is gone" if os.path.islink(path) else "no such file"
             if re.fullmatch(r"\w[\w-]*/[\w.-]+", path) and not os.path.exists(
@@ -122,26 +120,32 @@ class LocalFile(Source):
             raise NoSuchFileError(detail, path) from None
         except OSError as error:
             raise from_os_error(error, "read", path) from error
-        self._closer = weakref.finalize(self, os.close, self.fd)
-        self.size, self._modified_ns = self._state()
-
-    def _state(self) -> tuple[int, int]:
-        status = os.fstat(self.fd)
-        return status.st_size, status.st_mtime_ns
+        self.size = self._file.status.st_size
 
     @property
     def version(self) -> object:
-        return self.size, self._modified_ns
+        return self.size, self._file.status.st_mtime_ns
+
+    def descriptor(self) -> Descriptor:
+        """Return the descriptor, which is valid for as long as the caller holds the result."""
+        with syscalls.os_errors("read", self.name):
+            return self._file.descriptor()
+
+    @property
+    def fd(self) -> int:
+        """A descriptor that is valid until `close`. For one of many files, use `descriptor`."""
+        with syscalls.os_errors("read", self.name):
+            return self._file.pin()
 
     def check_unchanged(self) -> None:
-        if self.fd >= 0 and self._state() != self.version:
-            raise changed(self.name)
+        if not self._file.is_closed:
+            with syscalls.os_errors("read", self.name):
+                self._file.check_unchanged()
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self.fd < 0:
-            raise UsageError("the file has been closed", self.name)
         try:
-            count = syscalls.read_at(self.fd, offset, out)
+            descriptor = self._file.descriptor()
+            count = syscalls.read_at(descriptor.fd, offset, out)
         except OSError as error:
             raise from_os_error(error, "read", self.name) from error
         if count < len(out):
@@ -151,8 +155,7 @@ class LocalFile(Source):
             )
 
     def close(self) -> None:
-        self.fd = -1
-        self._closer()
+        self._file.close()
 
 
 class Extent(NamedTuple):
