@@ -7,14 +7,14 @@ signature is `confirmed` offers `recognizes(file)`. The writer offers a class na
 
 from __future__ import annotations
 
-import functools
+import copy
 import importlib
 import itertools
 import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
@@ -25,9 +25,10 @@ from dltensor.arrays.sinks import FileSink, PackedFileSink
 from dltensor.files.filesystem import LOCAL, FileSystem, Folder
 from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
-from dltensor.model import limits
+from dltensor.model import limits, urls
 from dltensor.model.errors import DamagedError, DltError, LimitError, UsageError, located
 from dltensor.model.info import Change, Metadata, Other
+from dltensor.threads import cached_property
 
 if TYPE_CHECKING:
     from dltensor.files.atomic import Staging
@@ -119,7 +120,7 @@ class Input:
     def stem(self) -> str:
         return os.path.splitext(self.name.removesuffix(".gz"))[0]
 
-    @functools.cached_property
+    @cached_property
     def archive(self) -> ZipArchive | None:
         """The file's zip directory, if it is a zip."""
         if not self.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -127,6 +128,15 @@ class Input:
         from dltensor.files.zip.reader import ZipArchive
 
         return ZipArchive(self.source)
+
+    def through(self, source: Source) -> Input:
+        """Return this input with its bytes taken from `source`. The two fill one `contents`."""
+        if source is self.source:
+            return self
+        twin = copy.copy(self)
+        twin.source = source
+        vars(twin).pop("archive", None)
+        return twin
 
     def neighbour(self, name: str) -> Input:
         """Open a file that this one names, which must lie within this one's folder."""
@@ -161,6 +171,8 @@ class Contents:
     nameless: bool = False
     files: list[str] = field(default_factory=list)
     sources: list[Source] = field(default_factory=list)
+    # For a tensor of a shard set, those of `sources` that hold it.
+    shard_sources: dict[str, list[Source]] = field(default_factory=dict)
     file_nbytes: int = 0
     # What the format's own loader would import and call, beyond what rebuilds tensors.
     foreign_globals: list[str] = field(default_factory=list)
@@ -177,6 +189,26 @@ class Contents:
         """Raise if a file has changed since it was opened."""
         for source in self.sources:
             source.check_unchanged()
+
+    @contextmanager
+    def watching(self, name: str | None = None) -> Iterator[None]:
+        """Raise after the block if a file has changed: any, or one that holds the tensor `name`.
+
+        That error replaces the block's own, since a change looks like damage. Remote files are not
+        asked, which would cost a request: they compare versions as they fetch and as they close.
+        """
+        sources = self.sources if name is None else self.shard_sources.get(name, self.sources)
+
+        def check() -> None:
+            for source in () if urls.is_url(self.path) else sources:
+                source.check_unchanged()
+
+        try:
+            yield
+        except Exception:
+            check()
+            raise
+        check()
 
     def add_metadata(self, metadata: Metadata) -> None:
         """Set attributes of the file itself that have no numeric type of their own."""

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import TypeAlias
 
 from dltensor.files.filesystem import FileSystem, Folder
+from dltensor.files.pipes import Pipe, is_pipe
 from dltensor.files.resolve import resolve
 from dltensor.formats import shards
 from dltensor.formats.base import Contents, Input, ReadOptions
@@ -43,7 +44,8 @@ def open_contents(
     if path.startswith(shared_names.SCHEME):
         contents = _open_kept(path, resources)
     else:
-        fs, resolved = resolve(path, resources)
+        pipe = Pipe(path, resources) if is_pipe(path) else None
+        fs, resolved = (pipe, pipe.name) if pipe else resolve(path, resources)
         with located(resolved):
             contents = _Opener(fs, options, resources, read).anything(resolved)
     contents.path = urls.shown(path)
@@ -72,7 +74,9 @@ def _open_kept(url: str, resources: ExitStack) -> Contents:
     with located(url):
         segment = Segment(url)
         resources.callback(segment.close)
-        return shm.read(segment)
+        contents = shm.read(segment)
+    contents.sources = [segment]
+    return contents
 
 
 class _Opener:
@@ -146,6 +150,7 @@ class _Opener:
                 elif name in listed.homes:
                     continue  # a spare copy; the index says which one counts
                 joined.add(entry.renamed(name))
+                joined.shard_sources[name] = shard.sources
             joined.format = shard.format
             joined.absorb(shard)
         for name, home in unseen.items():

@@ -102,6 +102,8 @@ def inspect(
         contents = open_contents(path, ReadOptions.of(reading), resources)
         entries = select_entries(contents.entries, include, exclude)
         hashes = stats = None
+        if with_hashes or with_stats:
+            resources.enter_context(contents.watching())
         read_errors = ((entry.name, entry.read_error) for entry in entries)
         unreadable = {name: read_error.detail for name, read_error in read_errors if read_error}
         for entry in entries if unreadable and (with_hashes or with_stats) else ():

@@ -4,35 +4,44 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.views import Sliced
 from dltensor.engine.mover import Mover
-from dltensor.formats.base import ReadKeywords, ReadOptions
+from dltensor.files.descriptors import anchored
+from dltensor.files.pipes import is_pipe
+from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
+from dltensor.model import shared_names, urls
 from dltensor.model.dtype import DType
-from dltensor.model.errors import located
+from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import Metadata, Other, Shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import StorageType
+from dltensor.threads import cached_property, new_lock
 from dltensor.transforms.select import no_such_tensor
 
 
 class LazyTensor:
     """A tensor in a file. Indexing it reads just that part, as a dense numpy array."""
 
-    def __init__(self, entry: Entry, path: str) -> None:
-        self._entry, self._path = entry, path
+    def __init__(self, entry: Entry, file: TensorFile) -> None:
+        self._file, self._key = file, entry.name
         self.name: str = entry.name
         self.dtype: DType = entry.dtype
         self.shape: Shape = entry.shape
         self.stype: StorageType = entry.stype
         self.size: int = math.prod(entry.shape)
         self.nbytes: int = entry.nbytes
+
+    @property
+    def _entry(self) -> Entry:
+        return self._file._contents.entries[self._key]
 
     def __getitem__(self, index: Any) -> NDArray:
         array = dense_array(self._entry)
@@ -41,7 +50,7 @@ class LazyTensor:
             pages = shared.segment.mapped_read_only()
             values = np.frombuffer(pages, array.dtype.carrier, array.size, shared.offset)
             return np.asarray(array.dtype.show(values.reshape(array.shape))[index])
-        with located(self._path):
+        with located(self._file.path), self._file._contents.watching(self._key):
             return array.dtype.show(Mover().read(self.name, part))
 
     def __len__(self) -> int:
@@ -61,34 +70,110 @@ class LazyTensor:
         return f"<LazyTensor {self.name!r} {self.dtype} {shape_text(self.shape)} {self.stype}>"
 
 
+class _Origin(NamedTuple):
+    """How any process can open a file again. `path` is None for what can be read only once."""
+
+    path: str | None
+    options: ReadOptions
+    opened_ns: int
+
+
+def _lasting_path(path: str) -> str | None:
+    """Return what `path` means whatever the working folder, or None for a pipe."""
+    if path.startswith(shared_names.SCHEME) or urls.is_url(path):
+        return path
+    return None if is_pipe(path) else anchored(path)
+
+
+def _digest(versions: list[object], contents: Contents) -> bytes:
+    """Return a digest of the files' versions, and of the listing that was read from them."""
+    import hashlib
+
+    digest = hashlib.sha256(ascii(versions).encode())
+    for entry in contents.entries.values():
+        digest.update(ascii((entry.name, entry.dtype.name, entry.shape, entry.nbytes)).encode())
+    return digest.digest()
+
+
 class TensorFile(Mapping[str, LazyTensor]):
-    """An open file, shard set or model folder. Threads may read from it at once."""
+    """An open file, shard set or model folder. Threads may read from it at once.
+
+    A pickle says where the file is and which version it was. The copy opens it at first use, not
+    while being unpickled, where an error would kill a pool's worker rather than reach the caller.
+    """
 
     def __init__(self, path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> None:
+        path, options = os.fspath(path), ReadOptions.of(reading)
         with ExitStack() as resources:
-            contents = open_contents(os.fspath(path), ReadOptions.of(reading), resources)
+            contents = open_contents(path, options, resources)
+            self._origin = _Origin(_lasting_path(path), options, time.time_ns())
             self._resources = resources.pop_all()
-        self._contents, self._entries = contents, contents.entries
+        self._opened: Contents | None = contents
+        self._versions = [source.version for source in contents.sources]
+        self._lock, self._is_closed = new_lock(), False
         self.path: str = contents.path
         self.format: str = contents.format
-        self.metadata: Metadata = contents.flat_metadata()
-        self.others: list[Other] = contents.others
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return self._contents.flat_metadata()
+
+    @cached_property
+    def others(self) -> list[Other]:
+        return self._contents.others
+
+    @cached_property
+    def _fingerprint(self) -> bytes:
+        return _digest(self._versions, self._contents)
+
+    @property
+    def _contents(self) -> Contents:
+        with self._lock:
+            if self._opened is None:
+                self._opened = self._reopen()
+            return self._opened
+
+    def _reopen(self) -> Contents:
+        path, options, opened_ns = self._origin
+        if self._is_closed or path is None:
+            raise UsageError("the file has been closed", self.path)
+        with ExitStack() as resources:
+            contents = open_contents(path, options, resources)
+            versions = [source.version for source in contents.sources]
+            if _digest(versions, contents) != self._fingerprint:
+                detail = "the file has changed since it was opened and pickled; open it again"
+                raise IoError(detail, contents.path)
+            for source in contents.sources:
+                source.backdate(opened_ns)
+            self._resources = resources.pop_all()
+        return contents
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._origin.path is None:
+            raise UsageError("cannot pickle what was read from a pipe; save it first", self.path)
+        return {key: getattr(self, key) for key in ("path", "format", "_origin", "_fingerprint")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._opened, self._resources = None, ExitStack()
+        self._lock, self._is_closed = new_lock(), False
 
     def __getitem__(self, name: str) -> LazyTensor:
-        if name not in self._entries:
-            raise no_such_tensor(str(name), self._entries).locate(self.path)
-        return LazyTensor(self._entries[name], self.path)
+        if name not in (entries := self._contents.entries):
+            raise no_such_tensor(str(name), entries).locate(self.path)
+        return LazyTensor(entries[name], self)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._contents.entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._contents.entries)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._contents.entries)
 
     def close(self) -> None:
+        self._is_closed = True
         self._resources.close()
 
     def __enter__(self) -> Self:

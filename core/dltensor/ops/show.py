@@ -55,6 +55,7 @@ def show(
     with ExitStack() as resources, located(path):
         contents = open_contents(path, options, resources)
         stored = _pick(select_entries(contents.entries, include, exclude), name)
+        resources.enter_context(contents.watching(stored.name))
         with located(name=stored.name):
             dense_array(stored).check_readable()
             part = unpacked(stored)
