@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -46,11 +47,32 @@ def test_a_fault_in_the_library(fault, words):
     assert run("convert", "good.h5", "out.npz")[0] == 0
 
 
+@pytest.mark.parametrize(("fault", "words"), [("crash", "crashes"), ("loop", "loops without end")])
+def test_a_fault_in_the_library_by_url(fault, words, web, quick_network):
+    with h5py.File("good.h5", "w") as file:
+        for number in range(20):
+            file[f"{number}/x"] = np.full(20_000, number)
+    shutil.copy("good.h5", "bad.h5")
+
+    def run(*args):
+        web.requests.clear()
+        command = [sys.executable, "-c", MISBEHAVING, fault, *args]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        return done.returncode, done.stdout + done.stderr, len(web.requests)
+
+    code, text, _ = run("diff", f"{web.url}/good.h5", f"{web.url}/bad.h5")
+    assert (code, words in text, "bad.h5" in text) == (2, True, True)
+    rehearsed = run("inspect", f"{web.url}/good.h5", "--hash")
+    assert rehearsed == run("inspect", f"{web.url}/good.h5", "--hash", "--debug")
+    assert rehearsed[0] == 0
+
+
 @pytest.mark.parametrize(
     "setting",
     [
         "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
         "os.fork = unittest.mock.Mock(side_effect=BlockingIOError(11, 'no processes'))",
+        "import threading; threading.Thread.start = unittest.mock.Mock(side_effect=RuntimeError)",
     ],
 )
 def test_a_system_that_keeps_no_children(setting):
