@@ -138,9 +138,11 @@ class LocalFile(Source):
             return self._file.pin()
 
     def check_unchanged(self) -> None:
-        if not self._file.is_closed:
-            with syscalls.os_errors("read", self.name):
+        try:  # not `os_errors`, which would cost more than the check does
+            if not self._file.is_closed:
                 self._file.check_unchanged()
+        except OSError as error:
+            raise from_os_error(error, "read", self.name) from error
 
     def read_into(self, offset: int, out: memoryview) -> None:
         try:
