@@ -18,7 +18,7 @@ from dltensor.arrays.condensed import Condensed, condensed, sample_runs
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.views import StridedView, Transposed
 from dltensor.engine.mover import Mover
-from dltensor.formats.builtin.torch import naming
+from dltensor.formats.shared.pickles import naming
 from dltensor.model import limits
 from dltensor.model.box import whole
 from formats.builtin import test_mat as mat

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from dltensor.model.cgroups import core_limits
 from dltensor.model.errors import LimitError, UsageError
 
 if TYPE_CHECKING:
@@ -61,8 +62,9 @@ class cached_property(Generic[Result]):
 
 
 def core_count() -> int:
+    """Return the cores that this process may use, within its affinity and its CPU quotas."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
+        return min([len(os.sched_getaffinity(0)), *core_limits()])
     return os.cpu_count() or 1
 
 

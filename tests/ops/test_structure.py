@@ -25,6 +25,13 @@ def test_no_job_names_a_format():
     ] == []
 
 
+@pytest.mark.parametrize("folder", ["arrays", "formats"])
+def test_an_open_file_has_no_lock_that_a_fork_could_leave_held(folder):
+    unsafe = {"threading.Lock", "threading.RLock"}
+    found = ((at, n) for at, n in nodes_in(LIBRARY / folder) if isinstance(n, ast.Attribute))
+    assert [at for at, node in found if ast.unparse(node) in unsafe] == []
+
+
 def test_nothing_tests_for_the_local_file_system():
     comparisons = ((at, node) for at, node in nodes_in(LIBRARY) if isinstance(node, ast.Compare))
     assert [at for at, node in comparisons if ast.unparse(node).endswith(" LOCAL")] == []

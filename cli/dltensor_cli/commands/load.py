@@ -27,6 +27,7 @@ def command(
     cast: list[str] | None = options.CAST,
     overflow: str = options.OVERFLOW,
     stype: str | None = options.STYPE,
+    drop_minus_zeros: bool = options.DROP_MINUS_ZEROS,
     verify: bool = flag("--verify", "Read the tensors back, and compare with the file."),
     keep: str | None = option("--keep NAME", "Leave them in shared memory, as shm://NAME."),
     force: bool = flag("--force -f", "Replace a kept model."),
@@ -42,7 +43,9 @@ def command(
     Example: dlt load model.safetensors --device cuda:0 --dtype float16 --verify
     """
     casts = options.pairs(cast, "--cast", "GLOB=TYPE", split_last=True)
-    edits = Edits.parse(include or None, exclude or (), (), dtype, casts, overflow, stype)
+    edits = Edits.parse(
+        include or None, exclude or (), (), dtype, casts, overflow, stype, drop_minus_zeros
+    )
     with byte_progress("loading") as progress:
         report = LoadRequest(
             path, device, edits, ReadOptions(**reading), threads, progress, verify, keep, force

@@ -157,6 +157,10 @@ class Array(ABC):
         """Why the values cannot be read, where the headers already show it."""
         return None
 
+    def missing_parts(self) -> str | None:
+        """Say what is lost of the files that hold the values, where a listing shows it."""
+        return None
+
     def check_readable(self, name: str | None = None) -> None:
         if read_error := self.read_error:
             raise read_error.locate(name=name)

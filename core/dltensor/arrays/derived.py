@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from dltensor.model.dtype import DType
 from dltensor.model.errors import DamagedError, DltError
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
+from dltensor.threads import new_lock
 
 if TYPE_CHECKING:
     from dltensor.files.shm import SharedRange
@@ -250,7 +250,7 @@ class DeferredArray(Derived):
 
     def __init__(self, like: Array, shape: Shape, make: Callable[[], Array]) -> None:
         super().__init__((like,), like.dtype, shape)
-        self._make, self._lock = make, threading.Lock()
+        self._make, self._lock = make, new_lock()
         self._made: Array | None = None
 
     def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 import operator
-import threading
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +28,7 @@ from dltensor.model.box import (
 from dltensor.model.dtype import DType
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
+from dltensor.threads import new_lock
 
 _STEP_BYTES = 1 << 20
 # A gap this short costs less to read through than a second call does.
@@ -89,7 +89,7 @@ class Cast(_View):
     """Values cast to another dtype. `counts` adds up the losses in those read so far."""
 
     __slots__ = ("_caster", "counts")
-    _lock = threading.Lock()
+    _lock = new_lock()
 
     def __init__(self, inner: Array, caster: Caster) -> None:
         super().__init__(inner, caster.target, inner.shape)

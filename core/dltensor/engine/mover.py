@@ -24,6 +24,7 @@ from dltensor.arrays.views import Transposed
 from dltensor.engine.tiling import Budget, Spill, Tiling, choose_tiling
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Extent
+from dltensor.memory.backend import Backend
 from dltensor.memory.resources import ResourceManager, ResourceRequest
 from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
 from dltensor.model.device import CPU, Device
@@ -127,7 +128,7 @@ class Mover:
         progress: Progress | None = None,
         total_nbytes: int = 0,
         spill_folder: str | None = None,
-        scratch_device: Device = CPU,
+        scratch_device: Device | Backend = CPU,
         budget: Budget | None = None,
     ) -> None:
         self._budget, self._scratch_device = budget or BUDGET, scratch_device

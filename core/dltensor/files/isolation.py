@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from dltensor.files.output import DiskFile
 from dltensor.files.source import LocalFile, Source, SourceView
+from dltensor.model import urls
 from dltensor.model.errors import DamagedError, DltError, LimitError, from_foreign_error
 from dltensor.threads import in_background
 
@@ -54,6 +55,11 @@ def isolated(work: Callable[[], Result], path: str) -> Result:
 
 def probe(work: Callable[[], object], path: str, serve: Callable[[], None] | None = None) -> None:
     """Raise if `work` crashes or hangs in its first seconds. Discard its result or exception."""
+
+    if urls.is_url(path):
+        from dltensor.files.remote import proxies
+
+        proxies.prepare_for_fork(path)
 
     def quietly() -> None:
         with contextlib.suppress(Exception):

@@ -38,7 +38,8 @@ class DiskFile(Source):
 
     def copy_from(self, extent: Extent, offset: int) -> None:
         file, start, nbytes = extent
-        done = syscalls.copy_in_kernel(file.fd, start, self.fd, offset, nbytes)
+        descriptor = file.descriptor()
+        done = syscalls.copy_in_kernel(descriptor.fd, start, self.fd, offset, nbytes)
         if done == nbytes:
             return
         buffer = memoryview(bytearray(min(_STEP, nbytes - done)))

@@ -8,12 +8,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import sys
-import threading
 import time
 from collections.abc import Iterator
 
 from dltensor.model.errors import from_os_error
+from dltensor.threads import new_lock
 
 # Tests empty this set to run what macOS and Windows run.
 SUPPORTED = {
@@ -25,7 +24,7 @@ OPEN_FLAGS = getattr(os, "O_BINARY", 0)
 
 # Some systems refuse a single transfer of 2 GiB.
 _MOST_AT_ONCE = 1 << 30
-_seek_lock = threading.Lock()
+_seek_lock = new_lock()
 
 
 @contextlib.contextmanager
@@ -35,22 +34,6 @@ def os_errors(doing: str, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise from_os_error(error, doing, path) from error
-
-
-def open_to_read(path: str) -> int:
-    """Open `path`, raising the limit on open files if needed: a model may have thousands."""
-    try:
-        return os.open(path, os.O_RDONLY | OPEN_FLAGS)
-    except OSError as error:
-        if error.errno != errno.EMFILE or sys.platform == "win32":
-            raise
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = soft * 2 if hard == resource.RLIM_INFINITY else min(soft * 2, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return os.open(path, os.O_RDONLY | OPEN_FLAGS)
 
 
 def read_at(fd: int, offset: int, out: memoryview) -> int:

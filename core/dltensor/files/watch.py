@@ -45,6 +45,9 @@ class FolderWatch(Source):
     def version(self) -> object:
         return self._state[:2]
 
+    def backdate(self, opened_ns: int) -> None:
+        self._opened_ns = min(self._opened_ns, opened_ns)
+
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset + len(out), "the data")
 

@@ -32,6 +32,8 @@ _USUAL_NAMES = [
 ] + [shards.OF_A_FOLDER]
 # What lies beside weights under a suffix that could be theirs.
 _NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.pth?|.*\.txt"
+# What lies beside the data.pkl of unzipped TorchScript.
+_SCRIPT_PARTS = {"constants.pkl", "traced_inputs.pkl"}
 _MOST_LOOKED_INTO = 16
 
 
@@ -43,6 +45,8 @@ def weights_in(folder: Folder) -> list[str]:
         names = next(([name] for name in _USUAL_NAMES if folder.has(name)), [])
     indexes = [name for name in names if name.endswith(shards.SUFFIX)]
     files = [name for name in names if format_by_suffix(name)]
+    if "data.pkl" in files and "code" in names:
+        files = [name for name in files if name not in _SCRIPT_PARTS]
     found = (
         [name for name in _USUAL_NAMES if name in names][:1]
         or [name for name in indexes if "safetensors" in name]
@@ -66,7 +70,8 @@ def weights_in(folder: Folder) -> list[str]:
 
 def _nothing_in(folder: Folder, names: list[str]) -> DltError:
     inner = (folder.child(name) for name in names[:_MOST_LOOKED_INTO])
-    if models := [each.name for each in inner if each and any(map(each.has, _USUAL_NAMES))]:
+    marks = [*_USUAL_NAMES, "data.pkl"]  # the last is an unzipped checkpoint's
+    if models := [each.name for each in inner if each and any(map(each.has, marks))]:
         return UsageError(
             f"the weights are in folders within this one; name one: {abbreviate(models, 6)}"
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TypeAlias
 
-from dltensor.files.filesystem import FileSystem, Folder
+from dltensor.files.filesystem import FileSystem, Folder, first_found
 from dltensor.files.pipes import Pipe, is_pipe
 from dltensor.files.resolve import resolve
 from dltensor.formats import shards
@@ -111,7 +111,7 @@ class _Opener:
 
     def _folder(self, folder: Folder) -> Contents:
         for row in FORMATS.values():
-            if any(map(folder.has, row.store_marks)):
+            if first_found(row.store_marks, folder.has):
                 return row.read_store(folder)
         names = weights_in(folder)
         if len(names) == 1:

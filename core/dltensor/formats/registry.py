@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from dltensor.files.filesystem import Folder
-from dltensor.files.isolation import probe
-from dltensor.files.output import DiskFile
-from dltensor.files.source import LocalFile
+from dltensor.files.isolation import rehearsed
 from dltensor.formats import signatures
 from dltensor.formats.base import (
     BaseWriter,
@@ -71,14 +69,15 @@ class Format(NamedTuple):
         return (self.suffixes or next(sharing).suffixes)[0]
 
     def read(self, file: Input) -> Contents:
-        read = import_format(self.name, "reader").read
-        if self.may_crash(file) and isinstance(file.source, LocalFile | DiskFile):
-            probe(lambda: read(file), file.path)
+        read: Callable[[Input], Contents] = import_format(self.name, "reader").read
         warnings: list[str] = []
         with suppress(DltError):  # a reader that needs the zip meets the error itself
             if not self.is_headerless and file.archive:
                 warnings += file.archive.warnings()
-        contents: Contents = read(file)
+        if self.may_crash(file):
+            contents = rehearsed(lambda source: read(file.through(source)), file.source)
+        else:
+            contents = read(file)
         contents.warnings += warnings
         inputs = [file, *file.neighbours]
         contents.format, contents.files = self.name, [each.path for each in inputs]

@@ -16,6 +16,7 @@ from dltensor.kernels import native
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.dtype import DType
 from dltensor.model.errors import CastOverflowError, DltError, MissingPackageError, UnsupportedError
+from dltensor.model.install import install_hint
 from dltensor.model.lazy import NDArray, np, require
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -177,7 +178,7 @@ def dequantize_error(dtype: DType) -> DltError | None:
     if dtype.name not in _GRID_TYPES:
         return UnsupportedError(f"{dtype} cannot be dequantized, only copied to another gguf file")
     if importlib.util.find_spec("gguf") is None:
-        return MissingPackageError(f"dequantizing {dtype} needs gguf: pip install gguf")
+        return MissingPackageError(install_hint(f"dequantizing {dtype}", "gguf"))
     return None
 
 
@@ -242,6 +243,6 @@ def _from_the_gguf_package(dtype: DType, blocks: NDArray) -> NDArray:
             blocks.reshape(1, -1), gguf.GGMLQuantizationType[dtype.name.upper()]
         )
     except (AttributeError, KeyError, NotImplementedError) as error:
-        message = f"dequantizing {dtype} needs a newer gguf: pip install -U gguf"
+        message = install_hint(f"dequantizing {dtype}", "gguf", upgrade=True)
         raise MissingPackageError(message) from error
     return values

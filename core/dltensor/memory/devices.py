@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import importlib
-import threading
 from typing import NamedTuple
 
 from dltensor.memory import host
 from dltensor.memory.backend import Backend, Capacity
 from dltensor.model.device import HOST_KINDS, NUMBERED_KINDS, Device
 from dltensor.model.errors import DeviceError, DltError
+from dltensor.threads import new_lock
 
 _CLASS_OF_KIND = {"opencl": "OpenClBackend", "cuda": "CudaBackend"}
 
 _backends: dict[Device, Backend] = {}
-_lock = threading.RLock()
+_lock = new_lock(reentrant=True)
 
 
 def backend_for(spec: Device | str | Backend) -> Backend:

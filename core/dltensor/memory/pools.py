@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ from dltensor.memory.backend import Backend, Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.model.device import Device
 from dltensor.model.errors import DeviceError, UsageError
+from dltensor.threads import new_lock
 
 _PAGE, _LARGE_PAGE, _LINEAR_FROM = 4096, 2 << 20, 16 << 20
 # The cache is dropped before a new block would leave less than this share of the device free.
@@ -70,7 +70,7 @@ class MemoryPool:
         self._round = STRATEGIES[strategy]
         self._cache: dict[int, list[Buffer]] = {}
         self._counters = PoolCounters()
-        self._lock = threading.RLock()  # a collection inside the lock may return a block
+        self._lock = new_lock(reentrant=True)  # a collection inside the lock may return a block
 
     @property
     def counters(self) -> PoolCounters:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dltensor.model.errors import DltError, MissingPackageError, UnsupportedError, UsageError
+from dltensor.model.install import install_hint
 from dltensor.model.lazy import NDArray, np, require
 
 Kind = Literal["bool", "int", "uint", "float", "complex", "block", "opaque"]
@@ -78,7 +79,7 @@ class DType:
             raise UnsupportedError(f"{self} has no numpy dtype")
         scalar = getattr(require("ml_dtypes", self.name), self.name, None)
         if scalar is None:
-            raise MissingPackageError(f"{self} needs a newer ml_dtypes: pip install -U ml_dtypes")
+            raise MissingPackageError(install_hint(self.name, "ml_dtypes", upgrade=True))
         found: np.dtype[Any] = np.dtype(scalar)
         return found
 

@@ -108,6 +108,12 @@ def inspect(
         unreadable = {name: read_error.detail for name, read_error in read_errors if read_error}
         for entry in entries if unreadable and (with_hashes or with_stats) else ():
             entry.check_readable()
+        losses = [
+            f'"{entry.name}": {loss}'
+            for entry in entries
+            for part in entry.parts.values()
+            if (loss := part.missing_parts())
+        ]
         if with_hashes:
             from dltensor.analysis.hashing import sha256_of
 
@@ -129,7 +135,7 @@ def inspect(
         unselected=len(contents.entries) - len(entries),
         others=contents.others,
         foreign_globals=contents.foreign_globals,
-        warnings=contents.warnings,
+        warnings=[*contents.warnings, *losses],
         unreadable=unreadable,
         hashes=hashes,
         stats=stats,

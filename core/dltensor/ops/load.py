@@ -44,6 +44,7 @@ def load(
     cast: Mapping[str, Any] | None = None,
     overflow: str = "error",
     stype: StorageType | str | None = None,
+    drop_minus_zeros: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     **reading: Unpack[ReadKeywords],
@@ -53,7 +54,7 @@ def load(
     The default is `cpu`. `shm://NAME` is mapped rather than read: by default as `cpu_shared`,
     where every process sees a write, or with `device="cpu"` privately.
     """
-    edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype)
+    edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype, drop_minus_zeros)
     job = LoadRequest(os.fspath(path), device, edits, ReadOptions.of(reading), threads, progress)
     return job.run().tensors
 

@@ -64,6 +64,8 @@ def _contents_of(tensors: Mapping[str, Any]) -> Contents:
     for name, tensor in tensors.items():
         with located(name=name):
             contents.add(_entry_of(name, tensor))
+    files = {id(t._file): t._file for t in tensors.values() if isinstance(t, LazyTensor)}
+    contents.sources = [source for file in files.values() for source in file._contents.sources]
     return contents
 
 

@@ -34,6 +34,14 @@ def test_every_fp4_and_fp6_value_is_read(name, exponent, mantissa, compression):
     assert_same_bits(read_all("a.h5")["x"], bits.view(getattr(ml_dtypes, name)))
 
 
+def test_an_fp4_attribute_keeps_its_largest_values(dlt):
+    h5type = small_float(2, 1)
+    with h5py.File("a.h5", "w") as file:
+        attribute = h5py.h5a.create(file.id, b"k", h5type, h5py.h5s.create_simple((2,)))
+        attribute.write(np.array([6, 7], np.uint8), h5type)
+    assert dlt("inspect", "a.h5", "--json").json["metadata"] == {"k": [4, 6]}
+
+
 def test_octaves_layout_is_warned_of(dlt):
     with h5py.File("a.mat", "w") as file:
         file["a/type"], file["a/value"] = np.bytes_("matrix"), np.ones((3, 2))

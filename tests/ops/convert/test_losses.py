@@ -146,3 +146,8 @@ def test_the_hints_for_onnx_and_for_a_mix_of_llama_cpp_can_be_followed(dlt):
     said = dlt("convert", "in.npz", "out.gguf", "--dtype", "Q4_K_M").err
     for dtype in re.search(r"choose (\w+) or (\w+),", said).groups():
         assert dlt("convert", "in.npz", f"{dtype}.gguf", "--dtype", dtype).code == 0
+
+
+def test_load_drops_minus_zeros_too(pruned):
+    (tensor,) = dltensor.load("w.npy", stype="csr", drop_minus_zeros=True).values()
+    assert tensor.data.shape == (np.count_nonzero(pruned),)

@@ -27,6 +27,7 @@ from dltensor.model.errors import (
     NotFoundError,
     UsageError,
 )
+from dltensor.model.install import install_hint
 from dltensor.model.lazy import require
 
 Result = TypeVar("Result")
@@ -105,8 +106,8 @@ class ObjectStore(RemoteFileSystem):
             return fsspec.core.url_to_fs(self._url, **settings)[0]
         except ImportError as error:
             package = _PACKAGES.get(self._scheme)
-            detail = f"{self._scheme}:// needs {package}: pip install {package}"
-            raise MissingPackageError(detail if package else str(error)) from None
+            detail = install_hint(f"{self._scheme}://", package) if package else str(error)
+            raise MissingPackageError(detail) from None
         except Exception as error:
             kind = UsageError if isinstance(error, ValueError) else IoError
             raise kind(f"cannot open: {self._scrubbed(error)}", self._url) from None

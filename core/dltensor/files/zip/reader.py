@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import struct
-import threading
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from dltensor.files.source import Source, SourceView
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnsupportedError
 from dltensor.model.units import pluralize
+from dltensor.threads import new_lock
 
 STORED, DEFLATED = 0, 8
 SEE_ZIP64 = 0xFFFFFFFF
@@ -142,7 +142,7 @@ class StoredMember(SourceView):
     checksum = "crc32"
 
     _MOST_AHEAD = 256
-    _lock = threading.Lock()  # shared: it is held only briefly, and members can number millions
+    _lock = new_lock()  # shared: it is held only briefly, and members can number millions
 
     def __init__(self, archive: Source, start: int, info: Member) -> None:
         super().__init__(archive, start, info.file_size)

@@ -9,7 +9,6 @@ dia       offsets; data[k, j] lies in column j of row j - offsets[k], if the mat
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
@@ -27,6 +26,7 @@ from dltensor.model.errors import DamagedError
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSC, CSR
+from dltensor.threads import new_lock
 
 _Parts: TypeAlias = dict[str, Array]
 _Read: TypeAlias = Callable[[Box, NDArray, Scratch], None]
@@ -99,7 +99,7 @@ def _bsr(name: str, shape: Shape, parts: _Parts) -> Entry:
 
 def _block_indices(blocks: Entry, height: int, width: int) -> Array:
     """Return the coordinates of every value, given a csr entry with one value for each block."""
-    inputs, lock = (blocks.parts["indices"], blocks.parts["indptr"]), threading.Lock()
+    inputs, lock = (blocks.parts["indices"], blocks.parts["indptr"]), new_lock()
 
     @functools.cache
     def corners() -> tuple[NDArray, NDArray]:

@@ -133,8 +133,10 @@ def convert(
             if scheduler is None:
                 executor = Executor(threads)
             else:
+                from dltensor.files.remote import pinned
                 from dltensor.ops.convert.dask_client import DaskExecutor
 
+                request = request._replace(inputs=tuple(pinned(path, opened) for path in paths))
                 executor = cluster.enter_context(DaskExecutor(scheduler, request, threads))
             plan = make_plan(request, inputs)
             report = run_plan(plan, executor, progress, dry_run, verify, opened.close)

@@ -18,6 +18,7 @@ from typing import Any, Self, TypeVar
 
 from dltensor.engine.mover import Progress
 from dltensor.files.atomic import Staging
+from dltensor.files.pipes import is_pipe
 from dltensor.formats.registry import formats_with
 from dltensor.kernels.cast import CastCounts
 from dltensor.model import shared_names, urls
@@ -193,7 +194,7 @@ def _check_divisible(request: Request) -> None:
             "--scheduler plans from headers, and a sparse size is in none; drop --stype"
         )
     for path in request.inputs:
-        if path == urls.STREAM or path.startswith(shared_names.SCHEME):
+        if is_pipe(path) or path.startswith(shared_names.SCHEME):
             raise UsageError("workers cannot read this; --scheduler needs shared storage", path)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from dltensor.model.dtype import DType
 from dltensor.model.errors import DamagedError
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray, np
+from dltensor.threads import new_lock
 
 _PIECES = limits.Limit("the number of pieces that one field comes in", 1 << 20)
 _CONTINUATION_BYTES = bytes(range(128, 256))
@@ -89,7 +89,7 @@ class _Decoded(Source):
         self._numbers, self._dtype, self._shape = numbers, dtype, shape
         self._width = numbers.width or dtype.itemsize
         self.count = size // self._width
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._index: tuple[list[_Block], list[int]] | None = None
         self._last: tuple[_Block, memoryview] | None = None
 

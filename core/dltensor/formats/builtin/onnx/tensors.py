@@ -27,9 +27,6 @@ from dltensor.model.info import Other, Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO
 
-# A model may have thousands of files, and macOS lets a process hold 256.
-_KEPT_OPEN = 32
-
 _SEGMENT, _EXTERNAL_DATA, _DATA_LOCATION = tag(3), tag(13), tag(14, VARINT)
 _TYPED_FIELD_OF = {form: key for key in schema.TYPED for form in (key, tag(key >> 3))}
 _DIMS = (schema.DIMS, tag(1))
@@ -62,24 +59,10 @@ class _ExternalFiles:
         except errors.NotFoundError as error:
             detail = f"{what} is missing ({error.detail}); it belongs beside the model"
             return errors.NotFoundError(detail, self._model.path)
-        source = file.source if len(self._found) < _KEPT_OPEN else _Reopened(file)
         if file.head.startswith(b"version https://git-lfs"):
             detail = f"{what} is a Git LFS pointer; run `git lfs pull`"
             return errors.UnknownFormatError(detail, self._model.path)
-        return source
-
-
-class _Reopened(Source):
-    """A file that is open only while it is being read."""
-
-    def __init__(self, file: Input) -> None:
-        self._fs, self._path = file.folder.fs, file.path
-        self.name, self.size = file.source.name, file.source.size
-        file.source.close()
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        with self._fs.open(self._path) as source:
-            source.read_into(offset, out)
+        return file.source
 
 
 def _number(keys: dict[str, str], key: str) -> int:

@@ -16,6 +16,7 @@ from dltensor.codecs import streams
 from dltensor.codecs.checksums import Fletcher32
 from dltensor.codecs.streams import Pieces
 from dltensor.model.errors import DltError, MissingPackageError, UnsupportedError
+from dltensor.model.install import install_hint
 from dltensor.model.lazy import NDArray
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
@@ -61,7 +62,7 @@ def is_available(number: int) -> bool:
 def missing_error(number: int, path: str) -> DltError:
     name = _IN_HDF5PLUGIN.get(number)
     if name and not sys.modules.get("hdf5plugin"):
-        detail = f"HDF5 filter {number} ({name}) needs hdf5plugin: pip install hdf5plugin"
+        detail = install_hint(f"HDF5 filter {number} ({name})", "hdf5plugin")
         return MissingPackageError(detail, path)
     return UnsupportedError(
         f"HDF5 filter {number} is neither built in nor known from hdf5plugin; "

@@ -18,6 +18,7 @@ from dltensor.arrays.entry import Attribute, Opaque
 from dltensor.codecs.text import detect_encoding
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import as_text, is_unicode
+from dltensor.formats.shared.hdf5.types import element_of
 from dltensor.model.errors import DamagedError, DltError, UnsupportedError, UsageError, wrong_format
 from dltensor.threads import new_lock
 
@@ -197,9 +198,22 @@ def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
     for name in names:
         if name not in unwanted:
             try:
-                yield text(name), _plain(attributes[name])
+                yield text(name), _plain(_value_of(attributes, name))
             except LIBRARY_ERRORS:
                 yield text(name), None
+
+
+def _value_of(attributes: Any, name: str) -> Any:
+    """Return an attribute's value. The library takes a small float's largest for inf or NaN."""
+    value = attributes[name]
+    if isinstance(value, np.floating | np.ndarray) and value.dtype.kind == "f":
+        stored = attributes.get_id(name)
+        if (h5type := stored.get_type()).get_size() == 1:
+            element = element_of(h5type, None)
+            if not isinstance(element, Opaque) and element.verbatim:
+                stored.read(bits := np.empty(stored.shape, np.uint8), h5type)
+                return element.dtype.show(bits).astype(value.dtype)
+    return value
 
 
 def is_bare_dimension(object_id: Any) -> bool:

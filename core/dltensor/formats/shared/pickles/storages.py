@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import threading
 
 from dltensor.files.source import Source, SourceView
 from dltensor.files.zip.reader import Member, ZipArchive
 from dltensor.model.errors import DamagedError, DltError
+from dltensor.threads import new_lock
 
 # Up to this many bytes that no view needs are always read, to compare a checksum.
 _SPARE_BYTES = 1 << 20
@@ -48,7 +48,7 @@ class _SharedChecksum:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._shares: dict[tuple[int, int, int], _ViewSource] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._unread: set[_ViewSource] = set()
         self._listed_nbytes = self._read_nbytes = 0
         self._compared = False
@@ -114,7 +114,7 @@ class Latin1(Source):
     def __init__(self, text: Storage, size: int | None) -> None:
         """Unless the caller knows the `size`, all the text is read to find it."""
         self.name, self.sequential = text.source.name, text.source.sequential
-        self._text, self._end, self._lock = text.source, text.start + text.nbytes, threading.Lock()
+        self._text, self._end, self._lock = text.source, text.start + text.nbytes, new_lock()
         self._starts = [(0, text.start)]  # a block's offset in the bytes, and in the text
         self._last = (-1, b"")
         self.size = self._true_size() if size is None else size
@@ -185,7 +185,7 @@ class DeferredSource(Source):
     sequential = True
 
     def __init__(self, archive: ZipArchive, info: Member, has_checksum: bool) -> None:
-        self.name, self.size, self._lock = archive.source.name, info.file_size, threading.Lock()
+        self.name, self.size, self._lock = archive.source.name, info.file_size, new_lock()
         self._archive, self._info, self._has_checksum = archive, info, has_checksum
         self._opened: Storage | None = None
 
