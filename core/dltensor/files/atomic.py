@@ -1,14 +1,13 @@
 """Output that appears whole or not at all: it is written to a staging folder, then published.
 
-The staging folder is `.NAME.XXXXXXXX.part` beside the output. On a local disk it is locked while
-its process lives, so an unlocked one was left by a kill, and the next run to that name removes it.
+The staging folder is hidden beside the output; `staging_names` names it, and sweeps dead ones.
 `remote/atomic` has the transaction for object stores.
 """
 
 from __future__ import annotations
 
+import errno
 import os
-import re
 import shutil
 import stat
 import sys
@@ -22,17 +21,28 @@ from typing import NamedTuple, Self
 from dltensor.files import syscalls
 from dltensor.files.filesystem import LOCAL, Folder
 from dltensor.files.output import DiskFile, already_exists
+from dltensor.files.staging_names import OWNER, PIN, StagingNames, hidden_name
 from dltensor.files.syscalls import os_errors
 from dltensor.model.errors import DltError, IoError
 from dltensor.model.units import size_text
 from dltensor.threads import uninterrupted
 
-_INTERIM_INDEX, _PIN, _OLD = ".bridge", ".in-use", ".old"
+_INTERIM_INDEX, _OLD = ".bridge", ".old"
+# How long to wait while another run publishes the same output. Tests shorten this.
+PATIENCE_S = 600.0
 
 
 def lock_name(name: str) -> str:
     """Return the name of the lock file for an output, on a file system without true locks."""
-    return f".{name[:50]}.lock"
+    return hidden_name(name, "lock")
+
+
+def staging_removed(path: str) -> IoError:
+    return IoError(
+        "cannot write: the staging folder was removed, as another run does to one "
+        "that has long been silent; try again",
+        path,
+    )
 
 
 @dataclass(frozen=True)
@@ -87,9 +97,8 @@ class Transaction(ABC):
 
     def __init__(self, folder: Folder, name: str, force: bool, sync: bool) -> None:
         self.folder, self.name, self.force, self.sync = folder, name, force, sync
-        self.staging_prefix = f".{name[:50]}."
-        self.staging_name = f"{self.staging_prefix}{os.urandom(4).hex()}.part"
-        self.staging_pattern = re.compile(rf"{re.escape(self.staging_prefix)}[0-9a-f]{{8}}\.part")
+        self.staging_names = StagingNames(name)
+        self.staging_name = self.staging_names.new()
 
     def check_room(self, nbytes: int) -> None:  # noqa: B027
         """Raise if writing `nbytes` is known to fail. Change nothing."""
@@ -134,8 +143,8 @@ class Transaction(ABC):
         moved = []
         try:
             for name in names:
+                moved.append(name)  # a store's failed copy can leave an empty file
                 self._move(name, name)
-                moved.append(name)
         except BaseException:
             for name in set(moved) - old:
                 with suppress(DltError, OSError):
@@ -211,33 +220,40 @@ class LocalTransaction(Transaction):
                 self._path,
             )
 
-    def sweep(self, pinned_too: bool = False) -> None:
-        """Remove this output's staging folders whose processes have died."""
-        with suppress(OSError):
-            for name in filter(self.staging_pattern.fullmatch, os.listdir(self._where)):
-                path = os.path.join(self._where, name)
-                with syscalls.locked(path) as is_dead:
-                    if is_dead and (pinned_too or not os.path.exists(os.path.join(path, _PIN))):
-                        shutil.rmtree(path, ignore_errors=True)
+    def sweep(self) -> None:
+        self.staging_names.sweep(self._where, pinned_too=False)
 
     @contextmanager
     def begin(self) -> Iterator[Staging]:
+        owner = self.staging.path_of(OWNER)
         with ExitStack() as stack, os_errors("write", self._path):
             stack.callback(self._discard)
-            while not os.path.isdir(
-                self._staging_path
-            ):  # another run may sweep it before it is locked
+            while not os.path.exists(owner):  # another run may sweep it before it is locked
                 os.mkdir(self._staging_path)
-                stack.enter_context(syscalls.locked(self._staging_path, patience_s=1))
-            yield self.staging
+                with suppress(FileNotFoundError):
+                    os.close(os.open(owner, os.O_WRONLY | os.O_CREAT, 0o666))
+                    stack.enter_context(syscalls.locked(owner, PATIENCE_S))
+            try:
+                yield self.staging
+            except (DltError, OSError):
+                self._check_intact()
+                raise
+
+    def _check_intact(self) -> None:
+        try:  # NFS may answer `stat` from its cache, but asks the server on `open`
+            os.close(os.open(self.staging.path_of(OWNER), os.O_RDONLY))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise staging_removed(self._path) from None
 
     def _discard(self) -> None:
-        if not os.path.exists(os.path.join(self._staging_path, _PIN)):
+        if not os.path.exists(self.staging.path_of(PIN)):
             with uninterrupted():
                 shutil.rmtree(self._staging_path, ignore_errors=True)
 
     def publish_file(self) -> None:
-        with self._committing():
+        # An index may still point into the pinned folder of shards that were given this name.
+        with self._committing(replaces_pinned=False):
             if self.force:
                 self._move(self.name, self.name)
                 return
@@ -265,14 +281,37 @@ class LocalTransaction(Transaction):
                     raise
                 self._pin(False)
 
+    def publish_into_folder(
+        self, name: str, files: FileSet, find_old: Callable[[], set[str]]
+    ) -> None:
+        """Publish a staged folder's files as the set `name`, in a folder made meanwhile."""
+        inner = LocalTransaction(self._path, name, self.force, sync=True)
+        with inner.begin() as staging:
+            for each in (*files.names, files.index_name):
+                os.rename(self.staging.inside(self.name).path_of(each), staging.path_of(each))
+                with open(staging.path_of(each), "r+b") as file:
+                    os.fsync(file.fileno())
+            inner.publish_set(files, find_old)
+
     @contextmanager
-    def _committing(self) -> Iterator[None]:
-        # Not for ever: whoever started us may hold this lock, as `flock FOLDER dlt ...` does.
-        with syscalls.locked(self._where, patience_s=10), uninterrupted():
-            yield
-            if self.sync:
-                syscalls.sync_folder(self._where)
-            self.sweep(pinned_too=True)
+    def _committing(self, replaces_pinned: bool = True) -> Iterator[None]:
+        lock = os.path.join(self._where, hidden_name(self.name, "flock"))
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(syscalls.locked(lock, PATIENCE_S))
+            except BlockingIOError:
+                detail = f"cannot write: another run has held {lock} for {PATIENCE_S:.0f} seconds"
+                raise IoError(detail, self._path) from None
+            with uninterrupted():
+                try:
+                    self._check_intact()
+                    yield
+                    if self.sync:
+                        syscalls.sync_folder(self._where)
+                    self.staging_names.sweep(self._where, replaces_pinned)
+                finally:
+                    with suppress(OSError):
+                        os.unlink(lock)
 
     def _move(self, staged: str, final: str) -> None:
         source, target = self.staging.path_of(staged), self.folder.path_of(final)
@@ -295,9 +334,9 @@ class LocalTransaction(Transaction):
 
     def _pin(self, pinned: bool) -> None:
         if pinned:
-            self.staging.put(_PIN, b"")
+            self.staging.put(PIN, b"")
         else:
-            os.unlink(self.staging.path_of(_PIN))
+            os.unlink(self.staging.path_of(PIN))
 
 
 class SpooledTransaction(LocalTransaction):

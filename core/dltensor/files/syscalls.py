@@ -114,26 +114,42 @@ def exchange(first: str, second: str) -> bool:
 
 
 @contextlib.contextmanager
-def locked(folder: str, patience_s: float = 0) -> Iterator[bool]:
-    """Hold an advisory lock on `folder`, waiting up to `patience_s`. Yield whether it is held."""
-    with contextlib.ExitStack() as stack:
-        is_held, deadline = False, time.monotonic() + patience_s
-        with contextlib.suppress(OSError):  # not every file system has locks
-            while "flock" in SUPPORTED and not is_held:
-                import fcntl
+def locked(path: str, patience_s: float = 0) -> Iterator[bool]:
+    """Hold an advisory lock on a folder, or on a file that is created if it is absent.
 
-                fd = os.open(folder, os.O_RDONLY)
-                try:
-                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except OSError as error:
-                    os.close(fd)
-                    if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:
-                        raise
-                    time.sleep(0.01)
-                else:
-                    is_held = True
-                    stack.callback(os.close, fd)
-        yield is_held
+    Yield False if no lock can be had there. Raise `BlockingIOError` if another holds it for longer
+    than `patience_s`. The holder may unlink the file. Only a file's lock reaches other machines.
+    """
+    fd, deadline = None, time.monotonic() + patience_s
+    while "flock" in SUPPORTED and fd is None:
+        try:
+            fd = _lock_now(path)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.01)
+        except OSError:  # not every file system has locks
+            break
+    try:
+        yield fd is not None
+    finally:
+        if fd is not None:
+            os.close(fd)
+
+
+def _lock_now(path: str) -> int | None:
+    """Return a locked descriptor, or None if the last holder has just unlinked the file."""
+    import fcntl
+
+    flags = os.O_RDONLY if os.path.isdir(path) else os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(path, flags, 0o666))
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(fd), os.stat(path)):
+                stack.pop_all()
+                return fd
+    return None
 
 
 def sync_folder(path: str) -> None:

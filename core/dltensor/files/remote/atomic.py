@@ -15,19 +15,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from dltensor.files.atomic import Staging, Transaction, lock_name
+from dltensor.files.atomic import Staging, Transaction, lock_name, staging_removed
 from dltensor.files.filesystem import Folder
 from dltensor.files.output import DiskFile, already_exists
 from dltensor.files.remote.base import AT_ONCE
 from dltensor.files.remote.stores import ObjectStore, modified
+from dltensor.files.staging_names import OWNER
 from dltensor.files.syscalls import os_errors
-from dltensor.model.errors import DltError, ExistsError, IoError, NotFoundError
+from dltensor.model.errors import DltError, ExistsError, NotFoundError
 from dltensor.threads import in_background, run_together, uninterrupted
 
 # A lock or a staging folder whose heartbeat is this old was left by a kill. Tests shorten these.
 DEAD_AFTER_S, ABANDONED_AFTER_S = 20.0, 60.0
-# `_OWNER` holds the output's name. A sweep removes it first, so while it exists the rest is intact.
-_OLD, _OWNER, _HEARTBEAT = ".old", ".owner", ".pulse"
+_OLD, _HEARTBEAT = ".old", ".pulse"
 
 
 @contextlib.contextmanager
@@ -119,7 +119,7 @@ class StoreTransaction(Transaction):
     @contextlib.contextmanager
     def begin(self) -> Iterator[Staging]:
         try:
-            self._store.put_small(self.staging.path_of(_OWNER), ascii(self.name).encode())
+            self._store.put_small(self.staging.path_of(OWNER), ascii(self.name).encode())
             with kept_alive(self._store, self.staging.path_of(_HEARTBEAT), ABANDONED_AFTER_S / 4):
                 yield self.staging
         finally:
@@ -161,12 +161,8 @@ class StoreTransaction(Transaction):
     @contextlib.contextmanager
     def _committing(self) -> Iterator[None]:
         with locked(self._store, self.folder.path_of(lock_name(self.name))):
-            if not self._store.exists(self.staging.path_of(_OWNER)):
-                raise IoError(
-                    "cannot write: the staging folder was removed, as another run does to one "
-                    "that has long been silent; try again",
-                    self.folder.path_of(self.name),
-                )
+            if not self._store.exists(self.staging.path_of(OWNER)):
+                raise staging_removed(self.folder.path_of(self.name))
             with uninterrupted():
                 yield
             with contextlib.suppress(DltError):
@@ -175,24 +171,24 @@ class StoreTransaction(Transaction):
     def _sweep_abandoned(self) -> None:
         """Remove dead runs' staging folders. Publish first: the old output may be in one."""
         store = self._store
-        names = store.names_starting(self.folder.path, self.staging_prefix)
-        others = [n for n in names if self.staging_pattern.fullmatch(n) and n != self.staging_name]
+        names = store.names_starting(self.folder.path, self.staging_names.prefix)
+        others = set(filter(self.staging_names.pattern.fullmatch, names)) - {self.staging_name}
         if others:
             store.put_small(pulse := self.staging.path_of(_HEARTBEAT), b"")
             now = modified(store.info(pulse))  # by the store's clock, like the other dates
             for staging in (Folder(store, self.folder.path_of(name)) for name in others):
                 if now and self._is_abandoned(staging, now):
-                    self._delete(staging.path_of(_OWNER))
+                    self._delete(staging.path_of(OWNER))
                     self._delete_tree(staging.path)
 
     def _is_abandoned(self, staging: Folder, now: float) -> bool:
-        if (owner := staging.open(_OWNER)) is None:
+        if (owner := staging.open(OWNER)) is None:
             return True  # the rest of an interrupted sweep, or a late worker's files
         with owner:
             if owner.read(0, owner.size) != ascii(self.name).encode():
-                return False  # long names that begin alike share a prefix
+                return False  # in release 0.1.0, long names that begin alike share a prefix
         info = self._store.info
-        last = info(staging.path_of(_HEARTBEAT)) or info(staging.path_of(_OWNER))
+        last = info(staging.path_of(_HEARTBEAT)) or info(staging.path_of(OWNER))
         return (modified(last) or now) < now - ABANDONED_AFTER_S
 
     def _move(self, staged: str, final: str) -> None:
