@@ -6,10 +6,13 @@ import os
 import re
 
 STREAM = "-"
+# In `abfs://container@account/path`, what looks like a user is the container.
+AZURE_SCHEMES = ("abfs", "abfss", "az")
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,30}"
 # A password may hold a slash; what follows a colon is a port only if it is digits.
-_LOGIN = re.compile(r"://([^/?#]*|[^/?#:@\[]*:(?![0-9]*(?:[/?#]|$))[^@]*)@")
+# In a chain of URLs, `::` and a scheme start the next link.
+_LOGIN = re.compile(rf"://([^/?#]*|[^/?#:@\[]*:(?![0-9]*(?:[/?#]|$)|:{_SCHEME}://)[^@]*)@")
 
 
 def is_url(path: str) -> bool:
@@ -30,8 +33,20 @@ def shown(path: str) -> str:
     """
     if "://" not in path:
         return path
-    path = _LOGIN.sub("://", path)
+    path = _LOGIN.sub(_without_login, path)
     return re.sub(r"[?#].*" if is_web(path) else r"\?[^/]*=.*", "", path, flags=re.DOTALL)
+
+
+def _without_login(login: re.Match[str]) -> str:
+    scheme = login.string[: login.start()].rpartition("::")[2].lower()
+    return f"://{login[1].partition(':')[0]}@" if scheme in AZURE_SCHEMES else "://"
+
+
+def with_login_of(url: str, path: str) -> str:
+    """Put the login back in a `path` that was derived from `shown(url)`."""
+    head = url[: max((login.end() for login in _LOGIN.finditer(url)), default=0)]
+    is_derived = path.startswith(shown(head)) and not path.startswith(head)
+    return head + path.removeprefix(shown(head)) if is_derived else path
 
 
 def is_web(url: str) -> bool:

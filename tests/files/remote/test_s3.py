@@ -1,5 +1,6 @@
 """S3's limits and faults, and what a killed run leaves there."""
 
+import errno
 import socket
 import types
 from collections import Counter
@@ -68,6 +69,51 @@ def test_a_failed_transfer_leaves_no_parts(step, bucket, calls, big):
     assert bucket.listing() == []
 
 
+@pytest.mark.parametrize("lacks", [{"upload_part_copy"}, {"upload_part_copy", "copy_object"}])
+def test_a_service_that_lacks_a_kind_of_copy(lacks, bucket, calls, big):
+    def refuse(name, _):
+        if name in lacks:
+            raise OSError(errno.ENOSYS, "A header you provided implies a missing function")
+
+    calls.before = refuse
+    dltensor.save(f"{bucket.url}/m/", big, to_format="npy")
+    assert bucket.get("m/x.npy").endswith(big["x"].tobytes())
+    assert bool(calls.count["get_object"]) == ("copy_object" in lacks)
+    assert "Uploads" not in bucket.client.list_multipart_uploads(Bucket=bucket.name)
+    assert len(bucket.listing()) == 2
+
+
+def forbid_listing(bucket, calls):
+    """Answer as S3 does without s3:ListBucket: 403 for a listing, and for an absent key."""
+
+    def deny(name, fields):
+        is_absent = name in ("head_object", "get_object") and fields["Key"] not in bucket.listing()
+        if is_absent or name in ("head_bucket", "list_objects_v2"):
+            raise PermissionError("Forbidden")
+
+    calls.before = deny
+
+
+@pytest.mark.parametrize("output", [["m.pt"], ["m.zarr"], ["m/", "--shard-size", "1MB"]])
+def test_a_writer_that_may_not_list_is_told_so(output, bucket, calls, model, refused):
+    forbid_listing(bucket, calls)
+    message = refused(
+        "io", "convert", "model.safetensors", f"{bucket.url}/{output[0]}", *output[1:]
+    )
+    assert "cannot write: access denied" in message
+    assert "s3:ListBucket" in message
+    assert bucket.listing() == []
+
+
+def test_a_reader_that_may_not_list_gets_a_store_but_never_fills_a_denied_chunk(bucket, calls):
+    dltensor.save(url := f"{bucket.url}/m.zarr", SMALL)
+    forbid_listing(bucket, calls)
+    assert_holds(url, SMALL)
+    bucket.client.delete_object(Bucket=bucket.name, Key="m.zarr/x/c/0")
+    with pytest.raises(dltensor.IoError, match="access denied"):
+        dltensor.convert(url, "out.npz")
+
+
 @pytest.mark.usefixtures("bucket")
 @pytest.mark.parametrize("fault", [503, "drop"])
 def test_retries_do_not_multiply(fault, web, monkeypatch, refused):
@@ -118,7 +164,11 @@ def test_a_lock_whose_reply_was_lost_is_ours(bucket, calls):
 
 
 def test_abandoned_drafts_go_once_the_output_stands(bucket, monkeypatch):
-    for staging, owner in (("0000000a", "'m.zarr'"), ("0000000b", "'another'")):
+    for staging, owner in (
+        ("0000000a", "'m.zarr'"),
+        ("0000000b", "'another'"),
+        ("0000000c-00000000", "'m.zarr'"),
+    ):
         Path("owner").write_text(owner)
         for name in (".owner", "m.zarr/x/c/0"):
             bucket.put(f".m.zarr.{staging}.part/{name}", "owner")
@@ -130,7 +180,7 @@ def test_abandoned_drafts_go_once_the_output_stands(bucket, monkeypatch):
     kept_alive = atomic.kept_alive
     monkeypatch.setattr(atomic, "kept_alive", lambda store, path, _: kept_alive(store, path, 99))
     monkeypatch.setattr(atomic, "ABANDONED_AFTER_S", 3600)
-    assert drafts_after_a_run() == ["0000000a"] * 2 + ["0000000b"] * 2
+    assert drafts_after_a_run() == sorted(["0000000a", "0000000b", "0000000c"] * 2)
     monkeypatch.setattr(atomic, "ABANDONED_AFTER_S", -1)
     assert drafts_after_a_run() == ["0000000b"] * 2
 
@@ -152,7 +202,7 @@ def test_a_run_whose_draft_was_swept_publishes_nothing(bucket):
     ("carries", "doing", "kind"),
     [
         ({"code": 429}, "read", TransientError),  # gcsfs
-        ({"code": 401}, "read", dltensor.IoError),
+        ({"code": 401}, "read", stores.DeniedError),
         ({"status_code": 404}, "read", dltensor.NotFoundError),  # adlfs
         ({"status_code": 409}, "create", dltensor.ExistsError),
         ({"response": {"ResponseMetadata": {"HTTPStatusCode": 502}}}, "write", TransientError),

@@ -12,28 +12,84 @@ import mimetypes
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from dltensor.files.remote.stores import ObjectStore
+from dltensor.files.remote.stores import DeniedError, ObjectStore
 from dltensor.model import limits
+from dltensor.model.errors import IoError, UnsupportedError
 from dltensor.model.lazy import require
 from dltensor.threads import awaited, in_background, run_together
+
+Result = TypeVar("Result")
 
 # Tests shrink these. One request can copy 5 GiB, but would outlast its timeout.
 UPLOAD_PART_BYTES, COPY_PART_BYTES = 16 << 20, 128 << 20
 MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
+_NO_CREDENTIALS = "no AWS credentials were found; set AWS_PROFILE, or run `aws configure`"
 _OBJECT_BYTES = limits.Limit("the size in bytes of a file on S3", MOST_PARTS * (5 << 30))
 
 
 class S3Store(ObjectStore):
+    """Where no credentials are found it reads unsigned, as a public bucket allows."""
+
+    _is_unsigned = _is_output = False
+
     def _connect(self) -> Any:
         configured = require("fsspec.config", "reading a URL").conf.get("s3", {})
         settings = {"retries": {"total_max_attempts": 1}} | configured.get("config_kwargs", {})
         # These settings also keep the instance apart from the caller's own, in fsspec's cache.
-        fs = self._file_system(use_listings_cache=False, config_kwargs=settings)
+        unsigned = {"anon": True} if self._is_unsigned else {}
+        fs = self._file_system(use_listings_cache=False, config_kwargs=settings, **unsigned)
         fs.retries = 1
         return fs
+
+    def call(self, doing: str, path: str, work: Callable[[], Result]) -> Result:
+        def signed_or_not() -> Result:
+            try:
+                return work()
+            except Exception as error:
+                if type(error).__name__ != "NoCredentialsError":
+                    raise
+            if self._is_output:
+                raise IoError(f"cannot write: {_NO_CREDENTIALS}", path)
+            self._is_unsigned = True
+            self.fs = self._connect()
+            return work()
+
+        try:
+            return super().call(doing, path, signed_or_not)
+        except DeniedError as denial:
+            if self._is_unsigned:
+                denial.detail += f"; {_NO_CREDENTIALS}"
+            elif self._is_output and doing == "read":
+                denial.detail = (
+                    f"cannot write{denial.detail.removeprefix('cannot read')}; seeing what is "
+                    "there already needs the permissions s3:ListBucket and s3:GetObject"
+                )
+            raise
+
+    def check_writable(self, path: str) -> None:
+        super().check_writable(path)
+        self._is_output = True
+
+    def is_folder(self, path: str) -> bool:
+        """Go by the name if a reader may not list, since it may still get the files inside."""
+        try:
+            return super().is_folder(path)
+        except DeniedError:
+            if self._is_output or not path.lower().endswith(("/", ".zarr")):
+                raise
+            return True
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return super().names(folder)
+        except DeniedError as denial:
+            if self._is_output:
+                raise
+            detail = f"{denial.detail}; listing a folder needs the permission s3:ListBucket"
+            raise UnsupportedError(detail, folder) from None
 
     def _head_bucket(self, bucket: str) -> object:
         """Ask S3 itself, since older versions of `info` take an empty bucket for an absent one."""
@@ -65,6 +121,7 @@ class S3Store(ObjectStore):
             self._multipart(target, shown_as, size, UPLOAD_PART_BYTES, send)
 
     def copy(self, source: str, target: str) -> None:
+        """Copy in parts, else in one request, else through this machine: services differ."""
         origin, address = self._address(source), self._address(target)
         request = partial(self._request, "write", target, CopySource=origin)
 
@@ -73,10 +130,17 @@ class S3Store(ObjectStore):
             return request("upload_part_copy", CopySourceRange=span, **part)["CopyPartResult"]
 
         size = self.call("write", target, lambda: self.fs.size(self.inner(source)))
-        if size <= COPY_PART_BYTES:
-            request("copy_object", **address)
-        else:
-            self._multipart(address, target, size, COPY_PART_BYTES, send)
+        in_parts = partial(self._multipart, address, target, size, COPY_PART_BYTES, send)
+        at_once = partial(request, "copy_object", **address)
+        for way in (in_parts, at_once) if size > COPY_PART_BYTES else (at_once,):
+            try:
+                way()
+            except DeniedError:
+                raise
+            except IoError:
+                continue
+            return
+        self._copy_through_here(source, target)
 
     def _multipart(
         self, target: dict[str, str], path: str, size: int, least: int, send: Callable[..., Any]

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from dltensor.files.atomic import SpooledTransaction, Staging, Transaction
 from dltensor.files.filesystem import Folder
+from dltensor.files.remote import azure
 from dltensor.files.remote.base import TRANSIENT_STATUSES, RemoteFileSystem, TransientError, retried
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
@@ -34,14 +35,19 @@ Result = TypeVar("Result")
 
 _DATE_KEYS = ("mtime", "LastModified", "last_modified", "modify", "created")
 _TAG_KEYS = ("ETag", "etag", "generation")
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
-_WITH_BUCKETS = {*_PACKAGES, "abfs"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_PACKAGES |= dict.fromkeys(urls.AZURE_SCHEMES, "adlfs")
+_WITH_BUCKETS = set(_PACKAGES)
 # gcsfs raises ProxyError for a 502, and S3 can cut its reply short when it is busy.
 _TRANSIENT = (
     r"(?i)timeout|connect|payload|incomplete|slow ?down|throttl|unavailable"
     r"|ProxyError|ResponseParser"
 )
 _BUSY = (errno.EBUSY, getattr(errno, "EREMOTEIO", errno.EBUSY))
+
+
+class DeniedError(IoError):
+    """The store refused a request. S3 says so of an absent key too, to one who may not list."""
 
 
 def _status_of(error: BaseException | None) -> int | None:
@@ -72,7 +78,7 @@ def fault_of(error: Exception, text: str, doing: str, path: str) -> Exception:
         return changed(path)
     if isinstance(error, PermissionError) or status in (401, 403):
         number = f" ({status})" if status else ""
-        return IoError(f"cannot {doing}: access denied{number}: {text}", path)
+        return DeniedError(f"cannot {doing}: access denied{number}: {text}", path)
     is_busy = status in TRANSIENT_STATUSES or getattr(error, "errno", None) in _BUSY
     if is_busy or re.search(_TRANSIENT, f"{kind} {text}"):
         return TransientError(text)
@@ -129,10 +135,13 @@ class ObjectStore(RemoteFileSystem):
 
     def inner(self, path: str) -> str:
         """Return fsspec's path. In `zip://a.npy::s3://b/c.zip`, the first link names the file."""
-        link = next(link for link in path.split("::") if "://" in link)
+        typed = urls.with_login_of(self._url, path)  # to some services, it is part of the path
+        link = next(link for link in typed.split("::") if "://" in link)
         return str(self.fs._strip_protocol(link))
 
     def call(self, doing: str, path: str, work: Callable[[], Result]) -> Result:
+        """Run `work`, with retries. It must look `fs` up each time, since that may be replaced."""
+
         def attempt() -> Result:
             try:
                 with self._lock if self._needs_lock else contextlib.nullcontext():
@@ -155,7 +164,7 @@ class ObjectStore(RemoteFileSystem):
     def info(self, path: str) -> dict[str, Any]:
         """Return fsspec's details of `path`, which are empty if it does not exist."""
         try:
-            return dict(self._query(path, self.fs.info))
+            return dict(self._query(path, lambda inner: self.fs.info(inner)))
         except NotFoundError:
             return {}
 
@@ -183,7 +192,8 @@ class ObjectStore(RemoteFileSystem):
 
     def files_under(self, path: str) -> list[str]:
         """Return relative paths. One that is empty or ends in a slash is a folder marker."""
-        return [name[len(self.inner(path)) + 1 :] for name in self._query(path, self.fs.find)]
+        found = self._query(path, lambda inner: self.fs.find(inner))
+        return [name[len(self.inner(path)) + 1 :] for name in found]
 
     def check_writable(self, path: str) -> None:
         self.changes = None  # from here on, the changes are our own
@@ -242,16 +252,25 @@ class ObjectStore(RemoteFileSystem):
         self.call("write", path, put)
 
     def copy(self, source: str, target: str) -> None:
+        """Copy one file, and return only once the source is no longer needed."""
+
         def copy() -> None:
             self._make_folder_for(target)
             try:
                 self.fs.cp_file(self.inner(source), self.inner(target))
             except NotImplementedError:  # as over FTP and SFTP
-                with tempfile.TemporaryDirectory() as folder:
-                    self.fs.get_file(self.inner(source), local := os.path.join(folder, "copy"))
-                    self.upload(local, target, target)
+                self._copy_through_here(source, target)
 
         self.call("write", target, copy)
+        if self._scheme in urls.AZURE_SCHEMES:
+            ask = functools.partial(azure.copy_properties, self.fs, self.inner(target))
+            azure.wait_for_copy(lambda: self.call("write", target, ask), target)
+
+    def _copy_through_here(self, source: str, target: str) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            local = os.path.join(folder, "copy")
+            self.call("write", target, lambda: self.fs.get_file(self.inner(source), local))
+            self.upload(local, target, target)
 
     def remove(self, path: str) -> None:
         """Delete one file. fsspec's `rm` would take a `*` in its name for a pattern."""
