@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -40,6 +41,20 @@ def dying(self, offset, data):
     os.kill(os.getpid(), 9)
 DiskFile.write_at = dying
 """
+# Each part notes its process, and then waits until two processes have done so.
+WAIT_FOR_ANOTHER = """
+import os, pathlib, time
+from dltensor.ops.convert import dask_worker
+marks = pathlib.Path({marks!r})
+def waiting(job, number, write=dask_worker._write):
+    (marks / str(os.getpid())).touch()
+    deadline = time.monotonic() + 60
+    while len(os.listdir(marks)) < 2:
+        assert time.monotonic() < deadline, "the other worker got no part"
+        time.sleep(0.02)
+    return write(job, number)
+dask_worker._write = waiting
+"""
 
 
 class Cluster:
@@ -59,8 +74,8 @@ class Cluster:
         self._stack.callback(process.kill)
         return process
 
-    def add_workers(self, count):
-        options = ["--no-nanny", "--nthreads", 2, "--preload", SMALL_PARTS]
+    def add_workers(self, count, threads=2, preload=""):
+        options = ["--no-nanny", "--nthreads", threads, "--preload", f"{SMALL_PARTS}\n{preload}"]
         self.workers = [self._start("worker", self.address, *options) for _ in range(count)]
         with self.client() as client:
             while len(client.nthreads()) < count:
@@ -224,6 +239,19 @@ def test_a_killed_worker_changes_nothing(tmp_path):
         dltensor.convert("model.safetensors", "spread/", shard_size="250KB", scheduler=own.address)
         assert {worker.poll() for worker in own.workers} == {None, -9}
     assert files_in("spread") == files_in("local")
+
+
+def test_a_worker_that_joins_late_gets_parts(tmp_path):
+    (marks := tmp_path / "marks").mkdir()
+    with started(tmp_path, 0) as own, ThreadPoolExecutor(1) as pool:
+        own.add_workers(1, 8, preload := WAIT_FOR_ANOTHER.format(marks=str(marks)))
+        options = {"shard_size": "250KB", "scheduler": own.address}
+        job = pool.submit(dltensor.convert, "model.safetensors", "o/", **options)
+        while not (os.listdir(marks) or job.done()):
+            time.sleep(0.02)
+        own.add_workers(1, 8, preload)
+        job.result()
+    assert dltensor.diff("model.safetensors", "o").same
 
 
 def test_a_scheduler_that_has_no_workers_then_dies_then_is_dead(tmp_path, monkeypatch, refused):

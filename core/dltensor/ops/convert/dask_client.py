@@ -11,6 +11,7 @@ import logging
 import os
 import queue
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -35,7 +36,7 @@ Result = TypeVar("Result")
 
 # Tests shorten this: how long to wait for a scheduler, and for a cluster that has no worker.
 PATIENCE_S = 15.0
-_POLL_S, _FAREWELL_S = 0.25, 3.0
+_POLL_S, _ROLL_CALL_S, _FAREWELL_S = 0.25, 1.0, 3.0
 _MOST_LOCAL_WORKERS = 8
 _NAMES_IN_A_TASK = 256
 
@@ -109,19 +110,17 @@ class DaskExecutor(Executor):
         args, done, total = self._args, 0, sum(sizes)
         keys = [f"dlt-{task.__name__}-{args.token}-{at}" for at in range(len(parts))]
         size_of = dict(zip(keys, sizes, strict=True))
-        futures: list[Any] = []
-        finished = queue.SimpleQueue[Any]()
+        dealer = _Dealer(client, partial(task, args), deque(zip(keys, parts, strict=True)))
         try:
-            futures += client.map(partial(task, args), parts, key=keys)
-            for future in futures:
-                future.add_done_callback(finished.put)
-            for future in (self._next(client, finished) for _ in futures):
+            for _ in keys:
+                dealer.deal()
+                future = self._next(client, dealer.finished, dealer.deal)
                 fetching = in_background(future.result)
                 fetching.add_done_callback((fetched := queue.SimpleQueue[Any]()).put)
                 # If its worker has died meanwhile, the task is run again first.
                 if isinstance(outcome := self._next(client, fetched).result(), DltError):
                     raise outcome
-                future.release()  # or Dask would run it again whenever its worker died
+                dealer.release(future)
                 done += size_of[future.key]
                 if progress:
                     progress(done, total)
@@ -133,14 +132,16 @@ class DaskExecutor(Executor):
         finally:
             # No task may still be writing when the draft is published or removed.
             if client.status == "running":
-                _ignoring_faults(lambda: client.cancel(futures))
+                _ignoring_faults(lambda: client.cancel(list(dealer.in_flight)))
                 _ignoring_faults(
                     lambda: client.run(
                         dask_worker.settle, args.token, args.batch, on_error="ignore"
                     )
                 )
 
-    def _next(self, client: Any, arrivals: queue.SimpleQueue[Any]) -> Any:
+    def _next(
+        self, client: Any, arrivals: queue.SimpleQueue[Any], idle: Callable[[], None] = lambda: None
+    ) -> Any:
         """Wait for a result. Dask alone would wait for ever without a scheduler or workers."""
         last_sign = time.monotonic()
         while True:
@@ -148,6 +149,7 @@ class DaskExecutor(Executor):
                 return arrivals.get(timeout=_POLL_S)
             if client.status != "running":
                 raise ConnectionError
+            idle()
             if time.monotonic() - last_sign > PATIENCE_S:
                 if not in_background(client.nthreads).result(PATIENCE_S):
                     raise IoError("the Dask cluster has no workers", self._shown)
@@ -164,6 +166,41 @@ class DaskExecutor(Executor):
         if isinstance(error, ImportError) or "deserializ" in str(error):
             return IoError("the Dask scheduler and workers need this dlt installed", self._shown)
         return DltError(f"internal error: on a Dask worker: {kind}: {error}")
+
+
+class _Dealer:
+    """Gives each worker one part at a time.
+
+    Dask would start a part on each of a worker's threads, where all but one would wait, and it
+    never moves a task that has started. A worker that joined later would get none.
+    """
+
+    def __init__(
+        self, client: Any, task: Callable[[Any], object], waiting: deque[tuple[str, Any]]
+    ) -> None:
+        self._client, self._task, self._waiting = client, task, waiting
+        self._workers: list[str | None] = []
+        self._next_roll_call = time.monotonic()
+        self.in_flight: dict[Any, str | None] = {}
+        self.finished = queue.SimpleQueue[Any]()
+
+    def deal(self) -> None:
+        """Submit a part for each free worker. With no workers, submit one, so that some start."""
+        if self._waiting and time.monotonic() >= self._next_roll_call:
+            self._workers = list(in_background(self._client.nthreads).result(PATIENCE_S)) or [None]
+            self._next_roll_call = time.monotonic() + _ROLL_CALL_S
+        busy = set(self.in_flight.values())
+        for worker in self._workers:
+            if self._waiting and worker not in busy:
+                key, part = self._waiting.popleft()
+                where = {"workers": [worker], "allow_other_workers": True} if worker else {}
+                future = self._client.submit(self._task, part, key=key, **where)
+                self.in_flight[future] = worker
+                future.add_done_callback(self.finished.put)
+
+    def release(self, future: Any) -> None:
+        del self.in_flight[future]
+        future.release()  # or Dask would run it again whenever its worker died
 
 
 def _local_cluster(distributed: Any) -> Any:
