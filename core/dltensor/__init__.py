@@ -38,6 +38,7 @@ __all__ = [
     "MissingPackageError",
     "NotFoundError",
     "Other",
+    "OtherDifference",
     "PassResource",
     "ResourceManager",
     "ResourceRequest",
@@ -59,6 +60,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from dltensor.analysis.compare import Lookalike
+    from dltensor.analysis.compare_labels import OtherDifference
     from dltensor.memory.group import MemoryGroup
     from dltensor.memory.pools import MemoryPool
     from dltensor.memory.resources import ResourceManager, ResourceRequest
@@ -107,6 +109,7 @@ else:
         "ops.diff": ("DiffReport", "Difference", "diff"),
         "ops.load": ("load",),
         "analysis.compare": ("Lookalike",),
+        "analysis.compare_labels": ("OtherDifference",),
         "ops.open": ("LazyTensor", "TensorFile", "open"),
         "ops.save": ("save",),
         "tensor.handle": ("TensorHandle",),

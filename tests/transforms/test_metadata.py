@@ -74,7 +74,7 @@ def test_diff_says_which_metadata_differs(dlt):
     write_grid("b.h5", add_offset=10.0, epoch=3)
     dltensor.convert("b.h5", "b.safetensors")
     report = dltensor.diff("a.h5", "b.safetensors")
-    assert (report.same, report.different_metadata) == (True, ["t@add_offset"])
+    assert (report.same, report.different_metadata) == (True, ["t@add_offset", "t@only_here"])
     assert "metadata differs: t@add_offset" in dlt("diff", "a.h5", "b.h5").out
 
 

@@ -4,6 +4,7 @@ from typing import Unpack
 
 import typer
 
+from dltensor.analysis.compare_labels import OtherDifference
 from dltensor.formats.base import ReadKeywords
 from dltensor.model.info import shape_text
 from dltensor.model.units import abbreviate, pluralize
@@ -15,7 +16,7 @@ from dltensor_cli.render.folding import fold
 from dltensor_cli.terminal import output
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.progress import byte_progress
-from dltensor_cli.terminal.screen import Screen, stdout
+from dltensor_cli.terminal.screen import Screen, stderr, stdout
 
 _MOST_LISTED = 20
 _VALUE_HEADINGS = ("name", "differing", "first at", "max abs", "rel L2", "cosine", "")
@@ -29,6 +30,7 @@ def command(
     atol: float = option("--atol X", "Absolute tolerance.", default=0),
     rtol: float = option("--rtol X", "Tolerance relative to B's values.", default=0),
     ignore_dtype: bool = flag("--ignore-dtype", "Compare the values of unlike dtypes."),
+    strict: bool = flag("--strict", "Unlike metadata and entries not compared are findings too."),
     rename: list[str] | None = _RENAME,
     include: list[str] | None = options.INCLUDE,
     exclude: list[str] | None = options.EXCLUDE,
@@ -49,6 +51,7 @@ def command(
             atol=atol,
             rtol=rtol,
             ignore_dtype=ignore_dtype,
+            strict=strict,
             include=include or None,
             exclude=exclude or (),
             rename=rename or (),
@@ -56,6 +59,8 @@ def command(
             progress=progress,
             **reading,
         )
+    for warning in report.warnings:
+        stderr().warn(warning)
     if as_json:
         output.emit(report.to_json())
     else:
@@ -66,13 +71,27 @@ def command(
 
 def _draw_verdict(screen: Screen, report: DiffReport, is_tolerant: bool) -> None:
     compared = f"{pluralize(report.compared, 'tensor')} compared"
-    if report.same:
-        screen.line(("same", "green"), " within the tolerance" * is_tolerant, f": {compared}")
-        return
-    counts = len(report.different), len(report.only_in_a), len(report.only_in_b)
-    words = ("different", "only in A", "only in B")
-    findings = [f"{n:,} {word}" for n, word in zip(counts, words, strict=True) if n]
-    screen.line(("different", "bold red"), f": {', '.join([compared, *findings])}")
+    counts = {
+        "different": len(report.different),
+        "only in A": len(report.only_in_a),
+        "only in B": len(report.only_in_b),
+    }
+    findings = [f"{n:,} {word}" for word, n in counts.items() if n]
+    beside = ["metadata differs"] * bool(report.different_metadata)
+    beside += ["other entries differ"] * bool(report.different_others)
+    beside += ["other entries not compared"] * bool(_undecided(report))
+    verdict = ("same tensors", "yellow") if beside else ("same", "green")
+    screen.line(
+        verdict if report.same else ("different", "bold red"),
+        " within the tolerance" * (is_tolerant and report.same),
+        f": {'; '.join([', '.join([compared, *findings]), *beside])}",
+    )
+
+
+def _undecided(report: DiffReport) -> list[str]:
+    """Return the entries that were not compared, less those that differ all the same."""
+    different = {found.name for found in report.different_others}
+    return [name for name in report.not_compared if name not in different]
 
 
 def _draw_findings(screen: Screen, report: DiffReport, show_all: bool) -> None:
@@ -90,16 +109,28 @@ def _draw_findings(screen: Screen, report: DiffReport, show_all: bool) -> None:
         (("", ""), _folded([(found.name, _dtype_note(found)) for found in having("dtype")])),
         (("only in A", ""), _folded(list(notes_a.items()))),
         (("only in B", ""), _folded(list(notes_b.items()))),
+        (
+            ("other entries that differ", ""),
+            _folded(list(map(_other_note, report.different_others))),
+        ),
     ]
     for headings, rows in tables:
         if rows:
             screen.line()
             with screen.abridged(rows, _MOST_LISTED, show_all) as shown:
                 Columns(headings, shown, right=_VALUE_HEADINGS[1:-1]).draw(screen)
-    if report.not_compared:
-        screen.line(("not tensors, so not compared: ", "yellow"), abbreviate(report.not_compared))
-    if report.different_metadata:
-        screen.line(("metadata differs: ", "yellow"), abbreviate(report.different_metadata, 5))
+    for label, names in (
+        ("not tensors, so not compared: ", _undecided(report)),
+        ("metadata differs: ", report.different_metadata),
+    ):
+        if names:
+            screen.line((label, "yellow"), abbreviate(names, len(names) if show_all else 5))
+
+
+def _other_note(found: OtherDifference) -> tuple[str, str]:
+    if found.a and found.b:
+        return found.name, f"{found.a} against {found.b}"
+    return found.name, f"only in A: {found.a}" if found.a else f"only in B: {found.b}"
 
 
 def _value_row(found: Difference) -> Row:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 from dltensor.kernels.bits import as_bytes
@@ -23,36 +24,57 @@ class Tolerance(NamedTuple):
 class DiffStats(NamedTuple):
     """`unequal` counts the values beyond the tolerance, and `first` is the earliest of them.
 
-    `max_abs` is NaN where a NaN faces a number. The norms and the cosine leave out the places
-    where either side is not finite.
+    `max_abs` is NaN where a NaN faces a number. The sums of products leave out the places where
+    either side is not finite. They are fractions because they can lie far outside float64's range.
     """
 
     unequal: int = 0
     first: int | None = None
     max_abs: float = 0.0
-    norm_a: float = 0.0
-    norm_b: float = 0.0
-    norm_gap: float = 0.0
-    cosine: float = 0.0
+    squares_a: Fraction = Fraction()
+    squares_b: Fraction = Fraction()
+    squares_gap: Fraction = Fraction()
+    dot: Fraction = Fraction()
 
     def repeated(self, times: int) -> DiffStats:
-        norm_a, norm_b, norm_gap = (math.sqrt(times) * norm for norm in self[3:6])
-        unequal = self.unequal * times
-        return self._replace(unequal=unequal, norm_a=norm_a, norm_b=norm_b, norm_gap=norm_gap)
+        sums = (times * each for each in self[3:])
+        return DiffStats(self.unequal * times, self.first, self.max_abs, *sums)
 
     def plus(self, other: DiffStats) -> DiffStats:
-        norm_a = math.hypot(self.norm_a, other.norm_a)
-        norm_b = math.hypot(self.norm_b, other.norm_b)
-        sides = (self, other) if norm_a and norm_b else ()
         return DiffStats(
             self.unequal + other.unequal,
             min((at for at in (self.first, other.first) if at is not None), default=None),
             other.max_abs if math.isnan(other.max_abs) else max(self.max_abs, other.max_abs),
-            norm_a,
-            norm_b,
-            math.hypot(self.norm_gap, other.norm_gap),
-            sum(side.cosine * (side.norm_a / norm_a) * (side.norm_b / norm_b) for side in sides),
+            *(ours + theirs for ours, theirs in zip(self[3:], other[3:], strict=True)),
         )
+
+    @property
+    def relative_l2(self) -> float:
+        """|a - b| / |b|."""
+        if not self.squares_b:
+            return math.inf if self.squares_gap else 0.0
+        return _root(self.squares_gap / self.squares_b)
+
+    @property
+    def cosine(self) -> float | None:
+        """The cosine of the angle between the sides, or None if one is all zero."""
+        if not (squares := self.squares_a * self.squares_b):
+            return None
+        return min(_root(self.dot**2 / squares), 1.0) * (-1 if self.dot < 0 else 1)
+
+    @property
+    def has_like_norms(self) -> bool:
+        """Whether the norms agree to about 1%."""
+        return 50 * abs(self.squares_a - self.squares_b) <= max(self.squares_a, self.squares_b)
+
+
+def _root(square: Fraction) -> float:
+    """Return the square root, or inf if float64 cannot hold it."""
+    exponent = (square.numerator.bit_length() - square.denominator.bit_length()) // 2
+    try:
+        return math.ldexp(math.sqrt(square / Fraction(4) ** exponent), exponent)
+    except OverflowError:
+        return math.inf
 
 
 def same_bits(a: NDArray, b: NDArray) -> bool:
@@ -84,17 +106,26 @@ def _diff_step(a: NDArray, b: NDArray, within: Tolerance) -> DiffStats:
     sizes = np.abs(diffs)
     allowed = within.atol + within.rtol * np.abs(wide_b) if within.rtol else within.atol
     unequal = ~(sizes <= allowed)
-    max_abs = float(sizes.max())
+    max_abs, gap_factor = float(sizes.max()), 1
     if not math.isfinite(max_abs):
         nonfinite = ~(np.isfinite(wide_a) & np.isfinite(wide_b))
         alike = _alike(wide_a.real, wide_b.real) & _alike(wide_a.imag, wide_b.imag)
         unequal = np.where(nonfinite, ~alike, unequal)
         max_abs = float(np.where(alike, 0, sizes).max())
         wide_a, wide_b, diffs = (np.where(nonfinite, 0, side) for side in (wide_a, wide_b, diffs))
+        if not np.isfinite(diffs).all():  # finite values can be further apart than float64 holds
+            diffs, gap_factor = wide_a / 2 - wide_b / 2, 4
     count = int(np.count_nonzero(unequal))
-    (norm_a, unit_a), (norm_b, unit_b) = _normalized(wide_a), _normalized(wide_b)
-    first, cosine = int(unequal.argmax()) if count else None, float(np.vdot(unit_a, unit_b).real)
-    return DiffStats(count, first, max_abs, norm_a, norm_b, _normalized(diffs)[0], cosine)
+    ours, theirs = _scaled(wide_a), _scaled(wide_b)
+    return DiffStats(
+        count,
+        int(unequal.argmax()) if count else None,
+        max_abs,
+        ours.squares,
+        theirs.squares,
+        gap_factor * _scaled(diffs).squares,
+        _times_power_of_two(np.dot(ours.values, theirs.values), ours.exponent + theirs.exponent),
+    )
 
 
 def _alike(a: NDArray, b: NDArray) -> NDArray:
@@ -111,13 +142,23 @@ def _lost_in_float64(values: NDArray) -> NDArray:
     return rest
 
 
-def _normalized(values: NDArray) -> tuple[float, NDArray]:
-    """Return the L2 norm and the unit vector, scaling first if squares leave float64's range."""
-    scale, squares = 1.0, float(np.vdot(values, values).real)
-    if not 1e-200 < squares < 1e200:
-        scale = float(np.abs(values).max())
-        if not 0 < scale < math.inf:
-            return scale, np.zeros_like(values)
-        values = values / scale
-        squares = float(np.vdot(values, values).real)
-    return scale * math.sqrt(squares), values * (1 / math.sqrt(squares))
+class _Scaled(NamedTuple):
+    """The real vector `values * 2**exponent`, and the sum of its squares."""
+
+    values: NDArray
+    exponent: int
+    squares: Fraction
+
+
+def _scaled(finite: NDArray) -> _Scaled:
+    """Scale a vector so that its products stay in float64's range. A complex value is two reals."""
+    values, exponent = finite.view(np.float64), 0
+    if not 1e-200 < (squares := np.dot(values, values)) < 1e200:
+        exponent = math.frexp(np.abs(values).max())[1]
+        values = np.ldexp(values, -exponent) if exponent else values
+        squares = np.dot(values, values)
+    return _Scaled(values, exponent, _times_power_of_two(squares, 2 * exponent))
+
+
+def _times_power_of_two(value: float, exponent: int) -> Fraction:
+    return Fraction(value) * Fraction(2) ** exponent if exponent else Fraction(value)

@@ -6,20 +6,21 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Unpack
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Unpack
 
 from dltensor.analysis.compare import Comparer, Lookalike, Pair, find_lookalikes, transposing_axes
+from dltensor.analysis.compare_labels import OtherDifference, labels_of, unlike_keys, unlike_others
 from dltensor.arrays.entry import Entry
 from dltensor.engine.mover import Progress
-from dltensor.formats.base import Contents, ReadKeywords, ReadOptions, as_text
+from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
 from dltensor.formats.registry import format_implied_by, format_named
 from dltensor.kernels.compare import DiffStats, Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import UsageError, located
-from dltensor.model.info import Metadata, Shape, TensorInfo
+from dltensor.model.info import Shape, TensorInfo
 from dltensor.transforms.select import Patterns, Rename, as_list, included, matching, renamed
 
 
@@ -52,8 +53,9 @@ class DiffReport:
     """`compared` counts the tensors found on both sides. `different` has the worst first.
 
     `lookalikes` pairs names of `only_in_a` and `only_in_b` whose content is equal. `not_compared`
-    names the entries of either file that are not numeric tensors, and `different_metadata` the keys
-    that both files have with unlike values. Neither affects `same`.
+    names the entries of either file that are not numeric tensors, and `different_others` has those
+    of them that are known to differ. `different_metadata` has the keys of the attributes, dimension
+    names and metadata that differ or that one side lacks. They affect `same` only if `strict`.
     """
 
     a: str
@@ -65,19 +67,24 @@ class DiffReport:
     lookalikes: list[Lookalike]
     not_compared: list[str]
     different_metadata: list[str]
+    different_others: list[OtherDifference] = field(default_factory=list)
+    strict: bool = False
+    warnings: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         raise TypeError("a DiffReport is neither true nor false; ask it for .same")
 
     @property
     def same(self) -> bool:
-        return not (self.only_in_a or self.only_in_b or self.different)
+        strictly = self.strict and (self.different_metadata or self.not_compared)
+        return not (self.only_in_a or self.only_in_b or self.different or strictly)
 
     def to_json(self) -> dict[str, Any]:
         """Return the record that `--json` prints. Long lists are iterators."""
         lists = {
             "different": map(Difference.to_json, self.different),
             "lookalikes": map(asdict, self.lookalikes),
+            "different_others": map(asdict, self.different_others),
         }
         return {"same": self.same} | vars(self) | lists
 
@@ -89,6 +96,7 @@ def diff(
     atol: float = 0.0,
     rtol: float = 0.0,
     ignore_dtype: bool = False,
+    strict: bool = False,
     include: Patterns | None = None,
     exclude: Patterns = (),
     rename: Patterns = (),
@@ -99,6 +107,7 @@ def diff(
     """Compare every value of two files, in any formats. Exact unless given a tolerance.
 
     `rename` maps A's names. `include` and `exclude` match the names of both, old or new.
+    `strict` makes unlike metadata, and any entry that is not compared, a difference.
     """
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise UsageError("--atol and --rtol must be finite, and not below 0")
@@ -106,7 +115,8 @@ def diff(
     with ExitStack() as resources:
         options = ReadOptions.of(reading)
         files = [open_contents(path, _for(path, paths, options), resources) for path in paths]
-        ours, theirs = _chosen(files[0], files[1], rules, included(include), exclude)
+        side_a, side_b = _chosen(files[0], files[1], rules, included(include), exclude)
+        ours, theirs = side_a.entries, side_b.entries
         if not ours and not theirs:
             raise UsageError("there are no tensors to compare")
         for path, side in zip(paths, (ours, theirs), strict=True):
@@ -129,14 +139,15 @@ def diff(
         only_in_b=[entry.name for entry in only_b],
         different=sorted(different, key=_badness, reverse=True),
         lookalikes=lookalikes,
-        not_compared=list(dict.fromkeys(other.name for file in files for other in file.others)),
-        different_metadata=_unlike_keys(*(file.flat_metadata() for file in files)),
+        not_compared=list(side_a.others | side_b.others),
+        different_metadata=unlike_keys(
+            labels_of(files[0], side_a.names_facing(side_b)),
+            labels_of(files[1], side_b.names_facing(side_a)),
+        ),
+        different_others=unlike_others(side_a.others, side_b.others),
+        strict=strict,
+        warnings=list(dict.fromkeys(warning for file in files for warning in file.warnings)),
     )
-
-
-def _unlike_keys(a: Metadata, b: Metadata) -> list[str]:
-    """Return the shared keys whose values differ even as text, which is all some formats hold."""
-    return [k for k in a if k in b and a[k] != b[k] and as_text(a[k]) != as_text(b[k])]
 
 
 def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:
@@ -148,30 +159,45 @@ def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:
     return options if path in needy or not needy else ReadOptions()
 
 
+class _Side(NamedTuple):
+    """What is compared of one file. `names` maps its tensors' own names to those of `entries`."""
+
+    entries: dict[str, Entry]
+    names: dict[str, str]
+    others: dict[str, str]
+
+    @staticmethod
+    def of(file: Contents, names: dict[str, str], others: set[str]) -> _Side:
+        entries = {new: file.entries[old].renamed(new) for old, new in names.items()}
+        # In a nameless file, they are parts of the one tensor, such as columns.
+        kinds = {o.name: o.kind for o in file.others if file.nameless or o.name in others}
+        return _Side(entries, names, kinds)
+
+    def names_facing(self, other: _Side) -> dict[str, str]:
+        return {old: new for old, new in self.names.items() if new in other.entries}
+
+
 def _chosen(
     a: Contents, b: Contents, rules: list[Rename], include: Patterns, exclude: Patterns
-) -> tuple[dict[str, Entry], dict[str, Entry]]:
-    names = renamed(list(a.entries), rules)
-    all_ours = {n: e.renamed(n) for n, e in zip(names, a.entries.values(), strict=True)}
+) -> tuple[_Side, _Side]:
+    new_names = dict(zip(a.entries, renamed(list(a.entries), rules), strict=True))
+    others = [other.name for other in (*a.others, *b.others)]
     # Under its old name or its new, so that the flags of a conversion also serve to check it.
-    known = dict(zip(a.entries, all_ours.values(), strict=True)) | b.entries | all_ours
+    known = new_names | {name: name for name in (*b.entries, *new_names.values(), *others)}
 
     def named(patterns: Patterns) -> set[str]:
-        return {known[name].name for each in as_list(patterns) for name in matching(each, known)}
+        return {known[name] for each in as_list(patterns) for name in matching(each, known)}
 
-    wanted = (named(include) or {*all_ours, *b.entries}) - named(exclude)
-    ours, theirs = _only(wanted, all_ours), _only(wanted, b.entries)
+    wanted = (named(include) or {*new_names.values(), *b.entries, *others}) - named(exclude)
+    ours = {old: new for old, new in new_names.items() if new in wanted}
+    theirs = {name: name for name in b.entries if name in wanted}
     # A lone tensor faces the other file's lone tensor; if nameless, whichever one was picked.
     are_lone = len(a.entries) == len(b.entries) == 1
     if len(a.entries) == len(theirs) == 1 and (a.nameless or (are_lone and not ours)):
-        ours = {name: entry.renamed(name) for name in theirs for entry in all_ours.values()}
+        ours = dict(zip(a.entries, theirs, strict=True))
     elif len(b.entries) == len(ours) == 1 and (b.nameless or are_lone):
-        theirs = {name: entry for name in ours for entry in b.entries.values()}
-    return ours, theirs
-
-
-def _only(names: set[str], entries: dict[str, Entry]) -> dict[str, Entry]:
-    return {name: entry for name, entry in entries.items() if name in names}
+        theirs = dict(zip(b.entries, ours.values(), strict=True))
+    return _Side.of(a, ours, wanted), _Side.of(b, theirs, wanted)
 
 
 def _differences(
@@ -192,8 +218,7 @@ def _differences(
     for pair, gap in zip(doubtful, comparer.measure(doubtful, within), strict=True):
         if gap.unequal:
             # A transpose keeps the norm.
-            may_be = math.isclose(gap.norm_a, gap.norm_b, rel_tol=1e-2)
-            axes = transposing_axes(pair, comparer, within) if may_be else None
+            axes = transposing_axes(pair, comparer, within) if gap.has_like_norms else None
             yield replace(_of_values(pair, gap), transposed=axes)
 
 
@@ -207,8 +232,8 @@ def _of_values(pair: Pair, gap: DiffStats) -> Difference:
         count=gap.unequal,
         first_index=unravelled(gap.first or 0, a.shape),
         max_abs=gap.max_abs,
-        relative_l2=gap.norm_gap / gap.norm_b if gap.norm_b else math.inf if gap.norm_gap else 0.0,
-        cosine=min(max(gap.cosine, -1.0), 1.0) if gap.norm_a and gap.norm_b else None,
+        relative_l2=gap.relative_l2,
+        cosine=gap.cosine,
     )
 
 

@@ -1,0 +1,57 @@
+"""Compares what files hold beside the values of tensors: attributes, metadata and other entries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dltensor.formats.base import Contents, as_text
+from dltensor.model.info import Metadata
+
+# What writers add for the sake of a loader. It says nothing where the other side has no such key.
+_BOILERPLATE = [("format", "pt")]
+
+
+@dataclass(frozen=True)
+class OtherDifference:
+    """An entry that is not a tensor. `a` and `b` say what it is in each file, or are None."""
+
+    name: str
+    a: str | None
+    b: str | None
+
+
+def labels_of(file: Contents, names: Mapping[str, str]) -> Metadata:
+    """Return the flat metadata of a file, its groups and the tensors in `names`.
+
+    `names` maps each to the name under which it is compared. A format with flat metadata keeps a
+    tensor's attributes among the file's own, as `TENSOR@NAME`, and those follow the tensor too.
+    """
+    labels = {}
+    for key, found in file.flat_attributes().items():
+        owner = found.owner or key.rpartition("@")[0]
+        if owner not in file.entries or "@" not in key:
+            labels[key] = found.attribute.value
+        elif owner in names:
+            labels[names[owner] + key.removeprefix(owner)] = found.attribute.value
+    return labels
+
+
+def unlike_keys(a: Metadata, b: Metadata) -> list[str]:
+    """Return the keys that one side lacks, or whose values differ even as text.
+
+    Text is all that some formats hold.
+    """
+
+    def differs(key: str) -> bool:
+        if key in a and key in b:
+            return bool(a[key] != b[key]) and as_text(a[key]) != as_text(b[key])
+        return (key, a.get(key, b.get(key))) not in _BOILERPLATE
+
+    return list(filter(differs, a | b))
+
+
+def unlike_others(a: Mapping[str, str], b: Mapping[str, str]) -> list[OtherDifference]:
+    """Return the entries that one side lacks or that are of unlike kinds, given kinds by name."""
+    sides = (OtherDifference(name, a.get(name), b.get(name)) for name in {**a, **b})
+    return [found for found in sides if found.a != found.b]

@@ -1,0 +1,83 @@
+"""What `dlt diff` says of labels and of entries that are not tensors, and its figures."""
+
+import h5py
+import numpy as np
+import pytest
+
+import dltensor
+
+VALUES = np.arange(4.0).reshape(2, 2)
+
+
+def write(path, name="g/t", file=None, group=None, tensor=None, **others):
+    with h5py.File(path, "w") as out:
+        out.update({name: VALUES, "u": VALUES} | others)
+        for node, attributes in ((out, file), (out["g"], group), (out[name], tensor)):
+            node.attrs.update(attributes or {})
+
+
+@pytest.mark.parametrize(
+    ("labels", "key"),
+    [
+        ({"file": {"title": "run"}}, "title"),
+        ({"group": {"operator": "day"}}, "g@operator"),
+        ({"tensor": {"limit": np.nan}}, "g/t@limit"),
+        ({"tensor": {"_ARRAY_DIMENSIONS": ["y", "x"]}}, "g/t@_ARRAY_DIMENSIONS"),
+    ],
+)
+def test_a_label_on_one_side_is_listed(labels, key, dlt):
+    write("a.h5", **labels)
+    write("b.h5")
+    for pair in (("a.h5", "b.h5"), ("b.h5", "a.h5")):
+        report = dltensor.diff(*pair)
+        assert (report.same, report.different_metadata) == (True, [key])
+        assert not dltensor.diff(*pair, strict=True).same
+    assert dlt("diff", "a.h5", "b.h5").out.splitlines() == [
+        "same tensors: 2 tensors compared; metadata differs",
+        f"metadata differs: {key}",
+    ]
+    assert dlt("diff", "a.h5", "b.h5", "--strict").code == 1
+    for copy in ("c.zarr", "c.safetensors"):
+        dltensor.convert("a.h5", copy)
+        assert dlt("diff", "a.h5", copy, "--strict")[:2] == (0, "same: 2 tensors compared\n")
+
+
+@pytest.mark.parametrize("a", ["a.h5", "a.safetensors"])
+def test_attributes_follow_their_tensor(a):
+    write("a.h5", tensor={"units": "K", "long_name": "heat"})
+    dltensor.convert("a.h5", "a.safetensors")
+    write("b.h5", "g/heat", tensor={"units": "degC", "long_name": "heat"})
+    assert dltensor.diff(a, "b.h5", rename="s/t$/heat/").different_metadata == ["g/heat@units"]
+    assert dltensor.diff(a, "b.h5", include="u", strict=True).same
+
+
+def test_entries_that_are_not_tensors(dlt):
+    write("a.h5", ids=["p"], notes=["p"], events=np.zeros(2, "i4,f4"))
+    write("b.h5", notes=["q"], events=["p"])
+    record = dlt("diff", "a.h5", "b.h5", "--json").json
+    assert (record["same"], record["not_compared"]) == (True, ["events", "ids", "notes"])
+    assert record["different_others"] == [
+        {"name": "events", "a": "records", "b": "strings"},
+        {"name": "ids", "a": "strings", "b": None},
+    ]
+    assert dlt("diff", "a.h5", "b.h5").out.endswith("not compared: notes\n")
+    assert dlt("diff", "a.h5", "b.h5", "--strict", "-x", "events", "-x", "ids").code == 1
+    assert dlt("diff", "a.h5", "b.h5", "--strict", "-x", "*s").code == 0
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "relative_l2", "cosine"),
+    [
+        ([1.7e308, 1], [1.7e308, 1.7e308], 0.5**0.5, 0.5**0.5),
+        ([1.7e308] * 40_000, [-1.7e308] * 40_000, 2, -1),
+        ([5e-324, 0], [5e-324, 5e-324], 0.5**0.5, 0.5**0.5),
+        ([1.7e308 + 1.7e308j], [1.7e308 + 0j], 1, 0.5**0.5),
+        ([1e308], [1e-308], np.inf, 1),
+    ],
+    ids=range(5),
+)
+def test_figures_at_the_ends_of_float64(a, b, relative_l2, cosine):
+    np.save("a.npy", a)
+    np.save("b.npy", b)
+    (found,) = dltensor.diff("a.npy", "b.npy").different
+    assert (found.relative_l2, found.cosine) == pytest.approx((relative_l2, cosine))
