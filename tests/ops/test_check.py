@@ -40,7 +40,7 @@ def position_of(name, path):
 def test_not_checked_is_told_from_passed(check, dlt):
     for path, checksums in (("m.safetensors", "not_checked"), ("m.pt", "passed")):
         dltensor.save(path, TENSORS)
-        passed = dict.fromkeys(("structure", "data", "finite"), "passed")
+        passed = dict.fromkeys(("structure", "data", "finite", "code"), "passed")
         assert statuses(check(path, code=0)) == passed | {"checksums": checksums}
     assert "not checked  the file has none" in dlt("check", "m.safetensors").out
 
@@ -201,3 +201,27 @@ def test_nothing_passes_where_tensors_may_have_been_lost(check):
     dltensor.save("m.mat", TENSORS)
     os.truncate("m.mat", position_of("c", "m.mat") - 20)
     assert "passed" not in [found["status"] for found in check("m.mat", code=1)["checks"].values()]
+
+
+@pytest.mark.parametrize("path", ["m.npz", "m.h5"])
+def test_a_file_that_holds_nothing_is_warned_of(path, check):
+    np.savez(path) if path == "m.npz" else h5py.File(path, "w").close()
+    assert check(path, code=0)["warnings"] == [f"{path} holds nothing"]
+    assert problems(check(path, "--strict", code=1)) == [("warning", None)]
+
+
+def test_records_are_not_called_finite_unread(check):
+    np.savez("m.npz", **TENSORS, events=np.array([(1, np.nan)], "i4,f4"))
+    record = check("m.npz", code=0)
+    assert (statuses(record)["finite"], record["not_checked"]) == ("not_checked", ["events"])
+    assert "1 other entry not read" in record["checks"]["data"]["detail"]
+
+
+@pytest.mark.parametrize(("indices", "kind"), [([0, 0], "overflow"), ([0, 3], "damaged")])
+def test_a_sparse_tensor_that_makes_no_sense_has_sound_checksums(indices, kind, check):
+    data = np.array([100, 100], "i1")
+    write_sparse_npz("m.npz", "coo", (1, 3), data=data, indices=[[0, 0], indices])
+    record = check("m.npz", code=1)
+    assert (problems(record), statuses(record)["checksums"]) == ([(kind, "m")], "passed")
+    flip_byte("m.npz", Path("m.npz").read_bytes().index(b"\n" + data.tobytes()) + 1)
+    assert statuses(check("m.npz", code=1))["checksums"] == "failed"

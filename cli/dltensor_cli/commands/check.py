@@ -25,6 +25,7 @@ _MOST_LISTED = 20
 def command(
     paths: list[str] = options.PATHS,
     allow_nonfinite: bool = flag("--allow-nonfinite", "NaN and inf are meant to be there."),
+    strict: bool = flag("--strict", "Warnings, and code that is not checked, are findings too."),
     include: list[str] | None = options.INCLUDE,
     exclude: list[str] | None = options.EXCLUDE,
     threads: int | None = options.THREADS,
@@ -32,7 +33,7 @@ def command(
     debug: bool = options.DEBUG,
     **reading: Unpack[ReadKeywords],
 ) -> None:
-    """Read every byte: is the file whole, and are its numbers finite? Exits with 1 if not.
+    """Read every byte: is the file whole, finite and free of unsafe code? Exits with 1 if not.
 
     Example: dlt check model.safetensors
     """
@@ -40,9 +41,8 @@ def command(
 
     def with_progress(path: str) -> CheckReport:
         with byte_progress("checking") as progress:
-            return check(
-                path, how, include or (), exclude or (), allow_nonfinite, threads, progress
-            )
+            chosen = include or (), exclude or ()
+            return check(path, how, *chosen, allow_nonfinite, threads, progress, strict)
 
     def job(path: str) -> CheckReport:
         try:
@@ -63,6 +63,8 @@ def _draw(report: CheckReport) -> None:
     screen = stdout()
     verdict = ("ok", "green") if report.ok else ("not ok", "bold red")
     verdict = ("not fully checked", "yellow") if report.is_inconclusive else verdict
+    if report.ok and report.checks["code"].status == NOT_CHECKED:
+        verdict = ("ok, but its code is not checked", "yellow")
     screen.line((report.path, "bold"), ": ", verdict)
     rows: list[Row] = [
         [f"  {name.replace('_', ' ')}", (status.replace("_", " "), _STYLES[status]), detail]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,13 +14,15 @@ from dltensor.arrays.condensed import condensed
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Mover, Progress
-from dltensor.formats.base import Contents, ReadOptions
+from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.open import open_contents
+from dltensor.formats.safety.search import PickleSearch
 from dltensor.formats.salvage import Salvage
 from dltensor.kernels.stats import Moments
 from dltensor.model import urls
 from dltensor.model.errors import (
     DltError,
+    ForeignFormatError,
     LimitError,
     MissingPartError,
     NotFoundError,
@@ -27,8 +30,9 @@ from dltensor.model.errors import (
     UsageError,
     located,
 )
+from dltensor.model.info import Other
 from dltensor.model.storage import DENSE
-from dltensor.model.units import pluralize, size_text
+from dltensor.model.units import abbreviate, pluralize, size_text
 from dltensor.transforms.select import Patterns, select_entries
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
@@ -36,6 +40,9 @@ PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
 _OUR_SHORTCOMINGS = ("unsupported", "missing_package")
 _NOT_ABOUT_THE_FILE = ("usage", "io", "internal")
 _BLANK_BYTES = 1 << 20
+_MOST_NAMED = 20
+# The kinds of entry in which no NaN can lie.
+_WITHOUT_NUMBERS = re.compile(r"file|strings?( tensor)?|text.*|NetCDF dimension.*")
 
 
 class Problem(NamedTuple):
@@ -60,13 +67,15 @@ class CheckReport:
     whole: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     missing_nbytes: int | None = None
+    foreign_globals: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @staticmethod
     def of_crash(crash: DltError) -> CheckReport:
         report = CheckReport(crash.path or "")
         report.add(crash)
-        report.checks = _summary([], {}, report, is_sound=False, allow_nonfinite=False)
+        report.checks = _summary([], [], {}, report, is_sound=False, allow_nonfinite=False)
+        report.checks["code"] = Outcome(NOT_CHECKED, "")
         return report
 
     @property
@@ -81,8 +90,9 @@ class CheckReport:
         if error.kind in _NOT_ABOUT_THE_FILE:
             raise error
         where = "" if error.path in (None, self.path) else f"{error.path}: "
-        how = "not checked: " if error.kind in _OUR_SHORTCOMINGS else ""
-        self.problems.append(Problem(error.kind, how + where + error.detail, name or error.name))
+        kind = UnsupportedError.kind if isinstance(error, ForeignFormatError) else error.kind
+        how = "not checked: " if kind in _OUR_SHORTCOMINGS else ""
+        self.problems.append(Problem(kind, how + where + error.detail, name or error.name))
 
     def to_json(self) -> dict[str, Any]:
         problems = ({k: v for k, v in p._asdict().items() if v is not None} for p in self.problems)
@@ -94,6 +104,8 @@ class _Reading(StatsSink):
     """Notes its first fault, so that the other tensors still get read."""
 
     fault: DltError | None = None
+    # Whether the parts of a sparse tensor each read well, though together they make no tensor.
+    has_sound_parts = False
 
     def on_error(self, fault: DltError) -> None:
         self.fault, self.is_done = self.fault or fault, True
@@ -107,12 +119,21 @@ def check(
     allow_nonfinite: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
+    strict: bool = False,
 ) -> CheckReport:
-    """Raises only where the job cannot be done at all, as for a path that does not exist."""
-    report, salvage = CheckReport(urls.shown(path)), Salvage()
+    """Check a file, and the pickles in it or in its folder. `strict` makes each warning a problem.
+
+    Raise only where the job cannot be done at all, as for a path that does not exist.
+    """
+    report, salvage, pickles = CheckReport(urls.shown(path)), Salvage(), PickleSearch()
+
+    def read(file: Input) -> Contents:
+        pickles.add_file(file)
+        return salvage.read(file)
+
     with ExitStack() as resources, located(path):
         try:
-            contents = open_contents(path, options, resources, salvage.read)
+            contents = open_contents(path, options, resources, read)
         except DltError as error:
             if isinstance(error, NotFoundError) and not isinstance(error, MissingPartError):
                 raise
@@ -129,10 +150,44 @@ def check(
             if is_sound and not any(fault.detail in problem.message for problem in report.problems):
                 report.add(fault)
         report.warnings = [*contents.warnings, *(_blank_ends(contents) if report.ok else ())]
+        pickles.add_folder(path, resources)
         contents.check_unchanged()
+    if is_sound and not contents.entries:
+        unread = (
+            f"no tensors, and {pluralize(len(contents.others), 'other entry', 'other entries')}"
+        )
+        holds = f"{unread} that cannot be read" if contents.others else "nothing"
+        report.warnings.append(f"{report.path} holds {holds}")
     report.not_checked += (other.name for other in contents.others)
-    report.checks = _summary(entries, readings, report, is_sound, allow_nonfinite)
+    report.checks = _summary(entries, contents.others, readings, report, is_sound, allow_nonfinite)
+    report.foreign_globals = sorted({*contents.foreign_globals, *pickles.foreign_globals})
+    report.checks["code"] = _judge_code(pickles, report, is_sound)
+    if strict:
+        report.problems += (Problem("warning", warning) for warning in report.warnings)
     return report
+
+
+def _judge_code(pickles: PickleSearch, report: CheckReport, is_sound: bool) -> Outcome:
+    """Add a problem for each unsafe global, and a warning for what is not judged."""
+    unsafe, is_doubtful = set[str](), False
+    for place, trace in pickles.traces.items():
+        unsafe.update(trace.unsafe)
+        report.problems += (
+            Problem("unsafe", f"{place}: loading it would use {name}, which {harm}")
+            for name, harm in trace.unsafe.items()
+        )
+        doubts = sorted(trace.doubts)
+        if names := abbreviate(sorted(trace.unjudged), _MOST_NAMED):
+            doubts.insert(0, f"it uses {names}, which may do more than build data")
+        if doubts:
+            is_doubtful = True
+            report.warnings.append(f"{place} is not known to be safe to load: {abbreviate(doubts)}")
+    if unsafe:
+        return Outcome(FAILED, abbreviate(sorted(unsafe)))
+    if is_doubtful:
+        return Outcome(NOT_CHECKED, "not known to be safe to load; see the warnings")
+    detail = "its pickles only build data" if pickles.traces else "no pickle"
+    return Outcome(PASSED, detail) if is_sound else Outcome(NOT_CHECKED, "")
 
 
 def _blank_ends(contents: Contents) -> Iterator[str]:
@@ -172,7 +227,18 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
                 yield Transfer(entry.name, values, readings[entry.name])
 
     mover(transfers())
+    for entry in entries:
+        if entry.stype != DENSE and (fault := readings[entry.name].fault):
+            is_worth_reading = fault.kind not in _OUR_SHORTCOMINGS and not entry.read_error
+            readings[entry.name].has_sound_parts = is_worth_reading and _reads_well(entry, mover)
     return {entry.name: readings[ties.get(entry.name, entry.name)] for entry in entries}
+
+
+def _reads_well(entry: Entry, mover: Mover) -> bool:
+    """Return whether each part of a tensor can be read by itself, and matches its checksum."""
+    parts = [(part, _Reading(part, 0, sampled=False)) for part in entry.parts.values()]
+    mover(Transfer(entry.name, part, reading) for part, reading in parts)
+    return not any(reading.fault for _, reading in parts)
 
 
 def _judge(
@@ -199,6 +265,7 @@ def _nonfinite_text(found: Moments) -> str:
 
 def _summary(
     entries: list[Entry],
+    others: list[Other],
     readings: dict[str, _Reading],
     report: CheckReport,
     is_sound: bool,
@@ -206,7 +273,7 @@ def _summary(
 ) -> dict[str, Outcome]:
     whole, unread = set(report.whole), set(report.not_checked)
 
-    def outcome(among: list[Entry], detail: str) -> Outcome:
+    def outcome(among: list[Entry], detail: str, whole: set[str] = whole) -> Outcome:
         names = {entry.name for entry in among}
         if failed := len(names - whole - unread):
             return Outcome(FAILED, f"in {failed:,} of {pluralize(len(names), 'tensor')}")
@@ -223,11 +290,14 @@ def _summary(
     checks = {"structure": Outcome(status, report.format or "")}
     if not entries and not is_sound:
         return checks | dict.fromkeys(("data", "checksums", "finite"), Outcome(NOT_CHECKED, ""))
-    checks["data"] = outcome(entries, f"{pluralize(len(entries), 'tensor')} read to the end")
+    rest = f"; {pluralize(len(others), 'other entry', 'other entries')} not read" * bool(others)
+    checks["data"] = outcome(entries, f"{pluralize(len(entries), 'tensor')} read to the end{rest}")
 
     guarded = [entry for entry in entries if entry.data.checksum]
     kinds = ", ".join(sorted({entry.data.checksum or "" for entry in guarded}))
-    checks["checksums"] = outcome(guarded, kinds)
+    checks["checksums"] = outcome(
+        guarded, kinds, whole | {name for name, each in readings.items() if each.has_sound_parts}
+    )
     bare = sum(bool(entry.data.size) and not entry.data.checksum for entry in entries)
     if checks["checksums"].status == PASSED and (bare or not guarded):
         some = f"{bare:,} of {len(entries):,} tensors have none" if guarded else "the file has none"
@@ -244,6 +314,8 @@ def _summary(
         checks["finite"] = Outcome(
             NOT_CHECKED, f"{detail}, allowed" if odd else "not all were read"
         )
+    elif not all(_WITHOUT_NUMBERS.fullmatch(other.kind) for other in others):
+        checks["finite"] = Outcome(NOT_CHECKED, f"{detail} in the tensors{rest}")
     else:
         checks["finite"] = Outcome(PASSED, detail)
     for name, (status, detail) in checks.items() if not is_sound else ():

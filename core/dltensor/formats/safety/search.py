@@ -1,0 +1,212 @@
+"""Finds the pickles in files and folders, whatever their format, and traces each.
+
+A loader goes by no signature, so any file is tried as a pickle. It counts as one if its name or its
+place says so, or if it gets as far as a call.
+"""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from dltensor.files.filesystem import Folder
+from dltensor.files.resolve import resolve
+from dltensor.files.source import MemorySource, Source, SourceView, steps_of
+from dltensor.files.zip.reader import STORED, ZipArchive
+from dltensor.files.zip.salvage import TruncatedZip
+from dltensor.formats.base import HEAD_BYTES, Input, ReadOptions
+from dltensor.formats.registry import FORMATS
+from dltensor.formats.safety.trace import PROTOCOL, Trace, Tracer, follow
+from dltensor.formats.shared import npy
+from dltensor.formats.shared.pickles import legacy, nodes
+from dltensor.formats.shared.pickles.parser import Ledger
+from dltensor.formats.shared.pickles.storages import Storage, open_member
+from dltensor.model import limits, shared_names, urls
+from dltensor.model.errors import DamagedError, DltError, TruncatedError, UnsupportedError
+
+_NAMED_AS_PICKLE = re.compile(
+    r"(?is).*(\.(pkl|pickle|joblib|dill|pt|pth|ckpt|pdparams|pdopt)(\.(gz|bz2|xz|lzma|lz4|zst|z))?"
+    r"|(pytorch_model[^/]*|adapter_model|training_args)\.bin)"
+)
+_NAMED_AS_HOLDER = re.compile(r"(?is).*\.(npy|npz|bin|zip|tar)")
+_CLUTTER = re.compile(r"(?s)__MACOSX/.*/?\._[^/]*")
+# Only these can hold objects, which are then one pickle: `|O`, or a record with such a field.
+_NPY_OF_OBJECTS = re.compile(rb"""["'][|<>=]?O\d*["']|object|\\""")
+_NPY_OF_NUMBERS = re.compile(rb"\{'descr': '[|<>][biufc]\d+', [^:]+: \w+, 'shape': [(\d, )]+\}\s*")
+# What joblib and pandas compress pickles with.
+_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    b"\x1f\x8b": lambda: zlib.decompressobj(31),
+    b"\x78": zlib.decompressobj,
+    b"BZh": bz2.BZ2Decompressor,
+    b"\xfd7zXZ": lzma.LZMADecompressor,
+    b"\x5d\0\0": lzma.LZMADecompressor,
+}
+_DEPTH = limits.Limit("the depth of archives within archives", 4)
+_FILES = limits.Limit("the number of files in the folder", 100_000)
+
+
+class PickleSearch:
+    """The traces of the pickles found so far, by file, or by `FILE: MEMBER` in an archive."""
+
+    def __init__(self) -> None:
+        self.traces: dict[str, Trace] = {}
+        self._searched: set[str] = set()
+
+    @property
+    def foreign_globals(self) -> set[str]:
+        names = set().union(*(trace.globals for trace in self.traces.values()))
+        return {name for name in names if nodes.is_foreign(name, scripted=True)}
+
+    def add_file(self, file: Input) -> None:
+        """Search an open file. Damage is noted in its trace, and not raised."""
+        if file.path in self._searched:
+            return
+        self._searched.add(file.path)
+        is_pickle = _is_named_as_pickle(file.name, file.head) and not _is_of_another_format(file)
+        self._search(urls.shown(file.path), file.source, is_pickle, Ledger(file.source.size))
+
+    def add_folder(self, path: str, resources: ExitStack) -> None:
+        """Search the rest of the files at any depth, if `path` is a folder that can be listed."""
+        if path == urls.STREAM or path.startswith(shared_names.SCHEME):
+            return
+        fs, resolved = resolve(path, resources)
+        if not fs.is_folder(resolved):
+            return
+        with self._noting(urls.shown(path)):
+            for count, each in enumerate(self._files_in(Folder(fs, resolved), set())):
+                _FILES.check(count)
+                if each not in self._searched:
+                    with self._noting(urls.shown(each)), ExitStack() as opened:
+                        self.add_file(Input(each, opened, ReadOptions(), fs))
+
+    def _files_in(self, folder: Folder, seen: set[str]) -> Iterator[str]:
+        """Yield the paths below a folder, but for hidden folders, such as git's, and stores."""
+        if (real := folder.fs.real_path(folder.path)) in seen:
+            return
+        seen.add(real)
+        try:
+            names = folder.names()
+        except UnsupportedError:  # a web server does not list its folders
+            return
+        if not set(names).isdisjoint(FORMATS["zarr"].store_marks):
+            names = [name for name in names if _may_hold_pickles(name)]
+        for name in names:
+            path = folder.fs.join(folder.path, name)
+            if not folder.fs.is_folder(path):
+                yield path
+            elif not name.startswith("."):
+                with self._noting(urls.shown(path)):
+                    yield from self._files_in(Folder(folder.fs, path), seen)
+
+    @contextlib.contextmanager
+    def _noting(self, place: str) -> Iterator[None]:
+        """Turn a fault into a doubt about `place`, so that the search goes on."""
+        try:
+            yield
+        except DltError as fault:
+            self._doubt(place, fault.detail)
+
+    def _doubt(self, place: str, why: str) -> None:
+        self.traces.setdefault(place, Trace()).doubts.add(f"not all of it was searched ({why})")
+
+    def _search(
+        self, place: str, source: Source, is_pickle: bool, ledger: Ledger, depth: int = 0
+    ) -> None:
+        with self._noting(place):
+            _DEPTH.check(depth)
+            head = source.read(0, min(HEAD_BYTES, source.size))
+            packing = next((magic for magic in _DECOMPRESSORS if head.startswith(magic)), None)
+            if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+                self._search_zip(place, source, ledger, depth)
+            elif head.startswith(npy.MAGIC):
+                self._search_npy(place, source, ledger)
+            elif packing and is_pickle:
+                plain = _decompressed(source, _DECOMPRESSORS[packing]())
+                self._search(place, plain, True, ledger, depth + 1)
+            else:
+                is_tar = head[257:262] == b"ustar"
+                self._try(place, Storage(source), is_pickle and not is_tar, ledger)
+                if is_tar:
+                    self._search_tar(place, source, ledger, depth)
+
+    def _try(self, place: str, storage: Storage, is_pickle: bool, ledger: Ledger) -> None:
+        follow(storage, ledger, trace := Trace())
+        if is_pickle or trace.has_calls:
+            self.traces[place] = trace
+
+    def _search_npy(self, place: str, source: Source, ledger: Ledger) -> None:
+        """Trace the first array of objects, after any of numbers that `np.save` put before it."""
+        at = 0
+        with contextlib.suppress(DamagedError, TruncatedError):  # np.load stops there too
+            while source.read(at, len(npy.MAGIC)) == npy.MAGIC:
+                text_at, data_at = npy.data_start(source, at)
+                header = source.read(text_at, data_at - text_at)
+                if not _NPY_OF_NUMBERS.fullmatch(header):
+                    is_pickle = bool(_NPY_OF_OBJECTS.search(header))
+                    self._try(place, Storage(source, data_at), is_pickle, ledger)
+                if place in self.traces or not 0 < (at := npy.parse(source, at)[1]) < source.size:
+                    return
+
+    def _search_zip(self, place: str, source: Source, ledger: Ledger, depth: int) -> None:
+        try:
+            archive = ZipArchive(source)
+        except (DamagedError, TruncatedError):
+            archive = TruncatedZip(source)
+            self._doubt(place, "the zip's directory cannot be read")
+        for info in archive.members:
+            if _may_hold_pickles(info.filename) and not _CLUTTER.fullmatch(info.filename):
+                with self._noting(f"{place}: {info.filename}"):
+                    # A wrong checksum, or a false mark of encryption, does not stop every loader.
+                    member = open_member(archive, info, info.compress_type != STORED)
+                    self._search_member(place, info.filename, member, ledger, depth)
+                    member.source.drop_cache()
+
+    def _search_tar(self, place: str, source: Source, ledger: Ledger, depth: int) -> None:
+        members = legacy.tar_members(source)
+        if all(name in members for name in legacy.TAR_MEMBERS):
+            trace = self.traces.setdefault(place, Trace())
+            legacy.read_tar(*(Tracer(members[name], ledger, trace) for name in legacy.TAR_MEMBERS))
+            return
+        for name in filter(_may_hold_pickles, members):
+            self._search_member(place, name, members[name], ledger, depth)
+        self._doubt(place, "only the first members of a tar are looked at")
+
+    def _search_member(
+        self, place: str, name: str, member: Storage, ledger: Ledger, depth: int
+    ) -> None:
+        source = SourceView(member.source, member.start, member.nbytes)
+        is_pickle = _is_named_as_pickle(name, source.read(0, min(source.size, 1)))
+        self._search(f"{place}: {name}", source, is_pickle, ledger, depth + 1)
+
+
+def _may_hold_pickles(name: str) -> bool:
+    return bool(_NAMED_AS_PICKLE.fullmatch(name) or _NAMED_AS_HOLDER.fullmatch(name))
+
+
+def _is_named_as_pickle(name: str, head: bytes) -> bool:
+    return bool(_NAMED_AS_PICKLE.fullmatch(name)) or (
+        name.endswith(".bin") and head.startswith(PROTOCOL)
+    )
+
+
+def _is_of_another_format(file: Input) -> bool:
+    with contextlib.suppress(DltError):
+        return any(row.recognizes(file) for row in FORMATS.values() if row.name != "torch")
+    return False
+
+
+def _decompressed(source: Source, decompressor: Any) -> Source:
+    """Return the start of a compressed file, up to the size that a header may have."""
+    plain = bytearray()
+    with contextlib.suppress(zlib.error, lzma.LZMAError, OSError):  # it then reads as cut off
+        for piece in steps_of(source):
+            if decompressor.eof or (room := limits.HEADER_BYTES.most - len(plain)) <= 0:
+                break
+            plain += decompressor.decompress(piece, room)
+    return MemorySource(memoryview(plain), source.name)
