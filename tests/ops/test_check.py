@@ -1,6 +1,8 @@
 """`dlt check`."""
 
+import contextlib
 import os
+import sqlite3
 import zipfile
 from pathlib import Path
 
@@ -225,3 +227,11 @@ def test_a_sparse_tensor_that_makes_no_sense_has_sound_checksums(indices, kind, 
     assert (problems(record), statuses(record)["checksums"]) == ([(kind, "m")], "passed")
     flip_byte("m.npz", Path("m.npz").read_bytes().index(b"\n" + data.tobytes()) + 1)
     assert statuses(check("m.npz", code=1))["checksums"] == "failed"
+
+
+def test_a_sound_file_of_another_format_is_no_finding(check):
+    with contextlib.closing(sqlite3.connect("runs.db")) as database:
+        database.execute("create table runs (loss real)")
+    record = check("runs.db", "--strict", code=2)
+    assert "SQLite" in record["problems"][0]["message"]
+    assert set(statuses(record).values()) == {"not_checked"}

@@ -61,10 +61,6 @@ class UnknownFormatError(DltError):
     kind = "unknown_format"
 
 
-class ForeignFormatError(UnknownFormatError):
-    """The file is of a format that we know by name and do not read. Nothing says that it is bad."""
-
-
 class TruncatedError(DltError):
     """The file ends before its own header says it should."""
 

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from dltensor.analysis.stats import StatsSink, nbytes_of_values, stored_values
 from dltensor.arrays.base import Transfer
 from dltensor.arrays.condensed import condensed
+from dltensor.arrays.derived import Checked
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Mover, Progress
 from dltensor.formats.base import Contents, Input, ReadOptions
+from dltensor.formats.foreign import ForeignFormatError
 from dltensor.formats.open import open_contents
 from dltensor.formats.safety.search import PickleSearch
 from dltensor.formats.salvage import Salvage
@@ -22,7 +24,6 @@ from dltensor.kernels.stats import Moments
 from dltensor.model import urls
 from dltensor.model.errors import (
     DltError,
-    ForeignFormatError,
     LimitError,
     MissingPartError,
     NotFoundError,
@@ -151,6 +152,7 @@ def check(
                 report.add(fault)
         report.warnings = [*contents.warnings, *(_blank_ends(contents) if report.ok else ())]
         pickles.add_folder(path, resources)
+        pickles.add_names(report.path, contents.foreign_globals)
         contents.check_unchanged()
     if is_sound and not contents.entries:
         unread = (
@@ -236,7 +238,8 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
 
 def _reads_well(entry: Entry, mover: Mover) -> bool:
     """Return whether each part of a tensor can be read by itself, and matches its checksum."""
-    parts = [(part, _Reading(part, 0, sampled=False)) for part in entry.parts.values()]
+    stored = (p.inputs[0] if isinstance(p, Checked) else p for p in entry.parts.values())
+    parts = [(part, _Reading(part, 0, sampled=False)) for part in stored]
     mover(Transfer(entry.name, part, reading) for part, reading in parts)
     return not any(reading.fault for _, reading in parts)
 

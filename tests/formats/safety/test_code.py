@@ -109,11 +109,13 @@ def test_a_call_is_judged_with_its_arguments(call, status, verdict):
         (pickle.dumps(WEIGHTS) + pickle.dumps(ECHO, 0), "failed"),
         (b"\x80\x04\x8c\x04glob\x8c\x09os.system\x93\x8c\x04echo\x85R.", "failed"),
         (b"(S'echo'\nios\nsystem\n.", "failed"),
+        (pickle.dumps(WEIGHTS) + b"PK\x03\x04", "not_checked"),
+        (gzip.compress(UNSAFE)[:-6], "failed"),
         (UNSAFE[:20], "not_checked"),
         (pickle.dumps(WEIGHTS)[:-1], "not_checked"),
         (b"\x80\x02ccollections\nOrderedDict\n}b.", "not_checked"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_a_loader_would_reach_counts_whatever_the_result(content, status, verdict):
     assert verdict("m.pkl", content) == status
@@ -151,6 +153,7 @@ def test_numpys_files(verdict):
     assert verdict("m.npz") == "passed"
     with open("m.npy", "wb") as file:
         np.save(file, np.ones(3))
+        np.save(file, np.array({"a": 1}))
         np.save(file, np.array([(1, ECHO)], "i4,O"))
     assert verdict("m.npy") == "failed"
     np.save("m.npy", np.frombuffer(UNSAFE, "u1"))

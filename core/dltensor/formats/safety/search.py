@@ -6,23 +6,20 @@ place says so, or if it gets as far as a call.
 
 from __future__ import annotations
 
-import bz2
 import contextlib
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
 
 from dltensor.files.filesystem import Folder
 from dltensor.files.resolve import resolve
-from dltensor.files.source import MemorySource, Source, SourceView, steps_of
+from dltensor.files.source import Source, SourceView
 from dltensor.files.zip.reader import STORED, ZipArchive
 from dltensor.files.zip.salvage import TruncatedZip
 from dltensor.formats.base import HEAD_BYTES, Input, ReadOptions
+from dltensor.formats.builtin.torch import compressed
 from dltensor.formats.registry import FORMATS
-from dltensor.formats.safety.trace import PROTOCOL, Trace, Tracer, follow
+from dltensor.formats.safety.trace import Trace, Tracer, follow
 from dltensor.formats.shared import npy
 from dltensor.formats.shared.pickles import legacy, nodes
 from dltensor.formats.shared.pickles.parser import Ledger
@@ -36,17 +33,7 @@ _NAMED_AS_PICKLE = re.compile(
 )
 _NAMED_AS_HOLDER = re.compile(r"(?is).*\.(npy|npz|bin|zip|tar)")
 _CLUTTER = re.compile(r"(?s)__MACOSX/.*/?\._[^/]*")
-# Only these can hold objects, which are then one pickle: `|O`, or a record with such a field.
-_NPY_OF_OBJECTS = re.compile(rb"""["'][|<>=]?O\d*["']|object|\\""")
 _NPY_OF_NUMBERS = re.compile(rb"\{'descr': '[|<>][biufc]\d+', [^:]+: \w+, 'shape': [(\d, )]+\}\s*")
-# What joblib and pandas compress pickles with.
-_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
-    b"\x1f\x8b": lambda: zlib.decompressobj(31),
-    b"\x78": zlib.decompressobj,
-    b"BZh": bz2.BZ2Decompressor,
-    b"\xfd7zXZ": lzma.LZMADecompressor,
-    b"\x5d\0\0": lzma.LZMADecompressor,
-}
 _DEPTH = limits.Limit("the depth of archives within archives", 4)
 _FILES = limits.Limit("the number of files in the folder", 100_000)
 
@@ -68,8 +55,21 @@ class PickleSearch:
         if file.path in self._searched:
             return
         self._searched.add(file.path)
-        is_pickle = _is_named_as_pickle(file.name, file.head) and not _is_of_another_format(file)
-        self._search(urls.shown(file.path), file.source, is_pickle, Ledger(file.source.size))
+        place, ledger = urls.shown(file.path), Ledger(file.source.size)
+        is_pickle = _is_pickle(file)
+        with self._noting(place):
+            if is_pickle and (pieces := compressed.pieces_of(file)):
+                with compressed.Unpacked(file, _up_to_a_fault(pieces)) as plain:
+                    self._search(place, plain, is_pickle, ledger)
+            else:
+                self._search(place, file.source, is_pickle, ledger)
+
+    def add_names(self, place: str, names: Iterable[str]) -> None:
+        """Note the globals that a reader met. One that no trace has is from a pickle not found."""
+        if missed := set(names) - self.foreign_globals:
+            trace = self.traces.setdefault(place, Trace())
+            trace.globals |= missed
+            trace.unjudged |= missed
 
     def add_folder(self, path: str, resources: ExitStack) -> None:
         """Search the rest of the files at any depth, if `path` is a folder that can be listed."""
@@ -121,36 +121,43 @@ class PickleSearch:
         with self._noting(place):
             _DEPTH.check(depth)
             head = source.read(0, min(HEAD_BYTES, source.size))
-            packing = next((magic for magic in _DECOMPRESSORS if head.startswith(magic)), None)
             if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
                 self._search_zip(place, source, ledger, depth)
             elif head.startswith(npy.MAGIC):
                 self._search_npy(place, source, ledger)
-            elif packing and is_pickle:
-                plain = _decompressed(source, _DECOMPRESSORS[packing]())
-                self._search(place, plain, True, ledger, depth + 1)
             else:
                 is_tar = head[257:262] == b"ustar"
                 self._try(place, Storage(source), is_pickle and not is_tar, ledger)
                 if is_tar:
                     self._search_tar(place, source, ledger, depth)
 
-    def _try(self, place: str, storage: Storage, is_pickle: bool, ledger: Ledger) -> None:
-        follow(storage, ledger, trace := Trace())
+    def _try(
+        self,
+        place: str,
+        storage: Storage,
+        is_pickle: bool,
+        ledger: Ledger,
+        only_first: bool = False,
+    ) -> int:
+        """Trace what may be a pickle. Return its end, or 0 if it has none."""
+        trace = self.traces.get(place) or Trace()
+        end = follow(storage, ledger, trace, only_first=only_first)
         if is_pickle or trace.has_calls:
             self.traces[place] = trace
+        return end and storage.start + end
 
     def _search_npy(self, place: str, source: Source, ledger: Ledger) -> None:
-        """Trace the first array of objects, after any of numbers that `np.save` put before it."""
+        """Trace the arrays of objects, among all that `np.save` has put one after another."""
         at = 0
         with contextlib.suppress(DamagedError, TruncatedError):  # np.load stops there too
             while source.read(at, len(npy.MAGIC)) == npy.MAGIC:
                 text_at, data_at = npy.data_start(source, at)
-                header = source.read(text_at, data_at - text_at)
-                if not _NPY_OF_NUMBERS.fullmatch(header):
-                    is_pickle = bool(_NPY_OF_OBJECTS.search(header))
-                    self._try(place, Storage(source, data_at), is_pickle, ledger)
-                if place in self.traces or not 0 < (at := npy.parse(source, at)[1]) < source.size:
+                end = 0
+                # numpy takes many spellings of a dtype of objects.
+                if not _NPY_OF_NUMBERS.fullmatch(source.read(text_at, data_at - text_at)):
+                    is_pickle = npy.pickle_start(source, at) is not None
+                    end = self._try(place, Storage(source, data_at), is_pickle, ledger, True)
+                if not 0 < (at := npy.parse(source, at)[1] or end) < source.size:
                     return
 
     def _search_zip(self, place: str, source: Source, ledger: Ledger, depth: int) -> None:
@@ -191,22 +198,18 @@ def _may_hold_pickles(name: str) -> bool:
 
 def _is_named_as_pickle(name: str, head: bytes) -> bool:
     return bool(_NAMED_AS_PICKLE.fullmatch(name)) or (
-        name.endswith(".bin") and head.startswith(PROTOCOL)
+        name.endswith(".bin") and head.startswith(b"\x80")
     )
 
 
-def _is_of_another_format(file: Input) -> bool:
+def _is_pickle(file: Input) -> bool:
+    """Return whether a file is a pickle by its signature, or by its name if it has none."""
     with contextlib.suppress(DltError):
-        return any(row.recognizes(file) for row in FORMATS.values() if row.name != "torch")
-    return False
+        if row := next((row for row in FORMATS.values() if row.recognizes(file)), None):
+            return row.name == "torch"
+    return _is_named_as_pickle(file.name, file.head)
 
 
-def _decompressed(source: Source, decompressor: Any) -> Source:
-    """Return the start of a compressed file, up to the size that a header may have."""
-    plain = bytearray()
-    with contextlib.suppress(zlib.error, lzma.LZMAError, OSError):  # it then reads as cut off
-        for piece in steps_of(source):
-            if decompressor.eof or (room := limits.HEADER_BYTES.most - len(plain)) <= 0:
-                break
-            plain += decompressor.decompress(piece, room)
-    return MemorySource(memoryview(plain), source.name)
+def _up_to_a_fault(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    with contextlib.suppress(DamagedError, TruncatedError):
+        yield from pieces

@@ -7,21 +7,19 @@ pickle breaks off after it.
 from __future__ import annotations
 
 import contextlib
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from dltensor.formats.safety import known
 from dltensor.formats.shared.pickles import legacy, nodes
+from dltensor.formats.shared.pickles.joblib_objects import JoblibUnpickler
 from dltensor.formats.shared.pickles.nodes import Call, Global
-from dltensor.formats.shared.pickles.numpy_objects import Buffers
-from dltensor.formats.shared.pickles.parser import _OPCODES, Ledger, Resolver, Unpickler
+from dltensor.formats.shared.pickles.numpy_objects import Buffers, holds_objects
+from dltensor.formats.shared.pickles.parser import _OPCODES, Ledger, Resolver
 from dltensor.formats.shared.pickles.storages import Storage
 from dltensor.model import limits
-from dltensor.model.errors import DamagedError, DltError, IoError, LimitError, TruncatedError
+from dltensor.model.errors import DamagedError, DltError, IoError
 
-PROTOCOL = b"\x80"
-_NOT_A_PICKLE = (DamagedError, TruncatedError, LimitError)
 _STOP, _BUILD = b".b"
 _DEPTH = limits.Limit("the depth of pickles within pickles", 8)
 
@@ -47,26 +45,27 @@ class Trace:
         self.doubts.add(f"it cannot be followed to its end ({fault.detail})")
 
 
-def follow(storage: Storage, ledger: Ledger, trace: Trace, depth: int = 0) -> None:
-    """Trace the pickle at the start of `storage`, and those that follow it."""
+def follow(
+    storage: Storage, ledger: Ledger, trace: Trace, depth: int = 0, *, only_first: bool = False
+) -> int:
+    """Trace the pickles that fill `storage`. Return the offset reached, or 0 after a fault."""
     tracer = Tracer(storage, ledger, trace, depth)
     try:
         _DEPTH.check(depth)
         legacy.read_stream(tracer)
-        while tracer.peek() == PROTOCOL:
+        while tracer.left and not only_first:
             legacy.read_stream(tracer)
     except DltError as fault:
         trace.broke_off(fault)
-    else:
-        with contextlib.suppress(*_NOT_A_PICKLE):  # the older protocols have no signature
-            while tracer.left:
-                tracer.load()
-    if tracer.has_skipped_arrays:  # `pickle.load` would take joblib's raw arrays for opcodes
-        with contextlib.suppress(*_NOT_A_PICKLE):
-            Tracer(storage, ledger, trace, depth, skips_arrays=False).load()
+        return 0
+    finally:
+        if tracer.has_skipped_arrays:  # `pickle.load` would take joblib's raw arrays for opcodes
+            with contextlib.suppress(DltError):
+                Tracer(storage, ledger, trace, depth, skips_arrays=False).load()
+    return tracer.position
 
 
-class Tracer(Unpickler):
+class Tracer(JoblibUnpickler):
     """A parser that judges each global and call as it comes."""
 
     def __init__(
@@ -177,24 +176,15 @@ class Tracer(Unpickler):
             target.state = state
             if target.name in known.JOBLIB_ARRAYS and self._skips_arrays:
                 self.has_skipped_arrays = True
-                self._skip_array(nodes.fields(state))
+                self.after_build(target)
 
-    def _skip_array(self, wrapper: dict[str, Any]) -> None:
-        """Step over what joblib writes after an array's wrapper: its bytes, or a further pickle."""
-        dtype, shape = wrapper.get("dtype"), nodes.counts(wrapper.get("shape"))
-        if type(dtype) is not Call or dtype.name != "numpy.dtype" or shape is None:
-            raise ValueError
-        size, _, flags = dtype.state[5:8]
-        if flags & 1:  # it holds objects
-            _DEPTH.check(self._depth + 1)
-            inner = Tracer(self.storage, self.ledger, self._trace, self._depth + 1)
-            inner.position = self.position
-            inner.load()
-            self.position = inner.position
+    def after_build(self, node: Call) -> None:
+        """Step over one of joblib's arrays, or trace it if it is a pickle of objects."""
+        if not holds_objects(nodes.fields(node.state).get("dtype")):
+            super().after_build(node)
             return
-        if wrapper.get("numpy_array_alignment_bytes") is not None:
-            self.skip(self._byte(), "an array's padding")
-        itemsize = size if size >= 0 else int(dtype.args[0][1:])  # as in "f4"
-        if not nodes.is_count(itemsize):
-            raise ValueError
-        self.skip(math.prod(shape) * itemsize, "an array")
+        _DEPTH.check(self._depth + 1)
+        inner = Tracer(self.storage, self.ledger, self._trace, self._depth + 1, skips_arrays=False)
+        inner.position = self.position
+        inner.load()
+        self.position = inner.position
