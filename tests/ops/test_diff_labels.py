@@ -51,6 +51,12 @@ def test_attributes_follow_their_tensor(a):
     assert dltensor.diff(a, "b.h5", include="u", strict=True).same
 
 
+def test_a_list_of_one_number_is_that_number():
+    write("a.h5", tensor={"scale_factor": [0.5], "valid_range": [0, 1]})
+    write("b.h5", tensor={"scale_factor": 0.5, "valid_range": 0})
+    assert dltensor.diff("a.h5", "b.h5").different_metadata == ["g/t@valid_range"]
+
+
 def test_entries_that_are_not_tensors(dlt):
     write("a.h5", ids=["p"], notes=["p"], events=np.zeros(2, "i4,f4"))
     write("b.h5", notes=["q"], events=["p"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from dltensor.formats.base import Contents, as_text
 from dltensor.model.info import Metadata
@@ -37,6 +38,11 @@ def labels_of(file: Contents, names: Mapping[str, str]) -> Metadata:
     return labels
 
 
+def _unwrapped(value: Any) -> Any:
+    """Return the item of a list of one, which is how NetCDF keeps a lone number."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
 def unlike_keys(a: Metadata, b: Metadata) -> list[str]:
     """Return the keys that one side lacks, or whose values differ even as text.
 
@@ -45,7 +51,9 @@ def unlike_keys(a: Metadata, b: Metadata) -> list[str]:
 
     def differs(key: str) -> bool:
         if key in a and key in b:
-            return bool(a[key] != b[key]) and as_text(a[key]) != as_text(b[key])
+            ours, theirs = _unwrapped(a[key]), _unwrapped(b[key])
+            texts = ({as_text(a[key]), as_text(ours)}, {as_text(b[key]), as_text(theirs)})
+            return bool(ours != theirs) and set.isdisjoint(*texts)
         return (key, a.get(key, b.get(key))) not in _BOILERPLATE
 
     return list(filter(differs, a | b))
