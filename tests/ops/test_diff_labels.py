@@ -87,3 +87,13 @@ def test_figures_at_the_ends_of_float64(a, b, relative_l2, cosine):
     np.save("b.npy", b)
     (found,) = dltensor.diff("a.npy", "b.npy").different
     assert (found.relative_l2, found.cosine) == pytest.approx((relative_l2, cosine))
+
+
+def test_strings_of_another_shape_differ():
+    zarr = pytest.importorskip("zarr")
+    write("a.h5", ids=["p"])
+    np.savez("b.npz", u=VALUES, ids=["p", "q"])
+    zarr.open_group("c.zarr").create_array("ids", shape=(3,), dtype=str)
+    for other, shape in (("b.npz", 2), ("c.zarr", 3)):
+        (found,) = dltensor.diff("a.h5", other).different_others
+        assert (found.a, found.b) == ("strings of shape 1", f"strings of shape {shape}")

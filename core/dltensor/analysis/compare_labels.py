@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dltensor.arrays.entry import Opaque
 from dltensor.formats.base import Contents, as_text
-from dltensor.model.info import Metadata
+from dltensor.model.info import Metadata, Shape, shape_text
 
 # What writers add for the sake of a loader. It says nothing where the other side has no such key.
 _BOILERPLATE = [("format", "pt")]
@@ -59,7 +60,20 @@ def unlike_keys(a: Metadata, b: Metadata) -> list[str]:
     return list(filter(differs, a | b))
 
 
-def unlike_others(a: Mapping[str, str], b: Mapping[str, str]) -> list[OtherDifference]:
-    """Return the entries that one side lacks or that are of unlike kinds, given kinds by name."""
-    sides = (OtherDifference(name, a.get(name), b.get(name)) for name in {**a, **b})
-    return [found for found in sides if found.a != found.b]
+def unlike_others(a: Mapping[str, Opaque], b: Mapping[str, Opaque]) -> list[OtherDifference]:
+    """Return the entries that one side lacks, or that are of unlike kinds or known shapes."""
+    found = []
+    for name in {**a, **b}:
+        ours, theirs = a.get(name), b.get(name)
+        if not ours or not theirs or ours.kind != theirs.kind:
+            found.append(
+                OtherDifference(name, ours.kind if ours else None, theirs.kind if theirs else None)
+            )
+        elif ours.shape is not None and theirs.shape is not None and ours.shape != theirs.shape:
+            sides = _shaped(ours.kind, ours.shape), _shaped(theirs.kind, theirs.shape)
+            found.append(OtherDifference(name, *sides))
+    return found
+
+
+def _shaped(kind: str, shape: Shape) -> str:
+    return f"{kind} of shape {shape_text(shape)}"

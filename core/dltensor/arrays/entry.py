@@ -30,6 +30,7 @@ class Opaque(NamedTuple):
     """Something in a file that is not a numeric tensor. `kind` says what, as in "strings"."""
 
     kind: str
+    shape: Shape | None = None
 
 
 NO_ATTRIBUTES: Mapping[str, Attribute] = {}  # shared, since a model has very many entries

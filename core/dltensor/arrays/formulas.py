@@ -6,7 +6,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.derived import Map, Region
 from dltensor.arrays.stored import Unreadable
 from dltensor.kernels.bits import as_bytes
-from dltensor.kernels.numbers import as_numbers
+from dltensor.kernels.sparse import is_zero
 from dltensor.model.box import Box
 from dltensor.model.dtype import COMPLEX_HALVES, FLOAT32, DType
 from dltensor.model.errors import DamagedError
@@ -71,9 +71,8 @@ def without_minus_zeros(array: Array) -> Array:
     """Return `array` with zero in place of each minus zero."""
 
     def clear(_: Box, blocks: list[NDArray], out: NDArray) -> None:
-        is_zero = as_numbers(blocks[0].reshape(-1), array.dtype) == 0
         out[...] = blocks[0]
-        out[is_zero.reshape(out.shape)] = 0
+        out[is_zero(blocks[0], array.dtype)] = 0
 
     return Map(clear, [array], array.dtype, array.shape, key="without minus zeros")
 

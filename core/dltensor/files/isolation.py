@@ -43,6 +43,10 @@ def _can_fork() -> bool:
 
 def isolated(work: Callable[[], Result], path: str) -> Result:
     """Return `work()`, run in a child process if forking is allowed. The result must pickle."""
+    if urls.is_url(path):
+        from dltensor.files.remote import proxies
+
+        proxies.prepare_for_fork(path)
     if not _can_fork() or (answer := _run_in_child(work, path, None)) is None:
         return work()
     import pickle
@@ -55,11 +59,6 @@ def isolated(work: Callable[[], Result], path: str) -> Result:
 
 def probe(work: Callable[[], object], path: str, serve: Callable[[], None] | None = None) -> None:
     """Raise if `work` crashes or hangs in its first seconds. Discard its result or exception."""
-
-    if urls.is_url(path):
-        from dltensor.files.remote import proxies
-
-        proxies.prepare_for_fork(path)
 
     def quietly() -> None:
         with contextlib.suppress(Exception):

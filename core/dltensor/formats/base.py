@@ -27,7 +27,7 @@ from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.model import limits, urls
 from dltensor.model.errors import DamagedError, DltError, LimitError, UsageError, located
-from dltensor.model.info import Change, Metadata, Other
+from dltensor.model.info import Change, Metadata, Other, Shape
 from dltensor.threads import cached_property
 
 if TYPE_CHECKING:
@@ -167,6 +167,8 @@ class Contents:
     entries: dict[str, Entry] = field(default_factory=dict)
     groups: dict[str, dict[str, Attribute]] = field(default_factory=lambda: {"": {}})
     others: list[Other] = field(default_factory=list)
+    # The shapes of those of `others` that are arrays, by name.
+    other_shapes: dict[str, Shape] = field(default_factory=dict)
     # The names are ours, made up for a file that has none.
     nameless: bool = False
     files: list[str] = field(default_factory=list)
@@ -251,6 +253,7 @@ class Contents:
             for name, attribute in attributes.items():
                 self.groups.setdefault(path, {}).setdefault(name, attribute)
         self.others += other.others
+        self.other_shapes |= other.other_shapes
         self.files += other.files
         self.sources += other.sources
         self.file_nbytes += other.file_nbytes
@@ -271,6 +274,8 @@ class Contents:
         """Add an entry or a dense array under a name, or list what is not a tensor."""
         if isinstance(found, Opaque):
             self.others.append(Other(name, found.kind))
+            if found.shape is not None:
+                self.other_shapes[name] = found.shape
         else:
             self.add(found.renamed(name) if isinstance(found, Entry) else Entry.dense(name, found))
 

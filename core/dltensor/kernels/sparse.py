@@ -100,10 +100,16 @@ def is_stored(values: NDArray, dtype: DType) -> NDArray:
     return words if dtype.itemsize <= 8 else words[0::2] | words[1::2]
 
 
+def is_zero(values: NDArray, dtype: DType) -> NDArray:
+    """Return a mask, of the same shape, of the values that equal zero, whatever their sign."""
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        found: NDArray = as_numbers(values.reshape(-1), dtype) == 0
+    return found.reshape(values.shape)
+
+
 def count_minus_zeros(values: NDArray, dtype: DType) -> int:
     """Count the values that equal zero and would be stored all the same."""
-    flat = values.reshape(-1)
-    return int(np.count_nonzero(is_stored(flat, dtype) & (as_numbers(flat, dtype) == 0)))
+    return int(np.count_nonzero(is_stored(values, dtype) & is_zero(values, dtype).reshape(-1)))
 
 
 def points_of_dense(values: NDArray, dtype: DType, first_position: int = 0) -> Points:

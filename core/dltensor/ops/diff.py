@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Unpack
 
 from dltensor.analysis.compare import Comparer, Lookalike, Pair, find_lookalikes, transposing_axes
 from dltensor.analysis.compare_labels import OtherDifference, labels_of, unlike_keys, unlike_others
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
@@ -164,13 +164,17 @@ class _Side(NamedTuple):
 
     entries: dict[str, Entry]
     names: dict[str, str]
-    others: dict[str, str]
+    others: dict[str, Opaque]
 
     @staticmethod
     def of(file: Contents, names: dict[str, str], others: set[str]) -> _Side:
         entries = {new: file.entries[old].renamed(new) for old, new in names.items()}
         # In a nameless file, they are parts of the one tensor, such as columns.
-        kinds = {o.name: o.kind for o in file.others if file.nameless or o.name in others}
+        kinds = {
+            o.name: Opaque(o.kind, file.other_shapes.get(o.name))
+            for o in file.others
+            if file.nameless or o.name in others
+        }
         return _Side(entries, names, kinds)
 
     def names_facing(self, other: _Side) -> dict[str, str]:

@@ -12,7 +12,6 @@ from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
 from dltensor.arrays.stored import MemoryArray
 from dltensor.engine.mover import Mover
 from dltensor.kernels import sparse
-from dltensor.kernels.numbers import as_numbers
 from dltensor.model.box import Box, view_of
 from dltensor.model.errors import located
 from dltensor.model.info import Change
@@ -52,8 +51,8 @@ def minus_zeros_stored(entry: Entry) -> Iterator[Change]:
     if entry.stype == DENSE or entry.dtype.kind not in ("float", "complex") or not entry.data.size:
         return
     rows = entry.data.read_all().reshape(entry.data.shape[0], -1)
-    is_zero = as_numbers(rows.reshape(-1), entry.dtype).reshape(rows.shape) == 0
-    if count := sparse.count_minus_zeros(rows[is_zero.all(axis=1)], entry.dtype):
+    is_needless = sparse.is_zero(rows, entry.dtype).all(axis=1)
+    if count := sparse.count_minus_zeros(rows[is_needless], entry.dtype):
         message = f"minus zeros stored, which --drop-minus-zeros leaves out: {count:,}"
         yield Change("minus_zeros", message, entry.name, count)
 

@@ -150,4 +150,4 @@ def test_the_hints_for_onnx_and_for_a_mix_of_llama_cpp_can_be_followed(dlt):
 
 def test_load_drops_minus_zeros_too(pruned):
     (tensor,) = dltensor.load("w.npy", stype="csr", drop_minus_zeros=True).values()
-    assert tensor.data.shape == (np.count_nonzero(pruned),)
+    assert tensor.data().shape == (np.count_nonzero(pruned),)

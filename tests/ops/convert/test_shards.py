@@ -168,11 +168,25 @@ def test_two_conversions_that_race(path, options, force):
     try:
         dltensor.convert("new.npz", path, progress=other_run, force=force, threads=1, **options)
     except dltensor.ExistsError:
+        assert not force
         assert_holds(path, OLD)
     else:
         assert force
         assert_holds(path, NEW)
     assert hidden() == []
+
+
+def test_the_later_of_two_runs_into_a_new_folder_replaces_only_the_set():
+    def other_run(*_):
+        if not os.path.exists("m"):
+            dltensor.convert("old.npz", "m/", shard_size=400)
+            Path("m/config.json").write_text("mine")
+
+    report = dltensor.convert(
+        "new.npz", "m/", shard_size=800, force=True, threads=1, progress=other_run
+    )
+    assert_holds("m", NEW)
+    assert (len(report.removed), len(os.listdir("m")), hidden()) == (4, 4, [])
 
 
 @pytest.mark.parametrize(("path", "options"), FORMS.values(), ids=list(FORMS))

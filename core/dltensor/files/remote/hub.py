@@ -26,6 +26,7 @@ from dltensor.model.errors import (
     UnsupportedError,
     UsageError,
 )
+from dltensor.model.install import install_hint
 from dltensor.model.lazy import require
 
 # A repository's type and name, and a revision as it was typed.
@@ -193,9 +194,7 @@ class HubFileSystem(HttpFileSystem):
 
 def _parse(url: str) -> Any:
     if not hasattr(library := require("huggingface_hub", "hf://"), "parse_hf_uri"):
-        raise MissingPackageError(
-            "hf:// needs a newer huggingface_hub: pip install -U huggingface_hub"
-        )
+        raise MissingPackageError(install_hint("hf://", "huggingface_hub", upgrade=True))
     # The library knows a revision with slashes only under refs/pr and refs/convert.
     rest = re.sub(r"@refs/(\w+)/", r"@refs%2F\1%2F", urls.shown(url).partition("://")[2], count=1)
     try:

@@ -76,7 +76,7 @@ def parse(source: Source, start: int = 0) -> tuple[Array | Opaque, int]:
     dtype = _STAND_INS.get(str(descr)) or _DTYPE_OF.get(code)
     if dtype is None:
         kind = _NOT_TENSORS.get(code[:1], f"unknown dtype {code[:40]}")
-        return Opaque("records" if isinstance(descr, list) else kind), 0
+        return Opaque("records" if isinstance(descr, list) else kind, shape if descr else None), 0
     transposed = fortran_order and len(shape) > 1
     stored_shape = shape[::-1] if transposed else shape
     stored = StoredArray(source, data_at, dtype, stored_shape, big_endian=str(descr)[0] == ">")

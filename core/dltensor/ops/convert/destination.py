@@ -147,7 +147,10 @@ class Publisher:
         self._makes_folder = self._is_set and fs.has_folders and not self._has_folder()
         old = self._old()
         self.transaction = self._transaction(replaces=bool(old))
-        self.left_over = list(map(self._folder.path_of, sorted(old - {*names, self.root})))
+        self.left_over = self._left_over(old)
+
+    def _left_over(self, old: set[str]) -> list[str]:
+        return list(map(self._folder.path_of, sorted(old - {*self._names, self.root})))
 
     @property
     def paths(self) -> list[str]:
@@ -177,7 +180,16 @@ class Publisher:
 
     def publish(self, files: atomic.FileSet | None) -> None:
         if self._makes_folder:
-            self.transaction.publish_folder(self._check_still_absent)
+            try:
+                self.transaction.publish_folder(self._check_still_absent)
+            except ExistsError:
+                if not self._folder.fs.is_folder(self._folder.path):
+                    raise
+                assert files
+                assert isinstance(self.transaction, atomic.LocalTransaction)
+                self._makes_folder = False
+                self.left_over = self._left_over(self._old())
+                self.transaction.publish_into_folder(self.name, files, self._old)
         elif files:
             self.transaction.publish_set(files, self._old)
         elif self._to.form == "store":

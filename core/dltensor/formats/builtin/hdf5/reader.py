@@ -137,7 +137,7 @@ class _Walker:
         attributes, others = dict(library.read_attributes(dataset)), self._contents.others
         found = self._array(dataset, attributes)
         if isinstance(found, Opaque):
-            others.append(Other(name, found.kind))
+            self._contents.add_named(name, found)
         elif library.is_bare_dimension(dataset):
             others.append(Other(name, f"NetCDF dimension of {found.size:,}, with no values"))
         else:

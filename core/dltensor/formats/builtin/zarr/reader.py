@@ -40,7 +40,7 @@ def open_array(node: nodes.Node) -> Array | Opaque:
     shape = checked_shape(nodes.field(document, "shape", list))
     dtype = nodes.dtype_of(document.get("dtype" if node.version == 2 else "data_type"))
     if isinstance(dtype, Opaque):
-        return dtype
+        return dtype._replace(shape=shape)
     try:
         pipeline, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
         # A count that no longer fits shows that another program has reshaped the array.
@@ -164,7 +164,7 @@ class _Listing:
         with located(name=name):
             found = open_array(node) if node.is_array else self._sparse(name, node, prefix)
         if isinstance(found, Opaque):
-            self.contents.others.append(Other(name, found.kind))
+            self.contents.add_named(name, found)
             return
         if isinstance(found, Array):
             found = Entry.dense(name, found)

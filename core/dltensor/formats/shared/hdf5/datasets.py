@@ -319,7 +319,7 @@ def open_dataset(dataset: Any, file: File, label: object = None) -> Array | Opaq
     if dataset.shape is None:
         return Opaque("dataset with no dataspace")
     if isinstance(element, Opaque):
-        return element
+        return element._replace(shape=dataset.shape)
     layout = settings.get_layout()
     shape = checked_shape(dataset.shape + element.axes)
     nbytes = math.prod(shape) * element.dtype.itemsize
