@@ -43,10 +43,6 @@ def _can_fork() -> bool:
 
 def isolated(work: Callable[[], Result], path: str) -> Result:
     """Return `work()`, run in a child process if forking is allowed. The result must pickle."""
-    if urls.is_url(path):
-        from dltensor.files.remote import proxies
-
-        proxies.prepare_for_fork(path)
     if not _can_fork() or (answer := _run_in_child(work, path, None)) is None:
         return work()
     import pickle
@@ -140,6 +136,10 @@ def _run_in_child(
 
     `timeout_s` is processor time. `serve` runs here meanwhile, and returns when the child ends.
     """
+    if urls.is_url(path):
+        from dltensor.files.remote import proxies
+
+        proxies.prepare_for_fork(path)
     sys.stdout.flush()
     # Our parent may have left SIGCHLD ignored, and the system then keeps no child's exit status.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

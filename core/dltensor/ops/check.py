@@ -28,7 +28,6 @@ from dltensor.model.errors import (
     MissingPartError,
     NotFoundError,
     UnsupportedError,
-    UsageError,
     located,
 )
 from dltensor.model.info import Other
@@ -196,11 +195,7 @@ def _blank_ends(contents: Contents) -> Iterator[str]:
     """Warn of files that end in zeros, as when a downloader made them full size and stopped."""
     for source in contents.sources:
         start = source.size - _BLANK_BYTES
-        try:
-            is_blank = start > 0 and not source.read(start, _BLANK_BYTES).strip(b"\0")
-        except UsageError:  # its reader has closed it, as ONNX's does past the first few
-            continue
-        if is_blank:
+        if start > 0 and not source.read(start, _BLANK_BYTES).strip(b"\0"):
             yield (
                 f"{source.name} ends in {size_text(_BLANK_BYTES)} or more of zeros; unless its "
                 "last tensors are meant to be zero, the download is unfinished"
