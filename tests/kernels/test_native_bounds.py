@@ -45,8 +45,12 @@ NARROWING = list(itertools.product(WIDTHS, ("float8_e4m3fn", "float8_e5m2")))
 def test_casts(source, target):
     for count in COUNTS:
         data = random.Random(count).randbytes(count * WIDTHS.get(source, 1))
-        loop = functools.partial(native.cast, source, target)
-        assert len(outcomes(loop, data, count * WIDTHS.get(target, 1))) == 1
+
+        def measuring(*buffers):
+            # The sums of squares are left out, since each loop adds in its own order.
+            return native.cast(source, target, *buffers, True)[:2]
+
+        assert len(outcomes(measuring, data, count * WIDTHS.get(target, 1))) == 1
 
 
 @pytest.mark.parametrize("dtype", sorted(BLOCKS, key=str), ids=str)

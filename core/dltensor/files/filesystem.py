@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from dltensor.files.source import LocalFile, Source
 from dltensor.files.syscalls import os_errors
-from dltensor.model.errors import DamagedError, IoError, NotFoundError, UnsupportedError
+from dltensor.model.errors import (
+    DamagedError,
+    DeniedError,
+    IoError,
+    NotFoundError,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from dltensor.files.atomic import Staging, Transaction
     from dltensor.files.watch import FolderWatch
 
 Answer = TypeVar("Answer")
-
-
-def is_denial(error: IoError) -> bool:
-    """Return whether a server answered 403, as S3 does for an absent key if it may not list."""
-    return "answered 403" in error.detail or "access denied" in error.detail
 
 
 def first_found(names: Iterable[str], probe: Callable[[str], Answer]) -> Answer | None:
@@ -30,9 +31,7 @@ def first_found(names: Iterable[str], probe: Callable[[str], Answer]) -> Answer 
         try:
             if answer := probe(name):
                 return answer
-        except IoError as error:
-            if not is_denial(error):
-                raise
+        except DeniedError as error:
             denial = denial or error
     if denial:
         raise denial

@@ -125,6 +125,10 @@ class IoError(DltError):
     kind = "io"
 
 
+class DeniedError(IoError):
+    """A server answered 403. S3 does so for an absent key too, to one who may not list."""
+
+
 class DeviceError(DltError):
     """A device is absent, full, or failed."""
 

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from dltensor.files.remote.stores import DeniedError, ObjectStore
+from dltensor.files.remote.stores import ObjectStore
 from dltensor.model import limits
-from dltensor.model.errors import IoError, UnsupportedError
+from dltensor.model.errors import DeniedError, IoError, UnsupportedError
 from dltensor.model.lazy import require
 from dltensor.threads import awaited, in_background, run_together
 

@@ -22,6 +22,7 @@ from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls
 from dltensor.model.errors import (
+    DeniedError,
     ExistsError,
     IoError,
     MissingPackageError,
@@ -44,10 +45,6 @@ _TRANSIENT = (
     r"|ProxyError|ResponseParser"
 )
 _BUSY = (errno.EBUSY, getattr(errno, "EREMOTEIO", errno.EBUSY))
-
-
-class DeniedError(IoError):
-    """The store refused a request. S3 says so of an absent key too, to one who may not list."""
 
 
 def _status_of(error: BaseException | None) -> int | None:

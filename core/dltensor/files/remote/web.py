@@ -21,7 +21,14 @@ from dltensor.files.remote.base import RemoteFileSystem, Result, TransientError
 from dltensor.files.remote.ranges import RemoteFile
 from dltensor.files.source import changed
 from dltensor.model import urls
-from dltensor.model.errors import DltError, IoError, NotFoundError, UnsupportedError, UsageError
+from dltensor.model.errors import (
+    DeniedError,
+    DltError,
+    IoError,
+    NotFoundError,
+    UnsupportedError,
+    UsageError,
+)
 from dltensor.model.lazy import require
 from dltensor.model.version import VERSION
 
@@ -46,7 +53,7 @@ class RefusedError(IoError):
     """The server answered with an error that a retry would not mend."""
 
 
-class _DeniedError(RefusedError):
+class _ForbiddenError(RefusedError, DeniedError):
     pass
 
 
@@ -260,7 +267,8 @@ class HttpFileSystem(RemoteFileSystem):
         if status in (404, 410):
             return NotFoundError(f"no such file: {answer}", path)
         if status in (401, 403):
-            return _DeniedError(f"cannot read: {answer}; {self.denial_advice}", path)
+            kind = _ForbiddenError if status == 403 else RefusedError
+            return kind(f"cannot read: {answer}; {self.denial_advice}", path)
         return RefusedError(f"cannot read: {answer}", path)
 
 

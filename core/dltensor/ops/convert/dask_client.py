@@ -130,7 +130,7 @@ class DaskExecutor(Executor):
         except Exception as error:
             raise self._failure(error, client) from error
         finally:
-            # No task may still be writing when the draft is published or removed.
+            # No task may still be writing when the output is published or removed.
             if client.status == "running":
                 _ignoring_faults(lambda: client.cancel(list(dealer.in_flight)))
                 _ignoring_faults(

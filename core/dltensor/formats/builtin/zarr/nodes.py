@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dltensor.arrays.entry import Opaque
-from dltensor.files.filesystem import FileSystem, Folder, first_found, is_denial
+from dltensor.files.filesystem import FileSystem, Folder, first_found
 from dltensor.files.source import Source
 from dltensor.files.watch import FolderWatch
 from dltensor.files.zip.reader import Member, ZipArchive
@@ -203,9 +203,9 @@ def node_in(folder: Folder) -> Node | None:
             return _node_3(folder, document)._replace(watch=watch)
         try:
             attributes = _load(folder, ".zattrs")
-        except errors.IoError as error:
+        except errors.DeniedError:
             # A denial means absence only from a server that also denied the absent zarr.json.
-            if "zarr.json" in answered or not is_denial(error):
+            if "zarr.json" in answered:
                 raise
             attributes = None
         return _node(folder, document, name == ".zarray", attributes)._replace(watch=watch)
@@ -229,10 +229,9 @@ def nodes_below(folder: Folder, root: Node | None) -> dict[str, Found]:
         names = folder.names()
     except errors.UnsupportedError:
         return dict(_unlisted(folder, root))
-    except errors.IoError as error:
-        if is_denial(error):
-            with suppress(errors.UnsupportedError):
-                return dict(_unlisted(folder, root))
+    except errors.DeniedError:
+        with suppress(errors.UnsupportedError):
+            return dict(_unlisted(folder, root))
         raise
     below = dict(_listed(folder, names, "", (folder.fs.real_path(folder.path),), groups.Visits()))
     # Nothing else is taken from the copy, so a fault in it does not keep the store from opening.
