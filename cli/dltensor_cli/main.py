@@ -49,7 +49,7 @@ _CONVERT_SYNONYMS = {
     "--to FORMAT, or --from FORMAT": ("--format",),
     "--dtype float16": ("--half", "--fp16"),
     "--dtype bfloat16": ("--bf16",),
-    "--dtype q8_0": ("--quantize",),
+    "--dtype q8_0, with a .gguf output": ("--quantize",),
     "--meta KEY=VALUE": ("--metadata",),
     "--shard-size SIZE": ("--max-shard-size",),
     "--threads N": ("--jobs", "-j"),

@@ -70,7 +70,10 @@ def test_a_dense_tensor_that_would_be_much_smaller_as_sparse(dlt):
         {"stype": "csr", "nbytes": real},
         None,
     )
-    assert '"eye" is 99% zeros: as sparse (--stype csr)' in dlt("inspect", "m.npz", "--stats").out
+    assert (
+        '"eye" is 99% zeros: as sparse (convert --stype csr)'
+        in dlt("inspect", "m.npz", "--stats").out
+    )
 
 
 @pytest.fixture

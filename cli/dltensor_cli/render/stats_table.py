@@ -107,5 +107,7 @@ def _draw_sparse_hints(
         for info, (stype, nbytes) in shown:
             zeros = figure(100 * stats[info.name].moments.zeros / info.size)
             smaller = f"{size_text(nbytes)}, not {size_text(info.nbytes)}"
-            flags = f"--stype {stype}" + " --drop-minus-zeros" * bool(stats[info.name].minus_zeros)
+            flags = f"convert --stype {stype}" + " --drop-minus-zeros" * bool(
+                stats[info.name].minus_zeros
+            )
             screen.line(f'"{info.name}" is {zeros}% zeros: as sparse ({flags}), {smaller}')

@@ -59,5 +59,6 @@ class MaybeUnwritten(Array):
                 raise LimitError(
                     f"only {written:,} of its {chunks:,} chunks ({size_text(self.memory_nbytes)}) "
                     f"were written, and filling in the rest would pass the limit of "
-                    f"{size_text(most_nbytes)} or {MOST_CHUNKS:,} chunks; --slice reads a part"
+                    f"{size_text(most_nbytes)} or {MOST_CHUNKS:,} chunks; "
+                    "`dlt show` and `dlt convert` read a part with --slice"
                 )

@@ -45,7 +45,9 @@ class DType:
         key = spec.strip().lower()
         if found := DTYPES.get(_SHORT_FORMS.get(key, key)):
             return found
-        near = difflib.get_close_matches(key, [*DTYPES, *_SHORT_FORMS], n=3)
+        # Few commands can make a quantized type, so suggesting one would lead to another error.
+        plain = (name for name, dtype in DTYPES.items() if dtype.kind != "block")
+        near = difflib.get_close_matches(key, [*plain, *_SHORT_FORMS], n=3)
         hint = f"did you mean {', '.join(near)}?" if near else "`dlt formats` lists them"
         raise UsageError(f'unknown dtype "{spec}"; {hint}')
 

@@ -29,6 +29,7 @@ from dltensor.model.dtype import COMPLEX_HALVES, FLOAT32, INT64, NUMERIC, DType
 from dltensor.model.errors import (
     CastOverflowError,
     CollisionError,
+    DltError,
     UnsupportedError,
     UsageError,
     located,
@@ -207,7 +208,12 @@ class AllocRequest(NamedTuple):
         self, path: str, stype: StorageType | None, changes: list[Change]
     ) -> list[TensorInfo]:
         with ExitStack() as resources, located(path):
-            entries = open_contents(path, ReadOptions(), resources).entries
+            try:
+                entries = open_contents(path, ReadOptions(), resources).entries
+            except DltError as error:
+                if "--" in error.detail:
+                    error.detail += "; --like cannot, so first `dlt convert` it with that"
+                raise
             infos = [entry.info for entry in select_entries(entries, self.include, self.exclude)]
         for at, info in enumerate(infos):
             if info.dtype.kind == "block":
@@ -251,7 +257,13 @@ class AllocRequest(NamedTuple):
             if not entries:
                 return None
         contents = Contents(entries={entry.name: entry for entry in entries})
-        plan = make_plan(Request(self.output), [contents])
+        try:
+            plan = make_plan(Request(self.output), [contents])
+        except DltError as error:
+            cause, _, advice = error.detail.partition("; ")
+            if "-" in advice:  # it names flags of `convert`
+                error.detail = f"{cause}; change its NAME=SHAPE:DTYPE, or write another format"
+            raise
         return run_plan(plan, Executor(self.threads), self.progress, dry_run)
 
 

@@ -149,5 +149,6 @@ def _dtype_asked(spec: Any) -> DType:
         from dltensor.kernels.blocks import ENCODERS
 
         able = " or ".join(ENCODERS)
-        raise UsageError(f'unknown dtype "{spec}"; choose {able}, or use llama-quantize')
+        advice = f"`dlt convert` to .gguf can write {able}, and llama-quantize the others"
+        raise UsageError(f'unknown dtype "{spec}"; {advice}')
     return DType.parse(spec)

@@ -60,7 +60,9 @@ def test_the_advice_for_a_pruned_tensor_gives_the_size_that_it_promises(dlt, pru
     minus = int((np.signbit(pruned) & (pruned == 0)).sum())
     stats = dlt("inspect", "w.npy", "--stats", "--json").json["tensors"][0]["stats"]
     assert stats["minus_zeros"] == minus
-    flags = re.search(r"as sparse \((.*)\)", dlt("inspect", "w.npy", "--stats").out)[1].split()
+    flags = re.search(r"as sparse \(convert (.*)\)", dlt("inspect", "w.npy", "--stats").out)[
+        1
+    ].split()
     report = dlt("convert", "w.npy", "w.npz", *flags, "--to", "scipy", "--verify", "--json").json
     assert report["tensors"][0]["nbytes"] <= stats["smaller_as"]["nbytes"]
     matrix = scipy.sparse.load_npz("w.npz")
@@ -144,10 +146,10 @@ def test_the_hints_for_onnx_and_for_a_mix_of_llama_cpp_can_be_followed(dlt):
     assert dlt("convert", "in.npz", *shlex.split(hint)).code == 0
     assert list(read_all("OUT")) == ["a", "b"]
     said = dlt("convert", "in.npz", "out.gguf", "--dtype", "Q4_K_M").err
-    for dtype in re.search(r"choose (\w+) or (\w+),", said).groups():
+    for dtype in re.search(r"write (\w+) or (\w+),", said).groups():
         assert dlt("convert", "in.npz", f"{dtype}.gguf", "--dtype", dtype).code == 0
 
 
 def test_load_drops_minus_zeros_too(pruned):
     (tensor,) = dltensor.load("w.npy", stype="csr", drop_minus_zeros=True).values()
-    assert tensor.data().shape == (np.count_nonzero(pruned),)
+    assert tensor.parts["data"].shape == (np.count_nonzero(pruned),)

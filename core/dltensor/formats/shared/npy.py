@@ -129,11 +129,12 @@ def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
 
 def caveats(dtypes: Iterable[DType]) -> list[Change]:
     """Return a warning if `np.load` needs ml_dtypes for any of these dtypes."""
-    names = sorted({dtype.name for dtype in dtypes if not dtype.in_numpy})
-    message = (
-        f"np.load reads {abbreviate(names)} only after `import ml_dtypes`; --dtype f32 avoids that"
-    )
-    return [Change("compatibility", message)] if names else []
+    foreign = {dtype for dtype in dtypes if not dtype.in_numpy}
+    names = abbreviate(sorted(dtype.name for dtype in foreign))
+    are_floats = all(dtype.kind == "float" for dtype in foreign)
+    way = "--dtype f32" if are_floats else "a --cast of each to a dtype of numpy's"
+    message = f"np.load reads {names} only after `import ml_dtypes`; {way} avoids that"
+    return [Change("compatibility", message)] if foreign else []
 
 
 def header_for(dtype: DType, shape: Shape) -> bytes:

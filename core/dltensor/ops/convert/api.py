@@ -18,7 +18,7 @@ from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents, open_inputs
 from dltensor.formats.salvage import Salvage
 from dltensor.model import urls
-from dltensor.model.errors import IoError, UsageError, located
+from dltensor.model.errors import DltError, IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
 from dltensor.ops.convert.destination import Destination, PathLike, Publisher
@@ -138,7 +138,12 @@ def convert(
 
                 request = request._replace(inputs=tuple(pinned(path, opened) for path in paths))
                 executor = cluster.enter_context(DaskExecutor(scheduler, request, threads))
-            plan = make_plan(request, inputs)
+            try:
+                plan = make_plan(request, inputs)
+            except DltError as error:
+                if sum(len(contents.entries) for contents in inputs) == 1:  # none would be left
+                    error.detail = error.detail.removesuffix(", or leave it out with -x")
+                raise
             report = run_plan(plan, executor, progress, dry_run, verify, opened.close)
     return replace(report, elapsed_ns=time.perf_counter_ns() - started_ns)
 

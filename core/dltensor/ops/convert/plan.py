@@ -185,7 +185,7 @@ def _fit(tensors: list[TensorPlan], target: Format, context: PlanContext) -> lis
         _check_fits(entry := plan.result, plan.source.name, target)
         able = stypes if entry.dtype in (target.sparse_dtypes or target.dtypes) else (DENSE,)
         if entry.stype not in able:
-            entry = _in_a_layout_of(target, able, entry, context.changes)
+            entry = _in_a_layout_of(target, able, plan, context.changes)
         fitted.append(plan.with_result(entry))
     return fitted
 
@@ -249,7 +249,7 @@ def _check_fits(entry: Entry, old_name: str, target: Format) -> None:
     if len(entry.shape) > target.max_rank:
         raise UnsupportedError(
             f"{target.name} holds rank {target.max_rank} at most, not {len(entry.shape)}; "
-            "use --reshape, or leave it out with -x",
+            "convert it alone with -i NAME --reshape SHAPE, or leave it out with -x",
             name=entry.name,
         )
     if not target.one_tensor and not is_unicode(entry.name):
@@ -271,17 +271,19 @@ def _lack_of(stype: StorageType, target: Format) -> str:
 
 
 def _in_a_layout_of(
-    target: Format, stypes: tuple[StorageType, ...], entry: Entry, changes: list[Change]
+    target: Format, stypes: tuple[StorageType, ...], plan: TensorPlan, changes: list[Change]
 ) -> Entry:
+    entry, old_name = plan.result, plan.source.name
     fitting = (CSR, CSC, COO) if len(entry.shape) == 2 else (COO,)
     stype = next((stype for stype in fitting if stype in stypes), DENSE)
     lack, advice = _lack_of(entry.stype, target), "pass --stype dense to write it anyway"
     if entry.dtype not in (target.sparse_dtypes or target.dtypes):
         lack = f"{target.name} cannot hold sparse {entry.dtype}"
-        advice = f"keep it sparse with --cast '*=float64', or {advice}"
+        wide = "complex128" if entry.dtype.kind == "complex" else "float64"
+        advice = f"keep it sparse with --cast {shlex.quote(f'{old_name}={wide}')}"
     if DENSE not in stypes and not entry.shape:
         raise UnsupportedError(
-            f"{target.name} cannot hold rank 0; use --reshape 1", name=entry.name
+            f"{target.name} cannot hold rank 0; use --reshape -1", name=entry.name
         )
     if stype == DENSE and entry.dense_nbytes > limits.DENSIFY_UNASKED_BYTES:
         raise LimitError(

@@ -137,7 +137,7 @@ class Columns:
             (
                 self.other_mark.first_in(kept),
                 f'is not a number with "{decimal or "."}" as the decimal mark; '
-                f"correct it, or pass --decimal {other}",
+                f"correct it, or if every number has that mark, pass --decimal {other}",
             ),
         ]
         first = min(((cell, why) for cell, why in faults if cell), default=None)

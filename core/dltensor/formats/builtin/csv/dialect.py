@@ -262,5 +262,5 @@ def _refuse_doubtful_commas(
             raise UsageError(
                 f"line {lines.index(row) + 1:,}: {quote(row)} leaves it open whether this is one "
                 "column or two; pass --delimiter , for two, --decimal , for one with decimal "
-                "commas, or --delimiter tab for one with thousands"
+                "commas, or --delimiter tab --decimal . for one with thousands"
             )

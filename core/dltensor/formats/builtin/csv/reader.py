@@ -101,7 +101,8 @@ def _read_table(file: Input) -> Contents:
         contents.add_metadata({"columns": headings})
     if outline.header[:1] == [""] and kept[0] and kept[1:].any():
         contents.warnings.append(
-            "column 1 has no heading, so it may be an index; --slice ':,1:' leaves it out"
+            "column 1 has no heading, so it may be an index; "
+            "`dlt convert --slice ':,1:'` leaves it out"
         )
     if outline.may_start_with_headings:
         contents.warnings.append(
