@@ -128,3 +128,18 @@ def test_octaves_text_of_several_variables_is_not_one_table(name, more):
     Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     with pytest.raises(ForeignFormatError, match="Octave's text"):
         dltensor.open(name)
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ("a b c d y\nred big old cat 1\nred big old cat 2\n", [1, 2]),
+        ("a b c d\n" + "NA NA NA NA\n" * 9 + "1 2 3 4\n", [1, 2, 3, 4]),
+        ("P1 10 20\nP2 11 21\n", [10, 20, 11, 21]),
+    ],
+)
+def test_a_table_with_words_is_neither_prose_nor_an_image(content, values):
+    Path("t.txt").write_text(content)
+    with dltensor.open("t.txt") as file:
+        found = file["t"][...]
+    assert found[~np.isnan(found)].tolist() == values

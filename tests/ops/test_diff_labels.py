@@ -97,3 +97,12 @@ def test_strings_of_another_shape_differ():
     for other, shape in (("b.npz", 2), ("c.zarr", 3)):
         (found,) = dltensor.diff("a.h5", other).different_others
         assert (found.a, found.b) == ("strings of shape 1", f"strings of shape {shape}")
+
+
+def test_modules_with_the_same_weights_are_not_called_just_the_same():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.Linear(2, 2)
+    torch.save(torch.nn.Sequential(layer, torch.nn.ReLU()), "a.pt")
+    torch.save(torch.nn.Sequential(layer, torch.nn.Tanh()), "b.pt")
+    assert dltensor.diff("a.pt", "b.pt").same
+    assert not dltensor.diff("a.pt", "b.pt", strict=True).same

@@ -23,14 +23,24 @@ class FolderWatch(Source):
 
     `document` names the file that describes the folder, and so tells it from another at that path.
     `path` leads to the folder whatever the working directory becomes. Raises `OSError` if the
-    document is not there.
+    document is not there. With `may_be_edited`, the document has only to stay there.
     """
 
-    __slots__ = ("_document", "_is_on_disk", "_opened_ns", "_state", "name", "path", "size")
+    __slots__ = (
+        "_document",
+        "_is_on_disk",
+        "_opened_ns",
+        "_state",
+        "may_be_edited",
+        "name",
+        "path",
+        "size",
+    )
 
     def __init__(self, folder: str, document: str) -> None:
         described = os.stat(os.path.join(folder, document))
         self.name, self.size, self.path = folder, 0, os.path.realpath(folder)
+        self.may_be_edited = False
         self._document = os.path.join(self.path, document)
         status = os.stat(self.path)
         # A mounted bucket has no folders of its own, and makes up their times and all inodes.
@@ -54,7 +64,7 @@ class FolderWatch(Source):
     def check_unchanged(self) -> None:
         """Raise if the folder was moved, deleted or described anew. It costs one `stat`."""
         status = self._status(self._document)
-        if status is None or self._state_of(status) != self._state:
+        if status is None or (self._state_of(status) != self._state and not self.may_be_edited):
             raise self._changed()
 
     def check_file(self, name: str) -> None:

@@ -34,7 +34,7 @@ def detect(file: Input) -> Format:
     if (name := file.options.format_name) is not None:
         return format_named(name)
     for row in FORMATS.values():
-        if row.name == _FIRST_GUESS:
+        if row.name == _FIRST_GUESS and not file.options.delimiter:
             refuse_foreign(file)
         if row.recognizes(file):
             return row

@@ -68,7 +68,7 @@ FOREIGN = (
     Foreign("an AVIF image", rb"\0\0..ftypavi[fs]", _IMAGE),
     Foreign("a HEIF image", rb"\0\0..ftyp(hei[cx]|mif1)", _through("pillow-heif")),
     Foreign("a Netpbm image", rb"P[1-6f] *[\r\n]" + _COMMENTS + rb"\d+ +\d+\s", _IMAGE),
-    Foreign("a Netpbm image", rb"P[1-6] \d+ \d+( \d+)?\s", _IMAGE),
+    Foreign("a Netpbm image", rb"P[1-6] \d+ \d+( \d+)?+\s++(?!P\d)", _IMAGE),
     Foreign("a PFM image", rb"PF\n\d+ \d+\n", _through("OpenCV")),
     Foreign("a TIFF image", rb"II[*+]\0|MM\0[*+]", _through("tifffile")),
     Foreign("an OpenEXR image", rb"v/1\x01", _through("OpenEXR")),

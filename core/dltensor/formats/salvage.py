@@ -1,7 +1,8 @@
-"""Reads as much of a damaged file as can be read, so that `check` can say what is still whole."""
+"""Reads as much of a damaged file as can be read, for `check` and `convert --salvage`."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -11,9 +12,13 @@ from dltensor.formats.base import Contents, Input
 from dltensor.formats.detect import detect
 from dltensor.formats.open import read_file
 from dltensor.model.errors import DltError, TruncatedError
+from dltensor.model.units import abbreviate, size_text
 
 if TYPE_CHECKING:
     from dltensor.files.zip.reader import ZipArchive
+_BLANK_BYTES = 1 << 20
+# The members of an npz that hold a sparse tensor's parts, as SciPy and we name them.
+_SPARSE_PART = r"(.*/)?(indices|indptr|row|col|coords|offsets)|.*/data"
 
 
 class _TruncatedSource(SourceView):
@@ -68,6 +73,12 @@ class Salvage:
                 source.size = max(source.size, fault._needed)
             file.contents.format = row.name
             file.contents = row.read(file)
+        if remains and (
+            parts := [n for n in file.contents.entries if re.fullmatch(_SPARSE_PART, n)]
+        ):
+            file.contents.warnings.append(
+                f"{abbreviate(parts)} may be only parts of a sparse tensor whose rest is cut off"
+            )
         needed = max(source.promised, fault._needed, remains.least_nbytes if remains else 0)
         if needed > real.size:
             self.missing_nbytes = (self.missing_nbytes or 0) + needed - real.size
@@ -83,3 +94,14 @@ class Salvage:
                 except DltError as fault:
                     fault.detail = f'zip member "{info.filename}": {fault.detail}'
                     yield fault
+
+
+def blank_ends(contents: Contents) -> Iterator[str]:
+    """Warn of files that end in zeros, as when a downloader made them full size and stopped."""
+    for source in contents.sources:
+        start = source.size - _BLANK_BYTES
+        if start > 0 and not source.read(start, _BLANK_BYTES).strip(b"\0"):
+            yield (
+                f"{source.name} ends in {size_text(_BLANK_BYTES)} or more of zeros; unless its "
+                "last tensors are meant to be zero, the download is unfinished"
+            )

@@ -48,7 +48,9 @@ class CastCounts(NamedTuple):
         """The norm of the errors over the norm of the values."""
         if self.value_squares == math.inf:  # only clamping leaves such values finite
             return 1.0
-        return math.sqrt(self.error_squares / self.value_squares) if self.value_squares else 0.0
+        if not self.value_squares:  # all are zero, or so small that they became zero
+            return float(self.underflow > 0)
+        return math.sqrt(self.error_squares / self.value_squares)
 
 
 class _CastResult(NamedTuple):

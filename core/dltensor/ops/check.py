@@ -19,7 +19,7 @@ from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.foreign import ForeignFormatError
 from dltensor.formats.open import open_contents
 from dltensor.formats.safety.search import PickleSearch
-from dltensor.formats.salvage import Salvage
+from dltensor.formats.salvage import Salvage, blank_ends
 from dltensor.kernels.stats import Moments
 from dltensor.model import urls
 from dltensor.model.errors import (
@@ -32,17 +32,16 @@ from dltensor.model.errors import (
 )
 from dltensor.model.info import Other
 from dltensor.model.storage import DENSE
-from dltensor.model.units import abbreviate, pluralize, size_text
+from dltensor.model.units import abbreviate, pluralize
 from dltensor.transforms.select import Patterns, select_entries
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
 # These say nothing against the file, only that we could not look.
 _OUR_SHORTCOMINGS = ("unsupported", "missing_package")
 _NOT_ABOUT_THE_FILE = ("usage", "io", "internal")
-_BLANK_BYTES = 1 << 20
 _MOST_NAMED = 20
 # The kinds of entry in which no NaN can lie.
-_WITHOUT_NUMBERS = re.compile(r"file|strings?( tensor)?|text.*|NetCDF dimension.*")
+_WITHOUT_NUMBERS = re.compile(r"file|strings?( tensor)?|(column of )?text.*|NetCDF dimension.*")
 
 
 class Problem(NamedTuple):
@@ -149,7 +148,7 @@ def check(
         for fault in salvage.faults_of_the_rest() if len(entries) == len(contents.entries) else ():
             if is_sound and not any(fault.detail in problem.message for problem in report.problems):
                 report.add(fault)
-        report.warnings = [*contents.warnings, *(_blank_ends(contents) if report.ok else ())]
+        report.warnings = [*contents.warnings, *(blank_ends(contents) if report.ok else ())]
         pickles.add_folder(path, resources)
         pickles.add_names(report.path, contents.foreign_globals)
         contents.check_unchanged()
@@ -187,19 +186,8 @@ def _judge_code(pickles: PickleSearch, report: CheckReport, is_sound: bool) -> O
         return Outcome(FAILED, abbreviate(sorted(unsafe)))
     if is_doubtful:
         return Outcome(NOT_CHECKED, "not known to be safe to load; see the warnings")
-    detail = "its pickles only build data" if pickles.traces else "no pickle"
+    detail = "its pickles only build data" if pickles.traces else "no pickle found"
     return Outcome(PASSED, detail) if is_sound else Outcome(NOT_CHECKED, "")
-
-
-def _blank_ends(contents: Contents) -> Iterator[str]:
-    """Warn of files that end in zeros, as when a downloader made them full size and stopped."""
-    for source in contents.sources:
-        start = source.size - _BLANK_BYTES
-        if start > 0 and not source.read(start, _BLANK_BYTES).strip(b"\0"):
-            yield (
-                f"{source.name} ends in {size_text(_BLANK_BYTES)} or more of zeros; unless its "
-                "last tensors are meant to be zero, the download is unfinished"
-            )
 
 
 def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:

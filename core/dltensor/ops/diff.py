@@ -48,6 +48,9 @@ class Difference:
         return vars(self) | {"a": self.a.to_json(), "b": self.b.to_json()}
 
 
+_OBJECTS = "(the classes and settings of pickled objects)"
+
+
 @dataclass(frozen=True)
 class DiffReport:
     """`compared` counts the tensors found on both sides. `different` has the worst first.
@@ -131,6 +134,8 @@ def diff(
         lookalikes = find_lookalikes(only_a, only_b, progress)
         for file in files:
             file.check_unchanged()
+    # A reader shows an object's tensors, and not always its class or its other attributes.
+    has_objects = not include and any(file.foreign_globals for file in files)
     return DiffReport(
         a=urls.shown(paths[0]),
         b=urls.shown(paths[1]),
@@ -139,7 +144,7 @@ def diff(
         only_in_b=[entry.name for entry in only_b],
         different=sorted(different, key=_badness, reverse=True),
         lookalikes=lookalikes,
-        not_compared=list(side_a.others | side_b.others),
+        not_compared=list(side_a.others | side_b.others) + [_OBJECTS] * has_objects,
         different_metadata=unlike_keys(
             labels_of(files[0], side_a.names_facing(side_b)),
             labels_of(files[1], side_b.names_facing(side_a)),

@@ -251,3 +251,10 @@ def test_a_lost_chunk_is_named_by_every_job(dlt, refused):
     assert "chunk c/1/0" in refused("damaged", "inspect", "a.zarr", "--stats")
     assert "chunk c/1/0" in refused("damaged", "convert", "a.zarr", "out.npz")
     assert dlt("check", "a.zarr").code == 1
+
+
+def test_editing_a_groups_attributes_does_not_disturb_its_arrays():
+    dltensor.save("edited.zarr", {"a": np.arange(3)})
+    with dltensor.open("edited.zarr") as file:
+        pytest.importorskip("zarr").open_group("edited.zarr").attrs["note"] = "seen"
+        assert file["a"][...].tolist() == [0, 1, 2]

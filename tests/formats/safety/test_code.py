@@ -206,3 +206,18 @@ def test_a_checkpoint_within_an_archive(verdict):
     with zipfile.ZipFile("m.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("policy.pth", inner.getvalue())
     assert verdict("m.zip") == "failed"
+
+
+def test_an_npz_member_is_searched_whatever_its_name(dlt):
+    np.save(member := io.BytesIO(), np.array([ECHO], object))
+    np.savez("a.npz", **WEIGHTS)
+    with zipfile.ZipFile("a.npz", "a") as archive:
+        archive.writestr("extra", member.getvalue())
+    assert dlt("check", "a.npz", "--json").json["checks"]["code"]["status"] == "failed"
+
+
+def test_a_compressed_archive_beside_a_model_is_not_passed(dlt):
+    os.mkdir("m")
+    dltensor.save("m/model.safetensors", WEIGHTS)
+    Path("m/old.tar.gz").write_bytes(gzip.compress(bytes(1024)))
+    assert dlt("check", "m", "--json").json["checks"]["code"]["status"] == "not_checked"

@@ -153,3 +153,33 @@ def test_the_hints_for_onnx_and_for_a_mix_of_llama_cpp_can_be_followed(dlt):
 def test_load_drops_minus_zeros_too(pruned):
     (tensor,) = dltensor.load("w.npy", stype="csr", drop_minus_zeros=True).values()
     assert tensor.parts["data"].shape == (np.count_nonzero(pruned),)
+
+
+def test_only_what_lies_in_the_replaced_input_is_called_lost():
+    dltensor.save("m.npz", MODEL)
+    dltensor.save("more.npz", {"d": MODEL["a"]})
+    os.symlink("m.npz", "link.npz")
+    assert kinds(dltensor.convert("m.npz", "link.npz", include="a", force=True)) == []
+    report = dltensor.convert(["m.npz", "more.npz"], "m.npz", exclude=["b", "d"], force=True)
+    assert kinds(report) == [("dropped_entry", "b")]
+
+
+@pytest.mark.parametrize(
+    ("part", "whole", "options"),
+    [
+        ("m.zarr/a", "m.zarr", {}),
+        ("s/model-00001-of-00003.safetensors", "s/", {"shard_size": "4KB"}),
+    ],
+)
+def test_replacing_a_whole_by_its_part_is_warned_of(part, whole, options):
+    dltensor.save(whole, MODEL, **options)
+    report = dltensor.convert(part, whole, force=True, **options)
+    assert any("what was not read is lost" in change.message for change in report.changes)
+
+
+def test_salvage_warns_of_an_unfinished_download_and_of_half_a_sparse_matrix(dlt):
+    dltensor.save("blank.safetensors", {"w": np.zeros(1 << 19, "f4")})
+    assert "of zeros" in dlt("convert", "blank.safetensors", "a.h5", "--salvage").err
+    scipy.sparse.save_npz("cut.npz", scipy.sparse.eye_array(500, format="csr"), compressed=False)
+    os.truncate("cut.npz", 3000)
+    assert "parts of a sparse tensor" in dlt("convert", "cut.npz", "b.h5", "--salvage").err

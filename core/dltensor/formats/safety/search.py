@@ -32,6 +32,9 @@ _NAMED_AS_PICKLE = re.compile(
     r"|(pytorch_model[^/]*|adapter_model|training_args)\.bin)"
 )
 _NAMED_AS_HOLDER = re.compile(r"(?is).*\.(npy|npz|bin|zip|tar)")
+_NAMED_AS_PACKED = re.compile(r"(?is).*\.((npy|npz|tar|zip)\.(gz|bz2|xz|zst|lz4)|tgz|7z|rar)")
+_STORAGE = re.compile(r"(?s).*/data/\d+")
+_STARTS_AS_PICKLE = re.compile(rb"\x93NUMPY|\x80[\x02-\x05]")
 _CLUTTER = re.compile(r"(?s)__MACOSX/.*/?\._[^/]*")
 _NPY_OF_NUMBERS = re.compile(rb"\{'descr': '[|<>][biufc]\d+', [^:]+: \w+, 'shape': [(\d, )]+\}\s*")
 _DEPTH = limits.Limit("the depth of archives within archives", 4)
@@ -61,6 +64,8 @@ class PickleSearch:
             if is_pickle and (pieces := compressed.pieces_of(file)):
                 with compressed.Unpacked(file, _up_to_a_fault(pieces)) as plain:
                     self._search(place, plain, is_pickle, ledger)
+            elif _NAMED_AS_PACKED.fullmatch(file.name):
+                self._doubt(place, "it is compressed")
             else:
                 self._search(place, file.source, is_pickle, ledger)
 
@@ -127,6 +132,8 @@ class PickleSearch:
                 self._search_npy(place, source, ledger)
             else:
                 is_tar = head[257:262] == b"ustar"
+                if not (is_pickle or is_tar or head.startswith(b"\x80")):
+                    ledger = Ledger(0)  # any run of letters is opcodes, so few steps are spent
                 self._try(place, Storage(source), is_pickle and not is_tar, ledger)
                 if is_tar:
                     self._search_tar(place, source, ledger, depth)
@@ -167,11 +174,14 @@ class PickleSearch:
             archive = TruncatedZip(source)
             self._doubt(place, "the zip's directory cannot be read")
         for info in archive.members:
-            if _may_hold_pickles(info.filename) and not _CLUTTER.fullmatch(info.filename):
+            if not (_STORAGE.fullmatch(info.filename) or _CLUTTER.fullmatch(info.filename)):
                 with self._noting(f"{place}: {info.filename}"):
                     # A wrong checksum, or a false mark of encryption, does not stop every loader.
                     member = open_member(archive, info, info.compress_type != STORED)
-                    self._search_member(place, info.filename, member, ledger, depth)
+                    # np.load goes by a member's first bytes, whatever its name.
+                    head = member.source.read(member.start, min(member.nbytes, len(npy.MAGIC)))
+                    if _may_hold_pickles(info.filename) or _STARTS_AS_PICKLE.match(head):
+                        self._search_member(place, info.filename, member, ledger, depth)
                     member.source.drop_cache()
 
     def _search_tar(self, place: str, source: Source, ledger: Ledger, depth: int) -> None:

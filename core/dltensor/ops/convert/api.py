@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
@@ -16,13 +16,13 @@ from dltensor.engine.mover import Progress
 from dltensor.files.atomic import Staging
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents, open_inputs
-from dltensor.formats.salvage import Salvage
-from dltensor.model import urls
+from dltensor.formats.salvage import Salvage, blank_ends
 from dltensor.model.errors import DltError, IoError, UsageError, located
 from dltensor.model.info import Change, Metadata, TensorInfo
 from dltensor.model.storage import StorageType
 from dltensor.ops.convert.destination import Destination, PathLike, Publisher
 from dltensor.ops.convert.execute import Executor
+from dltensor.ops.convert.in_place import losses_in_place
 from dltensor.ops.convert.plan import Plan, Request, make_plan
 from dltensor.transforms.edits import Edits, TensorPlan
 from dltensor.transforms.geometry import Geometry
@@ -155,6 +155,7 @@ def _open_damaged(paths: Iterable[str], options: ReadOptions, opened: ExitStack)
         if contents.faults and not contents.entries:
             raise contents.faults[0]
         contents.warnings += (f"{fault}; the output may lack tensors" for fault in contents.faults)
+        contents.warnings += blank_ends(contents)
     return inputs
 
 
@@ -174,7 +175,7 @@ def run_plan(
     with ExitStack() as resources:
         publisher = Publisher(plan.output, list(plan.layout.files), resources)
         transaction = publisher.transaction
-        losses += _lost_with_the_inputs(plan, [*publisher.paths, *publisher.left_over])
+        losses += losses_in_place(plan, publisher.paths, publisher.left_over)
         if dry_run:
             transaction.check_room(0)
             try:
@@ -204,25 +205,6 @@ def run_plan(
         verified=verify and not dry_run,
         _steps=list(map(_before_and_after, plan.tensors)),
     )
-
-
-def _lost_with_the_inputs(plan: Plan, replaced: list[str]) -> Iterator[Change]:
-    """Warn of the tensors that are not selected, where the output replaces a file of the input."""
-    kept = {source.name for tensor in plan.tensors for source in tensor.sources}
-    names = [*plan.source.entries, *(other.name for other in plan.source.others)]
-    wanted = plan.context.edits.selected(names) | kept if plan.output.force else names
-    if len(wanted) == len(names):
-        return
-    inputs, outputs = (
-        {
-            urls.shown(path).rstrip("/") if urls.is_url(path) else os.path.realpath(path)
-            for path in paths
-        }
-        for paths in ([plan.source.path, *plan.source.files], replaced)
-    )
-    if inputs & outputs:
-        why = "not selected, and lost with the input that the output replaces"
-        yield from (Change("dropped_entry", why, name) for name in names if name not in wanted)
 
 
 def _before_and_after(plan: TensorPlan) -> tuple[TensorInfo, TensorInfo]:

@@ -138,10 +138,11 @@ class Request(NamedTuple):
 class Plan:
     """Everything decided. `--dry-run` prints this, and a real run writes out `layout`.
 
-    `output` is the request's, with its format settled. `source` is the inputs, merged.
+    `output` is the request's, with its format settled. `source` is the `inputs`, merged.
     """
 
     output: Destination
+    inputs: list[Contents]
     source: Contents
     tensors: list[TensorPlan]
     context: PlanContext
@@ -170,7 +171,7 @@ def make_plan(request: Request, inputs: list[Contents]) -> Plan:
         context.changes += _wrapper_hints(source, list(entries))
     layout = lay_out_files(output, to)
     context.changes += layout.changes
-    return Plan(to, source, tensors, context, layout)
+    return Plan(to, inputs, source, tensors, context, layout)
 
 
 def _fit(tensors: list[TensorPlan], target: Format, context: PlanContext) -> list[TensorPlan]:

@@ -24,14 +24,22 @@ _CHARS_TRIED = 400
 def refuse_prose(sample: list[str]) -> None:
     """Raise if the first lines have more sentences than there are numbers in rows among them."""
     lines = [line for line in sample if line.strip() and not is_comment(line)]
-    sentences = sum(bool(_SENTENCE.search(line, 0, _CHARS_TRIED)) for line in lines)
-    if sentences < 2 or sentences <= _numbers_between_blanks(lines):
+    sentences = sum(_is_sentence(line[:_CHARS_TRIED]) for line in lines)
+    if sentences < 2:
+        return
+    has_headings = len(lines[0].split()) == len(lines[1].split()) > 1
+    if sentences - has_headings <= _numbers_between_blanks(lines):
         return
     # Half, because in a table whose rows are sentences with a score some scores may be missing.
     if all(2 * try_delimiter(lines, delimiter).numbers < sentences for delimiter in "\t;|,"):
         raise UnknownFormatError(
             "this text is mostly sentences, not a table; if it has one, pass --delimiter"
         )
+
+
+def _is_sentence(line: str) -> bool:
+    """A row of marks for missing values, such as NA, is not one."""
+    return bool(_SENTENCE.search(line)) and TEXT in kinds_of(line.split())
 
 
 def _numbers_between_blanks(lines: list[str]) -> int:

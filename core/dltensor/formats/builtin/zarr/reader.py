@@ -121,7 +121,10 @@ class _Listing:
 
     def add_root(self, root: nodes.Node, stem: str) -> None:
         self._add_node(stem, root, "")
-        self.contents.sources += filter(None, [root.watch])
+        if root.watch:
+            # Each array has a watch of its own, and no value depends on a group's JSON.
+            root.watch.may_be_edited = not root.is_array
+            self.contents.sources.append(root.watch)
         if self.contents.entries:  # the root is the tensor, and its attributes are the file's
             (entry,) = self.contents.entries.values()
             self.contents.entries[stem] = replace(entry, dims=None, attributes=NO_ATTRIBUTES)

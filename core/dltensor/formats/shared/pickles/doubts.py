@@ -16,6 +16,7 @@ _CONTAINERS = (
     "argparse.Namespace",
     "types.SimpleNamespace",
     "omegaconf.",
+    "torch.optim.",
     "__torch__.",
     "torch.jit._pickle.",
     "torch.ScriptObject",
