@@ -24,8 +24,9 @@ from dltensor.model.box import Box, box_shape, slab, tile_counts, tiles, whole
 from dltensor.model.errors import DltError, IoError, NotFoundError, from_foreign_error
 from dltensor.model.lazy import NDArray, require
 from dltensor.model.version import VERSION
-from dltensor.ops.convert.execute import Written, mover_for, verify_output, write_files
+from dltensor.ops.convert.execute import Written, mover_for, write_files
 from dltensor.ops.convert.plan import Plan, Request, make_plan
+from dltensor.ops.convert.verify import verify_output
 
 Result = TypeVar("Result")
 
