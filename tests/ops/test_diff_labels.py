@@ -30,11 +30,13 @@ def test_a_label_on_one_side_is_listed(labels, key, dlt):
     write("b.h5")
     for pair in (("a.h5", "b.h5"), ("b.h5", "a.h5")):
         report = dltensor.diff(*pair)
-        assert (report.same, report.different_metadata) == (True, [key])
+        assert report.same
+        listed = report.different_metadata, report.unmatched_metadata
+        assert listed == (([key], []) if "@" in key else ([], [key]))
         assert not dltensor.diff(*pair, strict=True).same
     assert dlt("diff", "a.h5", "b.h5").out.splitlines() == [
         "same tensors: 2 tensors compared; metadata differs",
-        f"metadata differs: {key}",
+        f"metadata {'differs' if '@' in key else 'on one side only'}: {key}",
     ]
     assert dlt("diff", "a.h5", "b.h5", "--strict").code == 1
     for copy in ("c.zarr", "c.safetensors"):

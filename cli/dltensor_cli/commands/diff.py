@@ -77,7 +77,7 @@ def _draw_verdict(screen: Screen, report: DiffReport, is_tolerant: bool) -> None
         "only in B": len(report.only_in_b),
     }
     findings = [f"{n:,} {word}" for word, n in counts.items() if n]
-    beside = ["metadata differs"] * bool(report.different_metadata)
+    beside = ["metadata differs"] * bool(report.different_metadata or report.unmatched_metadata)
     beside += ["other entries differ"] * bool(report.different_others)
     beside += ["other entries not compared"] * bool(_undecided(report))
     verdict = ("same tensors", "yellow") if beside else ("same", "green")
@@ -122,6 +122,7 @@ def _draw_findings(screen: Screen, report: DiffReport, show_all: bool) -> None:
     for label, names in (
         ("not tensors, so not compared: ", _undecided(report)),
         ("metadata differs: ", report.different_metadata),
+        ("metadata on one side only: ", report.unmatched_metadata),
     ):
         if names:
             screen.line((label, "yellow"), abbreviate(names, len(names) if show_all else 5))

@@ -44,10 +44,11 @@ def _unwrapped(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def unlike_keys(a: Metadata, b: Metadata) -> list[str]:
-    """Return the keys that one side lacks, or whose values differ even as text.
+def unlike_keys(a: Metadata, b: Metadata) -> tuple[list[str], list[str]]:
+    """Return the keys that differ, and apart from them the file's own keys that one side lacks.
 
-    Text is all that some formats hold.
+    Values differ only if they do as text, which is all that some formats hold. An attribute of a
+    tensor or a group differs too if one side lacks it, since it says what the values mean.
     """
 
     def differs(key: str) -> bool:
@@ -57,7 +58,9 @@ def unlike_keys(a: Metadata, b: Metadata) -> list[str]:
             return bool(ours != theirs) and set.isdisjoint(*texts)
         return (key, a.get(key, b.get(key))) not in _BOILERPLATE
 
-    return list(filter(differs, a | b))
+    unlike = list(filter(differs, a | b))
+    unmatched = dict.fromkeys(key for key in unlike if "@" not in key and (key in a) != (key in b))
+    return [key for key in unlike if key not in unmatched], list(unmatched)
 
 
 def unlike_others(a: Mapping[str, Opaque], b: Mapping[str, Opaque]) -> list[OtherDifference]:

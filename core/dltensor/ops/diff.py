@@ -58,7 +58,8 @@ class DiffReport:
     `lookalikes` pairs names of `only_in_a` and `only_in_b` whose content is equal. `not_compared`
     names the entries of either file that are not numeric tensors, and `different_others` has those
     of them that are known to differ. `different_metadata` has the keys of the attributes, dimension
-    names and metadata that differ or that one side lacks. They affect `same` only if `strict`.
+    names and metadata that differ, and `unmatched_metadata` the file's own keys that one side
+    lacks. These affect `same` only if `strict`.
     """
 
     a: str
@@ -71,6 +72,7 @@ class DiffReport:
     not_compared: list[str]
     different_metadata: list[str]
     different_others: list[OtherDifference] = field(default_factory=list)
+    unmatched_metadata: list[str] = field(default_factory=list)
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
 
@@ -79,7 +81,8 @@ class DiffReport:
 
     @property
     def same(self) -> bool:
-        strictly = self.strict and (self.different_metadata or self.not_compared)
+        beside = self.different_metadata or self.unmatched_metadata or self.not_compared
+        strictly = self.strict and beside
         return not (self.only_in_a or self.only_in_b or self.different or strictly)
 
     def to_json(self) -> dict[str, Any]:
@@ -134,6 +137,10 @@ def diff(
         lookalikes = find_lookalikes(only_a, only_b, progress)
         for file in files:
             file.check_unchanged()
+    different_metadata, unmatched_metadata = unlike_keys(
+        labels_of(files[0], side_a.names_facing(side_b)),
+        labels_of(files[1], side_b.names_facing(side_a)),
+    )
     # A reader shows an object's tensors, and not always its class or its other attributes.
     has_objects = not include and any(file.foreign_globals for file in files)
     return DiffReport(
@@ -145,10 +152,8 @@ def diff(
         different=sorted(different, key=_badness, reverse=True),
         lookalikes=lookalikes,
         not_compared=list(side_a.others | side_b.others) + [_OBJECTS] * has_objects,
-        different_metadata=unlike_keys(
-            labels_of(files[0], side_a.names_facing(side_b)),
-            labels_of(files[1], side_b.names_facing(side_a)),
-        ),
+        different_metadata=different_metadata,
+        unmatched_metadata=unmatched_metadata,
         different_others=unlike_others(side_a.others, side_b.others),
         strict=strict,
         warnings=list(dict.fromkeys(warning for file in files for warning in file.warnings)),
