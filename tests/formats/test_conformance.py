@@ -77,7 +77,7 @@ def test_odd_shapes(row, codec, shape):
         pytest.importorskip("numcodecs")
     values = random_bits("float32", shape)
     if len(shape) > row.max_rank or shape in REFUSED_SHAPES.get(row.name, ()):
-        with pytest.raises(dltensor.UnsupportedError, match="--reshape|-x"):
+        with pytest.raises(dltensor.UnsupportedError, match="--reshape|-x|write .npy"):
             save(row, {"x": values}, compress=codec)
     else:
         save(row, {"x": values}, compress=codec)
