@@ -8,7 +8,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 import scipy.sparse
 
 import dltensor
@@ -113,10 +112,7 @@ def test_salvage_writes_the_tensors_before_the_cut(dlt, suffix):
     done = dlt("convert", path, "out.safetensors", "--salvage", "--verify")
     assert done.code == 0
     assert "the output may lack tensors" in done.err
-    found = safetensors.numpy.load_file("out.safetensors")
-    assert {name: values.tolist() for name, values in found.items()} == {
-        name: MODEL[name].tolist() for name in "ab"
-    }
+    assert_holds("out.safetensors", {name: MODEL[name] for name in "ab"})
     assert '"c"' in done.err
 
 
