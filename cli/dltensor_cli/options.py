@@ -97,6 +97,12 @@ _read_option = functools.partial(option, rich_help_panel="Reading")
 
 def _read_options(
     *,
+    decode: bool = _read_option(
+        "--decode", "Give the tensors meant: apply scales and unpack codes.", default=False
+    ),
+    stored: bool = _read_option(
+        "--stored", "Ignore encodings: take every tensor as it is stored.", default=False
+    ),
     from_format: str | None = _read_option(
         "--from FORMAT", "Read as this format.", autocompletion=_format_names
     ),

@@ -86,7 +86,8 @@ if TYPE_CHECKING:
     )
     from dltensor.model.info import Change, Other, TensorInfo
     from dltensor.model.storage import StorageType
-    from dltensor.ops.convert.api import ConvertReport, convert
+    from dltensor.ops.convert.api import convert
+    from dltensor.ops.convert.run import ConvertReport
     from dltensor.ops.diff import Difference, DiffReport, diff
     from dltensor.ops.load import load
     from dltensor.ops.open import LazyTensor, TensorFile, open
@@ -105,7 +106,8 @@ else:
         "model.dtype": ("DType",),
         "model.info": ("Change", "Other", "TensorInfo"),
         "model.storage": ("StorageType",),
-        "ops.convert.api": ("ConvertReport", "convert"),
+        "ops.convert.api": ("convert",),
+        "ops.convert.run": ("ConvertReport",),
         "ops.diff": ("DiffReport", "Difference", "diff"),
         "ops.load": ("load",),
         "analysis.compare": ("Lookalike",),

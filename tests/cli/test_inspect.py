@@ -80,6 +80,7 @@ def test_json_has_one_line_for_each_path_even_after_a_failure(dlt):
     failure, report = (outcome._replace(out=line).json for line in outcome.out.splitlines())
     assert (outcome.code, failure["path"], failure["error"]["kind"]) == (2, "gone", "not_found")
     tensor = {"name": "x", "dtype": "float16", "shape": [2, 3], "stype": "dense", "nbytes": 12}
+    tensor |= {"dims": None, "attributes": {}}
     expected = {"schema": 1, "path": "x.npy", "format": "npy", "metadata": {}, "others": []}
     assert report.items() >= (expected | {"tensors": [tensor]}).items()
 

@@ -9,7 +9,8 @@ from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo, shape_text
 from dltensor.model.units import abbreviate, pluralize, size_text
 from dltensor.model.urls import STREAM
-from dltensor.ops.convert.api import ConvertReport, convert
+from dltensor.ops.convert.api import convert
+from dltensor.ops.convert.run import ConvertReport
 from dltensor_cli import options
 from dltensor_cli.options import argument, flag, option, reads_files
 from dltensor_cli.render.changes import draw_changes, warn_of_losses

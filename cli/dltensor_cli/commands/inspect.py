@@ -8,6 +8,8 @@ from typing import Any, Unpack
 
 import typer
 
+from dltensor.analysis.model_summary import ModelSummary
+from dltensor.encodings.registry import SCHEMES
 from dltensor.formats.base import ReadKeywords
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo
@@ -129,7 +131,9 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
     size = f", {size_text(report.file_nbytes)}" if report.file_nbytes else ""
     fields = {
         "format": [f"{report.format}{size}{shards}"],
+        "model": [report.model.architecture] if report.model.architecture else [],
         "tensors": [_tensor_counts(report)],
+        "encoded": _encoding_lines(report.model),
         "dtypes": _bytes_by_dtype(screen, report),
         "pickled": _comma_lines(screen, report.foreign_globals),
         "metadata": _metadata_lines(screen, report, show_all),
@@ -141,7 +145,7 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
 
 def _tensor_counts(report: Inspection) -> str:
     count = len(report.tensors)
-    total = sum(info.size for info in report.tensors if info.name not in report.ties)
+    total = report.model.parameters
     text = f"{count:,} of {count + report.unselected:,}" if report.unselected else f"{count:,}"
     roles = Counter(_ROLES.get(info.name[:4]) for info in report.tensors)
     kinds = [f"{roles[role]:,} {role}" for role in _ROLES.values() if roles[role]]
@@ -150,6 +154,18 @@ def _tensor_counts(report: Inspection) -> str:
     scales = (("trillion", 1e12), ("billion", 1e9), ("million", 1e6))
     rounded = next((f" ({figure(total / n)} {word})" for word, n in scales if total >= n), "")
     return f"{text}, with {pluralize(total, 'parameter')}{rounded}"
+
+
+def _encoding_lines(model: ModelSummary) -> list[str]:
+    if not model.encodings:
+        return [f"cannot be decoded: {model.decode_error}"] if model.decode_error else []
+    counts = Counter(each.scheme for each in model.encodings)
+    line = ", ".join(f"{pluralize(count, 'tensor')} as {name}" for name, count in counts.items())
+    if any(SCHEMES[name].is_quantization for name in counts) and model.bits_per_parameter:
+        line += f"; {figure(model.bits_per_parameter)} bits a parameter overall"
+    faulty = [each for each in model.encodings if each.problem]
+    lines = [f'"{each.name}" cannot be decoded: {each.problem}' for each in faulty[:1]]
+    return [line, *lines, *([f"nor can {len(faulty) - 1:,} more"] if len(faulty) > 1 else [])]
 
 
 def _bytes_by_dtype(screen: Screen, report: Inspection) -> list[str]:

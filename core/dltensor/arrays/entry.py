@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dltensor.arrays.base import Array
+from dltensor.model.box import Box
 from dltensor.model.dtype import DType
 from dltensor.model.errors import DltError
 from dltensor.model.info import Shape, TensorInfo
+from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE, StorageType
 
 # The attribute in which xarray keeps `dims`, where a format has no field for them.
@@ -26,14 +28,34 @@ class Attribute(NamedTuple):
     dtype: str | None = None
 
 
+NO_ATTRIBUTES: Mapping[str, Attribute] = {}  # shared, since a model has very many entries
+Carried: TypeAlias = Literal["strings", "records", "cells", "null"]
+
+
+class Items(NamedTuple):
+    """The values of an array that is not numeric. `read(box)` gives a numpy array of `dtype`.
+
+    Strings are of the dtype `S`, `U`, or object for `str` of any length. Records are structured,
+    and their fields may be strings. Cells are objects, each a numpy array. A null is AnnData's
+    None, and has no values to read. Threads may read at once.
+    """
+
+    what: Carried
+    dtype: Any
+    read: Callable[[Box], NDArray]
+
+
 class Opaque(NamedTuple):
-    """Something in a file that is not a numeric tensor. `kind` says what, as in "strings"."""
+    """Something in a file that is not a numeric tensor. `kind` says what, in a listing's words.
+
+    One that has `items` has a `shape`, and is carried to any format whose row lists `items.what`.
+    """
 
     kind: str
     shape: Shape | None = None
-
-
-NO_ATTRIBUTES: Mapping[str, Attribute] = {}  # shared, since a model has very many entries
+    items: Items | None = None
+    dims: tuple[str | None, ...] | None = None
+    attributes: Mapping[str, Attribute] = NO_ATTRIBUTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +63,9 @@ class Entry:
     """A dense tensor is its `data`. A sparse one is the parts that `StorageType` describes.
 
     `dims` names the axes. `source_format` is the format that stores the values in this dtype, for
-    a writer whose metadata describes that. Make an edited entry with `with_data` or `with_parts`,
-    which keep these labels true.
+    a writer whose metadata describes that. `final_dtype` is what values that were computed in a
+    wider type are rounded to, if no other is asked. Make an edited entry with `with_data` or
+    `with_parts`, which keep these labels true.
     """
 
     name: str
@@ -54,6 +77,7 @@ class Entry:
     dims: tuple[str | None, ...] | None = None
     attributes: Mapping[str, Attribute] = field(default_factory=lambda: NO_ATTRIBUTES)
     source_format: str | None = None
+    final_dtype: DType | None = None
 
     @staticmethod
     def dense(name: str, data: Array) -> Entry:
@@ -79,8 +103,8 @@ class Entry:
         """Return an entry of any storage type, as `with_data` does."""
         data, indices, indptr = parts["data"], parts.get("indices"), parts.get("indptr")
         labels = (self.dims, self.attributes) if axes is None else self._labels_along(axes)
-        source_format = self.source_format if data.dtype == self.dtype else None
-        return Entry(self.name, shape, data, stype, indices, indptr, *labels, source_format)
+        of_dtype = (self.source_format, self.final_dtype) if data.dtype == self.dtype else ()
+        return Entry(self.name, shape, data, stype, indices, indptr, *labels, *of_dtype)
 
     def _labels_along(
         self, axes: Sequence[int | None]

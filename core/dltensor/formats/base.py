@@ -13,7 +13,7 @@ import itertools
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -27,10 +27,11 @@ from dltensor.files.output import DiskFile
 from dltensor.files.source import Source
 from dltensor.model import limits, urls
 from dltensor.model.errors import DamagedError, DltError, LimitError, UsageError, located
-from dltensor.model.info import Change, Metadata, Other, Shape
+from dltensor.model.info import Change, Metadata, Other
 from dltensor.threads import cached_property
 
 if TYPE_CHECKING:
+    from dltensor.encodings.base import Encoded, Node
     from dltensor.files.atomic import Staging
     from dltensor.files.zip.reader import ZipArchive
 HEAD_BYTES = 1024
@@ -47,10 +48,15 @@ class ReadKeywords(TypedDict, total=False):
     raw_offset: int
     byte_order: Literal["little", "big"]
     encoding: str | None
+    decode: bool
+    stored: bool
 
 
 class ReadOptions(NamedTuple):
-    """How to read a file. None leaves it to the reader. `raw` is `DTYPE:SHAPE`."""
+    """How to read a file. None leaves it to the reader. `raw` is `DTYPE:SHAPE`.
+
+    `decode` and `stored` are for `transforms/decode.py`. Readers give what is stored.
+    """
 
     from_format: str | None = None
     delimiter: str | None = None
@@ -60,6 +66,8 @@ class ReadOptions(NamedTuple):
     raw_offset: int = 0
     byte_order: Literal["little", "big"] = "little"
     encoding: str | None = None
+    decode: bool = False
+    stored: bool = False
 
     @staticmethod
     def of(keywords: ReadKeywords) -> ReadOptions:
@@ -167,8 +175,19 @@ class Contents:
     entries: dict[str, Entry] = field(default_factory=dict)
     groups: dict[str, dict[str, Attribute]] = field(default_factory=lambda: {"": {}})
     others: list[Other] = field(default_factory=list)
-    # The shapes of those of `others` that are arrays, by name.
-    other_shapes: dict[str, Shape] = field(default_factory=dict)
+    # Those of `others` that are arrays, by name.
+    opaque: dict[str, Opaque] = field(default_factory=dict)
+    # The dimensions that may grow, as NetCDF has them.
+    unlimited: set[str] = field(default_factory=set)
+    # The folder of the file or its index, where a model keeps its config.
+    folder: Folder | None = None
+    # The nodes of a graph that say how its tensors are quantized.
+    nodes: list[Node] = field(default_factory=list)
+    # How stored tensors stand for those that are meant, once `transforms/decode.py` has looked.
+    encodings: list[Encoded] = field(default_factory=list)
+    # The model's config.json, and why its tensors cannot be decoded, if that was found then.
+    config: Mapping[str, Any] = field(default_factory=dict)
+    decode_error: DltError | None = None
     # The names are ours, made up for a file that has none.
     nameless: bool = False
     files: list[str] = field(default_factory=list)
@@ -244,7 +263,9 @@ class Contents:
             yield from (change for change in self.changes if change.name in wanted)
             # In a nameless file, they are parts of the one tensor, such as columns.
             yield from (
-                each.dropped() for each in self.others if self.nameless or each.name in wanted
+                each.dropped()
+                for each in self.others
+                if each.name in wanted or (self.nameless and each.name not in self.opaque)
             )
 
     def absorb(self, other: Contents) -> None:
@@ -253,7 +274,12 @@ class Contents:
             for name, attribute in attributes.items():
                 self.groups.setdefault(path, {}).setdefault(name, attribute)
         self.others += other.others
-        self.other_shapes |= other.other_shapes
+        self.opaque |= other.opaque
+        self.unlimited |= other.unlimited
+        self.folder = self.folder or other.folder
+        self.nodes += other.nodes
+        self.encodings += other.encodings
+        self.config = self.config or other.config
         self.files += other.files
         self.sources += other.sources
         self.file_nbytes += other.file_nbytes
@@ -275,7 +301,7 @@ class Contents:
         if isinstance(found, Opaque):
             self.others.append(Other(name, found.kind))
             if found.shape is not None:
-                self.other_shapes[name] = found.shape
+                self.opaque[name] = found
         else:
             self.add(found.renamed(name) if isinstance(found, Entry) else Entry.dense(name, found))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from dltensor.arrays.entry import Carried
 from dltensor.files.filesystem import Folder
 from dltensor.files.isolation import rehearsed
 from dltensor.formats import signatures
@@ -47,6 +48,7 @@ class Format(NamedTuple):
     one_tensor: bool = False
     metadata: Literal["none", "text", "typed"] = "none"
     keeps_ties: bool = False
+    carries: tuple[Carried, ...] = ()  # what its writer takes from `Contents.opaque`
     scalars_beside_sparse: bool = True
     codecs: Mapping[str, Levels] = {}
     is_text: bool = False
@@ -81,7 +83,7 @@ class Format(NamedTuple):
         contents.warnings += warnings
         inputs = [file, *file.neighbours]
         contents.format, contents.files = self.name, [each.path for each in inputs]
-        contents.sources = [each.source for each in inputs]
+        contents.sources, contents.folder = [each.source for each in inputs], file.folder
         contents.file_nbytes = sum(each.source.size for each in inputs)
         return contents
 

@@ -26,6 +26,8 @@ ChangeKind = Literal[
     "precision",
     "minus_zeros",
     "dequantized",
+    "decoded",
+    "combined",
     "stype",
     "untied",
     "sliced",

@@ -37,10 +37,10 @@ from dltensor.model.errors import (
 from dltensor.model.info import Change, Shape, TensorInfo, checked_shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import COO, CSR, DENSE, ROW_SPARSE, StorageType
-from dltensor.ops.convert.api import ConvertReport, run_plan
 from dltensor.ops.convert.destination import Destination
 from dltensor.ops.convert.execute import Executor
 from dltensor.ops.convert.plan import Request, make_plan
+from dltensor.ops.convert.run import ConvertReport, run_plan
 from dltensor.ops.placement import LoadReport, Placement, entry_of_tensor, memory_nbytes
 from dltensor.tensor.pass_resource import ARG, AUX
 from dltensor.transforms.select import Patterns, select_entries

@@ -17,7 +17,6 @@ from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Mover, Progress
 from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.foreign import ForeignFormatError
-from dltensor.formats.open import open_contents
 from dltensor.formats.safety.search import PickleSearch
 from dltensor.formats.salvage import Salvage, blank_ends
 from dltensor.kernels.stats import Moments
@@ -33,6 +32,7 @@ from dltensor.model.errors import (
 from dltensor.model.info import Other
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate, pluralize
+from dltensor.transforms.decode import open_meant
 from dltensor.transforms.select import Patterns, select_entries
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
@@ -132,7 +132,7 @@ def check(
 
     with ExitStack() as resources, located(path):
         try:
-            contents = open_contents(path, options, resources, read)
+            contents = open_meant(path, options, resources, read)
         except DltError as error:
             if isinstance(error, NotFoundError) and not isinstance(error, MissingPartError):
                 raise
@@ -141,7 +141,9 @@ def check(
         for fault in contents.faults:
             report.add(fault)
         is_sound = report.ok
-        entries = select_entries(contents.entries, include, exclude) if contents.entries else []
+        entries = []
+        if contents.entries:
+            entries = select_entries(contents.entries, include, exclude, contents.encodings)
         readings = _read(entries, Mover(threads, progress, nbytes_of_values(entries)))
         for entry in entries:
             _judge(entry.name, readings[entry.name], report, allow_nonfinite, is_sound)

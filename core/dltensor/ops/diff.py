@@ -14,13 +14,13 @@ from dltensor.analysis.compare_labels import OtherDifference, labels_of, unlike_
 from dltensor.arrays.entry import Entry, Opaque
 from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
-from dltensor.formats.open import open_contents
 from dltensor.formats.registry import format_implied_by, format_named
 from dltensor.kernels.compare import DiffStats, Tolerance
 from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Shape, TensorInfo
+from dltensor.transforms.decode import open_meant, stored_notes
 from dltensor.transforms.select import Patterns, Rename, as_list, included, matching, renamed
 
 
@@ -120,7 +120,7 @@ def diff(
     paths, rules = [os.fspath(a), os.fspath(b)], [Rename.parse(rule) for rule in as_list(rename)]
     with ExitStack() as resources:
         options = ReadOptions.of(reading)
-        files = [open_contents(path, _for(path, paths, options), resources) for path in paths]
+        files = [open_meant(path, _for(path, paths, options), resources) for path in paths]
         side_a, side_b = _chosen(files[0], files[1], rules, included(include), exclude)
         ours, theirs = side_a.entries, side_b.entries
         if not ours and not theirs:
@@ -143,6 +143,8 @@ def diff(
     )
     # A reader shows an object's tensors, and not always its class or its other attributes.
     has_objects = not include and any(file.foreign_globals for file in files)
+    warnings = [warning for file in files for warning in file.warnings]
+    warnings += (*stored_notes(files[0], side_a.names), *stored_notes(files[1], side_b.names))
     return DiffReport(
         a=urls.shown(paths[0]),
         b=urls.shown(paths[1]),
@@ -156,7 +158,7 @@ def diff(
         unmatched_metadata=unmatched_metadata,
         different_others=unlike_others(side_a.others, side_b.others),
         strict=strict,
-        warnings=list(dict.fromkeys(warning for file in files for warning in file.warnings)),
+        warnings=list(dict.fromkeys(warnings)),
     )
 
 
@@ -166,7 +168,11 @@ def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:
         return options
     fitting = (None, format_named(options.format_name))
     needy = [p for p in paths if format_implied_by(urls.shown(p)) in fitting]
-    return options if path in needy or not needy else ReadOptions()
+    return (
+        options
+        if path in needy or not needy
+        else ReadOptions(decode=options.decode, stored=options.stored)
+    )
 
 
 class _Side(NamedTuple):
@@ -181,7 +187,7 @@ class _Side(NamedTuple):
         entries = {new: file.entries[old].renamed(new) for old, new in names.items()}
         # In a nameless file, they are parts of the one tensor, such as columns.
         kinds = {
-            o.name: Opaque(o.kind, file.other_shapes.get(o.name))
+            o.name: file.opaque.get(o.name, Opaque(o.kind))
             for o in file.others
             if file.nameless or o.name in others
         }
@@ -198,9 +204,15 @@ def _chosen(
     others = [other.name for other in (*a.others, *b.others)]
     # Under its old name or its new, so that the flags of a conversion also serve to check it.
     known = new_names | {name: name for name in (*b.entries, *new_names.values(), *others)}
+    aliases = {alias: [name] for alias, name in known.items()}
+    for each in (*a.encodings, *b.encodings):
+        present = [result.name for result in each.results] if each.is_decoded else each.parts
+        for alias in {each.name, *each.parts} - known.keys():
+            aliases.setdefault(alias, []).extend(known[name] for name in present if name in known)
 
     def named(patterns: Patterns) -> set[str]:
-        return {known[name] for each in as_list(patterns) for name in matching(each, known)}
+        found = (alias for each in as_list(patterns) for alias in matching(each, aliases))
+        return {name for alias in found for name in aliases[alias]}
 
     wanted = (named(include) or {*new_names.values(), *b.entries, *others}) - named(exclude)
     ours = {old: new for old, new in new_names.items() if new in wanted}

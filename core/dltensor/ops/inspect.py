@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
+from dltensor.analysis.model_summary import ModelSummary, summarize
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
@@ -16,12 +17,24 @@ from dltensor.model.device import CPU
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Other, TensorInfo
 from dltensor.model.units import size_text
+from dltensor.transforms.decode import decoded, stored_notes
 from dltensor.transforms.select import Patterns, select_entries
 
 if TYPE_CHECKING:
     from dltensor.analysis.stats import Stats
     from dltensor.engine.mover import Progress
     from dltensor.model.dlpack import DLTensor
+
+
+class Labels(NamedTuple):
+    """A tensor's axis names and attributes."""
+
+    dims: tuple[str | None, ...] | None = None
+    attributes: Mapping[str, Any] = {}
+
+    @staticmethod
+    def of(entry: Entry) -> Labels:
+        return Labels(entry.dims, {name: found.value for name, found in entry.attributes.items()})
 
 
 class Inspection(NamedTuple):
@@ -39,6 +52,8 @@ class Inspection(NamedTuple):
     warnings: list[str]
     ties: dict[str, str]
     unreadable: dict[str, str]
+    model: ModelSummary
+    labels: dict[str, Labels]
     hashes: dict[str, str | None] | None
     stats: dict[str, Stats] | None
     descriptors: dict[str, dict[str, DLTensor]] | None
@@ -54,11 +69,12 @@ class Inspection(NamedTuple):
             "others": [other._asdict() for other in self.others],
             "foreign_globals": self.foreign_globals,
             "warnings": self.warnings,
+            **self.model.to_json(),
         }
 
     def _tensor_records(self) -> Iterator[dict[str, Any]]:
         for info in self.tensors:
-            record = info.to_json()
+            record = info.to_json() | self.labels.get(info.name, Labels())._asdict()
             if info.name in self.ties:
                 record["tied_to"] = self.ties[info.name]
             if info.name in self.unreadable:
@@ -99,8 +115,10 @@ def inspect(
     if order is not None and order not in ORDERS:
         raise UsageError(f'--sort is "{order}"; choose from {", ".join(ORDERS)}')
     with ExitStack() as resources, located(path):
-        contents = open_contents(path, ReadOptions.of(reading), resources)
-        entries = select_entries(contents.entries, include, exclude)
+        stored = open_contents(path, options := ReadOptions.of(reading), resources)
+        contents = decoded(stored, options)
+        entries = select_entries(contents.entries, include, exclude, contents.encodings)
+        model = summarize(contents, stored, entries)
         hashes = stats = None
         if with_hashes or with_stats:
             resources.enter_context(contents.watching())
@@ -114,6 +132,8 @@ def inspect(
             for part in entry.parts.values()
             if (loss := part.missing_parts())
         ]
+        if with_stats:
+            losses += stored_notes(contents, {entry.name for entry in entries})
         if with_hashes:
             from dltensor.analysis.hashing import sha256_of
 
@@ -137,6 +157,8 @@ def inspect(
         foreign_globals=contents.foreign_globals,
         warnings=[*contents.warnings, *losses],
         unreadable=unreadable,
+        model=model,
+        labels={e.name: Labels.of(e) for e in entries if e.dims is not None or e.attributes},
         hashes=hashes,
         stats=stats,
         descriptors={e.name: _descriptors(e) for e in entries} if with_descriptors else None,

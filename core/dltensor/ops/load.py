@@ -27,6 +27,7 @@ from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
 from dltensor.ops.placement import LoadReport, Placement, memory_nbytes
 from dltensor.tensor.mxtensor import MXTensor
+from dltensor.transforms.decode import decoded
 from dltensor.transforms.edits import Edits, PlanContext
 from dltensor.transforms.select import Patterns
 from dltensor.transforms.stages import plan_tensors
@@ -78,9 +79,10 @@ class LoadRequest(NamedTuple):
             if self.keep is not None:
                 segment = resources.enter_context(new_segment(self.keep, self.force))
                 backend = SegmentBackend(segment.fd)
-            contents = open_contents(self.path, self.reading, resources)
-            context = PlanContext(self.edits, NUMERIC)
-            entries = [plan.result for plan in plan_tensors(contents.entries.values(), context)]
+            stored = open_contents(self.path, self.reading, resources)
+            contents = decoded(stored, self.reading, self.edits.changed)
+            context = PlanContext(self.edits, NUMERIC, contents)
+            entries = [plan.result for plan in plan_tensors(context)]
 
             placement = None
             if segment or not (report := _map_resident(entries, backend.device)):

@@ -24,6 +24,7 @@ from dltensor.model.info import Metadata, Other, Shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import StorageType
 from dltensor.threads import cached_property, new_lock
+from dltensor.transforms.decode import open_meant
 from dltensor.transforms.select import no_such_tensor
 
 
@@ -85,6 +86,10 @@ def _lasting_path(path: str) -> str | None:
     return None if is_pipe(path) else anchored(path)
 
 
+def _open(path: str, options: ReadOptions, resources: ExitStack) -> Contents:
+    return (open_meant if options.decode else open_contents)(path, options, resources)
+
+
 def _digest(versions: list[object], contents: Contents) -> bytes:
     """Return a digest of the files' versions, and of the listing that was read from them."""
     import hashlib
@@ -105,7 +110,7 @@ class TensorFile(Mapping[str, LazyTensor]):
     def __init__(self, path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> None:
         path, options = os.fspath(path), ReadOptions.of(reading)
         with ExitStack() as resources:
-            contents = open_contents(path, options, resources)
+            contents = _open(path, options, resources)
             self._origin = _Origin(_lasting_path(path), options, time.time_ns())
             self._resources = resources.pop_all()
         self._opened: Contents | None = contents
@@ -138,7 +143,7 @@ class TensorFile(Mapping[str, LazyTensor]):
         if self._is_closed or path is None:
             raise UsageError("the file has been closed", self.path)
         with ExitStack() as resources:
-            contents = open_contents(path, options, resources)
+            contents = _open(path, options, resources)
             versions = [source.version for source in contents.sources]
             if _digest(versions, contents) != self._fingerprint:
                 detail = "the file has changed since it was opened and pickled; open it again"

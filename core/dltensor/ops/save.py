@@ -10,10 +10,11 @@ from dltensor.arrays.stored import MemoryArray
 from dltensor.formats.base import Contents
 from dltensor.model.errors import UsageError, located
 from dltensor.model.lazy import np
-from dltensor.ops.convert.api import ConvertReport, plain_metadata, run_plan
+from dltensor.ops.convert.api import plain_metadata
 from dltensor.ops.convert.destination import Destination, PathLike
 from dltensor.ops.convert.execute import Executor
 from dltensor.ops.convert.plan import Request, make_plan
+from dltensor.ops.convert.run import ConvertReport, run_plan
 from dltensor.ops.open import LazyTensor, TensorFile
 from dltensor.ops.placement import entry_of_tensor
 from dltensor.tensor.mxtensor import MXTensor

@@ -10,11 +10,11 @@ from dltensor.analysis.preview import Excerpt, Histogram, Picture
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Progress
-from dltensor.formats.base import ReadOptions
-from dltensor.formats.open import open_contents
+from dltensor.formats.base import Contents, ReadOptions
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Shape, TensorInfo
 from dltensor.model.units import abbreviate
+from dltensor.transforms.decode import open_meant, stored_notes
 from dltensor.transforms.geometry import parse_index, sliced, unpacked
 from dltensor.transforms.metadata import packing_note
 from dltensor.transforms.select import Patterns, select_entries
@@ -53,8 +53,8 @@ def show(
 ) -> Preview:
     """Return a histogram of `bins` and a picture of up to `cells`, or with neither, the values."""
     with ExitStack() as resources, located(path):
-        contents = open_contents(path, options, resources)
-        stored = _pick(select_entries(contents.entries, include, exclude), name)
+        contents = open_meant(path, options, resources)
+        stored = _pick(contents, include, exclude, name)
         resources.enter_context(contents.watching(stored.name))
         with located(name=stored.name):
             dense_array(stored).check_readable()
@@ -67,12 +67,18 @@ def show(
             None if bins or cells else preview.excerpt(part, in_full),
             preview.histogram_of(part, bins, progress) if bins else None,
             preview.picture_of(part, cells, progress) if cells else None,
-            packing_note(contents.flat_metadata(), stored.name),
+            next(stored_notes(contents, {stored.name}), None)
+            or packing_note(contents.flat_metadata(), stored.name),
         )
 
 
-def _pick(entries: list[Entry], name: str | None) -> Entry:
-    chosen = select_entries({e.name: e for e in entries}, () if name is None else name, ())
+def _pick(contents: Contents, include: Patterns, exclude: Patterns, name: str | None) -> Entry:
+    encodings = contents.encodings
+    entries = {e.name: e for e in select_entries(contents.entries, include, exclude, encodings)}
+    chosen = select_entries(entries, () if name is None else name, (), encodings)
+    if name not in entries and any(e.name == name and not e.is_decoded for e in encodings):
+        parts = abbreviate([entry.name for entry in chosen], 5)
+        raise UsageError(f"it is stored as {parts}; add --decode, or name one of those", name=name)
     if not chosen:
         raise UsageError("there is no tensor to show")
     if len(chosen) > 1:

@@ -9,6 +9,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.formulas import quantize
 from dltensor.arrays.sparse import canonical, dense_array
 from dltensor.arrays.views import Cast, Reshaped
+from dltensor.encodings.base import Encoded
 from dltensor.kernels import sparse
 from dltensor.kernels.cast import Caster
 from dltensor.model.dtype import FLOAT32, DType
@@ -29,7 +30,8 @@ def cast(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
     for dtype in filter(None, (edits.dtype, *edits.casts.values())):
         if dtype.kind == "block" and dtype not in context.dtypes:
             raise UnsupportedError(f"only a gguf file can hold {dtype}")
-    dtypes = _dtypes_asked(edits, {plan.source.name: plan.result for plan in tensors})
+    entries = {plan.source.name: plan.result for plan in tensors}
+    dtypes = _dtypes_asked(edits, entries, context.source.encodings)
     caster = functools.cache(functools.partial(Caster, overflow=edits.overflow, measure=True))
     return [
         plan.with_result(_cast_entry(plan.result, dtypes.get(plan.source.name), caster, context))
@@ -51,10 +53,13 @@ def _divides(entry: Entry, dtype: DType) -> bool:
     return bool(entry.shape) and entry.shape[-1] % dtype.block_size == 0
 
 
-def _dtypes_asked(edits: Edits, entries: dict[str, Entry]) -> dict[str, DType]:
+def _dtypes_asked(
+    edits: Edits, entries: dict[str, Entry], encodings: list[Encoded]
+) -> dict[str, DType]:
     """Return the dtype asked for each tensor, by its name in the input. A later `--cast` wins."""
-    casts = edits.casts.items()
-    asked = {name: dtype for glob, dtype in casts for name in matching(glob, entries)}
+    decoded = (each for each in encodings if each.is_decoded and each.name in entries)
+    names = {part: each.name for each in decoded for part in each.parts} | {n: n for n in entries}
+    asked = {names[n]: dtype for glob, dtype in edits.casts.items() for n in matching(glob, names)}
     dtype, rest = edits.dtype, {n: e for n, e in entries.items() if n not in asked}
     if dtype is None or not rest:
         return asked
@@ -86,7 +91,7 @@ def _cast_entry(
     caster: Callable[[DType, DType], Caster],
     context: PlanContext,
 ) -> Entry:
-    if dtype is None and (for_all := context.edits.dtype):
+    if (dtype := dtype or entry.final_dtype) is None and (for_all := context.edits.dtype):
         why = "--cast would cast it"
         if entry.dtype.kind in _FLOATS and for_all.kind == "block":
             why = f"not a matrix whose rows divide into {for_all.block_size}s"

@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.views import Cast
+from dltensor.formats.base import Contents
 from dltensor.kernels.cast import CastCounts, Overflow, parse_overflow, unit_roundoff
 from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.errors import UsageError
@@ -45,6 +46,12 @@ class Edits:
             for patterns in (self.include, self.exclude)
         )
         return (kept if self.include else set(names)) - dropped
+
+    def changed(self, names: Collection[str]) -> set[str]:
+        """Return those of the names whose values or shape the edits change."""
+        if self.dtype or self.geometry.is_asked:
+            return set(names)
+        return set().union(*(matching(glob, names, required=False) for glob in self.casts))
 
     @staticmethod
     def parse(
@@ -86,13 +93,16 @@ class TensorPlan(NamedTuple):
 
 @dataclass
 class PlanContext:
-    """What the stages share. `dtypes` are those that the target can hold.
+    """What the stages share. `dtypes` are those that the target can hold, and `source` the input.
 
-    The stages add to `changes` and `casts`. A cast counts its losses as its values are read.
+    `opaque` are the strings and records that the target can hold, which the stages edit too. They
+    add to `changes` and `casts`. A cast counts its losses as its values are read.
     """
 
     edits: Edits
     dtypes: Set[DType]
+    source: Contents
+    opaque: dict[str, Opaque] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
     casts: list[tuple[str, Cast]] = field(default_factory=list)
 

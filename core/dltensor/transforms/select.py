@@ -9,11 +9,13 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
+from dltensor.encodings.base import Encoded
 from dltensor.model.errors import CollisionError, NoSuchNameError, NotFoundError, UsageError
 from dltensor.model.units import abbreviate
 
 Patterns: TypeAlias = str | Iterable[str]
 Item = TypeVar("Item")
+AS_STORED = "--stored takes the tensors as they are"
 
 # Comparing names for likeness is slow, so suggestions come from this many at most.
 _MOST_COMPARED = 5000
@@ -76,12 +78,45 @@ def no_such_tensor(pattern: str, names: Collection[str]) -> NotFoundError:
     return NoSuchNameError(f'no tensor matches "{pattern}"; {hint}')
 
 
-def select_entries(entries: Mapping[str, Item], include: Patterns, exclude: Patterns) -> list[Item]:
-    """Return what `-i` and `-x` leave, in order. Raise for a pattern that matches nothing."""
-    wanted = [matching(pattern, entries) for pattern in as_list(include)]
-    kept: Collection[str] = set().union(*wanted) if wanted else entries
-    dropped = set().union(*(matching(pattern, entries) for pattern in as_list(exclude)))
+def select_entries(
+    entries: Mapping[str, Item],
+    include: Patterns,
+    exclude: Patterns,
+    encodings: Collection[Encoded] = (),
+) -> list[Item]:
+    """Return what `-i` and `-x` leave, in order. Raise for a pattern that matches nothing.
+
+    An encoded tensor answers to its own name and to those of its parts, whichever `entries` has.
+    """
+    include, exclude = as_list(include), as_list(exclude)
+    if not include and not exclude:
+        return list(entries.values())
+    names = dict.fromkeys(itertools.chain(entries, *((e.name, *e.parts) for e in encodings)))
+    kept, dropped = (set().union(*(matching(p, names) for p in ps)) for ps in (include, exclude))
+    kept = kept if include else set(names)
+    for each in encodings:
+        _select_encoded(each, entries, kept, dropped)
     return [entry for name, entry in entries.items() if name in kept and name not in dropped]
+
+
+def _select_encoded(
+    encoded: Encoded, entries: Collection[str], kept: set[str], dropped: set[str]
+) -> None:
+    """Add to each set what a matched name stands for. Raise if decoding would lack a part."""
+    name, parts = encoded.name, encoded.parts
+    if not encoded.is_decoded:
+        for found in () if name in entries else (kept, dropped):
+            found.update(parts if name in found else ())
+        return
+    left = [part for part in parts if (part in kept or name in kept) and part not in dropped]
+    if name in dropped or dropped.issuperset(parts):
+        dropped.update(result.name for result in encoded.results)
+    elif len(left) == len(parts):
+        kept.update(result.name for result in encoded.results)
+    elif left:
+        lost = abbreviate([part for part in parts if part not in left])
+        detail = f"it cannot be decoded without {lost}, which -i or -x leaves out; {AS_STORED}"
+        raise UsageError(detail, name=name)
 
 
 class Rename(NamedTuple):

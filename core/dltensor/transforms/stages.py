@@ -7,7 +7,7 @@ whole. It notes each change in the context.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeAlias
 
 from dltensor.arrays.entry import Entry
@@ -15,6 +15,7 @@ from dltensor.kernels import sparse
 from dltensor.model.errors import UnsupportedError
 from dltensor.model.info import Change, Other
 from dltensor.transforms.cast import cast, dequantized
+from dltensor.transforms.decode import parted_weights
 from dltensor.transforms.edits import PlanContext, TensorPlan
 from dltensor.transforms.salvage import damage_in
 from dltensor.transforms.select import renamed, select_entries
@@ -25,8 +26,12 @@ Stage: TypeAlias = Callable[[list[TensorPlan], PlanContext], list[TensorPlan]]
 
 def select(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
     """Keep what `-i` and `-x` leave, and refuse any of it that cannot be read."""
-    by_name = {plan.result.name: plan for plan in tensors}
-    chosen = select_entries(by_name, context.edits.include, context.edits.exclude)
+    names = [*(plan.result.name for plan in tensors), *context.opaque]
+    edits, encodings = context.edits, context.source.encodings
+    kept = set(select_entries({n: n for n in names}, edits.include, edits.exclude, encodings))
+    context.changes += parted_weights(context.source, kept)
+    chosen = [plan for plan in tensors if plan.result.name in kept]
+    context.opaque = {name: found for name, found in context.opaque.items() if name in kept}
     if context.edits.salvage:
         chosen = _whole(chosen, context)
     for plan in chosen:
@@ -48,9 +53,10 @@ def _whole(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
 
 
 def rename(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
-    names = renamed([plan.result.name for plan in tensors], context.edits.renames)
-    results = []
-    for plan, name in zip(tensors, names, strict=True):
+    old_names = [*(plan.result.name for plan in tensors), *context.opaque]
+    names, results = renamed(old_names, context.edits.renames), []
+    context.opaque = dict(zip(names[len(tensors) :], context.opaque.values(), strict=True))
+    for plan, name in zip(tensors, names, strict=False):
         if name != plan.result.name:
             context.changes.append(Change("renamed", f'renamed from "{plan.result.name}"', name))
         results.append(plan.with_result(plan.result.renamed(name)))
@@ -97,8 +103,8 @@ def set_storage(tensors: list[TensorPlan], context: PlanContext) -> list[TensorP
 STAGES: tuple[Stage, ...] = (select, rename, reshape, cast, clear_minus_zeros, set_storage)
 
 
-def plan_tensors(entries: Iterable[Entry], context: PlanContext) -> list[TensorPlan]:
-    tensors = [TensorPlan((entry,), entry) for entry in entries]
+def plan_tensors(context: PlanContext) -> list[TensorPlan]:
+    tensors = [TensorPlan((entry,), entry) for entry in context.source.entries.values()]
     for stage in STAGES:
         tensors = stage(tensors, context)
     return tensors

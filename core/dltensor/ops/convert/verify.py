@@ -18,7 +18,8 @@ from dltensor.model.errors import DamagedError, DltError, located
 from dltensor.model.info import shape_text
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate, pluralize
-from dltensor.ops.convert.plan import Plan, raw_spec
+from dltensor.ops.convert.layout import raw_spec
+from dltensor.ops.convert.plan import Plan
 
 
 def verify_output(

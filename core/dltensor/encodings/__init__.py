@@ -1,0 +1,1 @@
+"""How stored tensors stand for the tensors that are meant: a module for each scheme."""
