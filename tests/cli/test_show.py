@@ -51,6 +51,7 @@ def test_the_histogram_is_exact(dlt):
     np.save("x.npy", np.append(values, [np.nan, np.inf]))
     found = dlt("show", "x.npy", "--hist", "--json").json["histogram"]
     counts, edges = np.histogram(values, 20)
+    assert found.pop("missing") == 0
     assert found == {"counts": counts.tolist(), "edges": pytest.approx(edges), "nan": 1, "inf": 1}
     np.save("x.npy", [1, 1, 3])
     assert dlt("show", "x.npy", "--hist", "--json").json["histogram"]["counts"] == [2, 0, 1]

@@ -198,3 +198,11 @@ def test_what_cannot_be_compared_is_said(dlt, refused):
     assert "not compared: labels" in dlt("diff", "a.npz", "a.npz").out
     assert "no tensors" in refused("usage", "diff", "a.npz", "a.npz", "-x", "x")
     assert "--atol" in refused("usage", "diff", "a.npz", "a.npz", "--atol", "nan")
+
+
+def test_the_overall_error_covers_every_float_tensor():
+    b = {"x": np.array([3.0, 4.0]), "same": np.array([12.0, 0.0]), "ids": np.array([900])}
+    np.savez("a.npz", **b | {"x": np.array([3.0, 5.0]), "ids": np.array([1])})
+    np.savez("b.npz", **b)
+    assert dltensor.diff("a.npz", "b.npz").relative_l2 == pytest.approx(1 / 13)
+    assert dltensor.diff("b.npz", "b.npz").relative_l2 is None

@@ -64,7 +64,7 @@ def test_headings_follow_their_columns(edits, expected):
 def test_packed_values_are_pointed_out_where_their_scale_is_not_seen(dlt):
     write_grid("in.h5", scale_factor=0.5, add_offset=280.0)
     note = "without their scale_factor 0.5 and add_offset 280.0"
-    assert note in dlt("show", "in.h5").err
+    assert "--decode" in dlt("show", "in.h5").err
     assert note in dlt("convert", "in.h5", "out.npz").err
     assert dlt("convert", "in.h5", "out.h5").err == ""
 

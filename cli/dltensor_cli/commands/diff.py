@@ -86,6 +86,10 @@ def _draw_verdict(screen: Screen, report: DiffReport, is_tolerant: bool) -> None
         " within the tolerance" * (is_tolerant and report.same),
         f": {'; '.join([', '.join([compared, *findings]), *beside])}",
     )
+    if report.relative_l2 is not None:
+        screen.line(
+            f"relative L2 error of all float tensors together: {number(report.relative_l2)}"
+        )
 
 
 def _undecided(report: DiffReport) -> list[str]:
@@ -120,7 +124,7 @@ def _draw_findings(screen: Screen, report: DiffReport, show_all: bool) -> None:
             with screen.abridged(rows, _MOST_LISTED, show_all) as shown:
                 Columns(headings, shown, right=_VALUE_HEADINGS[1:-1]).draw(screen)
     for label, names in (
-        ("not tensors, so not compared: ", _undecided(report)),
+        ("cannot be read, so not compared: ", _undecided(report)),
         ("metadata differs: ", report.different_metadata),
         ("metadata on one side only: ", report.unmatched_metadata),
     ):

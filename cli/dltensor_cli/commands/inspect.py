@@ -99,16 +99,19 @@ def _draw(
 
 
 def _draw_table(screen: Screen, report: Inspection, unfolded: bool, by_size: bool) -> None:
-    extras = {"note": lambda info: _note(report, info)}
+    dims = {name: labels.dims for name, labels in report.labels.items()}
+    units = {name: labels.units for name, labels in report.labels.items()}
+    extras = {"units": lambda info: units.get(info.name, "")} if any(units.values()) else {}
+    extras["note"] = lambda info: _note(report, info)
     if (hashes := report.hashes) is not None:
         digits = 64 if screen.width is None or screen.width >= 140 else 12
         extras["sha256"] = lambda info: (hashes[info.name] or "")[:digits]
     if report.stats is None:
-        draw_tensors(screen, report.tensors, extras, unfolded, by_size=by_size)
+        draw_tensors(screen, report.tensors, extras, unfolded, by_size=by_size, dims=dims)
     else:
         from dltensor_cli.render.stats_table import draw_stats
 
-        draw_stats(screen, report.tensors, report.stats, extras, unfolded, by_size)
+        draw_stats(screen, report.tensors, report.stats, extras, unfolded, by_size, dims)
 
 
 def _note(report: Inspection, info: TensorInfo) -> str:

@@ -66,7 +66,7 @@ def command(
     title = _title(found, index)
     if plot is not None:
         heading = f"{os.path.basename(found.path)}: {title}"
-        plot_file.save(tensor_sheet(heading, found.histogram, found.picture))
+        plot_file.save(tensor_sheet(heading, found.histogram, found.picture, found.labels.units))
     if found.warning:
         stderr().warn(found.warning)
     if as_json:
@@ -86,8 +86,10 @@ def command(
 def _title(found: Preview, index: str | None) -> str:
     stored = found.stored
     storage = "" if stored.stype == DENSE else f", {stored.stype}"
-    part = "" if index is None else f"; [{index.strip('[]')}] has shape {shape_text(found.shape)}"
-    return f"{stored.name}: {stored.dtype} {shape_text(stored.shape)}{storage}{part}"
+    units = found.labels.units and f", in {found.labels.units}"
+    whole, shown = shape_text(stored.shape, found.labels.dims), shape_text(found.shape, found.dims)
+    part = "" if index is None else f"; [{index.strip('[]')}] has shape {shown}"
+    return f"{stored.name}: {stored.dtype} {whole}{storage}{units}{part}"
 
 
 def _draw_values(screen: Screen, excerpt: Excerpt, shape: tuple[int, ...]) -> None:

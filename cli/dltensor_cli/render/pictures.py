@@ -14,6 +14,7 @@ _PIPED_WIDTH, _MOST_LINES, _WIDEST_CELL = 80, 24, 4
 _SHADES = " .:-=+*#%@"
 _DIVERGING = ((33, 102, 172), (247, 247, 247), (178, 24, 43))
 _SEQUENTIAL = ((40, 11, 84), (33, 145, 140), (253, 231, 37))
+_AXES = ("rows", "columns")
 _NOT_FINITE = "#ff00ff"
 
 
@@ -30,8 +31,8 @@ def draw_histogram(screen: Screen, found: Histogram) -> None:
         Columns(("from", "to", "values", ""), rows, right=("from", "to", "values")).draw(screen)
         figures = zip(("min", "max", "mean", "std"), moments[-4:], strict=True)
         screen.line(", ".join(f"{word} {number(value, digits + 1)}" for word, value in figures))
-    if moments.nan or moments.inf or not found.counts:
-        screen.line((f"not drawn: {moments.nan:,} NaN, {moments.inf:,} inf", "yellow"))
+    if found.not_drawn or not found.counts:
+        screen.line((f"not drawn: {found.not_drawn or 'there are no values'}", "yellow"))
 
 
 def _digits_to_tell_apart(edges: list[float]) -> int:
@@ -68,8 +69,12 @@ def draw_heatmap(screen: Screen, picture: Picture) -> None:
     what = f"share stored in each {block}" if picture.pattern else f"mean of each {block}"
     what = "values" if picture.block == (1, 1) and not picture.pattern else what
     screen.line(number(low), " ", *key, " ", number(high), (f"  {what}", "dim"))
+    if named := [f"{w}: {name}" for w, name in zip(_AXES, picture.labels, strict=True) if name]:
+        screen.line(("; ".join(named), "dim"))
     if np.isnan(cells).any():
-        screen.line(("█", _NOT_FINITE) if _in_colour(screen) else "!", " holds NaN or inf")
+        screen.line(
+            ("█", _NOT_FINITE) if _in_colour(screen) else "!", " holds NaN or inf, or is missing"
+        )
 
 
 def _draw_in_colour(screen: Screen, levels: np.ndarray, scale: tuple[tuple[int, ...], ...]) -> None:

@@ -10,7 +10,7 @@ from dltensor.model.info import TensorInfo
 from dltensor.model.units import figure, size_text
 from dltensor_cli.render.figures import number, sparkline
 from dltensor_cli.render.folding import fold
-from dltensor_cli.render.tensor_table import Extras, Summaries, draw_tensors
+from dltensor_cli.render.tensor_table import Dims, Extras, Summaries, draw_tensors
 from dltensor_cli.terminal.screen import Screen
 
 # A layer is an outlier if its std or largest magnitude is this factor from its fold's median.
@@ -25,6 +25,7 @@ def draw_stats(
     extras: Extras,
     unfolded: bool,
     by_size: bool,
+    dims: Dims,
 ) -> None:
     def of_group(show: Callable[[Moments], str]) -> Callable[[Sequence[TensorInfo]], str]:
         def cell(group: Sequence[TensorInfo]) -> str:
@@ -43,7 +44,7 @@ def draw_stats(
         "histogram": lambda group: _histogram(screen, [stats[info.name] for info in group]),
     }
     marks = {"!": lambda info: _marks(info, stats[info.name], outliers.get(info.name, ""))}
-    draw_tensors(screen, tensors, {**marks, **extras}, unfolded, summaries, by_size)
+    draw_tensors(screen, tensors, {**marks, **extras}, unfolded, summaries, by_size, dims)
     _draw_sparse_hints(screen, tensors, stats, unfolded)
 
 
@@ -73,9 +74,8 @@ def _histogram(screen: Screen, group: list[Stats]) -> str:
 
 def _marks(info: TensorInfo, stats: Stats, outlier_note: str) -> str:
     found = stats.moments
-    marks = [
-        f"{count:,} {word}" for count, word in ((found.nan, "NaN"), (found.inf, "inf")) if count
-    ]
+    counts = {"NaN": found.nan, "inf": found.inf, "missing": stats.missing}
+    marks = [f"{count:,} {word}" for word, count in counts.items() if count]
     marks += ["overflows float16"] if stats.overflows_float16(info.dtype) else []
     return ", ".join(marks) or outlier_note
 

@@ -12,6 +12,7 @@ from dltensor_cli.terminal.screen import Screen, Span
 # More columns, by heading: with a cell for each tensor, and with one for each folded row.
 Extras = Mapping[str, Callable[[TensorInfo], str]]
 Summaries = Mapping[str, Callable[[Sequence[TensorInfo]], str]]
+Dims = Mapping[str, tuple[str | None, ...] | None]
 
 _RIGHT = ("size", "old size", "min", "max", "mean", "std", "zeros")
 # These columns are dropped, in order, while summaries leave the names less room than this.
@@ -25,15 +26,17 @@ def draw_tensors(
     unfolded: bool,
     summaries: Summaries | None = None,
     by_size: bool = False,
+    dims: Dims | None = None,
 ) -> None:
     """Draw the table. Tensors fold only if they agree in dtype, shape and each of `extras`."""
     extras, summaries = {"storage": _storage, **extras}, summaries or {}
+    dims = dims or {}
     cells = [tuple(column(info) for column in extras.values()) for info in tensors]
     if unfolded:
         folds = [Fold(info.name, [at]) for at, info in enumerate(tensors)]
     else:
         pairs = zip(tensors, cells, strict=True)
-        folds = fold((info.name, (info.dtype.name, info.shape, more)) for info, more in pairs)
+        folds = fold((t.name, (t.dtype.name, t.shape, dims.get(t.name), more)) for t, more in pairs)
     if by_size:
         folds.sort(key=lambda found: -sum(tensors[at].nbytes for at in found.members))
 
@@ -41,7 +44,8 @@ def draw_tensors(
     for label, members in folds:
         group = [tensors[at] for at in members]
         size = size_text(sum(info.nbytes for info in group))
-        described = (group[0].dtype.name, "cyan"), shape_text(group[0].shape), (size, "green")
+        shape = shape_text(group[0].shape, dims.get(group[0].name))
+        described = (group[0].dtype.name, "cyan"), shape, (size, "green")
         label = shortened(label) if screen.width is not None and len(group) > 1 else label
         rows.append([label or '""', *described, *(column(group) for column in summaries.values())])
         rows[-1] += ((text, "yellow") for text in cells[members[0]])

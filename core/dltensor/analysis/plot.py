@@ -44,18 +44,23 @@ class PlotFile:
 def new_sheet(inches: tuple[float, float], title: str) -> Any:
     figures = require("matplotlib.figure", "--plot")
     sheet = figures.Figure(inches, layout="constrained")
-    printable = "".join(char if char.isprintable() else "?" for char in title)
-    sheet.suptitle(printable, parse_math=False)  # a name may hold dollar signs
+    sheet.suptitle(_printable(title), parse_math=False)  # a name may hold dollar signs
     return sheet
 
 
-def tensor_sheet(title: str, histogram: Histogram | None, picture: Picture | None) -> Any:
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def tensor_sheet(
+    title: str, histogram: Histogram | None, picture: Picture | None, units: str = ""
+) -> Any:
     panels = bool(histogram) + bool(picture)
     sheet = new_sheet((_PANEL_INCHES[0] * panels, _PANEL_INCHES[1]), title)
     if picture:
         _heatmap(sheet.add_subplot(1, panels, 1), picture)
     if histogram:
-        _histogram(sheet.add_subplot(1, panels, panels), histogram)
+        _histogram(sheet.add_subplot(1, panels, panels), histogram, units)
     return sheet
 
 
@@ -73,24 +78,25 @@ def _heatmap(axes: Any, picture: Picture) -> None:
         cells, colours, aspect="auto", interpolation="nearest", vmin=low, vmax=high, extent=extent
     )
     axes.set(xlim=(-0.5, picture.shape[1] - 0.5), ylim=(picture.shape[0] - 0.5, -0.5))
-    axes.set(xlabel="column", ylabel="row")
+    axes.set_ylabel(_printable(picture.labels[0]) or "row", parse_math=False)
+    axes.set_xlabel(_printable(picture.labels[1]) or "column", parse_math=False)
     axes.locator_params(integer=True, min_n_ticks=1)
     if picture.pattern:
         axes.set_title("stored values")
         return
     what = "values" if picture.block == (1, 1) else f"mean of each {shape_text(picture.block)}"
-    axes.set_title(what + ("; magenta is NaN or inf" if np.isnan(cells).any() else ""))
+    axes.set_title(what + ("; magenta is missing, NaN or inf" if np.isnan(cells).any() else ""))
     axes.figure.colorbar(image, extend="both" if ((cells < low) | (cells > high)).any() else None)
 
 
-def _histogram(axes: Any, found: Histogram) -> None:
+def _histogram(axes: Any, found: Histogram, units: str) -> None:
     moments = found.moments
     title = (
         f"mean {moments.mean:.4g}, std {moments.std:.4g}" if found.counts else "no finite values"
     )
-    if moments.nan or moments.inf:
-        title += f"; not drawn: {moments.nan:,} NaN, {moments.inf:,} inf"
-    axes.set(title=title, xlabel="value", ylabel="count")
+    title += f"; not drawn: {found.not_drawn}" if found.not_drawn else ""
+    axes.set(title=title, ylabel="count")
+    axes.set_xlabel(_printable(units) or "value", parse_math=False)
     if found.counts:
         edges = np.clip(found.edges, -_LARGEST, _LARGEST)
         axes.stairs(

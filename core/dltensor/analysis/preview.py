@@ -7,14 +7,14 @@ import math
 import threading
 from typing import Any, NamedTuple
 
-from dltensor.analysis.stats import stats_of, stored_values
-from dltensor.arrays.base import Array, Scratch, Transfer
+from dltensor.analysis.stats import stats_of, stored_values, unmarked
+from dltensor.arrays.base import Scratch, Transfer
 from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import CallbackSink
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.engine.mover import Mover, Progress
-from dltensor.kernels.numbers import as_numbers
+from dltensor.kernels.numbers import as_numbers, is_marked
 from dltensor.kernels.stats import Moments, histogram, real_values
 from dltensor.model.box import Box, box_shape, c_strides
 from dltensor.model.errors import LimitError, UsageError, located
@@ -89,17 +89,23 @@ class Histogram(NamedTuple):
     moments: Moments
     edges: list[float]
     counts: list[int]
+    missing: int = 0
+
+    @property
+    def not_drawn(self) -> str:
+        counts = {"missing": self.missing, "NaN": self.moments.nan, "inf": self.moments.inf}
+        return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
 
     def to_json(self) -> dict[str, Any]:
-        left_out = {"nan": self.moments.nan, "inf": self.moments.inf}
+        left_out = {"nan": self.moments.nan, "inf": self.moments.inf, "missing": self.missing}
         return {"edges": self.edges, "counts": self.counts} | left_out
 
 
 def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogram:
     """Count exactly. The values are read twice, the first time for their range."""
-    moments = stats_of([entry], progress)[entry.name].moments
-    if not moments.finite:
-        return Histogram(moments, [], [])
+    stats = stats_of([entry], progress)[entry.name]
+    if not (moments := stats.moments).finite:
+        return Histogram(moments, [], [], stats.missing)
     low, high = moments.low, moments.high
     if entry.dtype.kind in ("int", "uint", "bool") and abs(low) + abs(high) < 2**52:
         width = -(-(high - low + 1) // bins)  # so that each bin holds as many integers
@@ -112,26 +118,29 @@ def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogra
 
     def add(box: Box, carried: NDArray) -> None:
         for part, (_, times), _ in sample_runs(values, box, carried):
-            found = histogram(real_values(part, values.dtype), low, high, bins)
+            present = real_values(unmarked(part, values.dtype, entry.markers), values.dtype)
+            found = histogram(present, low, high, bins)
             with lock:
                 counts[:] += found * times
 
     Mover(None, progress, values.nbytes)([Transfer(entry.name, values, CallbackSink(add))])
     edges = [low * (1 - at / bins) + high * (at / bins) for at in range(bins + 1)]
-    return Histogram(moments, edges, counts.tolist())
+    return Histogram(moments, edges, counts.tolist(), stats.missing)
 
 
 class Picture(NamedTuple):
     """A tensor as a matrix of `shape`, its leading axes joined into rows, shrunk to `cells`.
 
-    A cell is the mean of a `block` of values, or NaN if any is not finite. For a sparse tensor, a
-    `pattern`, it is the share of them that is stored.
+    A cell is the mean of a `block` of values, less the missing ones. It is NaN if all are missing
+    or any is not finite. For a sparse tensor, a `pattern`, it is the share of them that is stored.
+    `labels` name the rows and the columns, where the axes have names.
     """
 
     cells: NDArray
     shape: tuple[int, int]
     block: Shape
     pattern: bool
+    labels: tuple[str, str] = ("", "")
 
     @property
     def span(self) -> tuple[float, float]:
@@ -158,21 +167,26 @@ def picture_of(entry: Entry, most: tuple[int, int], progress: Progress | None) -
         raise UsageError("it has no values to draw", name=entry.name)
     steps = [-(-dim // n) for dim, n in zip(shape, most, strict=True)]
     sides = [np.diff([*range(0, dim, step), dim]) for dim, step in zip(shape, steps, strict=True)]
-    sums = np.zeros(tuple(map(len, sides)))
+    sums, gaps = np.zeros((2, *map(len, sides)))
     if entry.stype == DENSE:
-        _add_cells(entry.name, entry.data, steps, sums, progress)
+        _add_cells(entry, steps, sums, gaps, progress)
     else:
         with located(name=entry.name):
             rows, columns = np.divmod(load_points(entry).positions, shape[1])
         np.add.at(sums, (rows // steps[0], columns // steps[1]), 1)
-    means = sums / np.outer(*(side.astype(np.float64) for side in sides))
+    with np.errstate(all="ignore"):
+        means = sums / (np.outer(*(side.astype(np.float64) for side in sides)) - gaps)
+    names = [name or "" for name in entry.dims or ("",)]
+    labels = " x ".join(names[:-1]) if all(names[:-1]) else "", names[-1]
     cells = np.where(np.isfinite(means), means, np.nan)
-    return Picture(cells, shape, tuple(steps), entry.stype != DENSE)
+    return Picture(cells, shape, tuple(steps), entry.stype != DENSE, labels)
 
 
 def _add_cells(
-    name: str, array: Array, steps: list[int], sums: NDArray, progress: Progress | None
+    entry: Entry, steps: list[int], sums: NDArray, gaps: NDArray, progress: Progress | None
 ) -> None:
+    """Add each cell's values to `sums`, and its count of missing ones to `gaps`."""
+    array = entry.data
     lock, row_strides = threading.Lock(), c_strides(array.shape[:-1])
 
     def add(box: Box, carried: NDArray) -> None:
@@ -184,10 +198,16 @@ def _add_cells(
         cuts = np.maximum(columns * steps[1] - last.start, 0)
         values = real_values(carried.reshape(-1), array.dtype).reshape(len(rows), -1)
         cells, firsts = np.unique(rows // steps[0], return_index=True)
+        terms = [(sums, values)]
+        if entry.markers:
+            marked = is_marked(carried.reshape(-1), array.dtype, entry.markers)
+            marked = marked.reshape(values.shape)
+            terms = [(sums, np.where(marked, 0, values)), (gaps, marked)]
         with np.errstate(all="ignore"):
-            narrow = np.add.reduceat(values, cuts, axis=1, dtype=np.float64)
-            found = np.add.reduceat(narrow, firsts, axis=0)
-            with lock:
-                sums[np.ix_(cells, columns)] += found
+            for totals, term in terms:
+                narrow = np.add.reduceat(term, cuts, axis=1, dtype=np.float64)
+                found = np.add.reduceat(narrow, firsts, axis=0)
+                with lock:
+                    totals[np.ix_(cells, columns)] += found
 
-    Mover(None, progress, array.nbytes)([Transfer(name, array, CallbackSink(add))])
+    Mover(None, progress, array.nbytes)([Transfer(entry.name, array, CallbackSink(add))])

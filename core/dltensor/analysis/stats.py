@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array, Sink, Transfer
@@ -12,6 +12,7 @@ from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.arrays.sparse import canonical, dense_array
 from dltensor.engine.mover import Mover, Progress
+from dltensor.kernels.numbers import is_marked
 from dltensor.kernels.sparse import count_minus_zeros
 from dltensor.kernels.stats import Moments, histogram, moments_of, real_values
 from dltensor.model.box import Box
@@ -33,11 +34,13 @@ class Stats(NamedTuple):
     """A tensor's statistics. `minus_zeros` are among the zeros that `moments` counts.
 
     `outline` is a rough histogram, from a sample: each bin's share of the finite values.
+    `missing` counts the values that equal a marker other than NaN, which all else leaves out.
     """
 
     moments: Moments
     outline: tuple[float, ...] = ()
     minus_zeros: int = 0
+    missing: int = 0
 
     def overflows_float16(self, dtype: DType) -> bool:
         is_float = dtype.kind in ("float", "block") and dtype != FLOAT16
@@ -59,6 +62,7 @@ class Stats(NamedTuple):
             **(figures if found.finite else dict.fromkeys(figures)),
             "nan": found.nan,
             "inf": found.inf,
+            "missing": self.missing,
             "zeros": found.zeros,
             "minus_zeros": self.minus_zeros,
             "overflows_float16": self.overflows_float16(info.dtype),
@@ -82,8 +86,11 @@ class StatsSink(Sink):
 
     stats: Stats
 
-    def __init__(self, values: Array, implicit_zeros: int, sampled: bool) -> None:
+    def __init__(
+        self, values: Array, implicit_zeros: int, sampled: bool, markers: Iterable[float] = ()
+    ) -> None:
         self._values, self._zeros, self._sampled = values, implicit_zeros, sampled
+        self._markers = [marker for marker in markers if not math.isnan(marker)]
         self._boxes: list[_Seen] = []
         self._stride = max(values.size // _SAMPLE_SIZE, 1)
         # Or it would keep to a few columns.
@@ -92,7 +99,8 @@ class StatsSink(Sink):
 
     def write(self, box: Box, encoded: NDArray) -> None:
         corner = [axis.start for axis in box]
-        for values, (_, times), _ in sample_runs(self._values, box, encoded):
+        for stored, (_, times), _ in sample_runs(self._values, box, encoded):
+            values = unmarked(stored, self._values.dtype, self._markers)
             moments = _repeated(moments_of(values, self._values.dtype), times)
             sample = values[:: self._stride].copy() if self._sampled else None
             minus = (
@@ -100,7 +108,8 @@ class StatsSink(Sink):
                 if self._sampled and moments.zeros
                 else 0
             )
-            self._boxes.append(_Seen(corner, times, moments, sample, minus * times))
+            missing = (len(stored) - len(values)) * times
+            self._boxes.append(_Seen(corner, times, moments, sample, minus * times, missing))
 
     def finish(self) -> None:
         # In a fixed order, so that the last digits do not depend on which thread was first.
@@ -112,6 +121,7 @@ class StatsSink(Sink):
             moments,
             self._outline(moments, boxes) if has_outline else (),
             sum(seen.minus_zeros for seen in boxes),
+            sum(seen.missing for seen in boxes),
         )
 
     def _outline(self, moments: Moments, boxes: list[_Seen]) -> tuple[float, ...]:
@@ -133,6 +143,11 @@ class _Seen(NamedTuple):
     moments: Moments
     sample: NDArray | None
     minus_zeros: int
+    missing: int
+
+
+def unmarked(carried: NDArray, dtype: DType, markers: Sequence[float]) -> NDArray:
+    return carried[~is_marked(carried, dtype, markers)] if markers else carried
 
 
 def _repeated(moments: Moments, times: int) -> Moments:
@@ -143,7 +158,7 @@ def _repeated(moments: Moments, times: int) -> Moments:
 
 
 def stats_of(entries: list[Entry], progress: Progress | None = None) -> dict[str, Stats]:
-    ties = find_ties(entries)
+    ties = find_ties(entry for entry in entries if not entry.markers)
     own = [entry for entry in entries if entry.name not in ties]
     sinks: dict[str, StatsSink] = {}
 
@@ -151,7 +166,7 @@ def stats_of(entries: list[Entry], progress: Progress | None = None) -> dict[str
         for entry in own:
             values, zeros = stored_values(entry)
             (values,) = condensed(values)
-            sinks[entry.name] = StatsSink(values, zeros, sampled=True)
+            sinks[entry.name] = StatsSink(values, zeros, sampled=True, markers=entry.markers)
             yield Transfer(entry.name, values, sinks[entry.name])
 
     Mover(None, progress, nbytes_of_values(own))(transfers())

@@ -37,12 +37,14 @@ class Items(NamedTuple):
 
     Strings are of the dtype `S`, `U`, or object for `str` of any length. Records are structured,
     and their fields may be strings. Cells are objects, each a numpy array. A null is AnnData's
-    None, and has no values to read. Threads may read at once.
+    None, and has no values to read. Threads may read at once. `cells` has each cell as a lazy
+    array, in column-major order.
     """
 
     what: Carried
     dtype: Any
     read: Callable[[Box], NDArray]
+    cells: Sequence[Array] = ()
 
 
 class Opaque(NamedTuple):
@@ -64,8 +66,8 @@ class Entry:
 
     `dims` names the axes. `source_format` is the format that stores the values in this dtype, for
     a writer whose metadata describes that. `final_dtype` is what values that were computed in a
-    wider type are rounded to, if no other is asked. Make an edited entry with `with_data` or
-    `with_parts`, which keep these labels true.
+    wider type are rounded to, if no other is asked. `markers` are the values that stand for missing
+    ones. Make an edited entry with `with_data` or `with_parts`, which keep these labels true.
     """
 
     name: str
@@ -78,6 +80,7 @@ class Entry:
     attributes: Mapping[str, Attribute] = field(default_factory=lambda: NO_ATTRIBUTES)
     source_format: str | None = None
     final_dtype: DType | None = None
+    markers: tuple[float, ...] = ()
 
     @staticmethod
     def dense(name: str, data: Array) -> Entry:
@@ -103,7 +106,8 @@ class Entry:
         """Return an entry of any storage type, as `with_data` does."""
         data, indices, indptr = parts["data"], parts.get("indices"), parts.get("indptr")
         labels = (self.dims, self.attributes) if axes is None else self._labels_along(axes)
-        of_dtype = (self.source_format, self.final_dtype) if data.dtype == self.dtype else ()
+        is_alike = data.dtype == self.dtype
+        of_dtype = (self.source_format, self.final_dtype, self.markers) if is_alike else ()
         return Entry(self.name, shape, data, stype, indices, indptr, *labels, *of_dtype)
 
     def _labels_along(

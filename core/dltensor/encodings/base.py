@@ -46,3 +46,4 @@ class Encoded(NamedTuple):
     unused: tuple[str, ...] = ()
     used_metadata: tuple[str, ...] = ()
     is_decoded: bool = False
+    opaque: Mapping[str, Opaque] = {}  # the fields that are not numeric

@@ -21,7 +21,10 @@ class Scheme(NamedTuple):
     is_quantization: bool = True
 
 
-SCHEMES: dict[str, Scheme] = {}
+SCHEMES: dict[str, Scheme] = {
+    "cf": Scheme("cf", "cf", False),
+    "fields": Scheme("fields", "fields", False),
+}
 
 
 def may_need_config(entries: Mapping[str, Entry]) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dltensor.model.dtype import BFLOAT16, COMPLEX_HALVES, FLOAT16, DType
@@ -60,6 +62,20 @@ def as_numbers(carried: NDArray, dtype: DType) -> NDArray:
         return decode(carried, dtype)
     half = COMPLEX_HALVES[dtype]
     return decode(np.ascontiguousarray(carried).view(half.carrier), half).view(np.complex64)
+
+
+def is_marked(carried: NDArray, dtype: DType, markers: Iterable[float]) -> NDArray:
+    """Return where a 1-d array equals a marker, taken as the nearest float if it holds floats."""
+    values, found = as_numbers(carried, dtype), np.zeros(len(carried), bool)
+    for marker in markers:
+        if dtype.kind == "float":
+            with np.errstate(all="ignore"):
+                near = decode(round_to_float(np.array([marker], np.float64), dtype), dtype)[0]
+            if math.isfinite(near) == math.isfinite(marker):
+                found |= np.isnan(values) if math.isnan(marker) else values == near
+        elif range_of(dtype).low <= marker <= range_of(dtype).high and marker == int(marker):
+            found |= values == values.dtype.type(marker)
+    return found
 
 
 def round_to_float(values: NDArray, dtype: DType) -> NDArray:

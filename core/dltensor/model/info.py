@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -133,5 +133,8 @@ def parse_dims(spec: str | Iterable[int], flag: str, example: str, least: int = 
     return tuple(map(int, words))
 
 
-def shape_text(shape: Shape) -> str:
+def shape_text(shape: Shape, dims: Sequence[str | None] | None = None) -> str:
+    """Return `12x90`, or `time:12 x lat:90` if the axes have names."""
+    if dims and any(dims):
+        return " x ".join(f"{d}:{n}" if d else str(n) for d, n in zip(dims, shape, strict=True))
     return "x".join(map(str, shape)) if shape else "scalar"

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dltensor.analysis.items import NumberCounts, count_numbers
 from dltensor.analysis.stats import StatsSink, nbytes_of_values, stored_values
 from dltensor.arrays.base import Transfer
 from dltensor.arrays.condensed import condensed
 from dltensor.arrays.derived import Checked
-from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.entry import Entry, Opaque, find_ties
 from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Mover, Progress
 from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.foreign import ForeignFormatError
 from dltensor.formats.safety.search import PickleSearch
 from dltensor.formats.salvage import Salvage, blank_ends
-from dltensor.kernels.stats import Moments
 from dltensor.model import urls
 from dltensor.model.errors import (
     DltError,
@@ -73,7 +74,7 @@ class CheckReport:
     def of_crash(crash: DltError) -> CheckReport:
         report = CheckReport(crash.path or "")
         report.add(crash)
-        report.checks = _summary([], [], {}, report, is_sound=False, allow_nonfinite=False)
+        report.checks = _summary([], [], {}, {}, report, is_sound=False, allow_nonfinite=False)
         report.checks["code"] = Outcome(NOT_CHECKED, "")
         return report
 
@@ -141,12 +142,15 @@ def check(
         for fault in contents.faults:
             report.add(fault)
         is_sound = report.ok
-        entries = []
-        if contents.entries:
-            entries = select_entries(contents.entries, include, exclude, contents.encodings)
+        names = [*contents.entries, *(name for name, o in contents.opaque.items() if o.items)]
+        if names:
+            names = select_entries({n: n for n in names}, include, exclude, contents.encodings)
+        entries = [contents.entries[name] for name in names if name in contents.entries]
         readings = _read(entries, Mover(threads, progress, nbytes_of_values(entries)))
         for entry in entries:
-            _judge(entry.name, readings[entry.name], report, allow_nonfinite, is_sound)
+            _judge(entry, readings[entry.name], report, allow_nonfinite, is_sound)
+        opaque = {name: contents.opaque[name] for name in names if name not in contents.entries}
+        counts = _read_items(opaque, report, allow_nonfinite)
         for fault in salvage.faults_of_the_rest() if len(entries) == len(contents.entries) else ():
             if is_sound and not any(fault.detail in problem.message for problem in report.problems):
                 report.add(fault)
@@ -154,14 +158,15 @@ def check(
         pickles.add_folder(path, resources)
         pickles.add_names(report.path, contents.foreign_globals)
         contents.check_unchanged()
-    if is_sound and not contents.entries:
+    if is_sound and not contents.entries and not opaque:
         unread = (
             f"no tensors, and {pluralize(len(contents.others), 'other entry', 'other entries')}"
         )
         holds = f"{unread} that cannot be read" if contents.others else "nothing"
         report.warnings.append(f"{report.path} holds {holds}")
-    report.not_checked += (other.name for other in contents.others)
-    report.checks = _summary(entries, contents.others, readings, report, is_sound, allow_nonfinite)
+    others = [other for other in contents.others if other.name not in opaque]
+    report.not_checked += (other.name for other in others)
+    report.checks = _summary(entries, others, readings, counts, report, is_sound, allow_nonfinite)
     report.foreign_globals = sorted({*contents.foreign_globals, *pickles.foreign_globals})
     report.checks["code"] = _judge_code(pickles, report, is_sound)
     if strict:
@@ -221,6 +226,25 @@ def _read(entries: list[Entry], mover: Mover) -> dict[str, _Reading]:
     return {entry.name: readings[ties.get(entry.name, entry.name)] for entry in entries}
 
 
+def _read_items(
+    opaque: dict[str, Opaque], report: CheckReport, allow_nonfinite: bool
+) -> dict[str, NumberCounts]:
+    """Read strings, records and cells. One with a fault counts no numbers."""
+    counts = dict.fromkeys(opaque, NumberCounts())
+    for name, found in opaque.items():
+        assert found.items
+        try:
+            values, nan, inf = counts[name] = count_numbers(found.items, found.shape or ())
+        except DltError as fault:
+            report.add(fault, name)
+            report.not_checked += [name] * (fault.kind in _OUR_SHORTCOMINGS)
+            continue
+        report.whole.append(name)
+        if (nan or inf) and not allow_nonfinite:
+            report.problems.append(Problem("nonfinite", _nonfinite_text(values, nan, inf), name))
+    return counts
+
+
 def _reads_well(entry: Entry, mover: Mover) -> bool:
     """Return whether each part of a tensor can be read by itself, and matches its checksum."""
     stored = (p.inputs[0] if isinstance(p, Checked) else p for p in entry.parts.values())
@@ -230,8 +254,9 @@ def _reads_well(entry: Entry, mover: Mover) -> bool:
 
 
 def _judge(
-    name: str, reading: _Reading, report: CheckReport, allowed: bool, is_sound: bool
+    entry: Entry, reading: _Reading, report: CheckReport, allowed: bool, is_sound: bool
 ) -> None:
+    name = entry.name
     if fault := reading.fault:
         if fault.kind in _OUR_SHORTCOMINGS:
             report.not_checked.append(name)
@@ -243,26 +268,30 @@ def _judge(
     report.whole.append(name)
     found = reading.stats.moments
     if (found.nan or found.inf) and not allowed:
-        report.problems.append(Problem("nonfinite", _nonfinite_text(found), name))
+        text = _nonfinite_text(found.finite + found.nan + found.inf, found.nan, found.inf)
+        if found.nan and any(map(math.isnan, entry.markers)):
+            text += "; NaN is its declared marker of missing values (see --allow-nonfinite)"
+        report.problems.append(Problem("nonfinite", text, name))
 
 
-def _nonfinite_text(found: Moments) -> str:
-    counts = [f"{n:,} {word}" for n, word in ((found.nan, "NaN"), (found.inf, "inf")) if n]
-    return f"{' and '.join(counts)} in {pluralize(found.finite + found.nan + found.inf, 'value')}"
+def _nonfinite_text(values: int, nan: int, inf: int) -> str:
+    counts = [f"{n:,} {word}" for n, word in ((nan, "NaN"), (inf, "inf")) if n]
+    return f"{' and '.join(counts)} in {pluralize(values, 'value')}"
 
 
 def _summary(
     entries: list[Entry],
     others: list[Other],
     readings: dict[str, _Reading],
+    counts: dict[str, NumberCounts],
     report: CheckReport,
     is_sound: bool,
     allow_nonfinite: bool,
 ) -> dict[str, Outcome]:
     whole, unread = set(report.whole), set(report.not_checked)
 
-    def outcome(among: list[Entry], detail: str, whole: set[str] = whole) -> Outcome:
-        names = {entry.name for entry in among}
+    def outcome(among: Iterable[Entry | str], detail: str, whole: set[str] = whole) -> Outcome:
+        names = {each if isinstance(each, str) else each.name for each in among}
         if failed := len(names - whole - unread):
             return Outcome(FAILED, f"in {failed:,} of {pluralize(len(names), 'tensor')}")
         if skipped := len(names - whole):
@@ -279,7 +308,9 @@ def _summary(
     if not entries and not is_sound:
         return checks | dict.fromkeys(("data", "checksums", "finite"), Outcome(NOT_CHECKED, ""))
     rest = f"; {pluralize(len(others), 'other entry', 'other entries')} not read" * bool(others)
-    checks["data"] = outcome(entries, f"{pluralize(len(entries), 'tensor')} read to the end{rest}")
+    also = f" and {pluralize(len(counts), 'other entry', 'other entries')}" * bool(counts)
+    read = f"{pluralize(len(entries), 'tensor')}{also} read to the end{rest}"
+    checks["data"] = outcome([*entries, *counts], read)
 
     guarded = [entry for entry in entries if entry.data.checksum]
     kinds = ", ".join(sorted({entry.data.checksum or "" for entry in guarded}))
@@ -293,12 +324,12 @@ def _summary(
     if sparse := [entry for entry in entries if entry.stype != DENSE]:
         checks["sparse_indices"] = outcome(sparse, pluralize(len(sparse), "tensor"))
 
-    found = [readings[name].stats.moments for name in report.whole]
+    found = [counts[n] if n in counts else readings[n].stats.moments for n in report.whole]
     odd = sum(bool(moments.nan or moments.inf) for moments in found)
     detail = f"NaN or inf in {pluralize(odd, 'tensor')}" if odd else "no NaN or inf"
     if odd and not allow_nonfinite:
         checks["finite"] = Outcome(FAILED, detail)
-    elif odd or len(whole) < len(entries):
+    elif odd or len(whole) < len(entries) + len(counts):
         checks["finite"] = Outcome(
             NOT_CHECKED, f"{detail}, allowed" if odd else "not all were read"
         )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple, Unpack
 
 from dltensor.analysis.compare import Comparer, Lookalike, Pair, find_lookalikes, transposing_axes
 from dltensor.analysis.compare_labels import OtherDifference, labels_of, unlike_keys, unlike_others
+from dltensor.analysis.stats import stats_of
 from dltensor.arrays.entry import Entry, Opaque
 from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
@@ -55,11 +58,12 @@ _OBJECTS = "(the classes and settings of pickled objects)"
 class DiffReport:
     """`compared` counts the tensors found on both sides. `different` has the worst first.
 
-    `lookalikes` pairs names of `only_in_a` and `only_in_b` whose content is equal. `not_compared`
-    names the entries of either file that are not numeric tensors, and `different_others` has those
-    of them that are known to differ. `different_metadata` has the keys of the attributes, dimension
-    names and metadata that differ, and `unmatched_metadata` the file's own keys that one side
-    lacks. These affect `same` only if `strict`.
+    `lookalikes` pairs names of `only_in_a` and `only_in_b` whose content is equal.
+    `different_others` has the strings, records and other entries that differ, and `not_compared`
+    names those whose values cannot be read on both sides. `different_metadata` has the keys of the
+    attributes, dimension names and metadata that differ, and `unmatched_metadata` the file's own
+    keys that one side lacks. These affect `same` only if `strict`. `relative_l2` is |A - B| / |B|
+    over all the float tensors compared, if the values of any differ.
     """
 
     a: str
@@ -75,14 +79,15 @@ class DiffReport:
     unmatched_metadata: list[str] = field(default_factory=list)
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
+    relative_l2: float | None = None
 
     def __bool__(self) -> bool:
         raise TypeError("a DiffReport is neither true nor false; ask it for .same")
 
     @property
     def same(self) -> bool:
-        beside = self.different_metadata or self.unmatched_metadata or self.not_compared
-        strictly = self.strict and beside
+        unlike = self.different_metadata or self.unmatched_metadata or self.different_others
+        strictly = self.strict and (unlike or self.not_compared)
         return not (self.only_in_a or self.only_in_b or self.different or strictly)
 
     def to_json(self) -> dict[str, Any]:
@@ -123,7 +128,7 @@ def diff(
         files = [open_meant(path, _for(path, paths, options), resources) for path in paths]
         side_a, side_b = _chosen(files[0], files[1], rules, included(include), exclude)
         ours, theirs = side_a.entries, side_b.entries
-        if not ours and not theirs:
+        if not (ours or theirs or side_a.readable or side_b.readable):
             raise UsageError("there are no tensors to compare")
         for path, side in zip(paths, (ours, theirs), strict=True):
             with located(path):
@@ -131,7 +136,10 @@ def diff(
                     entry.check_readable()
         comparer, within = Comparer(threads, progress), Tolerance(atol, rtol)
         pairs = [Pair(entry, theirs[name]) for name, entry in ours.items() if name in theirs]
-        different = list(_differences(pairs, comparer, within, ignore_dtype))
+        gaps: dict[str, DiffStats] = {}
+        different = list(_differences(pairs, comparer, within, ignore_dtype, gaps))
+        overall = _overall(pairs, different, gaps, progress)
+        different_others = list(unlike_others(side_a.others, side_b.others, within))
         only_a = [entry for name, entry in ours.items() if name not in theirs]
         only_b = [entry for name, entry in theirs.items() if name not in ours]
         lookalikes = find_lookalikes(only_a, only_b, progress)
@@ -143,6 +151,8 @@ def diff(
     )
     # A reader shows an object's tensors, and not always its class or its other attributes.
     has_objects = not include and any(file.foreign_globals for file in files)
+    read = side_a.readable & side_b.readable
+    unread = (name for name in side_a.others | side_b.others if name not in read)
     warnings = [warning for file in files for warning in file.warnings]
     warnings += (*stored_notes(files[0], side_a.names), *stored_notes(files[1], side_b.names))
     return DiffReport(
@@ -153,10 +163,11 @@ def diff(
         only_in_b=[entry.name for entry in only_b],
         different=sorted(different, key=_badness, reverse=True),
         lookalikes=lookalikes,
-        not_compared=list(side_a.others | side_b.others) + [_OBJECTS] * has_objects,
+        not_compared=[*unread, *[_OBJECTS] * has_objects],
         different_metadata=different_metadata,
         unmatched_metadata=unmatched_metadata,
-        different_others=unlike_others(side_a.others, side_b.others),
+        different_others=different_others,
+        relative_l2=overall,
         strict=strict,
         warnings=list(dict.fromkeys(warnings)),
     )
@@ -176,7 +187,7 @@ def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:
 
 
 class _Side(NamedTuple):
-    """What is compared of one file. `names` maps its tensors' own names to those of `entries`."""
+    """What is compared of one file. `names` maps its own names to those that are compared."""
 
     entries: dict[str, Entry]
     names: dict[str, str]
@@ -184,26 +195,33 @@ class _Side(NamedTuple):
 
     @staticmethod
     def of(file: Contents, names: dict[str, str], others: set[str]) -> _Side:
-        entries = {new: file.entries[old].renamed(new) for old, new in names.items()}
+        entries = {n: file.entries[o].renamed(n) for o, n in names.items() if o in file.entries}
         # In a nameless file, they are parts of the one tensor, such as columns.
         kinds = {
-            o.name: file.opaque.get(o.name, Opaque(o.kind))
+            names.get(o.name, o.name): file.opaque.get(o.name, Opaque(o.kind))
             for o in file.others
-            if file.nameless or o.name in others
+            if o.name in names
+            or (o.name not in file.opaque and (file.nameless or o.name in others))
         }
         return _Side(entries, names, kinds)
 
+    @property
+    def readable(self) -> set[str]:
+        return {name for name, found in self.others.items() if found.items}
+
     def names_facing(self, other: _Side) -> dict[str, str]:
-        return {old: new for old, new in self.names.items() if new in other.entries}
+        facing = other.entries.keys() | other.others.keys()
+        return {old: new for old, new in self.names.items() if new in facing}
 
 
 def _chosen(
     a: Contents, b: Contents, rules: list[Rename], include: Patterns, exclude: Patterns
 ) -> tuple[_Side, _Side]:
-    new_names = dict(zip(a.entries, renamed(list(a.entries), rules), strict=True))
-    others = [other.name for other in (*a.others, *b.others)]
+    in_a, in_b = [*a.entries, *a.opaque], [*b.entries, *b.opaque]
+    new_names = dict(zip(in_a, renamed(in_a, rules), strict=True))
+    others = [o.name for file in (a, b) for o in file.others if o.name not in file.opaque]
     # Under its old name or its new, so that the flags of a conversion also serve to check it.
-    known = new_names | {name: name for name in (*b.entries, *new_names.values(), *others)}
+    known = new_names | {name: name for name in (*in_b, *new_names.values(), *others)}
     aliases = {alias: [name] for alias, name in known.items()}
     for each in (*a.encodings, *b.encodings):
         present = [result.name for result in each.results] if each.is_decoded else each.parts
@@ -214,21 +232,28 @@ def _chosen(
         found = (alias for each in as_list(patterns) for alias in matching(each, aliases))
         return {name for alias in found for name in aliases[alias]}
 
-    wanted = (named(include) or {*new_names.values(), *b.entries, *others}) - named(exclude)
+    wanted = (named(include) or {*new_names.values(), *in_b, *others}) - named(exclude)
     ours = {old: new for old, new in new_names.items() if new in wanted}
-    theirs = {name: name for name in b.entries if name in wanted}
+    theirs = {name: name for name in in_b if name in wanted}
     # A lone tensor faces the other file's lone tensor; if nameless, whichever one was picked.
-    are_lone = len(a.entries) == len(b.entries) == 1
-    if len(a.entries) == len(theirs) == 1 and (a.nameless or (are_lone and not ours)):
-        ours = dict(zip(a.entries, theirs, strict=True))
-    elif len(b.entries) == len(ours) == 1 and (b.nameless or are_lone):
-        theirs = dict(zip(b.entries, ours.values(), strict=True))
+    all_a, all_b = list(a.entries) or in_a, list(b.entries) or in_b
+    picked_a, picked_b = [n for n in all_a if n in ours], [n for n in all_b if n in theirs]
+    are_lone = len(all_a) == len(all_b) == 1
+    if len(all_a) == len(picked_b) == 1 and (a.nameless or (are_lone and not picked_a)):
+        ours[all_a[0]] = picked_b[0]
+    elif len(all_b) == len(picked_a) == 1 and (b.nameless or are_lone):
+        theirs[all_b[0]] = ours[picked_a[0]]
     return _Side.of(a, ours, wanted), _Side.of(b, theirs, wanted)
 
 
 def _differences(
-    pairs: list[Pair], comparer: Comparer, within: Tolerance, ignore_dtype: bool
+    pairs: list[Pair],
+    comparer: Comparer,
+    within: Tolerance,
+    ignore_dtype: bool,
+    gaps: dict[str, DiffStats],
 ) -> Iterator[Difference]:
+    """Yield each pair that differs, and put in `gaps` the measures of those whose bits do."""
     comparable = []
     for pair in pairs:
         a, b = pair
@@ -242,10 +267,33 @@ def _differences(
             comparable.append(pair)
     doubtful = comparer.not_identical(comparable)
     for pair, gap in zip(doubtful, comparer.measure(doubtful, within), strict=True):
+        gaps[pair.a.name] = gap
         if gap.unequal:
             # A transpose keeps the norm.
             axes = transposing_axes(pair, comparer, within) if gap.has_like_norms else None
             yield replace(_of_values(pair, gap), transposed=axes)
+
+
+def _overall(
+    pairs: list[Pair],
+    different: list[Difference],
+    gaps: dict[str, DiffStats],
+    progress: Progress | None,
+) -> float | None:
+    """Return the relative error of all float tensors together. Equal ones are read once more."""
+    unlike = {found.name for found in different if found.reason != "values"}
+    floats = [
+        b for _, b in pairs if not b.dtype.is_integer and b.dtype != "bool" and b.name not in unlike
+    ]
+    total = functools.reduce(
+        DiffStats.plus, (gaps[b.name] for b in floats if b.name in gaps), DiffStats()
+    )
+    if not total.squares_gap:
+        return None
+    equal = stats_of([b for b in floats if b.name not in gaps], progress)
+    moments = (found.moments for found in equal.values())
+    squares = sum(m.finite * (Fraction(m.mean) ** 2 + Fraction(m.std) ** 2) for m in moments)
+    return total._replace(squares_b=total.squares_b + squares).relative_l2
 
 
 def _of_values(pair: Pair, gap: DiffStats) -> Difference:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from dltensor.engine.mover import Progress
     from dltensor.model.dlpack import DLTensor
 
+_PACKING = {"scale_factor", "add_offset"}
+
 
 class Labels(NamedTuple):
     """A tensor's axis names and attributes."""
@@ -35,6 +37,12 @@ class Labels(NamedTuple):
     @staticmethod
     def of(entry: Entry) -> Labels:
         return Labels(entry.dims, {name: found.value for name, found in entry.attributes.items()})
+
+    @property
+    def units(self) -> str:
+        """The attribute `units`, with a caveat if the values are packed."""
+        units, is_packed = self.attributes.get("units"), _PACKING & self.attributes.keys()
+        return f"{units}{' once decoded' if is_packed else ''}" if isinstance(units, str) else ""
 
 
 class Inspection(NamedTuple):

@@ -14,14 +14,14 @@ from dltensor.formats.base import Contents, ReadOptions
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Shape, TensorInfo
 from dltensor.model.units import abbreviate
+from dltensor.ops.inspect import Labels
 from dltensor.transforms.decode import open_meant, stored_notes
 from dltensor.transforms.geometry import parse_index, sliced, unpacked
-from dltensor.transforms.metadata import packing_note
 from dltensor.transforms.select import Patterns, select_entries
 
 
 class Preview(NamedTuple):
-    """`stored` is the tensor as its file has it, and `shape` that of the part that is shown."""
+    """`stored` and `labels` describe the tensor, and `shape` and `dims` the part that is shown."""
 
     path: str
     stored: TensorInfo
@@ -30,9 +30,12 @@ class Preview(NamedTuple):
     histogram: Histogram | None
     picture: Picture | None
     warning: str | None
+    labels: Labels
+    dims: tuple[str | None, ...] | None
 
     def to_json(self) -> dict[str, Any]:
         record = {"path": self.path, **self.stored.to_json(), "shown_shape": self.shape}
+        record |= self.labels._asdict() | {"shown_dims": self.dims}
         record |= self.excerpt.to_json() if self.excerpt else {}
         record |= {"histogram": self.histogram.to_json()} if self.histogram else {}
         return record | ({"heatmap": self.picture.to_json()} if self.picture else {})
@@ -67,8 +70,9 @@ def show(
             None if bins or cells else preview.excerpt(part, in_full),
             preview.histogram_of(part, bins, progress) if bins else None,
             preview.picture_of(part, cells, progress) if cells else None,
-            next(stored_notes(contents, {stored.name}), None)
-            or packing_note(contents.flat_metadata(), stored.name),
+            next(stored_notes(contents, {stored.name}), None),
+            Labels.of(stored),
+            part.dims,
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.formulas import quantize
@@ -16,6 +17,7 @@ from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.errors import UnsupportedError, UsageError, located
 from dltensor.model.info import shape_text
 from dltensor.model.units import abbreviate
+from dltensor.transforms.cast_labels import coordinates_in, ready_for_cast
 from dltensor.transforms.edits import Edits, PlanContext, TensorPlan
 from dltensor.transforms.select import matching
 
@@ -31,7 +33,8 @@ def cast(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
         if dtype.kind == "block" and dtype not in context.dtypes:
             raise UnsupportedError(f"only a gguf file can hold {dtype}")
     entries = {plan.source.name: plan.result for plan in tensors}
-    dtypes = _dtypes_asked(edits, entries, context.source.encodings)
+    coordinates = coordinates_in(context.source) if edits.dtype else set()
+    dtypes = _dtypes_asked(edits, entries, context.source.encodings, coordinates)
     caster = functools.cache(functools.partial(Caster, overflow=edits.overflow, measure=True))
     return [
         plan.with_result(_cast_entry(plan.result, dtypes.get(plan.source.name), caster, context))
@@ -54,7 +57,7 @@ def _divides(entry: Entry, dtype: DType) -> bool:
 
 
 def _dtypes_asked(
-    edits: Edits, entries: dict[str, Entry], encodings: list[Encoded]
+    edits: Edits, entries: dict[str, Entry], encodings: list[Encoded], coordinates: set[str]
 ) -> dict[str, DType]:
     """Return the dtype asked for each tensor, by its name in the input. A later `--cast` wins."""
     decoded = (each for each in encodings if each.is_decoded and each.name in entries)
@@ -65,6 +68,7 @@ def _dtypes_asked(
         return asked
     if len(entries) == 1:
         return dict.fromkeys(rest, dtype)
+    rest = {name: entry for name, entry in rest.items() if name not in coordinates}
     floats = [name for name, entry in rest.items() if entry.dtype.kind in _FLOATS]
     hint = f"choose tensors with --cast 'GLOB={dtype}'"
     if floats and dtype.kind in (*_INTEGERS, "bool"):
@@ -102,6 +106,10 @@ def _cast_entry(
         return entry
     context.note("cast", f"cast from {entry.dtype} to {dtype}", entry.name)
     with located(name=entry.name):
+        if dtype.kind != "block" and (entry.attributes or entry.markers):
+            heeds = bool(context.source.encodings)  # none are found under --stored
+            entry, attributes = ready_for_cast(entry, caster(entry.dtype, dtype), heeds)
+            entry = replace(entry, attributes=attributes)
         if dtype.kind != "block":
             return _counted(entry, caster(entry.dtype, dtype), context)
         if not _divides(entry, dtype):

@@ -17,7 +17,7 @@ from dltensor.formats.open import ReadFile, open_contents, read_file
 from dltensor.model import limits
 from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.errors import DamagedError, DeniedError, DltError, UsageError
-from dltensor.model.info import Change
+from dltensor.model.info import Change, Other
 from dltensor.model.units import abbreviate, pluralize
 from dltensor.transforms.select import AS_STORED
 
@@ -56,14 +56,18 @@ def decoded(
 
 
 def _with_encodings(stored: Contents) -> Contents:
-    contents = replace(stored)
+    contents, own = replace(stored), stored.groups[""]
+    if any("@" in key for key in own) or any(e.attributes for e in stored.entries.values()):
+        from dltensor.encodings.cf import with_markers
+
+        contents.entries = {name: with_markers(e, own) for name, e in stored.entries.items()}
     try:
         settings = {}
         if stored.folder and may_need_config(stored.entries):
             contents.config = read_config(stored.folder)
             if "quantization_config" not in contents.config:
                 settings = read_config(stored.folder, "quantize_config.json")
-        hints = Hints(contents.config, settings, stored.nodes, stored.groups[""], stored.opaque)
+        hints = Hints(contents.config, settings, stored.nodes, own, stored.opaque)
         contents.encodings = find_encodings(stored.entries, hints)
     except DltError as error:  # a job that takes the tensors as stored goes on
         contents.decode_error = error
@@ -122,12 +126,14 @@ def _replace_parts(contents: Contents, chosen: list[Encoded], dtype: DType | Non
         for each in chosen
         for result in each.results
     )
+    fields = {name: found for each in chosen for name, found in each.opaque.items()}
+    others = [other for other in contents.others if other.name not in owners]
     return replace(
         contents,
         entries=entries,
         groups=contents.groups | {"": own},
-        others=[other for other in contents.others if other.name not in owners],
-        opaque={name: found for name, found in contents.opaque.items() if name not in owners},
+        others=[*others, *(Other(name, found.kind) for name, found in fields.items())],
+        opaque={k: v for k, v in contents.opaque.items() if k not in owners} | fields,
         encodings=[each._replace(is_decoded=each.name in names) for each in contents.encodings],
         changes=[*contents.changes, *notes],
         shard_sources={k: v for k, v in contents.shard_sources.items() if k not in owners},

@@ -7,9 +7,10 @@ from collections.abc import Collection
 from contextlib import ExitStack
 
 from dltensor.analysis.compare import Comparer, Pair
-from dltensor.arrays.entry import Entry
+from dltensor.analysis.compare_labels import unlike_others
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.engine.mover import Progress
-from dltensor.formats.base import ReadOptions
+from dltensor.formats.base import Contents, ReadOptions
 from dltensor.formats.open import open_contents
 from dltensor.kernels.compare import Tolerance
 from dltensor.model import urls
@@ -34,7 +35,8 @@ def verify_output(
                     part.verify()
     try:
         with ExitStack() as resources:
-            found = open_contents(path, _how_to_read(plan, expected), resources).entries
+            written = open_contents(path, _how_to_read(plan, expected), resources)
+            found = written.entries
             pairs = _paired(
                 expected, found, plan.output.format.one_tensor and plan.output.form == "file"
             )
@@ -43,11 +45,23 @@ def verify_output(
             )
             chosen = [pair for pair in pairs if names is None or pair.a.name in names]
             _compare(chosen, comparer, exact=not plan.output.format.is_text)
+            if names is None:
+                _compare_others(plan.context.opaque, written)
     except DltError as error:
         if error.path is None or error.path.startswith(os.path.dirname(urls.shown(path))):
             error.path = urls.shown(plan.output.path)
             error.detail = f"verification failed, so nothing was written: {error.detail}"
         raise
+
+
+def _compare_others(planned: dict[str, Opaque], written: Contents) -> None:
+    found = written.opaque
+    if written.nameless and len(planned) == len(found) == 1:
+        found = dict(zip(planned, found.values(), strict=True))
+    for each in unlike_others(
+        planned, {k: v for k, v in found.items() if k in planned}, Tolerance()
+    ):
+        raise DamagedError(f"it reads back as {each.b or 'nothing'}, not {each.a}", name=each.name)
 
 
 def _how_to_read(plan: Plan, expected: dict[str, Entry]) -> ReadOptions:
