@@ -21,6 +21,7 @@ from dltensor.model.lazy import NDArray, np
 
 if TYPE_CHECKING:
     from dltensor.files.shm import SharedRange
+    from dltensor.kernels.cast import CastCounts, Caster
 
 
 class Grid(NamedTuple):
@@ -121,6 +122,12 @@ class Array(ABC):
     @abstractmethod
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         """Fill `out`, which has the shape of `box`. The box is never empty."""
+
+    def read_cast(self, box: Box, out: NDArray, scratch: Scratch, caster: Caster) -> CastCounts:
+        """Fill `out` with the values cast. An array that computes them may do both in one pass."""
+        with scratch.array(out.shape, self.dtype) as values:
+            self.read(box, values, scratch)
+            return caster(values, out)
 
     def verify(self) -> None:  # noqa: B027
         """Compare checksums, and free caches. Call it once every box has been read."""

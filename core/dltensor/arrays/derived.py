@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
 from dltensor.arrays.base import Array, Grid, Repetition, Scratch
@@ -110,13 +110,19 @@ class Map(Derived):
         boxes = [region(box) for region in self._regions] or [box] * len(self.inputs)
         return zip(self.inputs, boxes, strict=True)
 
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+    @contextmanager
+    def blocks(self, box: Box, scratch: Scratch) -> Iterator[list[NDArray]]:
+        """Read what each input gives for `box`, into memory that is lent for the `with` block."""
         with ExitStack() as lent:
             blocks = []
             for array, region in self.regions(box):
                 blocks.append(lent.enter_context(scratch.array(box_shape(region), array.dtype)))
                 if blocks[-1].size:
                     array.read(region, blocks[-1], scratch)
+            yield blocks
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        with self.blocks(box, scratch) as blocks:
             self._fn(box, blocks, out)
 
     def repetition(self) -> Repetition | None:

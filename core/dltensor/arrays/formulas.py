@@ -2,15 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
+
 from dltensor.arrays.base import Array
 from dltensor.arrays.derived import Map, Region
 from dltensor.arrays.stored import Unreadable
+from dltensor.arrays.views import astype
 from dltensor.kernels.bits import as_bytes
 from dltensor.kernels.sparse import is_zero
 from dltensor.model.box import Box
 from dltensor.model.dtype import COMPLEX_HALVES, FLOAT32, DType
 from dltensor.model.errors import DamagedError
 from dltensor.model.lazy import NDArray, np
+
+
+def elementwise(key: Hashable, fn: Callable[..., NDArray], *arrays: Array) -> Array:
+    """Return `fn` of the arrays as float32. Each has the shape of the first, or is of rank 0.
+
+    `key` must be equal only for equal functions.
+    """
+
+    def compute(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = fn(*blocks)
+
+    regions: list[Region] = [(lambda box: box) if a.shape else (lambda _: ()) for a in arrays]
+    inputs = [astype(array, FLOAT32) for array in arrays]
+    return Map(compute, inputs, FLOAT32, arrays[0].shape, regions=regions, key=key, temporaries=4)
+
+
+def reinterpreted(array: Array, dtype: DType) -> Array:
+    """Return the same bits as another dtype of the same width."""
+
+    def copy(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        as_bytes(out)[:] = as_bytes(blocks[0])
+
+    return Map(copy, [array], dtype, array.shape, key=("as", dtype.name))
 
 
 def cast_lossless(array: Array, dtype: DType) -> Array:

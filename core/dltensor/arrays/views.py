@@ -76,6 +76,15 @@ class Transposed(_View):
             self.inner.read(region, values, scratch)
             copy_array(out, values.transpose(self.axes))
 
+    def read_cast(self, box: Box, out: NDArray, scratch: Scratch, caster: Caster) -> CastCounts:
+        if caster.target.bits > self.dtype.bits:
+            return super().read_cast(box, out, scratch, caster)
+        ((_, region),) = self.regions(box)
+        with scratch.array(box_shape(region), caster.target) as values:  # fewer bytes to turn
+            counts = self.inner.read_cast(region, values, scratch, caster)
+            copy_array(out, values.transpose(self.axes))
+        return counts
+
 
 def _grid_along(inner: Array, axes: Sequence[int | None]) -> Grid:
     """Return the grid of a view whose axes are these of `inner`. None is a new axis."""
@@ -108,9 +117,7 @@ class Cast(_View):
         return self.inner.repetition()
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        with scratch.array(out.shape, self.inner.dtype) as values:
-            self.inner.read(box, values, scratch)
-            self._count(self._caster(values, out))
+        self._count(self.inner.read_cast(box, out, scratch, self._caster))
 
     @property
     def direct_copy(self) -> DirectCopy | None:
@@ -271,6 +278,16 @@ class Reshaped(_View):
                 shape = box_shape(piece)
                 self.inner.read(piece, flat[at : at + math.prod(shape)].reshape(shape), scratch)
                 at += math.prod(shape)
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    """Return the cheapest array of the same values under another shape."""
+    if array.shape == shape:
+        return array
+    if type(array) is StoredArray:
+        layout = {"big_endian": array.big_endian, "packed": array.packed}
+        return StoredArray(array.source, array.offset, array.dtype, shape, **layout)
+    return Reshaped(array, shape)
 
 
 def span_of(shape: Shape, strides: Shape) -> int:

@@ -12,13 +12,19 @@ from typing import Any, NamedTuple
 
 from dltensor.arrays.entry import Attribute, Entry, Opaque
 
+AS_STORED = "--stored takes the tensors as they are"
+# The end of a reader's warning that decoding answers.
+SEE_DECODE = "--decode gives what they mean"
+COMFY_SHAPE = "comfy.gguf.orig_shape."
+# The `op_type` of a node whose inputs are the tensors in which Paddle holds bfloat16.
+PADDLE_BFLOAT16 = "paddle.bfloat16"
+
 
 class Node(NamedTuple):
-    """A node of an ONNX graph, with its integer attributes."""
+    """A node of an ONNX graph, with its integer attributes, or a reader's remark in that form."""
 
     op_type: str
     inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
     attributes: Mapping[str, int]
 
 
@@ -30,6 +36,8 @@ class Hints(NamedTuple):
     nodes: Sequence[Node] = ()
     metadata: Mapping[str, Attribute] = {}  # the file's own
     opaque: Mapping[str, Opaque] = {}
+    # The settings of the quantizer. Only the scheme that the config names is given them.
+    settings: Mapping[str, Any] = {}
 
 
 class Encoded(NamedTuple):

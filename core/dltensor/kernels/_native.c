@@ -5,6 +5,7 @@
 #include "_blocks.h"
 #include "_float8.h"
 #include "_errors.h"
+#include "_affine.h"
 #include "_stats.h"
 #include "_text.h"
 
@@ -54,6 +55,34 @@ static const Cast *find_cast(const char *source, const char *target) {
     return NULL;
 }
 
+/* What a cast has counted and measured so far. */
+typedef struct {
+    const Cast *cast;
+    int is_avx2, measure;
+    Tally tally;
+    Squares squares;
+} Casting;
+
+static Casting start_cast(const Cast *found, int use_avx2, int measure) {
+    int can_measure = found && found->portable_error;
+    return (Casting){found, use_avx2 && has_avx2, measure && can_measure, {0, 0}, {0, 0}};
+}
+
+static void cast_run(Casting *c, const char *from, char *to, size_t count) {
+    uint64_t overflow = c->tally.overflow;
+    (c->is_avx2 ? c->cast->avx2 : c->cast->portable)(from, to, count, &c->tally);
+    if (!c->measure) return;
+    int is_quick = c->is_avx2 && c->tally.overflow == overflow;
+    Squares more = (is_quick ? c->cast->avx2_error : c->cast->portable_error)(from, to, count);
+    c->squares.error += more.error, c->squares.values += more.values;
+}
+
+static PyObject *counts_of(const Casting *c) {
+    return Py_BuildValue("KKdd", (unsigned long long)c->tally.overflow,
+                         (unsigned long long)c->tally.underflow, c->squares.error,
+                         c->squares.values);
+}
+
 static PyObject *cast(PyObject *module, PyObject *args) {
     const char *source_name, *target_name;
     Py_buffer source, target;
@@ -71,30 +100,79 @@ static PyObject *cast(PyObject *module, PyObject *args) {
                source.len / found->source_width * found->target_width != target.len) {
         PyErr_SetString(PyExc_ValueError, "the buffers hold different numbers of values");
     } else {
-        int is_avx2 = use_avx2 && has_avx2;
-        CastLoop loop = is_avx2 ? found->avx2 : found->portable;
+        Casting casting = start_cast(found, use_avx2, measure);
         size_t count = (size_t)(source.len / found->source_width);
-        size_t most = (measure = measure && found->portable_error) ? MEASURED_RUN : MAX_RUN;
-        Tally tally = {0, 0};
-        Squares squares = {0, 0};
+        size_t most = casting.measure ? MEASURED_RUN : MAX_RUN;
         Py_BEGIN_ALLOW_THREADS
-        for (size_t done = 0; done < count; done += most) {
-            const char *from = (const char *)source.buf + done * found->source_width;
-            char *to = (char *)target.buf + done * found->target_width;
-            size_t run = count - done < most ? count - done : most;
-            uint64_t overflow = tally.overflow;
-            loop(from, to, run, &tally);
-            if (!measure) continue;
-            int is_quick = is_avx2 && tally.overflow == overflow;
-            Squares more = (is_quick ? found->avx2_error : found->portable_error)(from, to, run);
-            squares.error += more.error, squares.values += more.values;
-        }
+        for (size_t done = 0; done < count; done += most)
+            cast_run(&casting, (const char *)source.buf + done * found->source_width,
+                     (char *)target.buf + done * found->target_width,
+                     count - done < most ? count - done : most);
         Py_END_ALLOW_THREADS
-        result = Py_BuildValue("KKdd", (unsigned long long)tally.overflow,
-                               (unsigned long long)tally.underflow, squares.error, squares.values);
+        result = counts_of(&casting);
     }
     PyBuffer_Release(&source);
     PyBuffer_Release(&target);
+    return result;
+}
+
+/* The operands are those of AffineBlock in affine.py. An empty buffer stands for None. */
+static PyObject *affine(PyObject *module, PyObject *args) {
+    enum { CODES, LEVELS, ROWS, SCALE, ZERO, BIAS, GROUPS, OUT, BUFFERS };
+    Py_buffer b[BUFFERS];
+    Py_ssize_t lead, block, phase, width, columns;
+    const char *target;
+    int use_avx2, measure;
+    PyObject *result = NULL;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*y*y*w*nnnnnspp", b, b + 1, b + 2, b + 3, b + 4, b + 5,
+                          b + 6, b + 7, &lead, &block, &phase, &width, &columns, &target,
+                          &use_avx2, &measure))
+        return NULL;
+
+    Casting casting = start_cast(find_cast("float32", target), use_avx2, measure);
+    Py_ssize_t size = casting.cast ? casting.cast->target_width : 4;
+    Py_ssize_t rows = b[ROWS].len / 4, per_byte = b[LEVELS].len / 1024;
+    int fits = (casting.cast || !strcmp(target, "float32")) && rows > 0 && columns > 0 &&
+               per_byte > 0 && per_byte <= 8 && width > 0 && b[OUT].len / size / rows == width &&
+               lead >= 0 && lead <= b[CODES].len / rows * per_byte - width && phase >= 0 &&
+               phase < block && block < PY_SSIZE_T_MAX / 4 &&
+               (!b[ZERO].len || b[ZERO].len == b[SCALE].len) &&
+               (!b[BIAS].len || b[BIAS].len == b[SCALE].len);
+    for (int i = LEVELS; i <= GROUPS; i++) fits &= !b[i].len || (uintptr_t)b[i].buf % 4 == 0;
+    fits = fits && all_below(b[ROWS].buf, rows, b[SCALE].len / 4 / columns) &&
+           (b[GROUPS].len ? b[GROUPS].len == 4 * width && all_below(b[GROUPS].buf, width, columns)
+                          : (phase + width - 1) / block < columns);
+    if (!fits) {
+        PyErr_SetString(PyExc_ValueError, "the operands do not fit one another");
+    } else {
+        Affine a = {b[LEVELS].buf, per_byte, NULL, NULL, NULL, NULL, block, phase};
+        float levels[AFFINE_RUN + 16];
+        if (b[GROUPS].len) a.groups = b[GROUPS].buf;
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t row = 0; row < rows; row++) {
+            const unsigned char *codes = (unsigned char *)b[CODES].buf + b[CODES].len / rows * row;
+            Py_ssize_t at = ((const int32_t *)b[ROWS].buf)[row] * columns;
+            a.scale = (const float *)b[SCALE].buf + at;
+            if (b[ZERO].len) a.zero = (const float *)b[ZERO].buf + at;
+            if (b[BIAS].len) a.bias = (const float *)b[BIAS].buf + at;
+            for (Py_ssize_t done = 0; done < width; done += AFFINE_RUN) {
+                size_t count = width - done < AFFINE_RUN ? width - done : AFFINE_RUN;
+                size_t skip = (lead + done) % per_byte;
+                char *to = (char *)b[OUT].buf + (row * width + done) * size;
+                look_up(&a, codes + (lead + done) / per_byte,
+                        (skip + count + per_byte - 1) / per_byte, levels);
+                (casting.is_avx2 ? avx2_scale : portable_scale)(&a, done, count, levels + skip);
+                if (casting.cast)
+                    cast_run(&casting, (const char *)(levels + skip), to, count);
+                else
+                    memcpy(to, levels + skip, 4 * count);
+            }
+        }
+        Py_END_ALLOW_THREADS
+        result = counts_of(&casting);
+    }
+    for (int i = 0; i < BUFFERS; i++) PyBuffer_Release(b + i);
     return result;
 }
 
@@ -209,6 +287,7 @@ static PyObject *clear(PyObject *module, PyObject *args) {
 
 static PyMethodDef METHODS[] = {
     {"cast", cast, METH_VARARGS, "Cast a buffer; return overflow, underflow and two Squares."},
+    {"affine", affine, METH_VARARGS, "Decode an AffineBlock; return what `cast` does."},
     {"dequantize", dequantize, METH_VARARGS, "Blocks to float32; false if the type has no loop."},
     {"quantize", quantize, METH_VARARGS, "float32 to blocks; false too if a block does not fit."},
     {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},

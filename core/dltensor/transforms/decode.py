@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from dltensor.arrays.entry import Entry
-from dltensor.encodings.base import Encoded, Hints
+from dltensor.encodings.base import AS_STORED, SEE_DECODE, Encoded, Hints
 from dltensor.encodings.registry import SCHEMES, find_encodings, may_need_config
 from dltensor.files.filesystem import Folder
 from dltensor.formats.base import Contents, ReadOptions, parse_json
@@ -19,7 +19,6 @@ from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.errors import DamagedError, DeniedError, DltError, UsageError
 from dltensor.model.info import Change, Other
 from dltensor.model.units import abbreviate, pluralize
-from dltensor.transforms.select import AS_STORED
 
 
 def open_meant(
@@ -136,6 +135,7 @@ def _replace_parts(contents: Contents, chosen: list[Encoded], dtype: DType | Non
         opaque={k: v for k, v in contents.opaque.items() if k not in owners} | fields,
         encodings=[each._replace(is_decoded=each.name in names) for each in contents.encodings],
         changes=[*contents.changes, *notes],
+        warnings=[text for text in contents.warnings if not text.endswith(SEE_DECODE)],
         shard_sources={k: v for k, v in contents.shard_sources.items() if k not in owners},
     )
 
@@ -154,7 +154,7 @@ def stored_notes(contents: Contents, names: Collection[str]) -> Iterator[str]:
     if contents.decode_error:
         yield f"the values are as stored, and --decode fails: {contents.decode_error.detail}"
     if found := still_encoded(contents, names):
-        yield f"the values are as stored, with {_counted(found)}; --decode gives what they mean"
+        yield f"the values are as stored, with {_counted(found)}; {SEE_DECODE}"
 
 
 def _counted(encodings: Iterable[Encoded]) -> str:

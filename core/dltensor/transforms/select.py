@@ -9,13 +9,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from dltensor.encodings.base import Encoded
+from dltensor.encodings.base import AS_STORED, Encoded
 from dltensor.model.errors import CollisionError, NoSuchNameError, NotFoundError, UsageError
 from dltensor.model.units import abbreviate
 
 Patterns: TypeAlias = str | Iterable[str]
 Item = TypeVar("Item")
-AS_STORED = "--stored takes the tensors as they are"
 
 # Comparing names for likeness is slow, so suggestions come from this many at most.
 _MOST_COMPARED = 5000

@@ -18,6 +18,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.derived import Map
 from dltensor.arrays.entry import Attribute, Entry
 from dltensor.arrays.stored import StoredArray, Unreadable
+from dltensor.encodings.base import COMFY_SHAPE, SEE_DECODE
 from dltensor.formats.base import Contents, Input
 from dltensor.formats.builtin.gguf import header
 from dltensor.formats.builtin.gguf.header import DTYPE_OF, Header, Record, padded
@@ -54,7 +55,6 @@ _NOISE, _ENOUGH = 16, 64
 _CONTESTED_IDS = (40, 41, 42)
 # The best known, type 42 as PrismML's models have it: the values and the bytes in a block.
 _FORK_BLOCKS = {42: (128, 34)}
-_COMFY_SHAPE = "comfy.gguf.orig_shape."
 
 _PART_NAME = r"(?is)(.*-)\d{5}(-of-\d{5}(?:\.\w+)?)"
 
@@ -90,14 +90,12 @@ def _comfy_warnings(contents: Contents) -> Iterator[str]:
     reshaped = [
         entry
         for name, entry in contents.entries.items()
-        if (true := contents.groups[""].get(_COMFY_SHAPE + name))
-        and true.value != list(entry.shape)
+        if (true := contents.groups[""].get(COMFY_SHAPE + name)) and true.value != list(entry.shape)
     ]
     if reshaped:
         yield (
             f"ComfyUI's converter reshaped {pluralize(len(reshaped), 'tensor')}, read here as "
-            f"stored: {abbreviate([entry.name for entry in reshaped])}; the true shape of each is "
-            f"in the metadata {_COMFY_SHAPE}NAME, which `-i NAME --reshape SHAPE` restores"
+            f"stored: {abbreviate([entry.name for entry in reshaped])}; {SEE_DECODE}"
         )
 
 

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.stored import Zeros
+from dltensor.encodings.base import Node
 from dltensor.formats.base import Contents, DistinctNames, Input
 from dltensor.formats.builtin.onnx.numbers import Numbers
 from dltensor.formats.builtin.onnx.schema import TYPED
@@ -62,6 +63,12 @@ _TRAINING_GRAPHS = {tag(1): "initialization", tag(2): "algorithm"}
 _NODE, _INITIALIZER, _SPARSE_INITIALIZER = tag(1), tag(5), tag(15)
 _NAME, _FUNCTION_NODE, _FUNCTION_DEFAULT = tag(1), tag(7), tag(11)
 _OUTPUT, _NODE_NAME, _OP_TYPE, _ATTRIBUTE = tag(2), tag(3), tag(4), tag(5)
+_INPUT, _INT = tag(1), tag(3, VARINT)
+# The operators that say how a weight is quantized. `encodings/onnx.py` has what they mean.
+_QUANTIZED = {
+    *(b"DequantizeLinear", b"MatMulInteger", b"ConvInteger", b"QLinearMatMul", b"QLinearConv"),
+    *(b"MatMulNBits", b"GatherBlockQuantized", b"MatMulBnb4"),
+}
 # Fields of an attribute: each holds one, or is repeated.
 _DENSE, _GRAPHS, _SPARSE = (tag(5), tag(10)), (tag(6), tag(11)), (tag(22), tag(23))
 _TENSOR_OR_GRAPH, _REPEATED = {*_DENSE, *_GRAPHS, *_SPARSE}, (_DENSE[1], _GRAPHS[1], _SPARSE[1])
@@ -150,6 +157,7 @@ def read(file: Input) -> Contents:
             walk.model()
         finally:  # for `check`, which wants to know what came before a cut
             _name_all(walk.found, contents)
+        contents.nodes = walk.nodes
     contents.add_metadata(_metadata(tensors.wire, is_model=kind != "tensor"))
     return contents
 
@@ -192,6 +200,7 @@ class _Walk:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors, self._wire = tensors, tensors.wire
         self.found: list[_Found] = []
+        self.nodes: list[Node] = []
         self._graphs: deque[tuple[Span, _Scope]] = deque()
         # Attributes that are known to hold no tensor. A big graph repeats the same few.
         self._skippable: set[bytes] = set()
@@ -265,11 +274,25 @@ class _Walk:
                     limits.TENSORS.check(len(attributes))
             elif _OUTPUT <= key <= _OP_TYPE and after > first and key not in labels:
                 labels[key] = first, after
+                if key == _OP_TYPE and after - first > 9 and wire.take(first, after) in _QUANTIZED:
+                    self.nodes.append(self._described(start, end, wire.text(first, after)))
+                    limits.TENSORS.check(len(self.nodes))
         if attributes:
             texts = {key: wire.text(*span) for key, span in labels.items()}
             label = texts.get(_OUTPUT) or texts.get(_NODE_NAME) or texts.get(_OP_TYPE, "node")
             for span in attributes:
                 self._attribute(span, scope, label, texts.get(_OP_TYPE) == "Constant")
+
+    def _described(self, start: int, end: int, op_type: str) -> Node:
+        wire, inputs, numbers = self._wire, [], {}
+        for key, first, after in wire.fields(start, end):
+            if key == _INPUT:
+                inputs.append(wire.text(first, after))
+            elif key == _ATTRIBUTE and (found := wire.last(span := Span(first, after), _INT)):
+                numbers[self._name_in(span)] = wire.integer(*found[_INT])
+            elif key == _ATTRIBUTE:  # writers that follow proto3 leave out a zero
+                numbers[self._name_in(span)] = 0
+        return Node(op_type, tuple(inputs), numbers)
 
     def _is_skippable(self, start: int, end: int) -> bool:
         """Return whether an attribute is short and holds no tensor, whatever its node is."""

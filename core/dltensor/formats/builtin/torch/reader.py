@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from dltensor.encodings.base import PADDLE_BFLOAT16, SEE_DECODE, Node
 from dltensor.files.source import MemorySource, Source
 from dltensor.formats.base import HEAD_BYTES, Contents, Input
 from dltensor.formats.builtin.torch import compressed
@@ -163,14 +164,15 @@ def _read_stream(file: Input, source: Source) -> Contents:
                 "another checkpoint, a zip, follows the one that was read; "
                 f"`tail -c +{reader.position + 1}` gives it"
             )
-    contents.warnings += _paddle_warnings(file, roots[0], contents)
+    _mark_paddle_floats(file, roots[0], contents)
     return contents
 
 
-def _paddle_warnings(file: Input, root: Any, contents: Contents) -> Iterator[str]:
-    names = [f'"{name}"' for name, entry in contents.entries.items() if entry.dtype == "uint16"]
+def _mark_paddle_floats(file: Input, root: Any, contents: Contents) -> None:
+    names = [name for name, entry in contents.entries.items() if entry.dtype == "uint16"]
     if names and (file.name.endswith(_PADDLE_SUFFIXES) or _PADDLE_KEY in nodes.fields(root)):
-        yield (
+        contents.nodes.append(Node(PADDLE_BFLOAT16, tuple(names), {}))
+        contents.warnings.append(
             f"{abbreviate(names)}: Paddle saves bfloat16 as uint16, so these integers are the bits "
-            "of the weights, and not their values"
+            f"of the weights; {SEE_DECODE}"
         )
