@@ -1,5 +1,6 @@
 """`dlt convert`."""
 
+import os
 from collections.abc import Sequence
 from typing import Unpack
 
@@ -45,6 +46,7 @@ def command(
     shard_size: str | None = option("--shard-size SIZE", "Write shards and an index, as in 5GB."),
     meta: list[str] | None = _META,
     to_format: str | None = options.TO_FORMAT,
+    no_side_files: bool = flag("--no-side-files", "Into a folder, write the weights alone."),
     salvage: bool = flag("--salvage", "Write the tensors that are whole in a damaged input."),
     dry_run: bool = flag("--dry-run -n", "Show the plan, and write nothing."),
     verify: bool = flag("--verify", "Read the output back before it takes its name."),
@@ -98,6 +100,7 @@ def command(
             metadata=options.pairs(meta, "--meta", "KEY=VALUE", split_last=False),
             chunks=chunks,
             to_format=to_format,
+            side_files=not no_side_files,
             force=force,
             sync=sync,
             dry_run=dry_run,
@@ -114,6 +117,8 @@ def command(
         _draw_plan(report, compressed=compress is not None)
     elif output != STREAM:
         _draw_result(report)
+    if side := [os.path.relpath(path, output) for path in report.side_files]:
+        screen.line(f"  with {pluralize(len(side), 'side file')}: {abbreviate(side)}")
     if report.removed:
         verb = "would remove" if dry_run else "removed"
         screen.line(f"  {verb} what is left of the old set: {abbreviate(report.removed)}")
@@ -122,9 +127,12 @@ def command(
 
 def _outputs(report: ConvertReport) -> tuple[Span, str]:
     """Return the output's name and a summary. Shards are named by their index, the last file."""
+    name, folders = report.outputs[-1], sorted(set(map(os.path.dirname, report.outputs)))
     files = f" in {pluralize(len(report.outputs) - 1, 'file')}" if len(report.outputs) > 1 else ""
+    if len(folders) > 1:  # a pipeline
+        name, files = os.path.dirname(folders[0]), f" in {len(folders)} models"
     facts = f": {report.format}, {pluralize(len(report.tensors), 'tensor')}{files}"
-    return (report.outputs[-1], "bold"), facts
+    return (name, "bold"), facts
 
 
 def _draw_result(report: ConvertReport) -> None:

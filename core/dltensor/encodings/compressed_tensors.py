@@ -77,7 +77,9 @@ def _settings_of(module: str, settings: Mapping[str, Any]) -> Mapping[str, Any]:
 
     try:
         groups = [g for g in (settings.get("config_groups") or {}).values() if g.get("weights")]
-        group = min(groups, key=lambda g: min(map(rank, g["targets"])), default={})
+        group: Mapping[str, Any] = min(
+            groups, key=lambda g: min(map(rank, g["targets"])), default={}
+        )
         setting(group, "format", *_FORMATS)
         return dict(group.get("weights", {}))
     except (AttributeError, TypeError, KeyError, ValueError) as error:
@@ -129,9 +131,9 @@ def _block(weight: Weight, codes: Codes, own: Mapping[str, Any]) -> Shape:
         return trailing(shape, (_NV_BLOCK if scale.dtype in FLOAT8 else _MX_BLOCK,))
     if (block := weight.plain_block(_SCALE)) or strategy:
         return block or trailing(shape, shape[-1:])
-    if _PACKED in weight.parts and scale.size and scale.shape[:-1] == shape[:-1]:
-        if not shape[-1] % scale.shape[-1]:  # the library packs only groups that divide a row
-            return trailing(shape, (shape[-1] // scale.shape[-1],))
+    is_grouped = _PACKED in weight.parts and scale.size and scale.shape[:-1] == shape[:-1]
+    if is_grouped and not shape[-1] % scale.shape[-1]:  # the library packs only whole groups
+        return trailing(shape, (shape[-1] // scale.shape[-1],))
     raise needs_config("how large the blocks are")
 
 

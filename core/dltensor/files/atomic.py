@@ -13,7 +13,7 @@ import stat
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -83,11 +83,32 @@ class Staging(ABC):
 
 
 class FileSet(NamedTuple):
-    """Files listed by an index. `index_with(prefix)` gives it with `prefix` before each name."""
+    """Files listed by an index. `index_with(prefix)` gives it with `prefix` before each name.
+
+    A lone file is a set too, as the index of no files. `subfolder` is empty or ends in a slash.
+    """
 
     names: list[str]
     index_name: str
-    index_with: Callable[[str], bytes]
+    index_with: Callable[[str], bytes] = lambda _: b""
+    subfolder: str = ""
+
+    @property
+    def paths(self) -> list[str]:
+        """The relative paths of the files, and last that of the index."""
+        return [self.subfolder + name for name in (*self.names, self.index_name)]
+
+
+class Batch(NamedTuple):
+    """Sets, and the files beside them: `added` unless they are there, and `replacing` old ones."""
+
+    sets: Sequence[FileSet]
+    added: Sequence[str] = ()
+    replacing: Sequence[str] = ()
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.added, *(path for each in self.sets for path in each.paths), *self.replacing]
 
 
 class Transaction(ABC):
@@ -117,26 +138,35 @@ class Transaction(ABC):
     def publish_folder(self, check_old: Callable[[], object]) -> None:
         """Publish a folder. `check_old` raises if what is there must not be replaced."""
 
-    def publish_set(self, files: FileSet, find_old: Callable[[], set[str]]) -> None:
-        """Publish files and their index, and remove the files of the set that they replace.
+    def publish_batch(self, batch: Batch, find_old: Callable[[], set[str]]) -> None:
+        """Publish files, and remove what is left of the sets that they replace.
 
-        `find_old` returns the names of those, or raises if they must stay. The index lists a whole
-        set at every moment: while new files overwrite old ones, it points into the staging folder.
+        `find_old` returns the paths in the old sets, or raises if they must stay.
         """
         with self._committing():
             old = find_old()
-            if files.index_name in old and not old.isdisjoint(files.names):
-                self.staging.put(_INTERIM_INDEX, files.index_with(f"{self.staging_name}/"))
-                self._pin(True)
-                self._move(_INTERIM_INDEX, files.index_name)
-                for name in files.names:
-                    self._copy(name)
-                self._move(files.index_name, files.index_name)
-                self._pin(False)
-            else:
-                self._move_all([*files.names, files.index_name], old)
-            for name in old.difference(files.names, [files.index_name]):
+            overwriting = [s for s in batch.sets if s.paths[-1] in old and old & {*s.paths[:-1]}]
+            added = [name for name in batch.added if not self.folder.has(name)]
+            rest = [path for each in batch.sets if each not in overwriting for path in each.paths]
+            self._move_all([*added, *rest], old)
+            for files in overwriting:
+                self._overwrite(files)
+            for name in batch.replacing:
+                self._move(name, name)
+            for name in old.difference(batch.paths):
                 self._remove(name)
+
+    def _overwrite(self, files: FileSet) -> None:
+        """Keep the index true at every moment: meanwhile, it points into the staging folder."""
+        *paths, index = files.paths
+        staged = f"{'../' * files.subfolder.count('/')}{self.staging_name}/{files.subfolder}"
+        self.staging.put(_INTERIM_INDEX, files.index_with(staged))
+        self._pin(True)
+        self._move(_INTERIM_INDEX, index)
+        for path in paths:
+            self._copy(path)
+        self._move(index, index)
+        self._pin(False)
 
     def _move_all(self, names: list[str], old: set[str]) -> None:
         """Publish files in order. If one fails, remove those that replaced nothing."""
@@ -282,16 +312,17 @@ class LocalTransaction(Transaction):
                 self._pin(False)
 
     def publish_into_folder(
-        self, name: str, files: FileSet, find_old: Callable[[], set[str]]
+        self, name: str, batch: Batch, find_old: Callable[[], set[str]]
     ) -> None:
         """Publish a staged folder's files as the set `name`, in a folder made meanwhile."""
         inner = LocalTransaction(self._path, name, self.force, sync=True)
         with inner.begin() as staging:
-            for each in (*files.names, files.index_name):
+            for each in batch.paths:
+                os.makedirs(os.path.dirname(staging.path_of(each)), exist_ok=True)
                 os.rename(self.staging.inside(self.name).path_of(each), staging.path_of(each))
                 with open(staging.path_of(each), "r+b") as file:
                     os.fsync(file.fileno())
-            inner.publish_set(files, find_old)
+            inner.publish_batch(batch, find_old)
 
     @contextmanager
     def _committing(self, replaces_pinned: bool = True) -> Iterator[None]:
@@ -318,6 +349,8 @@ class LocalTransaction(Transaction):
         if os.path.isfile(target):
             with suppress(OSError):  # not every file system has permissions
                 os.chmod(source, stat.S_IMODE(os.stat(target).st_mode))
+        elif "/" in final:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(source, target)
 
     def _copy(self, name: str) -> None:

@@ -187,6 +187,7 @@ class Contents:
     encodings: list[Encoded] = field(default_factory=list)
     # The model's config.json, and why its tensors cannot be decoded, if that was found then.
     config: Mapping[str, Any] = field(default_factory=dict)
+    config_changes: dict[str, Any] = field(default_factory=dict)
     decode_error: DltError | None = None
     # The names are ours, made up for a file that has none.
     nameless: bool = False

@@ -27,6 +27,8 @@ _USUAL_NAMES = [
         "diffusion_pytorch_model.bin",
         "flax_model.msgpack",
         "tf_model.h5",
+        "adapter_model.safetensors",
+        "adapter_model.bin",
     )
     for ending in ("", shards.SUFFIX)
 ] + [shards.OF_A_FOLDER]
@@ -35,6 +37,19 @@ _NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.p
 # What lies beside the data.pkl of unzipped TorchScript.
 _SCRIPT_PARTS = {"constants.pkl", "traced_inputs.pkl"}
 _MOST_LOOKED_INTO = 16
+ADAPTER_STEM = "adapter_model"
+# How a file's name begins, and the stem under which its library looks for it as safetensors.
+_STEMS = {
+    ADAPTER_STEM: ADAPTER_STEM,
+    "diffusion_": "diffusion_pytorch_model",
+    "pytorch_lora_weights": "pytorch_lora_weights",
+    "open_clip_": "open_clip_model",
+}
+
+
+def usual_stem(name: str) -> str:
+    """Return the stem that the weights in the file `name` should have in a model folder."""
+    return next((stem for start, stem in _STEMS.items() if name.startswith(start)), "model")
 
 
 def weights_in(folder: Folder) -> list[str]:

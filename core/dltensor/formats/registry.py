@@ -48,6 +48,7 @@ class Format(NamedTuple):
     one_tensor: bool = False
     metadata: Literal["none", "text", "typed"] = "none"
     keeps_ties: bool = False
+    keeps_vectors: bool = False  # whether, from this format to itself, --dtype spares rank 1
     carries: tuple[Carried, ...] = ()  # what its writer takes from `Contents.opaque`
     scalars_beside_sparse: bool = True
     codecs: Mapping[str, Levels] = {}
@@ -160,6 +161,7 @@ FORMATS = {
             matches(b"GGUF"),
             dtypes_named("int8 int16 int32 int64 float16 bfloat16 float32 float64") | BLOCKS,
             max_rank=4,
+            keeps_vectors=True,  # llama.cpp needs its norms and biases in float32
             metadata="typed",
         ),
         Format(

@@ -13,8 +13,9 @@ from dltensor.model.lazy import np
 from dltensor.ops.convert.api import plain_metadata
 from dltensor.ops.convert.destination import Destination, PathLike
 from dltensor.ops.convert.execute import Executor
+from dltensor.ops.convert.parts import Part, weights_destination
 from dltensor.ops.convert.plan import Request, make_plan
-from dltensor.ops.convert.run import ConvertReport, run_plan
+from dltensor.ops.convert.run import ConvertReport, run_parts
 from dltensor.ops.open import LazyTensor, TensorFile
 from dltensor.ops.placement import entry_of_tensor
 from dltensor.tensor.mxtensor import MXTensor
@@ -30,6 +31,7 @@ def save(
     chunks: str | Iterable[int] | None = None,
     shard_size: str | int | None = None,
     to_format: str | None = None,
+    side_files: bool = True,
     force: bool = False,
     sync: bool = False,
     threads: int | None = None,
@@ -37,7 +39,8 @@ def save(
     """Write named tensors to `path`, which appears whole or not at all.
 
     A tensor is whatever `MXTensor` takes, on any device, or a tensor of an open file. A whole
-    open file brings its metadata along.
+    open file brings its metadata along. A model folder gets the side files of the open file that
+    the first such tensor comes from.
     """
     destination = Destination.parse(
         path,
@@ -47,17 +50,18 @@ def save(
         shard_size=shard_size,
         force=force,
         sync=sync,
+        side_files=side_files,
     )
     if isinstance(tensors, PassResource):
         tensors = tensors._named(marked=destination.format.marks_arguments)
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise UsageError('tensors must map names to tensors, as in {"weight": array}')
     contents = tensors._contents if isinstance(tensors, TensorFile) else _contents_of(tensors)
-    executor, request = (
-        Executor(threads),
-        Request(destination, metadata=plain_metadata(metadata)),
-    )
-    return run_plan(make_plan(request, [contents]), executor)
+    opened = (t._file._contents for t in tensors.values() if isinstance(t, LazyTensor))
+    origin = next(opened, contents)
+    executor = Executor(threads)
+    request = Request(weights_destination(destination, origin), metadata=plain_metadata(metadata))
+    return run_parts(destination, [Part(request, make_plan(request, [contents]), origin)], executor)
 
 
 def _contents_of(tensors: Mapping[str, Any]) -> Contents:

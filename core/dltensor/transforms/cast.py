@@ -10,7 +10,6 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.formulas import quantize
 from dltensor.arrays.sparse import canonical, dense_array
 from dltensor.arrays.views import Cast, Reshaped
-from dltensor.encodings.base import Encoded
 from dltensor.kernels import sparse
 from dltensor.kernels.cast import Caster
 from dltensor.model.dtype import FLOAT32, DType
@@ -18,7 +17,7 @@ from dltensor.model.errors import UnsupportedError, UsageError, located
 from dltensor.model.info import shape_text
 from dltensor.model.units import abbreviate
 from dltensor.transforms.cast_labels import coordinates_in, ready_for_cast
-from dltensor.transforms.edits import Edits, PlanContext, TensorPlan
+from dltensor.transforms.edits import PlanContext, TensorPlan
 from dltensor.transforms.select import matching
 
 # The kinds of tensor that `--dtype` casts, by the kind that it names.
@@ -33,8 +32,7 @@ def cast(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
         if dtype.kind == "block" and dtype not in context.dtypes:
             raise UnsupportedError(f"only a gguf file can hold {dtype}")
     entries = {plan.source.name: plan.result for plan in tensors}
-    coordinates = coordinates_in(context.source) if edits.dtype else set()
-    dtypes = _dtypes_asked(edits, entries, context.source.encodings, coordinates)
+    dtypes = _dtypes_asked(entries, context)
     caster = functools.cache(functools.partial(Caster, overflow=edits.overflow, measure=True))
     return [
         plan.with_result(_cast_entry(plan.result, dtypes.get(plan.source.name), caster, context))
@@ -56,18 +54,20 @@ def _divides(entry: Entry, dtype: DType) -> bool:
     return bool(entry.shape) and entry.shape[-1] % dtype.block_size == 0
 
 
-def _dtypes_asked(
-    edits: Edits, entries: dict[str, Entry], encodings: list[Encoded], coordinates: set[str]
-) -> dict[str, DType]:
+def _dtypes_asked(entries: dict[str, Entry], context: PlanContext) -> dict[str, DType]:
     """Return the dtype asked for each tensor, by its name in the input. A later `--cast` wins."""
+    edits, encodings = context.edits, context.source.encodings
     decoded = (each for each in encodings if each.is_decoded and each.name in entries)
     names = {part: each.name for each in decoded for part in each.parts} | {n: n for n in entries}
     asked = {names[n]: dtype for glob, dtype in edits.casts.items() for n in matching(glob, names)}
     dtype, rest = edits.dtype, {n: e for n, e in entries.items() if n not in asked}
+    if context.keeps_vectors:
+        rest = {name: entry for name, entry in rest.items() if len(entry.shape) != 1}
     if dtype is None or not rest:
         return asked
     if len(entries) == 1:
         return dict.fromkeys(rest, dtype)
+    coordinates = coordinates_in(context.source)
     rest = {name: entry for name, entry in rest.items() if name not in coordinates}
     floats = [name for name, entry in rest.items() if entry.dtype.kind in _FLOATS]
     hint = f"choose tensors with --cast 'GLOB={dtype}'"
@@ -97,7 +97,9 @@ def _cast_entry(
 ) -> Entry:
     if (dtype := dtype or entry.final_dtype) is None and (for_all := context.edits.dtype):
         why = "--cast would cast it"
-        if entry.dtype.kind in _FLOATS and for_all.kind == "block":
+        if context.keeps_vectors and len(entry.shape) == 1:
+            why = "loaders need vectors as they are, though --cast would cast it"
+        elif entry.dtype.kind in _FLOATS and for_all.kind == "block":
             why = f"not a matrix whose rows divide into {for_all.block_size}s"
         context.note("not_cast", f"left as {entry.dtype}; {why}", entry.name)
     if (dtype or entry.dtype) != entry.dtype or entry.dtype not in context.dtypes:

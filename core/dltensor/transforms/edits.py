@@ -105,6 +105,7 @@ class PlanContext:
     opaque: dict[str, Opaque] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
     casts: list[tuple[str, Cast]] = field(default_factory=list)
+    keeps_vectors: bool = False  # whether --dtype leaves tensors of rank 1 as they are
 
     def note(self, kind: ChangeKind, message: str, name: str) -> None:
         # Interned, because a model repeats a few messages for every one of its tensors.

@@ -19,8 +19,9 @@ from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
 from dltensor.ops.convert.destination import Destination, PathLike
 from dltensor.ops.convert.execute import Executor
+from dltensor.ops.convert.parts import Part, inputs_by_part, weights_destination
 from dltensor.ops.convert.plan import Request, make_plan
-from dltensor.ops.convert.run import ConvertReport, run_plan
+from dltensor.ops.convert.run import ConvertReport, run_parts
 from dltensor.transforms.edits import Edits
 from dltensor.transforms.geometry import Geometry
 from dltensor.transforms.select import Patterns
@@ -47,6 +48,7 @@ def convert(
     chunks: str | Iterable[int] | None = None,
     shard_size: str | int | None = None,
     metadata: Mapping[str, Any] | None = None,
+    side_files: bool = True,
     force: bool = False,
     sync: bool = False,
     verify: bool = False,
@@ -69,7 +71,6 @@ def convert(
     sources = [source] if isinstance(source, str | os.PathLike) else source
     paths, options = tuple(os.fspath(path) for path in sources), ReadOptions.of(reading)
     with ExitStack() as cluster, ExitStack() as opened:
-        inputs = (_open_damaged if salvage else open_inputs)(paths, options, opened)
         output = Destination.parse(
             target,
             to_format,
@@ -78,25 +79,43 @@ def convert(
             shard_size=shard_size,
             force=force,
             sync=sync,
+            side_files=side_files,
         )
         request = Request(output, paths, options, edits, plain_metadata(metadata))
         with located(paths[0] if len(paths) == 1 else None):
             if scheduler is None:
                 executor = Executor(threads)
             else:
-                from dltensor.files.remote import pinned
                 from dltensor.ops.convert.dask_client import DaskExecutor
 
-                request = request._replace(inputs=tuple(pinned(path, opened) for path in paths))
                 executor = cluster.enter_context(DaskExecutor(scheduler, request, threads))
-            try:
-                plan = make_plan(request, inputs)
-            except DltError as error:
-                if sum(len(contents.entries) for contents in inputs) == 1:  # none would be left
-                    error.detail = error.detail.removesuffix(", or leave it out with -x")
-                raise
-            report = run_plan(plan, executor, progress, dry_run, verify, opened.close)
+        parts = [
+            _planned(request._replace(inputs=inputs), subfolder, opened, scheduler is not None)
+            for subfolder, inputs in inputs_by_part(paths, output, opened).items()
+        ]
+        with located(paths[0] if len(paths) == 1 else None):
+            report = run_parts(output, parts, executor, progress, dry_run, verify, opened.close)
     return replace(report, elapsed_ns=time.perf_counter_ns() - started_ns)
+
+
+def _planned(request: Request, subfolder: str, opened: ExitStack, for_workers: bool) -> Part:
+    """Open the inputs of one part, and plan it."""
+    paths = request.inputs
+    opener = _open_damaged if request.edits.salvage else open_inputs
+    inputs = opener(paths, request.reading, opened)
+    origin = inputs[0] if inputs else Contents()
+    request = request._replace(output=weights_destination(request.output, origin, subfolder))
+    with located(paths[0] if len(paths) == 1 else None):
+        if for_workers:
+            from dltensor.files.remote import pinned
+
+            request = request._replace(inputs=tuple(pinned(path, opened) for path in paths))
+        try:
+            return Part(request, make_plan(request, inputs), origin, subfolder)
+        except DltError as error:
+            if sum(len(contents.entries) for contents in inputs) == 1:  # none would be left
+                error.detail = error.detail.removesuffix(", or leave it out with -x")
+            raise
 
 
 def _open_damaged(paths: Iterable[str], options: ReadOptions, opened: ExitStack) -> list[Contents]:

@@ -49,15 +49,18 @@ class DaskExecutor(Executor):
         self._address, self._shown = address, urls.shown(address)
         self._resources = contextlib.ExitStack()
         self._client: Any = None
-        output = request.output._replace(path=_from_anywhere(request.output.path))
-        request = request._replace(inputs=tuple(map(_from_anywhere, request.inputs)), output=output)
-        self._args = TaskArgs(os.urandom(8).hex(), request, threads)
+        self._args = TaskArgs("", request, threads)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._resources.close()
+
+    def take_up(self, request: Request) -> None:
+        output = request.output._replace(path=_from_anywhere(request.output.path))
+        request = request._replace(inputs=tuple(map(_from_anywhere, request.inputs)), output=output)
+        self._args = self._args._replace(token=os.urandom(8).hex(), request=request)
 
     def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
         self._args = self._args._replace(

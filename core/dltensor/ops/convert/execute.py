@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dltensor.engine.mover import Mover, Progress
 from dltensor.files.atomic import Staging
 from dltensor.kernels.cast import CastCounts
-from dltensor.ops.convert.plan import Plan
+from dltensor.ops.convert.plan import Plan, Request
 from dltensor.threads import thread_count
 
 
@@ -25,6 +25,9 @@ class Executor:
     def __init__(self, threads: int | None) -> None:
         self._threads = thread_count(threads)
 
+    def take_up(self, request: Request) -> None:
+        """Be told the request of the plan that is written next, for workers to plan from."""
+
     def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
         """Write everything but the index and a store's metadata."""
         mover = mover_for(staging, self._threads, progress, plan.nbytes)
@@ -36,7 +39,6 @@ class Executor:
         return Written(sum(staging.sizes), plan.context.take_cast_counts())
 
     def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
-
         from dltensor.ops.convert.verify import verify_output
 
         verify_output(plan, path, None, self._threads, progress)

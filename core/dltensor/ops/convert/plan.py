@@ -68,6 +68,8 @@ def make_plan(request: Request, inputs: list[Contents]) -> Plan:
     source = merge([decoded(stored, request.reading, edits.changed) for stored in inputs])
     carried = _carried(source, edits, request.output)
     context = PlanContext(edits, request.output.format.dtypes, source, carried)
+    row = request.output.format
+    context.keeps_vectors = row.keeps_vectors and all(each.format == row.name for each in inputs)
     tensors = plan_tensors(context)
     if not context.opaque:
         _check_count(tensors, source, request.output)
