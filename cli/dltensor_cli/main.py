@@ -42,6 +42,8 @@ _COMMAND_SYNONYMS = {
     "diff": ("compare", "cmp"),
     "convert": ("cast", "quantize", "export", "extract"),
     "convert IN... -o OUT": ("merge",),
+    "convert IN... -o OUT --average": ("average", "soup"),
+    "convert IN... -o OUT --concat AXIS": ("concat", "join", "stack"),
     "convert IN OUT --shard-size 5GB": ("shard", "split"),
 }
 _CONVERT_SYNONYMS = {

@@ -1,5 +1,6 @@
 """Declares options and arguments for typer, and holds those that several commands share."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection
@@ -131,3 +132,22 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
     added = inspect.signature(_read_options).parameters.values()
     command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
     return command
+
+
+def in_panels(panels: dict[str, str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Group a command's options in its help. `panels` has their parameters under each heading."""
+    headings = {name: heading for heading, names in panels.items() for name in names.split()}
+
+    def regrouped(parameter: inspect.Parameter) -> inspect.Parameter:
+        if parameter.name not in headings:
+            return parameter
+        declared = copy.copy(parameter.default)  # other commands may share the option
+        declared.rich_help_panel = headings[parameter.name]
+        return parameter.replace(default=declared)
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        parameters = map(regrouped, inspect.signature(command).parameters.values())
+        command.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
+        return command
+
+    return decorate

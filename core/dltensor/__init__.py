@@ -14,6 +14,7 @@ __version__ = VERSION
 __all__ = [
     "CastOverflowError",
     "Change",
+    "CheckReport",
     "CollisionError",
     "ConvertReport",
     "DLManagedTensor",
@@ -28,6 +29,7 @@ __all__ = [
     "DltError",
     "ExchangeError",
     "ExistsError",
+    "Inspection",
     "IoError",
     "LazyTensor",
     "LimitError",
@@ -40,6 +42,7 @@ __all__ = [
     "Other",
     "OtherDifference",
     "PassResource",
+    "ReadKeywords",
     "ResourceManager",
     "ResourceRequest",
     "StorageType",
@@ -50,17 +53,23 @@ __all__ = [
     "UnknownFormatError",
     "UnsupportedError",
     "UsageError",
+    "check",
+    "concatenate",
     "convert",
     "diff",
     "from_dlpack",
+    "inspect",
     "load",
+    "map_blocks",
     "open",
     "save",
+    "stack",
 ]
 
 if TYPE_CHECKING:
     from dltensor.analysis.compare import Lookalike
     from dltensor.analysis.compare_labels import OtherDifference
+    from dltensor.formats.base import ReadKeywords
     from dltensor.memory.group import MemoryGroup
     from dltensor.memory.pools import MemoryPool
     from dltensor.memory.resources import ResourceManager, ResourceRequest
@@ -86,11 +95,14 @@ if TYPE_CHECKING:
     )
     from dltensor.model.info import Change, Other, TensorInfo
     from dltensor.model.storage import StorageType
+    from dltensor.ops.check import CheckReport, check
     from dltensor.ops.convert.api import convert
     from dltensor.ops.convert.run import ConvertReport
     from dltensor.ops.diff import Difference, DiffReport, diff
+    from dltensor.ops.inspect import Inspection, inspect
+    from dltensor.ops.lazy import LazyTensor, concatenate, map_blocks, stack
     from dltensor.ops.load import load
-    from dltensor.ops.open import LazyTensor, TensorFile, open
+    from dltensor.ops.open import TensorFile, open
     from dltensor.ops.save import save
     from dltensor.tensor.handle import TensorHandle
     from dltensor.tensor.mxtensor import MXTensor, from_dlpack
@@ -112,7 +124,11 @@ else:
         "ops.load": ("load",),
         "analysis.compare": ("Lookalike",),
         "analysis.compare_labels": ("OtherDifference",),
-        "ops.open": ("LazyTensor", "TensorFile", "open"),
+        "formats.base": ("ReadKeywords",),
+        "ops.check": ("CheckReport", "check"),
+        "ops.inspect": ("Inspection", "inspect"),
+        "ops.lazy": ("LazyTensor", "concatenate", "map_blocks", "stack"),
+        "ops.open": ("TensorFile", "open"),
         "ops.save": ("save",),
         "tensor.handle": ("TensorHandle",),
         "tensor.mxtensor": ("MXTensor", "from_dlpack"),

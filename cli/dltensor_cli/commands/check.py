@@ -5,7 +5,7 @@ from typing import Unpack
 import typer
 
 from dltensor.files.isolation import isolated
-from dltensor.formats.base import ReadKeywords, ReadOptions
+from dltensor.formats.base import ReadKeywords
 from dltensor.model.errors import DamagedError
 from dltensor.model.units import abbreviate, pluralize
 from dltensor.ops.check import FAILED, NOT_CHECKED, PASSED, CheckReport, check
@@ -37,12 +37,19 @@ def command(
 
     Example: dlt check model.safetensors
     """
-    how = ReadOptions(**reading)
 
     def with_progress(path: str) -> CheckReport:
         with byte_progress("checking") as progress:
-            chosen = include or (), exclude or ()
-            return check(path, how, *chosen, allow_nonfinite, threads, progress, strict)
+            return check(
+                path,
+                include=include or None,
+                exclude=exclude or (),
+                allow_nonfinite=allow_nonfinite,
+                strict=strict,
+                threads=threads,
+                progress=progress,
+                **reading,
+            )
 
     def job(path: str) -> CheckReport:
         try:

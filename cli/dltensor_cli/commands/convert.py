@@ -23,42 +23,64 @@ from dltensor_cli.terminal.screen import Span, stderr, stdout
 
 _PATHS = argument("IN OUT", "The input and the output; with -o, only inputs.")
 _RENAME = option("--rename s/OLD/NEW/", "Replace each match of a regex, as in sed -E. Repeatable.")
-_META = option("--meta KEY=VALUE", "Set metadata. Repeatable.")
+_SLICE = option("--slice [GLOB=]SLICE", "Take a part, as in numpy: '0:2,:,5'. Repeatable.")
+_ISEL = option("--isel DIM=SLICE", "Cut a named dimension in all that has it. Repeatable.")
+_TRANSPOSE = option("--transpose [GLOB=]AXES", "Reorder axes, as in 1,0. Repeatable.")
+_RESHAPE = option("--reshape [GLOB=]SHAPE", "Reshape, as in 2x-1. Repeatable.")
+_LORA = option("--lora ADAPTER[:SCALE]", "Add a LoRA adapter into the weights. Repeatable.")
+_META = option("--meta KEY[:TYPE]=VALUE", "Set metadata, as in n:uint32=3. Repeatable.")
+_DROP_META = option("--drop-meta GLOB", "Remove metadata. Repeatable.")
+_PANELS = {
+    "Tensors and their names": "include exclude rename",
+    "Shapes": "index isel transpose reshape",
+    "Types": "dtype cast overflow stype drop_minus_zeros",
+    "Combining": "output lora average weights concat stack",
+    "Output": "to_format compress chunks shard_size meta drop_meta no_side_files force sync",
+    "Running": "dry_run verify salvage threads scheduler as_json debug",
+}
 
 
+@options.in_panels(_PANELS)
 @reads_files
 def command(
     paths: list[str] = _PATHS,
-    output: str | None = option("--output -o OUT", "Merge all the inputs into this."),
     include: list[str] | None = options.INCLUDE,
     exclude: list[str] | None = options.EXCLUDE,
     rename: list[str] | None = _RENAME,
-    index: str | None = options.SLICE,
-    transpose: str | None = option("--transpose AXES", "Reorder axes, as in 1,0."),
-    reshape: str | None = option("--reshape SHAPE", "Reshape, as in 2x-1."),
+    index: list[str] | None = _SLICE,
+    isel: list[str] | None = _ISEL,
+    transpose: list[str] | None = _TRANSPOSE,
+    reshape: list[str] | None = _RESHAPE,
     dtype: str | None = options.DTYPE,
     cast: list[str] | None = options.CAST,
     overflow: str = options.OVERFLOW,
     stype: str | None = options.STYPE,
     drop_minus_zeros: bool = options.DROP_MINUS_ZEROS,
+    output: str | None = option("--output -o OUT", "Merge all the inputs into this."),
+    lora: list[str] | None = _LORA,
+    average: bool = flag("--average", "Take the mean of the inputs' same-named floats."),
+    weights: str | None = option("--weights A,B", "A factor for each input of an average."),
+    concat: str | None = option("--concat AXIS", "Join the inputs along an axis or dimension."),
+    stack: bool = flag("--stack", "Join the inputs along a new first axis."),
+    to_format: str | None = options.TO_FORMAT,
     compress: str | None = options.COMPRESS,
     chunks: str | None = option("--chunks SHAPE", "Chunks for Zarr and HDF5, as in 256x-1."),
     shard_size: str | None = option("--shard-size SIZE", "Write shards and an index, as in 5GB."),
     meta: list[str] | None = _META,
-    to_format: str | None = options.TO_FORMAT,
+    drop_meta: list[str] | None = _DROP_META,
     no_side_files: bool = flag("--no-side-files", "Into a folder, write the weights alone."),
-    salvage: bool = flag("--salvage", "Write the tensors that are whole in a damaged input."),
-    dry_run: bool = flag("--dry-run -n", "Show the plan, and write nothing."),
-    verify: bool = flag("--verify", "Read the output back before it takes its name."),
     force: bool = options.FORCE,
     sync: bool = flag("--sync", "Wait until the output is safely on disk."),
+    dry_run: bool = flag("--dry-run -n", "Show the plan, and write nothing."),
+    verify: bool = flag("--verify", "Read the output back before it takes its name."),
+    salvage: bool = flag("--salvage", "Write the tensors that are whole in a damaged input."),
     threads: int | None = options.THREADS,
     scheduler: str | None = option("--scheduler ADDRESS", "Run on a Dask cluster; or: local."),
     as_json: bool = options.JSON,
     debug: bool = options.DEBUG,
     **reading: Unpack[ReadKeywords],
 ) -> None:
-    """Change a file's format, dtypes, storage types, names, shapes or shards.
+    """Change a file's format, dtypes, storage types, names, shapes or shards, or combine files.
 
     Example: dlt convert model.safetensors model.h5 --dtype bfloat16
     """
@@ -84,9 +106,16 @@ def command(
             include=include or None,
             exclude=exclude or (),
             rename=rename or (),
-            slice=index,
-            transpose=transpose,
-            reshape=reshape,
+            slice=index or None,
+            isel=isel or None,
+            transpose=transpose or None,
+            reshape=reshape or None,
+            lora=lora or (),
+            average=average,
+            weights=weights,
+            concat=concat,
+            stack=stack,
+            drop_metadata=drop_meta or (),
             dtype=dtype,
             shard_size=shard_size,
             verify=verify,

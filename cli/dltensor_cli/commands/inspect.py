@@ -60,12 +60,12 @@ def command(
         with byte_progress("reading") as progress:
             return inspect(
                 path,
-                include=include or (),
+                include=include or None,
                 exclude=exclude or (),
-                with_hashes=with_hashes,
-                with_stats=with_stats,
-                order=order,
-                with_descriptors=with_descriptors,
+                hash=with_hashes,
+                stats=with_stats,
+                sort=order,
+                dlpack=with_descriptors,
                 progress=progress,
                 **reading,
             )

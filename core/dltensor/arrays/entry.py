@@ -59,6 +59,17 @@ class Opaque(NamedTuple):
     dims: tuple[str | None, ...] | None = None
     attributes: Mapping[str, Attribute] = NO_ATTRIBUTES
 
+    @property
+    def stored_attributes(self) -> Mapping[str, Attribute]:
+        """The attributes, with `dims` among them."""
+        return _with_dims(self.attributes, self.dims)
+
+
+def _with_dims(
+    attributes: Mapping[str, Attribute], dims: tuple[str | None, ...] | None
+) -> Mapping[str, Attribute]:
+    return attributes if dims is None else {**attributes, DIMS_ATTRIBUTE: Attribute(list(dims))}
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -136,14 +147,13 @@ class Entry:
         names = rest.get(DIMS_ATTRIBUTE, Attribute(None)).value
         if self._has_one_for_each_axis(names) and all(isinstance(n, str | None) for n in names):
             dims = tuple(rest.pop(DIMS_ATTRIBUTE).value)
-        return replace(self, dims=dims, attributes=rest) if attributes else self
+        is_labelled = attributes or self.attributes or self.dims is not None
+        return replace(self, dims=dims, attributes=rest) if is_labelled else self
 
     @property
     def stored_attributes(self) -> Mapping[str, Attribute]:
         """The reverse of `with_attributes`: the attributes, with `dims` among them."""
-        if self.dims is None:
-            return self.attributes
-        return {**self.attributes, DIMS_ATTRIBUTE: Attribute(list(self.dims))}
+        return _with_dims(self.attributes, self.dims)
 
     @property
     def dtype(self) -> DType:

@@ -114,7 +114,12 @@ class Weight:
             return values
         if "model_type" not in hints.config:
             raise needs_config("whether this layer is a Conv1D, whose weight is transposed")
-        return Transposed(values) if hints.config["model_type"] in _CONV1D_MODELS else values
+        return Transposed(values) if is_conv1d(self.name, hints.config) else values
+
+
+def is_conv1d(weight: str, config: Mapping[str, Any]) -> bool:
+    is_named_so = weight.removesuffix("weight").endswith(_CONV1D_LAYERS)
+    return is_named_so and config.get("model_type") in _CONV1D_MODELS
 
 
 def needs_config(what: str) -> DltError:

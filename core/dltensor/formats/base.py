@@ -38,7 +38,20 @@ HEAD_BYTES = 1024
 
 
 class ReadKeywords(TypedDict, total=False):
-    """The keywords of every function that opens a file. They mean what the flags mean."""
+    """The keywords of every function that opens a file. They mean what the flags mean.
+
+    Attributes:
+        from_format: Read as this format, whatever the content looks like.
+        delimiter: For text, the separator; also "tab" or "space".
+        decimal: For text, the decimal mark.
+        header: For text, whether the first row is headings.
+        encoding: For text, the encoding, as in "cp1251".
+        raw: Read bare bytes of this dtype and shape, as in "f32:-1x768".
+        raw_offset: For bare bytes, how many to skip.
+        byte_order: For bare bytes, "little" or "big".
+        decode: Give the tensors meant: apply scales, unpack codes, and make missing values NaN.
+        stored: Ignore encodings, and take every tensor as it is stored.
+    """
 
     from_format: str | None
     delimiter: str | None
@@ -232,6 +245,11 @@ class Contents:
             raise
         check()
 
+    def arrays(self) -> Iterator[tuple[str, Entry | Opaque]]:
+        """Yield the tensors, and then the strings and records, each with its name."""
+        yield from self.entries.items()
+        yield from self.opaque.items()
+
     def add_metadata(self, metadata: Metadata) -> None:
         """Set attributes of the file itself that have no numeric type of their own."""
         self.groups[""].update((key, Attribute(value)) for key, value in metadata.items())
@@ -239,14 +257,16 @@ class Contents:
     def flat_attributes(self) -> dict[str, FlatAttribute]:
         """Return every attribute, keyed `NAME` if it is the file's own and else `OWNER@NAME`.
 
-        A key that is spelled in two ways gets `#2` after it the second time.
+        Those of a file's one, nameless tensor are keyed as the file's own. A key that is spelled in
+        two ways gets `#2` after it the second time.
         """
         flat = {key: FlatAttribute(None, key, found) for key, found in self.groups[""].items()}
         groups = (item for item in self.groups.items() if item[0])
-        tensors = ((name, entry.stored_attributes) for name, entry in self.entries.items())
+        tensors = ((name, found.stored_attributes) for name, found in self.arrays())
+        lone = self.entries if self.nameless and len(self.entries) == 1 else ()
         for owner, attributes in itertools.chain(tensors, groups):
             for name, attribute in attributes.items():
-                key, number = f"{owner}@{name}", 1
+                key, number = name if owner in lone and name not in flat else f"{owner}@{name}", 1
                 while key in flat:
                     key = f"{owner}@{name}#{(number := number + 1)}"
                 flat[key] = FlatAttribute(owner, name, attribute)

@@ -136,7 +136,15 @@ FORMATS = {
             metadata="text",
             shard_name="model.safetensors",
         ),
-        Format("npy", "NumPy array", (".npy",), matches(b"\x93NUMPY"), NUMERIC, one_tensor=True),
+        Format(
+            "npy",
+            "NumPy array",
+            (".npy",),
+            matches(b"\x93NUMPY"),
+            NUMERIC,
+            one_tensor=True,
+            carries=("strings", "records"),
+        ),
         Format(
             "mxnet",
             "MXNet NDArray lists and checkpoints",
@@ -197,6 +205,7 @@ FORMATS = {
             NUMERIC,
             stypes=_ANY_LAYOUT,
             codecs=_GZIP,
+            carries=("strings", "records"),
             lone_sparse_format="scipy",
         ),
         Format(
@@ -210,6 +219,7 @@ FORMATS = {
             NUMERIC,
             stypes=_ANY_LAYOUT,
             metadata="typed",
+            carries=("strings", "records", "null"),
             codecs={"zstd": Levels(1, 3, 22), "blosc": Levels(0, 5, 9), **_GZIP},
             chunked=True,
             store_marks=("zarr.json", ".zgroup", ".zarray"),

@@ -6,6 +6,7 @@
 #include "_float8.h"
 #include "_errors.h"
 #include "_affine.h"
+#include "_lowrank.h"
 #include "_stats.h"
 #include "_text.h"
 
@@ -176,6 +177,35 @@ static PyObject *affine(PyObject *module, PyObject *args) {
     return result;
 }
 
+static PyObject *add_product(PyObject *module, PyObject *args) {
+    Py_buffer left, right, out;
+    Py_ssize_t rank;
+    int use_avx2;
+    float *panel = NULL;
+    PyObject *result = NULL;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "y*y*w*np", &left, &right, &out, &rank, &use_avx2)) return NULL;
+
+    Py_ssize_t rows = rank > 0 ? left.len / 4 / rank : 0, width = rank > 0 ? right.len / 4 / rank : 0;
+    if (!rows || !width || out.len / 4 / rows != width ||
+        ((uintptr_t)left.buf | (uintptr_t)right.buf | (uintptr_t)out.buf) % 4) {
+        PyErr_SetString(PyExc_ValueError, "the matrices do not fit one another");
+    } else if (!(panel = PyMem_Calloc((size_t)rank, PANEL * sizeof *panel))) {
+        PyErr_NoMemory();
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        (use_avx2 && has_avx2 ? avx2_add_product : portable_add_product)(
+            left.buf, right.buf, out.buf, rows, rank, width, panel);
+        Py_END_ALLOW_THREADS
+        result = Py_BuildValue("");
+    }
+    PyMem_Free(panel);
+    PyBuffer_Release(&left);
+    PyBuffer_Release(&right);
+    PyBuffer_Release(&out);
+    return result;
+}
+
 typedef struct {
     const char *name;
     Py_ssize_t source_width, target_width;
@@ -288,6 +318,7 @@ static PyObject *clear(PyObject *module, PyObject *args) {
 static PyMethodDef METHODS[] = {
     {"cast", cast, METH_VARARGS, "Cast a buffer; return overflow, underflow and two Squares."},
     {"affine", affine, METH_VARARGS, "Decode an AffineBlock; return what `cast` does."},
+    {"add_product", add_product, METH_VARARGS, "Add left @ right to out, all in float32."},
     {"dequantize", dequantize, METH_VARARGS, "Blocks to float32; false if the type has no loop."},
     {"quantize", quantize, METH_VARARGS, "float32 to blocks; false too if a block does not fit."},
     {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},

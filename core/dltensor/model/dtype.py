@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import difflib
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from dltensor.model.errors import DltError, MissingPackageError, UnsupportedError, UsageError
 from dltensor.model.install import install_hint
@@ -208,6 +208,9 @@ _SHORT_FORMS = {
     "e5m2": "float8_e5m2",
     "fp4": "float4_e2m1fn",
 }
+
+# A name such as "bf16", or a dtype of ours or numpy's, or a type such as `np.float32`.
+DTypeLike: TypeAlias = "DType | str | type | np.dtype[Any]"
 
 BOOL, UINT8, INT64 = DTYPES["bool"], DTYPES["uint8"], DTYPES["int64"]
 FLOAT16, BFLOAT16 = DTYPES["float16"], DTYPES["bfloat16"]

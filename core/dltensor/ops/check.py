@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from dltensor.analysis.items import NumberCounts, count_numbers
 from dltensor.analysis.stats import StatsSink, nbytes_of_values, stored_values
@@ -17,7 +18,7 @@ from dltensor.arrays.derived import Checked
 from dltensor.arrays.entry import Entry, Opaque, find_ties
 from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Mover, Progress
-from dltensor.formats.base import Contents, Input, ReadOptions
+from dltensor.formats.base import Contents, Input, ReadKeywords, ReadOptions
 from dltensor.formats.foreign import ForeignFormatError
 from dltensor.formats.safety.search import PickleSearch
 from dltensor.formats.salvage import Salvage, blank_ends
@@ -34,7 +35,7 @@ from dltensor.model.info import Other
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate, pluralize
 from dltensor.transforms.decode import open_meant
-from dltensor.transforms.select import Patterns, select_entries
+from dltensor.transforms.select import Patterns, included, select_entries
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not_checked"
 # These say nothing against the file, only that we could not look.
@@ -56,7 +57,7 @@ class Outcome(NamedTuple):
     detail: str
 
 
-@dataclass
+@dataclass(repr=False)
 class CheckReport:
     """`whole` names the tensors that were read to the end with no fault but non-finite values."""
 
@@ -77,6 +78,14 @@ class CheckReport:
         report.checks = _summary([], [], {}, {}, report, is_sound=False, allow_nonfinite=False)
         report.checks["code"] = Outcome(NOT_CHECKED, "")
         return report
+
+    def __bool__(self) -> bool:
+        raise TypeError("a CheckReport is neither true nor false; ask it for .ok")
+
+    def __repr__(self) -> str:
+        kinds = abbreviate(list(dict.fromkeys(problem.kind for problem in self.problems)))
+        verdict = "ok" if self.ok else f"{pluralize(len(self.problems), 'problem')} ({kinds})"
+        return f"<CheckReport {self.path!r}: {verdict}, {pluralize(len(self.warnings), 'warning')}>"
 
     @property
     def ok(self) -> bool:
@@ -112,19 +121,31 @@ class _Reading(StatsSink):
 
 
 def check(
-    path: str,
-    options: ReadOptions,
-    include: Patterns = (),
+    path: str | os.PathLike[str],
+    *,
+    include: Patterns | None = None,
     exclude: Patterns = (),
     allow_nonfinite: bool = False,
+    strict: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
-    strict: bool = False,
+    **reading: Unpack[ReadKeywords],
 ) -> CheckReport:
-    """Check a file, and the pickles in it or in its folder. `strict` makes each warning a problem.
+    """Read every byte of a file, and judge the pickles in it or in its folder.
 
-    Raise only where the job cannot be done at all, as for a path that does not exist.
+    A fault of the file is in the report. This raises only where the job cannot be done at all, as
+    for a path that does not exist.
+
+    Args:
+        include: Globs of the only tensors to read.
+        exclude: Globs of tensors to leave out.
+        allow_nonfinite: NaN and inf are meant to be there.
+        strict: Warnings, and code that is not checked, are problems too.
+        threads: How many to use. By default the cores, up to 8.
+        progress: Called with the bytes done and the bytes in all.
+        reading: The keywords of `ReadKeywords`, such as `decode=True`.
     """
+    path, options, include = os.fspath(path), ReadOptions.of(reading), included(include)
     report, salvage, pickles = CheckReport(urls.shown(path)), Salvage(), PickleSearch()
 
     def read(file: Input) -> Contents:

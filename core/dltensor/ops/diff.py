@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, Unpack
 
 from dltensor.analysis.compare import Comparer, Lookalike, Pair, find_lookalikes, transposing_axes
 from dltensor.analysis.compare_labels import OtherDifference, labels_of, unlike_keys, unlike_others
@@ -23,7 +23,7 @@ from dltensor.model import urls
 from dltensor.model.box import unravelled
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Shape, TensorInfo
-from dltensor.transforms.decode import open_meant, stored_notes
+from dltensor.transforms.decode import decoded, open_meant, stored_notes
 from dltensor.transforms.select import Patterns, Rename, as_list, included, matching, renamed
 
 
@@ -51,10 +51,19 @@ class Difference:
         return vars(self) | {"a": self.a.to_json(), "b": self.b.to_json()}
 
 
+class SupportsArray(Protocol):
+    """A numpy array, a lazy tensor, an `MXTensor`, or a tensor of another library."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+# A path or URL, a mapping of names to tensors, or one tensor.
+Compared: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | SupportsArray"
 _OBJECTS = "(the classes and settings of pickled objects)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class DiffReport:
     """`compared` counts the tensors found on both sides. `different` has the worst first.
 
@@ -84,6 +93,12 @@ class DiffReport:
     def __bool__(self) -> bool:
         raise TypeError("a DiffReport is neither true nor false; ask it for .same")
 
+    def __repr__(self) -> str:
+        lists = ("different", "only_in_a", "only_in_b", "different_others", "different_metadata")
+        found = (f", {len(names):,} {key}" for key in lists if (names := getattr(self, key)))
+        verdict = "same" if self.same else "not the same"
+        return f"<DiffReport {verdict}: {self.compared:,} compared{''.join(found)}>"
+
     @property
     def same(self) -> bool:
         unlike = self.different_metadata or self.unmatched_metadata or self.different_others
@@ -101,8 +116,8 @@ class DiffReport:
 
 
 def diff(
-    a: str | os.PathLike[str],
-    b: str | os.PathLike[str],
+    a: Compared,
+    b: Compared,
     *,
     atol: float = 0.0,
     rtol: float = 0.0,
@@ -115,17 +130,27 @@ def diff(
     progress: Progress | None = None,
     **reading: Unpack[ReadKeywords],
 ) -> DiffReport:
-    """Compare every value of two files, in any formats. Exact unless given a tolerance.
+    """Compare every value of `a` and `b`. Each is a path, a mapping of tensors, or one tensor.
 
-    `rename` maps A's names. `include` and `exclude` match the names of both, old or new.
-    `strict` makes unlike metadata, and any entry that is not compared, a difference.
+    Args:
+        atol: The absolute tolerance. With none, values must be equal.
+        rtol: The tolerance relative to the value in `b`.
+        ignore_dtype: Compare the values of tensors whose dtypes differ.
+        strict: Unlike metadata, and any entry that is not compared, is a difference too.
+        include: Globs of the only tensors to compare. They match the names of both, old or new.
+        exclude: Globs of tensors to leave out.
+        rename: Rules such as "s/OLD/NEW/", for the names in `a`.
+        threads: How many to use. By default the cores, up to 8.
+        progress: Called with the bytes done and the bytes in all.
+        reading: The keywords of `ReadKeywords`, such as `decode=True`.
     """
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise UsageError("--atol and --rtol must be finite, and not below 0")
-    paths, rules = [os.fspath(a), os.fspath(b)], [Rename.parse(rule) for rule in as_list(rename)]
+    rules = [Rename.parse(rule) for rule in as_list(rename)]
+    named = [os.fspath(side) for side in (a, b) if isinstance(side, str | os.PathLike)]
     with ExitStack() as resources:
         options = ReadOptions.of(reading)
-        files = [open_meant(path, _for(path, paths, options), resources) for path in paths]
+        paths, files = zip(*(_opened(x, named, options, resources) for x in (a, b)), strict=True)
         side_a, side_b = _chosen(files[0], files[1], rules, included(include), exclude)
         ours, theirs = side_a.entries, side_b.entries
         if not (ours or theirs or side_a.readable or side_b.readable):
@@ -171,6 +196,21 @@ def diff(
         strict=strict,
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def _opened(
+    side: Any, paths: list[str], options: ReadOptions, resources: ExitStack
+) -> tuple[str, Contents]:
+    if isinstance(side, str | os.PathLike):
+        path = os.fspath(side)
+        return path, open_meant(path, _for(path, paths, options), resources)
+    from dltensor.ops.in_memory import contents_of
+
+    is_named = isinstance(side, Mapping) and not hasattr(side, "tocoo")  # as SciPy's dok has
+    contents = (
+        contents_of(side) if is_named else replace(contents_of({"array": side}), nameless=True)
+    )
+    return contents.path or "(in memory)", decoded(contents, options)
 
 
 def _for(path: str, paths: list[str], options: ReadOptions) -> ReadOptions:

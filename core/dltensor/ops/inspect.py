@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from dltensor.analysis.model_summary import ModelSummary, summarize
@@ -16,9 +18,9 @@ from dltensor.model.box import c_strides
 from dltensor.model.device import CPU
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Other, TensorInfo
-from dltensor.model.units import size_text
+from dltensor.model.units import pluralize, size_text
 from dltensor.transforms.decode import decoded, stored_notes
-from dltensor.transforms.select import Patterns, select_entries
+from dltensor.transforms.select import Patterns, included, select_entries
 
 if TYPE_CHECKING:
     from dltensor.analysis.stats import Stats
@@ -45,8 +47,13 @@ class Labels(NamedTuple):
         return f"{units}{' once decoded' if is_packed else ''}" if isinstance(units, str) else ""
 
 
-class Inspection(NamedTuple):
-    """`ties` maps a name to the earlier tensor whose stored values it shares."""
+@dataclass(frozen=True, repr=False)
+class Inspection:
+    """What a file holds. `hashes`, `stats` and `descriptors` are by name, if they were asked for.
+
+    `ties` maps a name to the earlier tensor whose stored values it shares, and `unreadable` to why
+    it cannot be read. `unselected` counts the tensors that `include` and `exclude` left out.
+    """
 
     path: str
     format: str
@@ -65,6 +72,10 @@ class Inspection(NamedTuple):
     hashes: dict[str, str | None] | None
     stats: dict[str, Stats] | None
     descriptors: dict[str, dict[str, DLTensor]] | None
+
+    def __repr__(self) -> str:
+        tensors, parameters = pluralize(len(self.tensors), "tensor"), self.model.parameters
+        return f"<Inspection {self.path!r}: {self.format}, {tensors}, {parameters:,} values>"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -109,30 +120,43 @@ NOT_HASHED = f"not hashed: the dense form passes {size_text(limits.HASH_DENSE_BY
 
 
 def inspect(
-    path: str,
+    path: str | os.PathLike[str],
     *,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
-    order: str | None = None,
-    with_hashes: bool = False,
-    with_stats: bool = False,
-    with_descriptors: bool = False,
+    sort: str | None = None,
+    hash: bool = False,
+    stats: bool = False,
+    dlpack: bool = False,
     progress: Progress | None = None,
     **reading: Unpack[ReadKeywords],
 ) -> Inspection:
-    if order is not None and order not in ORDERS:
-        raise UsageError(f'--sort is "{order}"; choose from {", ".join(ORDERS)}')
+    """Say what is in a file, folder or URL. Only `hash` and `stats` read its values.
+
+    Args:
+        include: Globs of the only tensors to list.
+        exclude: Globs of tensors to leave out.
+        sort: "name" or "size". By default the order is the file's.
+        hash: Give each tensor's SHA-256, in the result's `hashes`.
+        stats: Give each tensor's statistics, in the result's `stats`.
+        dlpack: Give each tensor's DLPack descriptor, in the result's `descriptors`.
+        progress: Called with the bytes done and the bytes in all.
+        reading: The keywords of `ReadKeywords`, such as `decode=True`.
+    """
+    path = os.fspath(path)
+    if sort is not None and sort not in ORDERS:
+        raise UsageError(f'--sort is "{sort}"; choose from {", ".join(ORDERS)}')
     with ExitStack() as resources, located(path):
         stored = open_contents(path, options := ReadOptions.of(reading), resources)
         contents = decoded(stored, options)
-        entries = select_entries(contents.entries, include, exclude, contents.encodings)
+        entries = select_entries(contents.entries, included(include), exclude, contents.encodings)
         model = summarize(contents, stored, entries)
-        hashes = stats = None
-        if with_hashes or with_stats:
+        hashes = figures = None
+        if hash or stats:
             resources.enter_context(contents.watching())
         read_errors = ((entry.name, entry.read_error) for entry in entries)
         unreadable = {name: read_error.detail for name, read_error in read_errors if read_error}
-        for entry in entries if unreadable and (with_hashes or with_stats) else ():
+        for entry in entries if unreadable and (hash or stats) else ():
             entry.check_readable()
         losses = [
             f'"{entry.name}": {loss}'
@@ -140,16 +164,16 @@ def inspect(
             for part in entry.parts.values()
             if (loss := part.missing_parts())
         ]
-        if with_stats:
+        if stats:
             losses += stored_notes(contents, {entry.name for entry in entries})
-        if with_hashes:
+        if hash:
             from dltensor.analysis.hashing import sha256_of
 
             hashes = sha256_of(entries, progress)
-        if with_stats:
+        if stats:
             from dltensor.analysis.stats import stats_of
 
-            stats = stats_of(entries, progress)
+            figures = stats_of(entries, progress)
     return Inspection(
         path=contents.path,
         format=contents.format,
@@ -157,9 +181,7 @@ def inspect(
         file_nbytes=contents.file_nbytes or None,
         metadata=contents.flat_metadata(),
         ties=find_ties(entries),
-        tensors=[
-            entry.info for entry in (sorted(entries, key=ORDERS[order]) if order else entries)
-        ],
+        tensors=[entry.info for entry in (sorted(entries, key=ORDERS[sort]) if sort else entries)],
         unselected=len(contents.entries) - len(entries),
         others=contents.others,
         foreign_globals=contents.foreign_globals,
@@ -168,8 +190,8 @@ def inspect(
         model=model,
         labels={e.name: Labels.of(e) for e in entries if e.dims is not None or e.attributes},
         hashes=hashes,
-        stats=stats,
-        descriptors={e.name: _descriptors(e) for e in entries} if with_descriptors else None,
+        stats=figures,
+        descriptors={e.name: _descriptors(e) for e in entries} if dlpack else None,
     )
 
 

@@ -2,73 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self, Unpack
 
-from dltensor.arrays.entry import Entry
-from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.views import Sliced
-from dltensor.engine.mover import Mover
 from dltensor.files.descriptors import anchored
 from dltensor.files.pipes import is_pipe
 from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
 from dltensor.model import shared_names, urls
-from dltensor.model.dtype import DType
-from dltensor.model.errors import IoError, UsageError, located
-from dltensor.model.info import Metadata, Other, Shape, shape_text
-from dltensor.model.lazy import NDArray, np
-from dltensor.model.storage import StorageType
+from dltensor.model.errors import IoError, UsageError
+from dltensor.model.info import Metadata, Other
+from dltensor.ops.lazy import LazyTensor, in_file
 from dltensor.threads import cached_property, new_lock
 from dltensor.transforms.decode import open_meant
 from dltensor.transforms.select import no_such_tensor
-
-
-class LazyTensor:
-    """A tensor in a file. Indexing it reads just that part, as a dense numpy array."""
-
-    def __init__(self, entry: Entry, file: TensorFile) -> None:
-        self._file, self._key = file, entry.name
-        self.name: str = entry.name
-        self.dtype: DType = entry.dtype
-        self.shape: Shape = entry.shape
-        self.stype: StorageType = entry.stype
-        self.size: int = math.prod(entry.shape)
-        self.nbytes: int = entry.nbytes
-
-    @property
-    def _entry(self) -> Entry:
-        return self._file._contents.entries[self._key]
-
-    def __getitem__(self, index: Any) -> NDArray:
-        array = dense_array(self._entry)
-        part = array if index is Ellipsis else Sliced(array, index)
-        if shared := array.resident():
-            pages = shared.segment.mapped_read_only()
-            values = np.frombuffer(pages, array.dtype.carrier, array.size, shared.offset)
-            return np.asarray(array.dtype.show(values.reshape(array.shape))[index])
-        with located(self._file.path), self._file._contents.watching(self._key):
-            return array.dtype.show(Mover().read(self.name, part))
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a 0-d tensor has no length")
-        return self.shape[0]
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        if copy is False:
-            raise ValueError("a tensor in a file cannot become an array without being read")
-        return np.asarray(self[...], dtype)
-
-    def __repr__(self) -> str:
-        return f"<LazyTensor {self.name!r} {self.dtype} {shape_text(self.shape)} {self.stype}>"
 
 
 class _Origin(NamedTuple):
@@ -166,7 +116,7 @@ class TensorFile(Mapping[str, LazyTensor]):
     def __getitem__(self, name: str) -> LazyTensor:
         if name not in (entries := self._contents.entries):
             raise no_such_tensor(str(name), entries).locate(self.path)
-        return LazyTensor(entries[name], self)
+        return LazyTensor(in_file, self, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._contents.entries
@@ -192,5 +142,8 @@ class TensorFile(Mapping[str, LazyTensor]):
 
 
 def open(path: str | os.PathLike[str], **reading: Unpack[ReadKeywords]) -> TensorFile:
-    """Read the headers of a file, shard index or model folder. No values are read yet."""
+    """Read the headers of a file, shard index or model folder. No values are read yet.
+
+    `path` may be a URL. `reading` takes the keywords of `ReadKeywords`, such as `decode=True`.
+    """
     return TensorFile(path, **reading)

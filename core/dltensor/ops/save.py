@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
-from dltensor.arrays.entry import Entry
-from dltensor.arrays.stored import MemoryArray
-from dltensor.formats.base import Contents
-from dltensor.model.errors import UsageError, located
-from dltensor.model.lazy import np
-from dltensor.ops.convert.api import plain_metadata
+from dltensor.files.atomic import FileSet
+from dltensor.model.errors import UsageError
 from dltensor.ops.convert.destination import Destination, PathLike
 from dltensor.ops.convert.execute import Executor
 from dltensor.ops.convert.parts import Part, weights_destination
 from dltensor.ops.convert.plan import Request, make_plan
+from dltensor.ops.convert.publish import Publisher
 from dltensor.ops.convert.run import ConvertReport, run_parts
-from dltensor.ops.open import LazyTensor, TensorFile
-from dltensor.ops.placement import entry_of_tensor
-from dltensor.tensor.mxtensor import MXTensor
+from dltensor.ops.in_memory import NOT_NAMED, contents_of, files_behind, spooled
+from dltensor.ops.open import TensorFile
 from dltensor.tensor.pass_resource import PassResource
+from dltensor.transforms.metadata import parse_metadata
 
 
 def save(
     path: PathLike,
-    tensors: Mapping[str, Any] | PassResource,
+    tensors: Mapping[str, Any] | Iterable[tuple[str, Any]] | PassResource,
     *,
     metadata: Mapping[str, Any] | None = None,
     compress: str | None = None,
@@ -38,9 +36,21 @@ def save(
 ) -> ConvertReport:
     """Write named tensors to `path`, which appears whole or not at all.
 
-    A tensor is whatever `MXTensor` takes, on any device, or a tensor of an open file. A whole
-    open file brings its metadata along. A model folder gets the side files of the open file that
-    the first such tensor comes from.
+    Args:
+        tensors: A mapping of names to tensors, or an iterable of such pairs. A tensor is a
+            `LazyTensor`, or whatever `MXTensor` takes, on any device. A whole open file brings its
+            metadata along. Of an iterable, one tensor is in memory at a time; the others wait in a
+            temporary file beside the output.
+        metadata: Keys to set. A key may end in a type, as in "count:uint32".
+        compress: A codec and perhaps its level, as in "gzip:9".
+        chunks: The shape of a chunk, for Zarr and HDF5. -1 is a whole axis.
+        shard_size: Write shards of at most this size, as in "5GB", and their index.
+        to_format: The format, whatever the suffix.
+        side_files: Whether a model folder gets the config and tokenizer of the open file that the
+            first lazy tensor comes from.
+        force: Replace an existing output.
+        sync: Wait until the output is safely on disk.
+        threads: How many to use. By default the cores, up to 8.
     """
     destination = Destination.parse(
         path,
@@ -54,31 +64,25 @@ def save(
     )
     if isinstance(tensors, PassResource):
         tensors = tensors._named(marked=destination.format.marks_arguments)
-    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
-        raise UsageError('tensors must map names to tensors, as in {"weight": array}')
-    contents = tensors._contents if isinstance(tensors, TensorFile) else _contents_of(tensors)
-    opened = (t._file._contents for t in tensors.values() if isinstance(t, LazyTensor))
-    origin = next(opened, contents)
-    executor = Executor(threads)
-    request = Request(weights_destination(destination, origin), metadata=plain_metadata(metadata))
-    return run_parts(destination, [Part(request, make_plan(request, [contents]), origin)], executor)
+    executor, attributes = Executor(threads), parse_metadata(metadata)
+    with ExitStack() as resources:
+        if isinstance(tensors, Mapping):
+            contents = contents_of(tensors)
+            lazy = () if isinstance(tensors, TensorFile) else tensors.values()
+            origin = next(iter(files_behind(lazy)), None)
+        elif isinstance(tensors, Iterable) and not hasattr(tensors, "shape"):
+            contents, origin = spooled(tensors, _spool_folder(destination), threads, resources)
+        else:
+            raise UsageError(NOT_NAMED)
+        origin = origin or contents
+        request = Request(weights_destination(destination, origin), metadata=attributes)
+        part = Part(request, make_plan(request, [contents]), origin)
+        return run_parts(destination, [part], executor)
 
 
-def _contents_of(tensors: Mapping[str, Any]) -> Contents:
-    contents = Contents()
-    for name, tensor in tensors.items():
-        with located(name=name):
-            contents.add(_entry_of(name, tensor))
-    files = {id(t._file): t._file for t in tensors.values() if isinstance(t, LazyTensor)}
-    contents.sources = [source for file in files.values() for source in file._contents.sources]
-    return contents
-
-
-def _entry_of(name: str, tensor: Any) -> Entry:
-    if isinstance(tensor, LazyTensor):
-        return tensor._entry.renamed(name)
-    if isinstance(tensor, Mapping) and not hasattr(tensor, "tocoo"):  # as SciPy's dok has
-        raise UsageError('it is a mapping; flatten it into names such as "model.weight"')
-    if type(tensor) in (np.ndarray, np.memmap):  # directly, so that no byte order needs a copy
-        return Entry.dense(name, MemoryArray(tensor))
-    return entry_of_tensor(name, MXTensor(tensor))
+def _spool_folder(to: Destination) -> str | None:
+    """Return where tensors can wait. Raise now if the output is taken, before any is made."""
+    with ExitStack() as resources:
+        is_set = to.is_model or to.form in ("shards", "tensors")
+        fs, folder = Publisher(to, [FileSet([], to.name)] * is_set, resources).folder
+        return fs.spill_folder((folder if fs.is_folder(folder) else fs.split(folder)[0]) or ".")

@@ -18,7 +18,7 @@ from dltensor.model.info import shape_text
 from dltensor.model.units import abbreviate
 from dltensor.transforms.cast_labels import coordinates_in, ready_for_cast
 from dltensor.transforms.edits import PlanContext, TensorPlan
-from dltensor.transforms.select import matching
+from dltensor.transforms.select import aliases_of, matching
 
 # The kinds of tensor that `--dtype` casts, by the kind that it names.
 _FLOATS, _INTEGERS = ("float", "block"), ("int", "uint")
@@ -56,9 +56,7 @@ def _divides(entry: Entry, dtype: DType) -> bool:
 
 def _dtypes_asked(entries: dict[str, Entry], context: PlanContext) -> dict[str, DType]:
     """Return the dtype asked for each tensor, by its name in the input. A later `--cast` wins."""
-    edits, encodings = context.edits, context.source.encodings
-    decoded = (each for each in encodings if each.is_decoded and each.name in entries)
-    names = {part: each.name for each in decoded for part in each.parts} | {n: n for n in entries}
+    edits, names = context.edits, aliases_of(entries, context.source.encodings)
     asked = {names[n]: dtype for glob, dtype in edits.casts.items() for n in matching(glob, names)}
     dtype, rest = edits.dtype, {n: e for n, e in entries.items() if n not in asked}
     if context.keeps_vectors:
@@ -105,8 +103,9 @@ def _cast_entry(
     if (dtype or entry.dtype) != entry.dtype or entry.dtype not in context.dtypes:
         entry = dequantized(entry, context)
     if dtype is None or dtype == entry.dtype:
-        return entry
-    context.note("cast", f"cast from {entry.dtype} to {dtype}", entry.name)
+        return replace(entry, final_dtype=None) if entry.final_dtype else entry
+    if dtype != entry.final_dtype:
+        context.note("cast", f"cast from {entry.final_dtype or entry.dtype} to {dtype}", entry.name)
     with located(name=entry.name):
         if dtype.kind != "block" and (entry.attributes or entry.markers):
             heeds = bool(context.source.encodings)  # none are found under --stored

@@ -18,7 +18,7 @@ from dltensor.model.dtype import DType
 from dltensor.model.errors import CastOverflowError, UnsupportedError
 from dltensor.model.lazy import NDArray, np
 
-_NAMING_COORDINATES = ("coordinates", "bounds", "climatology")
+NAMING_COORDINATES = ("coordinates", "bounds", "climatology")
 _ADVICE = "choose a wider dtype, or add --decode, which makes missing values NaN"
 
 
@@ -33,7 +33,7 @@ def coordinates_in(source: Contents) -> set[str]:
         if entry.attributes:
             owners.append((name, entry.attributes))
     for owner, attributes in owners:
-        texts = (attributes[key].value for key in _NAMING_COORDINATES if key in attributes)
+        texts = (attributes[key].value for key in NAMING_COORDINATES if key in attributes)
         for word in (word for text in texts if isinstance(text, str) for word in text.split()):
             groups = owner.strip("/").split("/")[: None if owner.endswith("/") else -1]
             nearest_first = ("/".join([*groups[:n], word]) for n in range(len(groups), -1, -1))

@@ -32,26 +32,33 @@ def decoded(
     stored: Contents,
     options: ReadOptions,
     changed: Callable[[Collection[str]], Collection[str]] = lambda _: (),
+    is_computed: bool = False,
 ) -> Contents:
     """Return the contents with `encodings` filled in, and those decoded that have to be.
 
     `--decode` decodes them all. Without it, a quantized weight is decoded if the job changes it or
-    a part: `changed` picks those from some names.
+    a part: `changed` picks those from some names. A job that `is_computed`, such as an average,
+    decodes every tensor, and gives weights the config's dtype.
     """
     if options.decode and options.stored:
         raise UsageError("--decode and --stored contradict each other; choose one")
     if options.stored or stored.encodings:
         return stored
     contents = _with_encodings(stored)
-    if (error := contents.decode_error) and (options.decode or changed(contents.entries)):
+    if (error := contents.decode_error) and (
+        options.decode or is_computed or changed(contents.entries)
+    ):
         error.detail += f"; {AS_STORED}"
         raise error.locate(contents.path)
     if options.decode:
         return _replace_parts(contents, contents.encodings, None)
+    if is_computed:
+        chosen = [each for each in contents.encodings if each.name not in contents.opaque]
+        return _replace_parts(contents, chosen, _dtype_of(contents.config))
     weights = [each for each in contents.encodings if SCHEMES[each.scheme].is_quantization]
     touched = set(changed({name for each in weights for name in (each.name, *each.parts)}))
     chosen = [each for each in weights if not touched.isdisjoint((each.name, *each.parts))]
-    return _replace_parts(contents, chosen, _dtype_of(contents.config))
+    return _replace_parts(contents, chosen, None)
 
 
 def _with_encodings(stored: Contents) -> Contents:

@@ -18,7 +18,7 @@ from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.errors import UsageError
 from dltensor.model.info import Change, ChangeKind
 from dltensor.model.storage import StorageType
-from dltensor.transforms.geometry import Geometry
+from dltensor.transforms.geometry import AxisSources, Geometry
 from dltensor.transforms.select import Patterns, Rename, as_list, included, matching
 
 _SIZE = operator.itemgetter(0)
@@ -49,9 +49,10 @@ class Edits:
 
     def changed(self, names: Collection[str]) -> set[str]:
         """Return those of the names whose values or shape the edits change."""
-        if self.dtype or self.geometry.is_asked:
+        globs = [*self.casts, *(step.glob for step in self.geometry.steps)]
+        if self.dtype or None in globs:
             return set(names)
-        return set().union(*(matching(glob, names, required=False) for glob in self.casts))
+        return set().union(*(matching(glob or "", names, required=False) for glob in globs))
 
     @staticmethod
     def parse(
@@ -106,6 +107,9 @@ class PlanContext:
     changes: list[Change] = field(default_factory=list)
     casts: list[tuple[str, Cast]] = field(default_factory=list)
     keeps_vectors: bool = False  # whether --dtype leaves tensors of rank 1 as they are
+    unlimited: set[str] | None = None  # the source's dimensions that may grow, once renamed
+    old_names: dict[str, str] = field(default_factory=dict)  # of `opaque`, once renamed
+    cuts: dict[str, AxisSources] = field(default_factory=dict)  # by old name, once reshaped
 
     def note(self, kind: ChangeKind, message: str, name: str) -> None:
         # Interned, because a model repeats a few messages for every one of its tensors.

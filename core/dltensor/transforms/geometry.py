@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
+from dltensor.arrays.opaque import sliced_items, transposed_items
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
-from dltensor.arrays.views import Reshaped, Sliced, Transposed, parse_basic_index
+from dltensor.arrays.views import Reshaped, Selection, Sliced, Transposed, parse_basic_index
 from dltensor.kernels.sparse import Points, sliced_points, transposed_points
 from dltensor.model import limits
 from dltensor.model.errors import UsageError, located
@@ -17,7 +19,10 @@ from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, parse_
 from dltensor.model.storage import COO, DENSE
 
 Index: TypeAlias = tuple[Any, ...]
+IndexLike: TypeAlias = str | int | slice | EllipsisType | Index
 Dims: TypeAlias = str | Iterable[int]
+# For each axis of a result, the axis that it was and what is taken of that. None if any is new.
+AxisSources: TypeAlias = list[tuple[int, range]] | None
 
 _NUMBER = r"[+-]?[0-9]{1,18}"
 _WORDS = {"...": Ellipsis, "None": None, "newaxis": None, "np.newaxis": None}
@@ -49,9 +54,8 @@ def unpacked(entry: Entry) -> Entry:
     return entry.with_data(dense_array(entry)) if entry.dtype.kind == "block" else entry
 
 
-def sliced(entry: Entry, index: Index) -> Entry:
-    """Index an entry as numpy would, but refuse a slice that selects nothing from a full axis."""
-    shape = entry.shape
+def _selection(index: Index, shape: Shape) -> Selection:
+    """Apply an index as numpy would, but refuse a slice that selects nothing from a full axis."""
     try:
         ranges, axes, result = parse_basic_index(index, shape)
     except (IndexError, TypeError, ValueError) as error:
@@ -63,73 +67,140 @@ def sliced(entry: Entry, index: Index) -> Entry:
                 f"axis {axis} of size {dim}"
             )
     limits.RANK.check(len(result))
+    return Selection(ranges, axes, result)
+
+
+def sliced(entry: Entry, index: Index) -> Entry:
+    ranges, axes, result = _selection(index, shape := entry.shape)
     axes = [None] * len(axes) if None in axes else axes  # xarray has no use for some of the names
     if entry.stype == DENSE:
         return entry.with_data(Sliced(entry.data, index), axes)
     return _sparse(entry, result, sliced_points(load_points(entry), shape, ranges), axes)
 
 
+class Step(NamedTuple):
+    """One slice, transpose or reshape, of the tensors that `glob` matches or else of all."""
+
+    kind: ChangeKind
+    glob: str | None
+    argument: Any
+
+
 class Geometry(NamedTuple):
-    slices: Index | None = None
-    axes: Shape | None = None
-    shape: Shape | None = None
+    """`by_dim` comes first, and then the steps in order: slices, transposes, reshapes."""
+
+    steps: tuple[Step, ...] = ()
+    by_dim: Mapping[str, int | slice] = {}
 
     @property
     def is_asked(self) -> bool:
-        return self != Geometry()
+        return bool(self.steps or self.by_dim)
 
     @staticmethod
-    def parse(index: Any, axes: Dims | None, shape: Dims | None) -> Geometry:
-        return Geometry(
-            None if index is None else parse_index(index),
-            None if axes is None else parse_dims(axes, "--transpose", "1,0", -limits.RANK.most),
-            None if shape is None else parse_dims(shape, "--reshape", "2x-1"),
-        )
+    def parse(index: Any, axes: Any = None, shape: Any = None, isel: Any = None) -> Geometry:
+        parsers: list[tuple[ChangeKind, Any, Callable[[Any], Any]]] = [
+            ("sliced", index, parse_index),
+            ("transposed", axes, lambda v: parse_dims(v, "--transpose", "1,0", -limits.RANK.most)),
+            ("reshaped", shape, lambda v: parse_dims(v, "--reshape", "2x-1")),
+        ]
+        steps = (Step(k, glob, parse(v)) for k, spec, parse in parsers for glob, v in _keyed(spec))
+        by_dim = {}
+        for dim, spec in _keyed(isel):
+            if dim is None or len(cut := parse_index(spec)) != 1 or cut[0] in (None, ...):
+                raise UsageError(f'--isel "{dim or spec}" must look like time=0:12, or time=0')
+            if dim.strip() in by_dim:
+                raise UsageError(f'--isel names "{dim}" twice')
+            by_dim[dim.strip()] = cut[0]
+        return Geometry(tuple(steps), by_dim)
 
-    def apply(self, entry: Entry, changes: list[Change]) -> Entry:
-        """Slice, transpose and reshape. Sparse stays sparse, as coo if the new rank needs that."""
-        name, stype = entry.name, entry.stype
+    def steps_for(self, dims: Sequence[str | None] | None, globs: Container[str]) -> list[Step]:
+        """Return the steps for a tensor with these dimensions, which these globs match."""
+        steps = [step for step in self.steps if step.glob is None or step.glob in globs]
+        if not dims or self.by_dim.keys().isdisjoint(dims):
+            return steps
+        index = tuple(self.by_dim.get(dim or "", slice(None)) for dim in dims)
+        return [Step("sliced", None, index), *steps]
 
-        def noted(kind: ChangeKind, result: Entry) -> Entry:
-            message = f"{kind} from {shape_text(entry.shape)} to {shape_text(result.shape)}"
-            changes.append(Change(kind, message, name))
-            return result
 
-        with located(name=name):
-            if self.slices is not None:
-                entry = noted("sliced", sliced(entry, self.slices))
-            if self.axes is not None:
-                entry = noted("transposed", transposed(entry, self.axes))
-            if self.shape is not None:
-                entry = noted("reshaped", _reshaped(entry, self.shape))
-        if entry.stype != stype:
-            changes.append(Change("stype", f"changed to {entry.stype}: {stype.rank_rule()}", name))
-        return entry
+def _keyed(spec: Any) -> list[tuple[str | None, Any]]:
+    """Return the pairs in `KEY=VALUE`, a list of such, or a mapping. A bare value has no key."""
+    if spec is None or isinstance(spec, Mapping):
+        return list((spec or {}).items())
+    texts = [spec] if isinstance(spec, str) else spec
+    if not isinstance(texts, list) or not texts or not all(isinstance(t, str) for t in texts):
+        return [(None, spec)]
+    pairs = [text.rpartition("=")[::2] for text in texts]
+    last_bare = [(None, value) for key, value in pairs if not key][-1:]
+    return [*last_bare, *((key, value) for key, value in pairs if key)]
 
-    def sources_of_axes(self, shape: Shape) -> list[tuple[int, range]] | None:
-        """Return the old axis and its range for each new axis, or None if any is added."""
-        ranges, axes, _ = parse_basic_index(self.slices or (), shape)
-        kept = [(axis, ranges[axis]) for axis in axes if axis is not None]
-        if self.shape is not None or None in axes:
+
+def apply_steps(entry: Entry, steps: Iterable[Step], changes: list[Change]) -> Entry:
+    """Slice, transpose and reshape. Sparse stays sparse, as coo if the new rank needs that."""
+    name, stype = entry.name, entry.stype
+    with located(name=name):
+        for kind, _, argument in steps:
+            edit = {"sliced": sliced, "transposed": transposed, "reshaped": reshaped}[kind]
+            before, entry = entry.shape, edit(entry, argument)
+            changes.append(
+                Change(kind, f"{kind} from {shape_text(before)} to {shape_text(entry.shape)}", name)
+            )
+    if entry.stype != stype:
+        changes.append(Change("stype", f"changed to {entry.stype}: {stype.rank_rule()}", name))
+    return entry
+
+
+def apply_to_items(found: Opaque, steps: Iterable[Step]) -> Opaque:
+    """Slice and transpose strings or records. Raise `UsageError` for what does not fit them."""
+    for kind, _, argument in steps:
+        if kind == "reshaped":
+            raise UsageError("only numbers can be reshaped")
+        if kind == "transposed":
+            found = transposed_items(found, _permutation(argument, found.shape or ()))
+        else:
+            _selection(argument, found.shape or ())
+            found = sliced_items(found, argument)
+    return found
+
+
+def axis_sources(shape: Shape, steps: Iterable[Step]) -> AxisSources:
+    kept = [(axis, range(dim)) for axis, dim in enumerate(shape)]
+    for kind, _, argument in steps:
+        if kind == "transposed":
+            kept = [kept[axis] for axis in argument]
+            continue
+        if kind == "reshaped":
             return None
-        return kept if self.axes is None else [kept[axis] for axis in self.axes]
+        ranges, axes, _ = parse_basic_index(argument, tuple(len(taken) for _, taken in kept))
+        if None in axes:
+            return None
+        kept = [(kept[a][0], _within(kept[a][1], ranges[a])) for a in axes if a is not None]
+    return kept
+
+
+def _within(outer: range, inner: range) -> range:
+    start, step = outer.start + inner.start * outer.step, outer.step * inner.step
+    return range(start, start + len(inner) * step, step)
+
+
+def _permutation(asked: Shape, shape: Shape) -> Shape:
+    axes = tuple(axis + len(shape) if axis < 0 else axis for axis in asked)
+    if sorted(axes) != list(range(len(shape))):
+        raise UsageError(
+            f"--transpose {','.join(map(str, asked))} is not a permutation of the {len(shape)} "
+            f"axes of {shape_text(shape)}; choose tensors with -i, or with GLOB= before the axes"
+        )
+    return axes
 
 
 def transposed(entry: Entry, asked: Shape) -> Entry:
-    rank = len(entry.shape)
-    axes = tuple(axis + rank if axis < 0 else axis for axis in asked)
-    if sorted(axes) != list(range(rank)):
-        raise UsageError(
-            f"--transpose {','.join(map(str, asked))} is not a permutation of the {rank} axes of "
-            f"{shape_text(entry.shape)}; choose tensors with -i"
-        )
+    axes = _permutation(asked, entry.shape)
     if entry.stype == DENSE:
         return entry.with_data(Transposed(entry.data, axes), axes)
     points = transposed_points(load_points(entry), entry.shape, axes)
     return _sparse(entry, tuple(entry.shape[axis] for axis in axes), points, axes)
 
 
-def _reshaped(entry: Entry, asked: Shape) -> Entry:
+def reshaped(entry: Entry, asked: Shape) -> Entry:
     size, known = math.prod(entry.shape), math.prod(dim for dim in asked if dim != -1)
     shape = tuple(size // known if dim == -1 and known else dim for dim in asked)
     if asked.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:

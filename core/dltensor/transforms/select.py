@@ -77,6 +77,13 @@ def no_such_tensor(pattern: str, names: Collection[str]) -> NotFoundError:
     return NoSuchNameError(f'no tensor matches "{pattern}"; {hint}')
 
 
+def aliases_of(names: Collection[str], encodings: Iterable[Encoded]) -> dict[str, str]:
+    """Map the names to themselves, and the parts of each that was decoded to it."""
+    own = {name: name for name in names}
+    decoded = (each for each in encodings if each.is_decoded and each.name in own)
+    return {part: each.name for each in decoded for part in each.parts} | own
+
+
 def select_entries(
     entries: Mapping[str, Item],
     include: Patterns,

@@ -12,13 +12,16 @@ from typing import TypeAlias
 
 from dltensor.arrays.entry import Entry
 from dltensor.kernels import sparse
-from dltensor.model.errors import UnsupportedError
+from dltensor.model.errors import UnsupportedError, UsageError
 from dltensor.model.info import Change, Other
+from dltensor.model.units import abbreviate
 from dltensor.transforms.cast import cast, dequantized
 from dltensor.transforms.decode import parted_weights
 from dltensor.transforms.edits import PlanContext, TensorPlan
+from dltensor.transforms.geometry import Step, apply_steps, apply_to_items, axis_sources
+from dltensor.transforms.labels import Renames, parted_dimensions
 from dltensor.transforms.salvage import damage_in
-from dltensor.transforms.select import renamed, select_entries
+from dltensor.transforms.select import aliases_of, matching, renamed, select_entries
 from dltensor.transforms.storage import drop_minus_zeros, minus_zeros_stored, with_storage_type
 
 Stage: TypeAlias = Callable[[list[TensorPlan], PlanContext], list[TensorPlan]]
@@ -53,24 +56,61 @@ def _whole(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
 
 
 def rename(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
+    if not context.edits.renames:
+        return tensors
     old_names = [*(plan.result.name for plan in tensors), *context.opaque]
-    names, results = renamed(old_names, context.edits.renames), []
-    context.opaque = dict(zip(names[len(tensors) :], context.opaque.values(), strict=True))
-    for plan, name in zip(tensors, names, strict=False):
-        if name != plan.result.name:
-            context.changes.append(Change("renamed", f'renamed from "{plan.result.name}"', name))
-        results.append(plan.with_result(plan.result.renamed(name)))
-    return results
+    names = dict(zip(old_names, renamed(old_names, context.edits.renames), strict=True))
+    context.changes += (
+        Change("renamed", f'renamed from "{k}"', v) for k, v in names.items() if k != v
+    )
+    labels = Renames(context.source, names)
+    context.old_names = {names[name]: name for name in context.opaque}
+    context.opaque = {names[name]: labels.applied(found) for name, found in context.opaque.items()}
+    context.unlimited = {labels.dims.get(dim, dim) for dim in context.source.unlimited}
+    return [t.with_result(labels.applied(t.result.renamed(names[t.result.name]))) for t in tensors]
 
 
 def reshape(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:
     """Slice, transpose and reshape. Quantized blocks cannot be cut, so they become float32."""
     if not (geometry := context.edits.geometry).is_asked:
         return tensors
-    return [
-        plan.with_result(geometry.apply(dequantized(plan.result, context), context.changes))
-        for plan in tensors
+    source = context.source
+    names = [
+        *(t.source.name for t in tensors),
+        *(context.old_names.get(n, n) for n in context.opaque),
     ]
+    aliases = aliases_of(names, source.encodings)
+    globs = {
+        s.glob: {aliases[n] for n in matching(s.glob, aliases)} for s in geometry.steps if s.glob
+    }
+    originals = {name: source.entries.get(name) or source.opaque[name] for name in names}
+    dims = sorted({dim for found in originals.values() for dim in found.dims or () if dim})
+    for dim in geometry.by_dim.keys() - dims:
+        known = f"there are {abbreviate(dims, 8)}" if dims else "no axis has a name, so use --slice"
+        raise UsageError(f'--isel finds no dimension "{dim}"; {known}')
+
+    def steps_for(name: str) -> list[Step]:
+        return geometry.steps_for(originals[name].dims, {g for g in globs if name in globs[g]})
+
+    results = []
+    for plan in tensors:
+        if steps := steps_for(plan.source.name):
+            plan = plan.with_result(
+                apply_steps(dequantized(plan.result, context), steps, context.changes)
+            )
+        context.cuts[plan.source.name] = axis_sources(plan.source.shape, steps)
+        results.append(plan)
+    for name, found in context.opaque.items():
+        old = context.old_names.get(name, name)
+        steps = steps_for(old) if found.shape else []
+        try:
+            context.opaque[name] = apply_to_items(found, steps)
+        except UsageError as error:
+            context.note("compatibility", f"left whole: {error.detail}", name)
+            steps = []
+        context.cuts[old] = axis_sources(found.shape or (), steps)
+    context.changes += parted_dimensions(source, context.cuts)
+    return results
 
 
 def clear_minus_zeros(tensors: list[TensorPlan], context: PlanContext) -> list[TensorPlan]:

@@ -17,7 +17,7 @@ def read(file: Input) -> Contents:
     start = count = 0
     while True:
         array, end = npy.parse(source, start)
-        if isinstance(array, Opaque) and (at := npy.pickle_start(source, start)):
+        if isinstance(array, Opaque) and not end and (at := npy.pickle_start(source, start)):
             end = objects.parse(str(count), array.kind, source, at)
         else:
             found[str(count)] = array
@@ -39,7 +39,15 @@ class Writer(ContiguousWriter):
     packs_sub_bytes = False
 
     def lay_out(self) -> int:
-        (entry,) = self.contents.entries.values()
-        self.header = npy.header_for(entry.dtype, entry.shape)
-        self.changes += npy.caveats([entry.dtype])
-        return len(self.header) + entry.data.memory_nbytes
+        if self.contents.entries:
+            ((name, entry),) = self.contents.entries.items()
+            self.header, array = npy.header_for(entry.dtype, entry.shape), entry.data
+            self.changes += npy.caveats([entry.dtype])
+        else:
+            ((name, found),) = self.contents.opaque.items()
+            self.header, array = npy.header_and_values(name, found)
+        self._values = name, array
+        return len(self.header) + array.memory_nbytes
+
+    def parts(self) -> list[tuple[str, Array]]:
+        return [self._values]

@@ -13,7 +13,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.files.source import Source
 from dltensor.files.zip import writer
-from dltensor.formats.base import Contents, Input
+from dltensor.formats.base import Contents, Input, is_unicode
 from dltensor.formats.shared import npy, npz
 from dltensor.formats.shared.npz import Member
 from dltensor.model.errors import CollisionError, UnsupportedError, located
@@ -55,19 +55,26 @@ def _sparse_tensors(members: dict[str, Source]) -> dict[str, Entry]:
 
 class Writer(npz.ArchiveWriter):
     def lay_out(self) -> int:
+        self._carried = {
+            name: Member(name, *npy.header_and_values(name, found))
+            for name, found in self.contents.opaque.items()
+        }
         nbytes, owners = npz.END_NBYTES, dict[str, str]()
         for tensor, member in self.members():
             name = member.file_name
+            if not is_unicode(name):
+                raise UnsupportedError("its name is not valid UTF-8; use --rename", name=tensor)
             if "\0" in name or len(name.encode()) > writer.MAX_NAME_BYTES:
                 raise UnsupportedError(
                     "a zip member's name cannot hold NUL or pass 65,535 bytes; use --rename",
                     name=tensor,
                 )
-            if owners.setdefault(name, tensor) != tensor:
+            if name in owners:
                 raise CollisionError(
                     f'it and "{owners[name]}" both need the member {name}; use --rename',
                     name=tensor,
                 )
+            owners[name] = tensor
             nbytes += member.nbytes
         for name in sorted(self.contents.entries.keys() & owners.keys()):
             message = f'np.load gives "{owners[name]}" under this name; ask it for "{name}.npy"'
@@ -84,3 +91,4 @@ class Writer(npz.ArchiveWriter):
                 yield name, Member.of_array(f"{name}/{role}", part)
             yield name, Member.of_shape(f"{name}/shape", entry.shape)
             yield name, Member.of_word(f"{name}/format", entry.stype.value)
+        yield from self._carried.items()

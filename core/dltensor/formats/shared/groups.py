@@ -11,15 +11,16 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from typing import Any
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Attribute, Entry, Opaque
+from dltensor.arrays.entry import Attribute, Entry, Items, Opaque
 from dltensor.arrays.sparse import sparse_entry
-from dltensor.arrays.stored import Unreadable
+from dltensor.arrays.stored import Unreadable, Zeros
 from dltensor.arrays.unwritten import MOST_INDEX_BYTES
 from dltensor.formats.base import Contents
 from dltensor.model import limits
 from dltensor.model.dtype import UINT8
 from dltensor.model.errors import CollisionError, DamagedError, DltError
 from dltensor.model.info import checked_shape
+from dltensor.model.lazy import np
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE
 
 _ENCODINGS = {
@@ -31,6 +32,10 @@ _ENCODINGS = {
 _STYPE_OF = {encoding: stype for stype, encoding in _ENCODINGS.items()}
 _STYPE_OF |= {"csr": CSR, "csc": CSC}  # before AnnData 0.7
 SPARSE_KEYS = ("encoding-type", "encoding-version", "shape", "h5sparse_format", "h5sparse_shape")
+
+NULL = Opaque(
+    "AnnData's placeholder for None", (), Items("null", None, lambda _: np.zeros((), bool))
+)
 
 
 class Visits:
@@ -104,6 +109,14 @@ def check_not_inside(path: str, tensors: Container[str], title: str) -> None:
         raise CollisionError(
             f"{title} would need \"{clash}\" to be both a tensor and a group; use --rename 's|/|.|'"
         )
+
+
+def labelled(found: Opaque, attributes: Mapping[str, Attribute]) -> Opaque:
+    """Return strings or records with a file's attributes, as `Entry.with_attributes` does."""
+    if found.items is None or found.shape is None:
+        return found
+    like = Entry.dense("", Zeros(UINT8, found.shape)).with_attributes(attributes)
+    return found._replace(dims=like.dims, attributes=like.attributes)
 
 
 def add_node(

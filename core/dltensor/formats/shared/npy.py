@@ -12,14 +12,16 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import Opaque
+from dltensor.arrays.entry import Carried, Opaque
+from dltensor.arrays.fixed_width import MOST_ITEM_BYTES, FixedWidth, bytes_dtype, items_of
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
 from dltensor.files.source import Source
 from dltensor.model import limits
 from dltensor.model.dtype import BFLOAT16, DTYPES, NUMERIC, DType
-from dltensor.model.errors import DamagedError, UnsupportedError, wrong_format
+from dltensor.model.errors import DamagedError, UnsupportedError, located, wrong_format
 from dltensor.model.info import Change, Shape, checked_shape
+from dltensor.model.lazy import np
 from dltensor.model.units import abbreviate
 
 if TYPE_CHECKING:
@@ -31,8 +33,12 @@ MAGIC = b"\x93NUMPY"
 _HEADER = limits.Limit("the npy header's size in bytes", 1 << 20)
 # Python's parser is slow, and only the header of an array of records can be longer than this.
 _MOST_PARSED, _RECORDS = 512, r"""["']descr["'] ?: ?\["""
+# Records with a longer header are only listed. `np.load` refuses them too, by default.
+_MOST_PARSED_RECORDS = 10_000
 # The dtype of Python objects, as the array's or a field's. The data is then a pickle.
 _OBJECTS = rb"""[:,]\s*["'][<>|=]?O\d*["']"""
+# Python 2's shapes, such as (2L,). Quoted text is matched so that it is kept.
+_LONG_SUFFIX = re.compile(r"""('[^']*'|"[^"]*")|(?<=\d)L(?= ?[,)])""")
 _LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 _CODES = {t: f"{_LETTERS[t.kind]}{t.itemsize}" for t in NUMERIC if t.in_numpy}
 _DTYPE_OF = {code: dtype for dtype, code in _CODES.items()} | {t.name: t for t in NUMERIC}
@@ -69,18 +75,36 @@ def data_start(source: Source, start: int = 0) -> tuple[int, int]:
 
 
 def parse(source: Source, start: int = 0) -> tuple[Array | Opaque, int]:
-    """Return the array at `start` and the offset of its end, which is 0 for an `Opaque`."""
+    """Return the array at `start` and the offset of its end, or 0 if that is not known."""
     text_at, data_at = data_start(source, start)
-    descr, fortran_order, shape = _fields(source.read(text_at, data_at - text_at))
+    raw = source.read(start, data_at - start)
+    descr, fortran_order, shape = _fields(raw[text_at - start :], is_utf8=raw[6] == 3)
     code = str(descr).lstrip("<>|=")
     dtype = _STAND_INS.get(str(descr)) or _DTYPE_OF.get(code)
-    if dtype is None:
+    layout, nbytes = (None, 0) if dtype else _item_layout(descr)
+    if dtype is None and not 0 < nbytes <= MOST_ITEM_BYTES:
         kind = _NOT_TENSORS.get(code[:1], f"unknown dtype {code[:40]}")
         return Opaque("records" if isinstance(descr, list) else kind, shape if descr else None), 0
     transposed = fortran_order and len(shape) > 1
     stored_shape = shape[::-1] if transposed else shape
-    stored = StoredArray(source, data_at, dtype, stored_shape, big_endian=str(descr)[0] == ">")
-    return Transposed(stored) if transposed else stored, data_at + stored.stored_nbytes
+    is_swapped = dtype is not None and str(descr)[0] == ">"
+    carried = dtype or bytes_dtype(nbytes)
+    stored = StoredArray(source, data_at, carried, stored_shape, big_endian=is_swapped)
+    array, end = Transposed(stored) if transposed else stored, data_at + stored.stored_nbytes
+    what: Carried = "records" if isinstance(descr, list) else "strings"
+    return array if dtype else Opaque(what, shape, items_of(what, array, layout)), end
+
+
+def _item_layout(descr: Any) -> tuple[Any, int]:
+    """Return the numpy dtype or code of strings or records, and their size. It is 0 for others."""
+    if isinstance(descr, str):
+        code = re.fullmatch(r"[<>|=]?([SU])(\d{1,9})", descr)
+        return descr, int(code[2]) * (4 if code[1] == "U" else 1) if code else 0
+    try:
+        layout = np.lib.format.descr_to_dtype(descr)
+    except (TypeError, ValueError, LookupError, OverflowError, SyntaxError):
+        return None, 0
+    return layout, 0 if layout.hasobject or not layout.names else layout.itemsize
 
 
 def pickle_start(source: Source, start: int = 0) -> int | None:
@@ -109,16 +133,18 @@ class ObjectArrays:
             self._members.add_to(contents, is_whole_file)
 
 
-def _fields(raw: bytes) -> tuple[Any, bool, Shape]:
-    # Only the names of record fields can be outside ASCII, and those are not used.
-    text = " ".join(raw.decode("latin-1").split(None, _MOST_PARSED))
-    if len(text) > _MOST_PARSED:
-        if re.search(_RECORDS, text[:_MOST_PARSED]):
+def _fields(raw: bytes, is_utf8: bool) -> tuple[Any, bool, Shape]:
+    whole = raw.decode("utf-8" if is_utf8 else "latin-1", "replace").strip()
+    text, most = " ".join(whole.split(None, _MOST_PARSED)), _MOST_PARSED
+    if are_records := re.search(_RECORDS, text[:_MOST_PARSED]):
+        text, most = whole, _MOST_PARSED_RECORDS  # the spaces in a field's name count
+    if len(text) > most:
+        if are_records:
             return [], False, ()
         header = None
     else:
         try:
-            header = ast.literal_eval(re.sub(r"(?<=\d)L(?= ?[,)])", "", text))  # Python 2's (2L,)
+            header = ast.literal_eval(_LONG_SUFFIX.sub(r"\1", text))
         except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
             header = None
     match header:
@@ -143,7 +169,17 @@ def header_for(dtype: DType, shape: Shape) -> bytes:
     return header(order + _CODES[dtype] if dtype.in_numpy else dtype.name, shape)
 
 
-def header(descr: str, shape: Shape) -> bytes:
-    text = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape!r}, }}"
-    text += " " * (-(len(text) + 11) % 64) + "\n"
-    return MAGIC + b"\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+def header_and_values(name: str, found: Opaque) -> tuple[bytes, Array]:
+    """Return the header of strings or records, and the values to put after it."""
+    assert found.items
+    assert found.shape is not None
+    with located(name=name):
+        array = FixedWidth(found.items, found.shape)
+        return header(np.lib.format.dtype_to_descr(array.layout), array.shape), array
+
+
+def header(descr: object, shape: Shape) -> bytes:
+    text = f"{{'descr': {descr!a}, 'fortran_order': False, 'shape': {shape!r}, }}"
+    version, width = (1, 2) if len(text) < 65_000 else (2, 4)
+    text += " " * (-(len(text) + 9 + width) % 64) + "\n"
+    return MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text.encode()

@@ -61,7 +61,7 @@ def add_member(contents: Contents, name: str, member: Source, objects: npy.Objec
     """Add a member's array to `contents`, or to `objects` if it is pickled."""
     with located(name=name):
         found = parse(member)
-        if isinstance(found, Opaque) and (start := npy.pickle_start(member)):
+        if isinstance(found, Opaque) and not found.items and (start := npy.pickle_start(member)):
             objects.parse(name, found.kind, member, start)
         else:
             contents.add_named(name, found)

@@ -59,7 +59,7 @@ class DaskExecutor(Executor):
 
     def take_up(self, request: Request) -> None:
         output = request.output._replace(path=_from_anywhere(request.output.path))
-        request = request._replace(inputs=tuple(map(_from_anywhere, request.inputs)), output=output)
+        request = request.with_paths(_from_anywhere)._replace(output=output)
         self._args = self._args._replace(token=os.urandom(8).hex(), request=request)
 
     def write(self, plan: Plan, staging: Staging, progress: Progress | None) -> Written:
@@ -79,7 +79,8 @@ class DaskExecutor(Executor):
         return Written(nbytes, cast_counts)
 
     def verify(self, plan: Plan, path: str, progress: Progress | None) -> None:
-        starts = range(0, len(plan.tensors), min(_NAMES_IN_A_TASK, -(-len(plan.tensors) // 32)))
+        count = len(plan.tensors) or 1  # the output may be strings alone
+        starts = range(0, count, min(_NAMES_IN_A_TASK, -(-count // 32)))
         spans = [(_from_anywhere(path), start, start + starts.step) for start in starts]
         sizes = [sum(s.result.nbytes for s in plan.tensors[start:stop]) for _, start, stop in spans]
         for _ in self._run(dask_worker.verify_part, spans, sizes, progress):

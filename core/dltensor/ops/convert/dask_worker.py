@@ -25,7 +25,7 @@ from dltensor.model.errors import DltError, IoError, NotFoundError, from_foreign
 from dltensor.model.lazy import NDArray, require
 from dltensor.model.version import VERSION
 from dltensor.ops.convert.execute import Written, mover_for, write_files
-from dltensor.ops.convert.plan import Plan, Request, make_plan
+from dltensor.ops.convert.plan import Plan, Request, make_plan, open_adapters
 from dltensor.ops.convert.verify import verify_output
 
 Result = TypeVar("Result")
@@ -119,7 +119,8 @@ class _Job:
 
     def __init__(self, args: TaskArgs, resources: ExitStack) -> None:
         request = args.request
-        self.plan = make_plan(request, open_inputs(request.inputs, request.reading, resources))
+        inputs = open_inputs(request.inputs, request.reading, resources)
+        self.plan = make_plan(request, inputs, open_adapters(request, resources))
         if fingerprint(self.plan) != args.fingerprint:
             raise IoError(
                 f"it sees other input files than the client, or runs another dlt ({VERSION})"

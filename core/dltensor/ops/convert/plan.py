@@ -8,24 +8,27 @@ from __future__ import annotations
 import functools
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dltensor.arrays.entry import Opaque, find_ties
+from dltensor.arrays.entry import Attribute, Opaque, find_ties
 from dltensor.formats.base import Contents, ReadOptions
+from dltensor.formats.open import open_contents
 from dltensor.formats.registry import FORMATS, Format
-from dltensor.model.errors import UnsupportedError, UsageError
-from dltensor.model.info import Change, Metadata
+from dltensor.model.errors import UnsupportedError, UsageError, located
+from dltensor.model.info import Change
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate
 from dltensor.ops.convert.destination import Destination
 from dltensor.ops.convert.fit import fit
 from dltensor.ops.convert.layout import OutputLayout, lay_out_files
-from dltensor.transforms.combine import merge
+from dltensor.transforms.adapters import Adapter, AdapterPath
+from dltensor.transforms.combine import Combination, combined
 from dltensor.transforms.decode import decoded
 from dltensor.transforms.edits import Edits, PlanContext, TensorPlan
-from dltensor.transforms.metadata import carry_metadata, set_metadata
+from dltensor.transforms.metadata import carry_metadata, drop_metadata, set_metadata
 from dltensor.transforms.stages import plan_tensors
 
 # What DataParallel and torch.compile put before every name.
@@ -40,7 +43,16 @@ class Request(NamedTuple):
     inputs: tuple[str, ...] = ()
     reading: ReadOptions = ReadOptions()
     edits: Edits = Edits()
-    metadata: Metadata | None = None
+    metadata: Mapping[str, Attribute] = {}
+    dropped_metadata: tuple[str, ...] = ()
+    combination: Combination = Combination()
+    adapters: tuple[AdapterPath, ...] = ()
+    other_parts: tuple[str, ...] = ()  # of the pipeline that the inputs are one part of
+
+    def with_paths(self, changed: Callable[[str], str]) -> Request:
+        """Return the request with another spelling of the path of each file that it reads."""
+        adapters = tuple(each._replace(path=changed(each.path)) for each in self.adapters)
+        return self._replace(inputs=tuple(map(changed, self.inputs)), adapters=adapters)
 
 
 @dataclass(frozen=True)
@@ -63,9 +75,30 @@ class Plan:
         return sum(plan.result.nbytes for plan in self.tensors)
 
 
-def make_plan(request: Request, inputs: list[Contents]) -> Plan:
-    edits = request.edits
-    source = merge([decoded(stored, request.reading, edits.changed) for stored in inputs])
+def open_adapters(request: Request, resources: ExitStack) -> list[Adapter]:
+    adapters = []
+    for path, scale in request.adapters:
+        with located(path):
+            adapters.append(Adapter(open_contents(path, ReadOptions(), resources), scale))
+    return adapters
+
+
+def _source(request: Request, inputs: list[Contents], adapters: Sequence[Adapter]) -> Contents:
+    """Return the inputs decoded where they must be, combined, and with the adapters added."""
+    how = request.combination
+    changed = set if how.is_asked else request.edits.changed
+    is_computed = bool(adapters) or how.weights is not None
+    meant = [decoded(stored, request.reading, changed, is_computed) for stored in inputs]
+    source = combined(meant, how, request.output.name.partition(".")[0])
+    if adapters:
+        from dltensor.transforms.lora import with_adapters
+
+        return with_adapters(source, adapters, request.other_parts)
+    return source
+
+
+def make_plan(request: Request, inputs: list[Contents], adapters: Sequence[Adapter] = ()) -> Plan:
+    edits, source = request.edits, _source(request, inputs, adapters)
     carried = _carried(source, edits, request.output)
     context = PlanContext(edits, request.output.format.dtypes, source, carried)
     row = request.output.format
@@ -77,10 +110,11 @@ def make_plan(request: Request, inputs: list[Contents]) -> Plan:
     tensors = fit(tensors, to.format, context)
     entries = {plan.result.name: plan.result for plan in tensors}
     output = Contents(to.format_name, entries=entries, nameless=source.nameless)
-    output.opaque, output.unlimited = context.opaque, source.unlimited
+    output.opaque, output.unlimited = context.opaque, context.unlimited or source.unlimited
     context.changes += _untied(tensors, to.format)
-    context.changes += carry_metadata(source, output, tensors, edits.geometry)
-    context.changes += set_metadata(output, request.metadata or {}, to.format)
+    context.changes += carry_metadata(output, tensors, context)
+    drop_metadata(output, request.dropped_metadata)
+    context.changes += set_metadata(output, request.metadata, to.format)
     context.changes += source.caveats(lambda names: _wanted(names, tensors, edits) - carried.keys())
     if entries and not to.format.one_tensor:
         context.changes += _wrapper_hints(source, list(entries))

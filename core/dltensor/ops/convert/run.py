@@ -14,6 +14,7 @@ from dltensor.engine.mover import Progress
 from dltensor.files.atomic import Staging
 from dltensor.model.errors import IoError
 from dltensor.model.info import Change, TensorInfo
+from dltensor.model.units import abbreviate, pluralize, size_text
 from dltensor.ops.convert.destination import Destination
 from dltensor.ops.convert.execute import Executor, Written
 from dltensor.ops.convert.in_place import losses_in_place
@@ -24,7 +25,7 @@ from dltensor.ops.convert.publish import Publisher
 from dltensor.transforms.edits import TensorPlan
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ConvertReport:
     """What was written, or with `dry_run` what would be.
 
@@ -43,6 +44,12 @@ class ConvertReport:
     verified: bool
     _steps: list[tuple[TensorInfo, TensorInfo]] = field(repr=False)
     side_files: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        verb = "would write" if self.dry_run else "verified" if self.verified else "wrote"
+        facts = f"{self.format}, {pluralize(len(self._steps), 'tensor')}, {size_text(self.nbytes)}"
+        kinds = abbreviate(list(dict.fromkeys(change.kind for change in self.changes)), 8)
+        return f"<ConvertReport {verb} {self.outputs[-1]!r}: {facts}; changes: {kinds or 'none'}>"
 
     @functools.cached_property
     def tensors(self) -> list[TensorInfo]:
@@ -170,5 +177,7 @@ def _before_and_after(plan: TensorPlan, prefix: str) -> tuple[TensorInfo, Tensor
     source, result = plan.source, plan.result
     if prefix:
         source, result = source.renamed(prefix + source.name), result.renamed(prefix + result.name)
-    after = result.info
-    return after if source is result else source.info, after
+    after, before = result.info, None if source is result else source.info
+    if before and (dtype := source.final_dtype):  # it is wider only while it is computed
+        before = replace(before, dtype=dtype, nbytes=dtype.nbytes(before.size))
+    return before or after, after

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dltensor.arrays.base import Scratch
 from dltensor.arrays.chunked import CHUNK_BYTES, Cache, ChunkedArray, ChunkSlice, chunk_slices
@@ -18,7 +18,8 @@ from dltensor.files.filesystem import Folder
 from dltensor.files.source import LocalFile, MemorySource, Source, coalesce_reads, read_view
 from dltensor.files.watch import FolderWatch
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline, Shard
-from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP, OURS, fill_value
+from dltensor.formats.builtin.zarr.items import TEXT, decode_text
+from dltensor.formats.builtin.zarr.nodes import CHUNK_STEP
 from dltensor.kernels.bits import as_bytes, copy_array, swap_bytes, without_spare_bits
 from dltensor.model import errors, limits
 from dltensor.model.box import Box, tile_counts, unravelled, view_of, whole
@@ -31,24 +32,28 @@ _STRAYS = limits.Limit("the number of folders in a row that hold no chunk", 50_0
 # Counting an array's files must not make a listing slow.
 _MOST_COUNTED = 1 << 16
 
+# Strings get this much room to decompress into, and this much more for each byte that is stored.
+_TEXT_ROOM, _TEXT_ROOM_FOR_EACH_BYTE = 64 << 20, 1024
+
 _ABSENT = [(1 << 64) - 1] * 2
 
 
 class Files(NamedTuple):
-    """An array's chunk files. If `is_complete`, all were written, so an absent one is lost.
+    """An array's chunk files.
 
+    If all were written, so that an absent one is lost, `complete_by` names the note that says so.
     `check_exists` raises if a chunk is absent because the whole array is.
     """
 
     folder: Folder
     prefix: tuple[str, ...]
     separator: str
-    is_complete: bool = False
+    complete_by: Callable[[], str | None] = lambda: None
     watch: FolderWatch | None = None
     check_exists: Callable[[], None] | None = None
 
     @property
-    def _anchored(self) -> Folder:
+    def anchored(self) -> Folder:
         """The folder, by a path that does not depend on the working directory."""
         return Folder(self.folder.fs, self.watch.path) if self.watch else self.folder
 
@@ -74,7 +79,7 @@ class Files(NamedTuple):
                     if (found := _position(indices, counts)) is not None:
                         yield found
 
-        for position in walk(self._anchored, []):
+        for position in walk(self.anchored, []):
             _STRAYS.check(strays := strays + 1 if position is None else 0)
             if position is not None:
                 yield position
@@ -85,7 +90,7 @@ class Files(NamedTuple):
         key = self.key(position)
         try:
             with streams.naming(lambda: f"chunk {key}"):
-                if (source := self._anchored.open(key)) is None:
+                if (source := self.anchored.open(key)) is None:
                     self._check_absence()
                 elif isinstance(source, LocalFile):  # messages give the path as it was typed
                     source.name = self.folder.fs.join(self.folder.path, key)
@@ -97,10 +102,10 @@ class Files(NamedTuple):
 
     def _check_absence(self) -> None:
         """Raise unless an absent chunk stands for the fill value."""
-        if self.is_complete:
+        if note := self.complete_by():
             raise errors.DamagedError(
                 "damaged: it is missing, though every chunk was written; to read the fill "
-                f'value instead, remove the attribute "{OURS}" from the array',
+                f"value instead, remove {note} from the array",
                 self.folder.path,
             )
         if self.check_exists:
@@ -125,7 +130,7 @@ class Chunks(ChunkedArray):
         self,
         shape: Shape,
         pipeline: ChunkPipeline,
-        fill: Any,
+        fill: Callable[[], NDArray],
         files: Files,
         archive_sum: str | None = None,
     ) -> None:
@@ -155,8 +160,15 @@ class Chunks(ChunkedArray):
         """Say how many chunk files are lost, if all were written and they are cheap to count."""
         files, counts = self._files, tile_counts(self.shape, self._file_shape)
         total = math.prod(counts)
-        if not files.is_complete or not files.folder.fs.lists_cheaply or total > _MOST_COUNTED:
-            return None
+        try:
+            if (
+                not files.folder.fs.lists_cheaply
+                or total > _MOST_COUNTED
+                or not files.complete_by()
+            ):
+                return None
+        except errors.DltError:
+            return "its count of chunk files unreadable"
         keys = map(files.key, itertools.product(*map(range, counts))) if total else ()
         lost = sum(not files.folder.has(key) for key in keys)
         return f"{lost:,} of its {total:,} chunk files missing" if lost else None
@@ -172,9 +184,9 @@ class Chunks(ChunkedArray):
             return enough
 
     def written_positions(self, most: int) -> list[Shape] | None:
-        if self._files.is_complete or not self._files.folder.fs.lists_cheaply:
-            return None
         try:
+            if not self._files.folder.fs.lists_cheaply or self._files.complete_by():
+                return None
             found = list(itertools.islice(self._positions(), most + 1))
         except errors.DltError:  # which reading will meet in its turn
             return None
@@ -184,7 +196,7 @@ class Chunks(ChunkedArray):
         return self._files.positions(tile_counts(self.shape, self.chunk))
 
     def read_absent(self, piece: ChunkSlice, out: NDArray) -> None:
-        out[...] = self._memo.get("fill", 0, lambda: fill_value(self._fill, self.dtype))
+        out[...] = self._memo.get("fill", 0, self._fill)
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         self.assemble(self._read_file, box, out, scratch)
@@ -211,7 +223,9 @@ class Shards(Chunks):
 
     __slots__ = ("_indexes", "_shard", "_shard_shape")
 
-    def __init__(self, shape: Shape, pipeline: ChunkPipeline, fill: Any, files: Files) -> None:
+    def __init__(
+        self, shape: Shape, pipeline: ChunkPipeline, fill: Callable[[], NDArray], files: Files
+    ) -> None:
         assert pipeline.shard
         super().__init__(shape, pipeline.shard.inner, fill, files)
         self._shard, self._shard_shape, self._indexes = pipeline.shard, pipeline.shape, Cache()
@@ -291,6 +305,7 @@ def _decode_values(
 ) -> None:
     """Decode `box` of a chunk into `out`. It must be the whole chunk unless `is_plain`."""
     dtype, shape, axes, big_endian, steps, _ = pipeline
+    big_endian &= dtype.kind != "opaque"  # strings and records are swapped as what they are
     if pipeline.is_permuted:
         stored = tuple(shape[axis] for axis in axes)
         in_order = pipeline._replace(shape=stored, axes=tuple(sorted(axes)))
@@ -298,7 +313,11 @@ def _decode_values(
             _decode_values(in_order, source, whole(stored), values, scratch)
             copy_array(out.transpose(axes), values)
         return
-    if steps:
+    if dtype is TEXT:
+        most = _TEXT_ROOM + _TEXT_ROOM_FOR_EACH_BYTE * source.size
+        steps = tuple(step._replace(nbytes=min(step.nbytes, most)) for step in steps)
+        decode_text(_undo_steps(pipeline._replace(steps=steps), source, None), out)
+    elif steps:
         room = as_bytes(out).data
         data = _undo_steps(pipeline, source, room)
         streams.check_size(len(data), len(room))

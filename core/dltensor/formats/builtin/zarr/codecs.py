@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 from dltensor.arrays.entry import Opaque
 from dltensor.codecs import checksums, compressors, streams
 from dltensor.codecs.compressors import Config, numcodecs_for
+from dltensor.formats.builtin.zarr.items import TEXT, VLEN
 from dltensor.formats.builtin.zarr.nodes import chunk_shape, dtype_of, field, invalid, named
 from dltensor.formats.builtin.zarr.packbits import Packing
 from dltensor.kernels.bits import swap_bytes
@@ -32,6 +33,7 @@ Undo: TypeAlias = Callable[[Config, memoryview, memoryview], memoryview]
 Growth: TypeAlias = Callable[[Config, int], int]
 
 _LOSSY_WHEN_WRITING = "bitround"  # decoding it does nothing
+_MOST_TEXT_BYTES = 2 << 30  # in a chunk of strings, whose shape does not bound it
 _STEPS = Limit("the number of codecs in a list", 16)
 
 
@@ -175,7 +177,13 @@ class ChunkPipeline(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return (
+            _MOST_TEXT_BYTES if self.dtype is TEXT else math.prod(self.shape) * self.dtype.itemsize
+        )
+
+    @property
+    def is_big_endian(self) -> bool:
+        return self.shard.inner.is_big_endian if self.shard else self.big_endian
 
     @property
     def encoded_nbytes(self) -> int:
@@ -194,7 +202,7 @@ class ChunkPipeline(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether any part of a chunk can be read by itself."""
-        return not (self.steps or self.shard or self.is_permuted)
+        return not (self.steps or self.shard or self.is_permuted or self.dtype is TEXT)
 
     def steps_on_values(self) -> Iterator[CodecStep]:
         """Yield every step but those of a shard's index."""
@@ -205,7 +213,7 @@ class ChunkPipeline(NamedTuple):
     def then(self, name: str, config: Config) -> ChunkPipeline:
         if name == _LOSSY_WHEN_WRITING:
             return self
-        if name not in _CODECS:
+        if name not in _CODECS or (self.dtype is TEXT and _CODECS[name].on_values):
             why = "would run code from the store" if name == "pickle" else "is not supported"
             raise UnsupportedError(f'the codec "{name[:80]}" {why}')
         return self.with_step(name, _CODECS[name], config)
@@ -232,7 +240,8 @@ def version_2(document: dict[str, Any], dtype: DType, chunk: Shape) -> ChunkPipe
     big_endian = str(document["dtype"]).startswith(">")
     pipeline = ChunkPipeline(dtype, chunk, axes if order == "C" else axes[::-1], big_endian)
     compressor = document.get("compressor")
-    for config in field(document, "filters", list, []) + ([compressor] if compressor else []):
+    filters = [] if dtype is TEXT else field(document, "filters", list, [])
+    for config in filters + ([compressor] if compressor else []):
         if not isinstance(config, dict):
             raise invalid("a codec", config)
         pipeline = pipeline.then(field(config, "id", str), config)
@@ -245,6 +254,8 @@ def version_3(codecs: list[Any], pipeline: ChunkPipeline) -> ChunkPipeline:
     has_bytes = any(_LAYOUTS.get(name) is _bytes for name, _ in listed)
     for given, config in listed:
         name = given.removeprefix("numcodecs.")
+        if name in ("bytes", "endian", VLEN) and (name == VLEN) != (pipeline.dtype is TEXT):
+            raise invalid(f"for {pipeline.dtype}, a codec", name)
         if name not in _LAYOUTS or (name == "packbits" and (name != given or has_bytes)):
             pipeline = pipeline.then(name, config)
             if name != _LOSSY_WHEN_WRITING and pipeline.steps[-1].codec.on_values == is_laid_out:
@@ -332,5 +343,5 @@ def _sharded(pipeline: ChunkPipeline, config: Config) -> ChunkPipeline:
     )
 
 
-_LAYOUTS = {"transpose": _transposed, "bytes": _bytes, "endian": _bytes}
+_LAYOUTS = {"transpose": _transposed, "bytes": _bytes, "endian": _bytes, VLEN: _bytes}
 _LAYOUTS |= {"packbits": _packed, "sharding_indexed": _sharded}

@@ -27,8 +27,10 @@ from dltensor.model.lazy import NDArray, np
 
 Kind = TypeVar("Kind")
 
-# The attribute in which our writer records what Zarr has no field for; see `writer`.
-OURS = "dltensor"
+# Where our writer records what Zarr has no field for; see `writer`. Version 0.1.0 kept it all in
+# the attribute `OLD_NOTES`.
+NOTES_FILE, ROOT_NOTES, OLD_NOTES, NOTES_VERSION = "dltensor.json", "_nc_dltensor", "dltensor", 1
+NOTE_KEYS = (ROOT_NOTES, OLD_NOTES)
 _ZARR_NAMES = {"complex32": "complex_float16", "bcomplex32": "complex_bfloat16"}
 _BY_NAME = {dtype.name: dtype for dtype in NUMERIC}
 _BY_NAME |= {theirs: DTYPES[ours] for ours, theirs in _ZARR_NAMES.items()}
@@ -42,7 +44,7 @@ _NOT_NUMBERS = {
     r"struct.*": "records",
     r".(f16|c32)": "long doubles, whose layout depends on the machine",
 }
-_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 CHUNK_STEP = re.compile(r"(c|\d+)(\.\d+)*")
@@ -121,7 +123,7 @@ def _fill_bytes(value: Any, dtype: DType) -> bytes:
         return (number % (1 << bits)).to_bytes(dtype.itemsize, "little")
     if isinstance(value, str) and value.startswith("0x"):
         return int(value, 16).to_bytes(dtype.itemsize, "little")
-    real = _NON_FINITE[value] if isinstance(value, str) else float(value)
+    real = NON_FINITE[value] if isinstance(value, str) else float(value)
     with np.errstate(all="ignore"):
         return np.array(real).astype(dtype.to_numpy()).tobytes()
 
@@ -139,12 +141,13 @@ class Node(NamedTuple):
 
     @property
     def ours(self) -> dict[str, Any]:
-        notes = self.attributes.get(OURS)
+        """The notes that our writer left among the attributes."""
+        notes = _if_understood(self.attributes.get(ROOT_NOTES)) or self.attributes.get(OLD_NOTES)
         return notes if isinstance(notes, dict) else {}
 
     @property
     def listed_arrays(self) -> list[str]:
-        """The paths of the arrays, in order, where our writer made the store."""
+        """The paths of the arrays, in order, where our notes list them."""
         paths = self.ours.get("arrays")
         return [path for path in paths if isinstance(path, str)] if isinstance(paths, list) else []
 
@@ -167,6 +170,31 @@ def _load(folder: Folder, name: str) -> dict[str, Any] | None:
                 f"truncated: {name} ends after {len(text):,} bytes, unfinished"
             )
         return _object(parse_json(text, name), name)
+
+
+def _if_understood(notes: object) -> dict[str, Any]:
+    return notes if isinstance(notes, dict) and notes.get("version") == NOTES_VERSION else {}
+
+
+def notes_in(folder: Folder) -> dict[str, Any]:
+    """Return the notes that our writer left in an array's folder, if it did."""
+    try:
+        return _if_understood(_load(folder, NOTES_FILE))
+    except errors.DeniedError:  # which is how some servers say that there is no such file
+        return {}
+
+
+def written_order(root: Node, below: dict[str, Found]) -> list[str]:
+    """Return the paths of the arrays in the order written, if our writer made the store."""
+    if root.listed_arrays:
+        return root.listed_arrays
+    with suppress(*_FAULTS, errors.LimitError):
+        listed = field(field(root.document, "consolidated_metadata", dict), "metadata", dict)
+        found = ((path, below.get(path)) for path in listed)
+        arrays = {path: at for path, at in found if isinstance(at, Node) and at.is_array}
+        if arrays and notes_in(next(iter(arrays.values())).folder):
+            return list(arrays)
+    return []
 
 
 def _object(document: Any, name: str) -> dict[str, Any]:
@@ -285,8 +313,10 @@ def _holds_chunks(folder: Folder) -> bool:
     for _ in range(limits.RANK.most + 1):
         names = folder.names()
         step = next(filter(CHUNK_STEP.fullmatch, names), None)
-        if step is None or set(names) & set(DOCUMENTS[:3]):
+        if set(names) & set(DOCUMENTS[:3]):
             return False
+        if step is None:
+            return NOTES_FILE in names
         if (inner := _inner(folder, step)) is None:
             return True
         folder = inner

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 from dltensor.arrays.base import Array
-from dltensor.arrays.entry import DIMS_ATTRIBUTE, NO_ATTRIBUTES, Attribute, Entry, Opaque
+from dltensor.arrays.entry import DIMS_ATTRIBUTE, Attribute, Carried, Entry, Opaque
+from dltensor.arrays.fixed_width import items_of
 from dltensor.arrays.stored import Unreadable
 from dltensor.files.filesystem import Folder
 from dltensor.formats.base import Contents, Input
-from dltensor.formats.builtin.zarr import codecs, nodes
+from dltensor.formats.builtin.zarr import codecs, conventions, items, nodes
 from dltensor.formats.builtin.zarr.chunks import Chunks, Files, Shards
 from dltensor.formats.builtin.zarr.codecs import ChunkPipeline
+from dltensor.formats.builtin.zarr.conventions import MARKER
 from dltensor.formats.shared import groups
 from dltensor.model import limits
 from dltensor.model.box import tile_count
@@ -27,6 +29,7 @@ from dltensor.model.errors import (
     wrong_format,
 )
 from dltensor.model.info import Other, Shape, checked_shape
+from dltensor.model.lazy import NDArray, np
 
 _FIELDS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"}
 _FIELDS |= {"fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
@@ -35,25 +38,56 @@ _FIELDS |= {"fill_value", "codecs", "attributes", "dimension_names", "storage_tr
 def open_array(node: nodes.Node) -> Array | Opaque:
     """Return the array's values, or what it holds instead of numbers."""
     if node.attributes.get("encoding-type") == "null":
-        return Opaque("AnnData's placeholder for None")
+        return groups.NULL
     document = node.document
     shape = checked_shape(nodes.field(document, "shape", list))
     dtype = nodes.dtype_of(document.get("dtype" if node.version == 2 else "data_type"))
     if isinstance(dtype, Opaque):
-        return dtype._replace(shape=shape)
+        return _with_items(node, dtype._replace(shape=shape), shape)
+    fill = functools.partial(nodes.fill_value, document.get("fill_value"), dtype)
     try:
-        pipeline, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
-        # A count that no longer fits shows that another program has reshaped the array.
-        is_complete = node.ours.get("chunks") == tile_count(shape, pipeline.shape)
-        files = files._replace(is_complete=is_complete, watch=node.watch)
-        if node.is_copy:
-            files = files._replace(check_exists=functools.cache(lambda: nodes.check_exists(node)))
-        fs, fill = node.folder.fs, document.get("fill_value")
-        if pipeline.shard and not pipeline.steps and fs.seeks_cheaply:
-            return Shards(shape, pipeline, fill, files)
-        return Chunks(shape, pipeline, fill, files, fs.checksum)
+        return _chunks(node, dtype, shape, fill)[0]
     except DltError as error:
         return Unreadable(dtype, shape, error.locate(node.folder.path))
+
+
+def _with_items(node: nodes.Node, found: Opaque, shape: Shape) -> Opaque:
+    """Give strings and records their values. Any that cannot be decoded are only listed."""
+    is_known = found.kind == "records" or found.kind.endswith("strings")
+    if not is_known or not (kind := items.item_type(node.document, node.version)):
+        return found
+    fill = functools.partial(items.fill_value, node.document.get("fill_value"), kind)
+    try:
+        array, pipeline = _chunks(node, kind.carried, shape, fill)
+    except DltError:
+        return found
+    is_swapped = node.version == 3 and pipeline.is_big_endian
+    stored = np.dtype(kind.stored).newbyteorder(">") if is_swapped else kind.stored
+    what: Carried = "records" if found.kind == "records" else "strings"
+    return found._replace(items=items_of(what, array, stored))
+
+
+def _chunks(
+    node: nodes.Node, dtype: DType, shape: Shape, fill: Callable[[], NDArray]
+) -> tuple[Array, ChunkPipeline]:
+    pipeline, files = (_version_2 if node.version == 2 else _version_3)(node, dtype, shape)
+
+    @functools.cache
+    def complete_by() -> str | None:
+        # A count that no longer fits shows that another program has reshaped the array.
+        count = tile_count(shape, pipeline.shape)
+        if node.ours.get("chunks") == count:
+            return f'the attribute "{nodes.OLD_NOTES}"'
+        is_complete = node.version == 3 and nodes.notes_in(files.anchored).get("chunks") == count
+        return f"the file {nodes.NOTES_FILE}" if is_complete else None
+
+    files = files._replace(complete_by=complete_by, watch=node.watch)
+    if node.is_copy:
+        files = files._replace(check_exists=functools.cache(lambda: nodes.check_exists(node)))
+    fs = node.folder.fs
+    if pipeline.shard and not pipeline.steps and fs.seeks_cheaply:
+        return Shards(shape, pipeline, fill, files), pipeline
+    return Chunks(shape, pipeline, fill, files, fs.checksum), pipeline
 
 
 def _separator(settings: dict[str, Any], key: str, usual: str) -> str:
@@ -112,10 +146,22 @@ def read_store(folder: Folder) -> Contents:
     return listing.contents
 
 
+def _marker(node: nodes.Node, dtype: DType) -> dict[str, Attribute]:
+    """Return the attribute that says which number stands for a missing one, if any does."""
+    value = node.attributes.get(MARKER)
+    if value is None and node.version == 2:
+        # Here xarray uses the fill value. Other programs' zeros and NaNs are only a default.
+        value = node.document.get("fill_value")
+        if value in (0, [0, 0], "NaN") and DIMS_ATTRIBUTE not in node.attributes:
+            value = None
+    return {} if value is None else {MARKER: conventions.read_marker(value, dtype)}
+
+
 class _Listing:
     def __init__(self, below: dict[str, nodes.Found]) -> None:
         self.contents, self._below = Contents(), below
         self._names: dict[str, Any] = {}
+        self._ome_axes: dict[str, list[str]] = {}
         self._parts: set[str] = set()
         self._keys = limits.NameLedger()
 
@@ -125,14 +171,11 @@ class _Listing:
             # Each array has a watch of its own, and no value depends on a group's JSON.
             root.watch.may_be_edited = not root.is_array
             self.contents.sources.append(root.watch)
-        if self.contents.entries:  # the root is the tensor, and its attributes are the file's
-            (entry,) = self.contents.entries.values()
-            self.contents.entries[stem] = replace(entry, dims=None, attributes=NO_ATTRIBUTES)
-            self.contents.groups[""], self.contents.nameless = dict(entry.stored_attributes), True
+        self.contents.nameless = bool(self.contents.entries)  # the root is the tensor
         if isinstance(names := root.ours.get("names"), dict):
             self._names = names
         in_order: dict[str, nodes.Found] = {}
-        for path in root.listed_arrays:
+        for path in nodes.written_order(root, self._below):
             in_order |= {at: self._below[at] for at in groups.parents_of(path) if at in self._below}
             if path in self._below:
                 in_order[path] = self._below[path]
@@ -143,6 +186,7 @@ class _Listing:
         self._below = in_order | self._below
 
     def add_children(self) -> None:
+        parents = {path.rpartition("/")[0] for path in self._below}
         for path, found in self._below.items():
             name = str(self._names.get(path, path))
             if found is nodes.LOST:  # a person may have meant it, so the rest can still be read
@@ -157,30 +201,35 @@ class _Listing:
             else:
                 try:
                     self._add_node(name, found, f"{path}/")
+                    if not found.is_array and path not in parents:
+                        self.contents.groups.setdefault(name, {})
                 except DltError as error:
                     error.locate(found.folder.path)
                     self.contents.add(Entry.dense(name, groups.undescribed(error)))
 
     def _add_node(self, name: str, node: nodes.Node, prefix: str) -> None:
         """Add a tensor, or a group's attributes. `prefix` starts the paths of its children."""
-        values = {key: value for key, value in node.attributes.items() if key != nodes.OURS}
+        attributes = {
+            k: Attribute(v) for k, v in node.attributes.items() if k not in nodes.NOTE_KEYS
+        }
         with located(name=name):
             found = open_array(node) if node.is_array else self._sparse(name, node, prefix)
-        if isinstance(found, Opaque):
-            self.contents.add_named(name, found)
-            return
-        if isinstance(found, Array):
-            found = Entry.dense(name, found)
-            if isinstance(axes := node.document.get("dimension_names"), list) and any(axes):
-                values.setdefault(DIMS_ATTRIBUTE, axes)
-            # In version 2 this is where xarray records which number stands for a missing one.
-            fill = node.document.get("fill_value") if node.version == 2 else None
-            if fill not in (None, "NaN") and (fill not in (0, [0, 0]) or DIMS_ATTRIBUTE in values):
-                values.setdefault("_FillValue", fill)
+        if isinstance(found, Array | Opaque):
+            names = node.document.get("dimension_names") or self._ome_axes.get(prefix[:-1])
+            if dims := conventions.dims_of(names, found.shape or ()):
+                attributes.setdefault(DIMS_ATTRIBUTE, Attribute(dims))
         elif found:
             self._parts.update(prefix + role for role in found.parts)
-        self._keys.charge(len(name) * len(values), len(values))
-        attributes = {key: Attribute(value) for key, value in values.items()}
+        else:
+            levels = conventions.ome_axes(node.attributes).items()
+            self._ome_axes |= {prefix + path: axes for path, axes in levels}
+        self._keys.charge(len(name) * len(attributes), len(attributes))
+        if isinstance(found, Opaque):
+            self.contents.add_named(name, groups.labelled(found, attributes))
+            return
+        if isinstance(found, Array):
+            attributes |= _marker(node, found.dtype)
+            found = Entry.dense(name, found)
         groups.add_node(self.contents, name if prefix else "", found, attributes)
 
     def _sparse(self, name: str, group: nodes.Node, prefix: str) -> Entry | None:

@@ -1,93 +1,125 @@
-"""Writes a version 3 group, with a file for every chunk.
+"""Writes a version 3 group as xarray would, with a file for every chunk.
 
-A tensor's name is its path, escaped where Zarr or a disk forbids it. The attribute `dltensor`
-records what Zarr has no field for. On the root, `arrays` lists the arrays in order, and `names`
-gives the tensor at each escaped path. On an array, `chunks` counts the files, so that a lost one
-is not mistaken for the fill value.
+What Zarr has no field for is in two notes, each a JSON object with `"version": 1`:
+
+- The file `dltensor.json` in each array's folder has `chunks`, the number of chunk files, so that
+  a lost one is not mistaken for the fill value.
+- The root's attribute `_nc_dltensor`, which xarray hides, is there only if consolidated metadata
+  cannot list the arrays in order and by name. `arrays` has their paths, and `names` gives the name
+  at each path that was escaped.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import math
-import re
-import sys
-import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dltensor.arrays.base import Array, Grid, Transfer
-from dltensor.arrays.chunked import choose_chunk, full_chunks
-from dltensor.arrays.entry import DIMS_ATTRIBUTE
+from dltensor.arrays.chunked import choose_chunk, chunk_slices, full_chunks
+from dltensor.arrays.entry import DIMS_ATTRIBUTE, Attribute, Items, Opaque
+from dltensor.arrays.fixed_width import FixedWidth, bytes_dtype
 from dltensor.arrays.sinks import CallbackSink
+from dltensor.arrays.stored import Zeros
 from dltensor.codecs.compressors import numcodecs_for
 from dltensor.codecs.deflate import GZIP, Deflater
 from dltensor.files.atomic import Staging
 from dltensor.formats import base
 from dltensor.formats.base import Compression, as_text, is_unicode
-from dltensor.formats.builtin.zarr.nodes import DOCUMENTS, OURS, zarr_name
+from dltensor.formats.builtin.zarr import conventions, items, nodes
+from dltensor.formats.builtin.zarr.conventions import MARKER, finite
+from dltensor.formats.builtin.zarr.paths import needs_no_escape, paths_for
 from dltensor.formats.shared import groups
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
-from dltensor.model.box import Box, tile_count
-from dltensor.model.dtype import COMPLEX_HALVES, DType
-from dltensor.model.errors import CollisionError, UnsupportedError, located
+from dltensor.model.box import Box, slabs, tile_count, view_of
+from dltensor.model.dtype import BOOL, COMPLEX_HALVES, DType
+from dltensor.model.errors import LimitError, UnsupportedError, located
 from dltensor.model.info import Change, Shape
-from dltensor.model.lazy import NDArray
+from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate
-
-_STEP_BYTES = 255
-# Zarr reserves leading underscores, and takes a backslash for a slash. "C:" would be a drive.
-_FORBIDDEN = re.compile(r"[\0-\x1f\x7f\\]|^_(?=_)|^\.(?=\.*\Z)|(?<=^.):\Z")
-_NOT_ON_WINDOWS = re.compile(
-    r'(?i)[<>:"|?*]|[. ](/|\Z)|(^|/)(con|prn|aux|nul|com\d|lpt\d)([./]|\Z)'
-)
 
 # Large enough that an object store's delay for each request is small beside the transfer.
 _CHUNK_BYTES = 4 << 20
 _CHUNK_LIMIT = limits.Limit("the size in bytes of a chunk, set by --chunks,", 2_000_000_000)
-_BYTES_PER_DOCUMENT = 512
+# For each node: its document, that document's copy in the root, and its notes.
+_BYTES_PER_NODE = 1024
 _BLOSC_SHUFFLE = 1
+# How many strings give their usual length, and what Python adds to each.
+_SAMPLED_STRINGS, _STRING_OVERHEAD = 256, 64
+_NULL_ATTRIBUTES = {"encoding-type": "null", "encoding-version": "0.1.0"}
 
 
 class _StoreArray(NamedTuple):
-    """One array of the store. `name` is the tensor that it is, or is a part of."""
+    """One array of the store. `name` is the tensor that it is, or is a part of.
+
+    Strings of any length cannot travel as bytes. They are read from `text`, and `array` is zeros
+    of about their size, by which the work is divided.
+    """
 
     name: str
     array: Array
-    chunk: Shape
+    data_type: Any
+    fill_value: Any
+    dims: tuple[str | None, ...] | None = None
+    text: Items | None = None
+    chunk: Shape = ()
+
+    @staticmethod
+    def of_numbers(name: str, array: Array) -> _StoreArray:
+        return _StoreArray(name, array, nodes.zarr_name(array.dtype), _zero_fill_value(array.dtype))
 
 
 class Writer(base.StoreWriter):
     def lay_out(self) -> int:
         if self.compression and self.compression.codec != "gzip":
             numcodecs_for(self.compression.codec)
-        self._paths = _paths_for(self.contents.entries, self.changes)
+        self._drop_unfit_records()
+        entries, opaque = self.contents.entries, self.contents.opaque
+        self._paths = paths_for([*entries, *opaque], self.changes)
         self._taken = set(self._paths.values())
         self._arrays: dict[str, _StoreArray] = {}
         # The attributes of every node, the root's under "". Those that are not arrays are groups.
         self._nodes: dict[str, dict[str, Any]] = {"": {}}
-        nbytes = 0
-        for name, entry in self.contents.entries.items():
+        for name, entry in entries.items():
             if entry.stype != DENSE:
                 self._node(self._paths[name]).update(groups.sparse_attributes(entry))
+            dims = entry.dims if entry.stype == DENSE else None
             for path, array in groups.arrays_of(entry, self._paths[name]):
-                chunk = choose_chunk(array, self.options.chunks, _CHUNK_BYTES)
-                with located(name=name):
-                    _CHUNK_LIMIT.check(chunk_nbytes := math.prod(chunk) * array.dtype.itemsize)
-                self._arrays[path] = _StoreArray(name, array, chunk)
-                count = tile_count(array.shape, chunk)
-                self._node(path)[OURS] = {"chunks": count}
-                nbytes += count * chunk_nbytes
-        self._nodes[""][OURS] = {"arrays": list(self._arrays)}
-        if escaped := {path: name for name, path in self._paths.items() if path != name}:
-            self._nodes[""][OURS]["names"] = escaped
+                self._add(path, _StoreArray.of_numbers(name, array)._replace(dims=dims))
+        for name, found in opaque.items():
+            with located(name=name):
+                self._add(self._paths[name], _carried(name, found)._replace(dims=found.dims))
         self._place_metadata()
-        self._note_unusual_dtypes()
-        limits.HEADER_BYTES.check(len(as_text(self._nodes[""])))
-        return nbytes + len(self._nodes) * _BYTES_PER_DOCUMENT + len(as_text(self._nodes))
+        self._follow_ome()
+        self._note_unequal_dims()
+        self._list_arrays()
+        nbytes = len(self._nodes) * _BYTES_PER_NODE + 2 * len(as_text(self._nodes))
+        limits.HEADER_BYTES.check(nbytes // 2 if self._copied else len(as_text(self._nodes[""])))
+        for stored in self._arrays.values():
+            count = tile_count(stored.array.shape, stored.chunk)
+            nbytes += count * math.prod(stored.chunk) * stored.array.dtype.itemsize
+        return nbytes
+
+    def _drop_unfit_records(self) -> None:
+        for name, found in list(self.contents.opaque.items()):
+            if found.items and (unfit := items.unfit_field(found.items)):
+                why = f'Zarr\'s records cannot hold the field "{unfit}"; --decode parts the fields'
+                del self.contents.opaque[name]
+                if not self.contents.opaque and not self.contents.entries:
+                    raise UnsupportedError(why, name=name)
+                self.changes.append(Change("dropped_entry", f"left out: {why}", name))
+
+    def _add(self, path: str, stored: _StoreArray) -> None:
+        chunk = choose_chunk(stored.array, self.options.chunks, _CHUNK_BYTES)
+        with located(name=stored.name):
+            _CHUNK_LIMIT.check(math.prod(chunk) * stored.array.dtype.itemsize)
+        self._arrays[path] = stored._replace(chunk=chunk)
+        self._node(path)
 
     def _node(self, path: str) -> dict[str, Any]:
         for each in (*groups.parents_of(path), path):
@@ -95,69 +127,193 @@ class Writer(base.StoreWriter):
         return self._nodes[path]
 
     def _place_metadata(self) -> None:
+        for path in filter(None, self.contents.groups):
+            self._attributes_of(path)
+        # xarray reads NaN back only as Python's JSON spells it, which strict parsers refuse.
+        is_for_xarray = any(stored.dims for stored in self._arrays.values())
         non_finite = []
-        for key, (owner, name, (value, _)) in self.contents.flat_attributes().items():
-            if key == OURS or not is_unicode(key + as_text(value)):
+        for key, (owner, name, attribute) in self.contents.flat_attributes().items():
+            path, value = self._paths.get(owner) if owner is not None else None, attribute.value
+            stored = None if path is None else self._arrays.get(path)
+            if stored and name == DIMS_ATTRIBUTE and stored.dims is not None:
+                continue
+            if path is not None and stored and name == MARKER:
+                self._place_marker(key, path, attribute)
+                continue
+            if key in nodes.NOTE_KEYS or not _fits_json(key, value):
                 self.drop_metadata(key, "a Zarr attribute cannot hold it")
                 continue
-            if (plain := _finite(value)) != value:
+            if (plain := finite(value)) != value:
                 non_finite.append(key)
             own = None if owner is None else self._attributes_of(owner)
-            if own is None or name in own or name == OURS:
+            if own is None or name in own or name in nodes.NOTE_KEYS:
                 own, name = self._nodes[""], key
-            own[name] = plain
+            own[name] = value if is_for_xarray else plain
+        for name, found in self.contents.opaque.items():
+            if found.items and found.items.what == "null":
+                self._nodes[self._paths[name]] |= _NULL_ATTRIBUTES
         if non_finite:
-            self.warn(f"JSON has no NaN or infinity, so they are text in {abbreviate(non_finite)}")
+            form = (
+                "in a form that only Python reads, as xarray writes them,"
+                if is_for_xarray
+                else "text"
+            )
+            self.warn(
+                f"JSON has no NaN or infinity, so they are {form} in {abbreviate(non_finite)}"
+            )
+
+    def _place_marker(self, key: str, path: str, marker: Attribute) -> None:
+        """Write the marker of missing values. It is the fill value too, where that is exact."""
+        stored = self._arrays[path]
+        if (number := conventions.marker_number(marker, dtype := stored.array.dtype)) is None:
+            self.drop_metadata(key, "xarray takes only a number of the array's own type for it")
+            return
+        self._nodes[path][MARKER] = conventions.marker_attribute(number, dtype)
+        if dtype.in_numpy:
+            self._arrays[path] = stored._replace(fill_value=finite(number))
 
     def _attributes_of(self, owner: str) -> dict[str, Any] | None:
         """Return the attributes of a tensor or group, or None if the group cannot be made."""
         if owner in self._paths:
             return self._nodes[self._paths[owner]]
         is_free = not any(at in self._taken for at in (*groups.parents_of(owner), owner))
-        return self._node(owner) if is_free and _needs_no_escape(owner) else None
+        return self._node(owner) if is_free and needs_no_escape(owner) else None
 
-    def _note_unusual_dtypes(self) -> None:
+    def _follow_ome(self) -> None:
+        """Lay OME-Zarr's attributes out as they must be in a version 3 store."""
+        group_attributes = [own for path, own in self._nodes.items() if path not in self._arrays]
+        for attributes in group_attributes:
+            conventions.restore_ome(attributes)
+        versions = set(filter(None, map(conventions.ome_version, group_attributes)))
+        if versions == {"0.4"}:
+            for attributes in group_attributes:
+                conventions.upgrade_ome(attributes)
+            self.warn('OME-Zarr 0.4 became 0.5, as Zarr 3 needs: its attributes are under "ome"')
+        elif versions:
+            version = min(versions)
+            self.warn(f"OME-Zarr {version:.20} is not valid in Zarr 3; only 0.4 can be upgraded")
+
+    def _note_unequal_dims(self) -> None:
+        lengths: dict[tuple[str, str], int] = {}
+        for path, stored in self._arrays.items():
+            group = path.rpartition("/")[0]
+            if "ome" in self._nodes[group]:
+                continue  # the levels of a pyramid share names and not lengths
+            for dim, length in zip(stored.dims or (), stored.array.shape, strict=False):
+                if dim and lengths.setdefault((group, dim), length) != length:
+                    self.warn(
+                        f'xarray will not open this group: "{dim}" has two lengths', stored.name
+                    )
+                    return
+
+    def _list_arrays(self) -> None:
+        """Choose the nodes of the consolidated metadata, and note what that cannot say."""
         dtypes = {stored.array.dtype for stored in self._arrays.values()}
-        for name in sorted(zarr_name(dtype) for dtype in dtypes if not dtype.in_numpy):
+        unusual = sorted(
+            nodes.zarr_name(t) for t in dtypes if not t.in_numpy and t.kind != "opaque"
+        )
+        for name in unusual:
             self.warn(f"{name} is an extension of Zarr, whose arrays zarr-python 3.1 cannot open")
+        # zarr-python would refuse the whole store for one such array in the consolidated metadata.
+        self._copied = [] if unusual else list(filter(None, self._nodes))
+        if not _keeps_siblings_together(self._copied):  # it would lose some of a group's children
+            self._copied.sort(key=lambda path: path.split("/"))
+        escaped = {path: name for name, path in self._paths.items() if path != name}
+        if escaped or [at for at in self._copied if at in self._arrays] != list(self._arrays):
+            notes = {"version": nodes.NOTES_VERSION, "arrays": list(self._arrays), "names": escaped}
+            self._nodes[""][nodes.ROOT_NOTES] = notes
 
     def transfers(self, staging: Staging) -> Iterator[Transfer]:
-        for path, (name, array, chunk) in self._arrays.items():
+        for path, stored in self._arrays.items():
             put = functools.partial(self._put_chunks, staging, path)
-            yield Transfer(name, array, CallbackSink(put, Grid(chunk=chunk)))
+            yield Transfer(stored.name, stored.array, CallbackSink(put, Grid(chunk=stored.chunk)))
 
     def _put_chunks(self, staging: Staging, path: str, box: Box, values: NDArray) -> None:
-        for position, chunk in full_chunks(box, values, self._arrays[path].chunk):
+        stored = self._arrays[path]
+        if stored.text:
+            chunks = _text_chunks(box, stored.text, stored.chunk)
+        else:
+            chunks = full_chunks(box, values, stored.chunk)
+        for position, chunk in chunks:
+            chunk = as_bytes(chunk) if stored.array.dtype.kind == "opaque" else chunk
             data = _compress(self.compression, chunk) if self.compression else as_bytes(chunk).data
             staging.put("/".join([path, "c", *map(str, position)]), data)
 
     def documents(self) -> Iterator[tuple[str, bytes]]:
-        for path, attributes in reversed(self._nodes.items()):
-            document = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-            if path in self._arrays:
-                document |= self._array_fields(self._arrays[path], attributes)
-            text = json.dumps(document, ensure_ascii=False, allow_nan=False, indent=2)
+        for path, stored in self._arrays.items():
+            count = tile_count(stored.array.shape, stored.chunk)
+            notes = {"version": nodes.NOTES_VERSION, "chunks": count}
+            yield f"{path}/{nodes.NOTES_FILE}", json.dumps(notes).encode()
+        for path in reversed(self._nodes):
+            document = self._document(path)
+            if not path and self._copied:
+                copies = {at: self._document(at) for at in self._copied}
+                consolidated = {"kind": "inline", "must_understand": False, "metadata": copies}
+                document["consolidated_metadata"] = consolidated
+            text = json.dumps(document, ensure_ascii=False, indent=2 if path else None)
             yield f"{path}/zarr.json".removeprefix("/"), text.encode()
 
-    def _array_fields(self, stored: _StoreArray, attributes: dict[str, Any]) -> dict[str, Any]:
-        name, array, chunk = stored
-        codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+    def _document(self, path: str) -> dict[str, Any]:
+        document = {"zarr_format": 3, "node_type": "group", "attributes": self._nodes[path]}
+        if (stored := self._arrays.get(path)) is None:
+            return document
+        layout = (items.VLEN, {}) if stored.text else ("bytes", {"endian": "little"})
+        codecs, dtype = [layout], stored.array.dtype
         if self.compression:
-            settings = _codec_settings(self.compression, array.dtype.itemsize)
-            codecs.append({"name": self.compression.codec, "configuration": settings})
-        fields = {
+            width = 1 if dtype.kind == "opaque" else dtype.itemsize
+            codecs.append((self.compression.codec, _codec_settings(self.compression, width)))
+        if names := conventions.dimension_names(stored.dims, stored.array.shape):
+            document["dimension_names"] = names
+        return document | {
             "node_type": "array",
-            "shape": array.shape,
-            "data_type": zarr_name(array.dtype),
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
+            "shape": stored.array.shape,
+            "data_type": stored.data_type,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": stored.chunk}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-            "fill_value": _zero_fill_value(array.dtype),
-            "codecs": codecs,
+            "fill_value": stored.fill_value,
+            "codecs": [{"name": name, "configuration": settings} for name, settings in codecs],
         }
-        if self.contents.entries[name].dims is not None and DIMS_ATTRIBUTE in attributes:
-            rest = dict(attributes)
-            fields |= {"dimension_names": rest.pop(DIMS_ATTRIBUTE), "attributes": rest}
-        return fields
+
+
+def _keeps_siblings_together(paths: Iterable[str]) -> bool:
+    parents = (path.rpartition("/")[0] for path in sorted(paths, key=lambda at: at.count("/")))
+    runs = [parent for parent, _ in itertools.groupby(parents)]
+    return len(runs) == len(set(runs))
+
+
+def _fits_json(key: str, value: Any) -> bool:
+    try:
+        base.check_nesting([[[[[value]]]]])  # as deep as it lies in consolidated metadata
+    except LimitError:
+        return False
+    return is_unicode(key + as_text(value))
+
+
+def _carried(name: str, found: Opaque) -> _StoreArray:
+    """Return the array for strings, records or a null."""
+    assert found.items
+    assert found.shape is not None
+    if found.items.what == "null":
+        return _StoreArray.of_numbers(name, Zeros(BOOL, ()))
+    if found.items.dtype.kind != "O":
+        array = FixedWidth(found.items, found.shape)
+        fill_value = items.empty_fill_value(array.layout)
+        return _StoreArray(name, array, items.data_type(array.layout), fill_value)
+    width = _STRING_OVERHEAD
+    for box in itertools.islice(slabs(found.shape, _SAMPLED_STRINGS), 1):
+        sample = found.items.read(box)
+        width += len(items.encode_text(sample)) // sample.size
+    return _StoreArray(name, Zeros(bytes_dtype(width), found.shape), "string", "", text=found.items)
+
+
+def _text_chunks(box: Box, text: Items, chunk: Shape) -> Iterator[tuple[Shape, NDArray]]:
+    """Yield the position and the bytes of each chunk of strings in a box of whole chunks."""
+    for position, in_chunk, in_box in chunk_slices(box, chunk):
+        axes = zip(box, in_box, strict=True)
+        strings = np.full(chunk, "", object)
+        part = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in axes)
+        view_of(strings, in_chunk)[...] = text.read(part)
+        yield position, items.encode_text(strings)
 
 
 def _zero_fill_value(dtype: DType) -> Any:
@@ -166,15 +322,6 @@ def _zero_fill_value(dtype: DType) -> Any:
     if dtype == "float8_e8m0fnu":  # which has no zero
         return "0x00"
     return {"bool": False, "float": 0.0}.get(dtype.kind, 0)
-
-
-def _finite(value: Any) -> Any:
-    """Return `value` with NaN and infinities as text, as Zarr spells them in a fill value."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _codec_settings(compression: Compression, width: int) -> dict[str, Any]:
@@ -193,56 +340,3 @@ def _compress(compression: Compression, chunk: NDArray) -> Any:
     if codec == "zstd":
         return numcodecs_for(codec).Zstd(level, checksum=True).encode(as_bytes(chunk))
     return Deflater(GZIP, level).whole([as_bytes(chunk).data])
-
-
-def _escaped(step: str) -> str:
-    if step.lower() in DOCUMENTS:
-        return f"%{ord(step[0]):02X}{step[1:]}"
-    return _FORBIDDEN.sub(lambda match: f"%{ord(match[0]):02X}", step) or "%"
-
-
-def _path_problem(path: str) -> str | None:
-    if any(len(step.encode()) > _STEP_BYTES for step in path.split("/")):
-        return f"the name of a folder cannot pass {_STEP_BYTES} bytes"
-    if sys.platform == "win32" and _NOT_ON_WINDOWS.search(path):
-        return "Windows does not allow it as the name of a folder"
-    return None
-
-
-def _needs_no_escape(name: str) -> bool:
-    steps = name.split("/")
-    is_kept = len(steps) <= limits.NESTING.most and all(_escaped(step) == step for step in steps)
-    return is_kept and is_unicode(name) and not _path_problem(name)
-
-
-def _paths_for(names: Iterable[str], changes: list[Change]) -> dict[str, str]:
-    """Return each tensor's path. It is the same on every system, so any may write any chunk."""
-    paths = {name: "/".join(map(_escaped, name.split("/"))) for name in names}
-    owners = {path: name for name, path in paths.items()}
-    spellings: dict[str, str] = {}
-    for name, path in paths.items():
-        with located(name=name):
-            limits.NESTING.check(path.count("/") + 1)
-            groups.check_not_inside(path, owners, "Zarr")
-            if problem := _path_problem(path):
-                raise UnsupportedError(f"{problem}; use --rename")
-            if owners[path] != name:
-                raise CollisionError(f'it and "{owners[path]}" both need {path}; use --rename')
-            if lookalike := _lookalike(path, spellings):
-                message = f'"{lookalike}" differs only in case or accents, which some disks ignore'
-                if sys.platform in ("darwin", "win32"):
-                    raise CollisionError(f"{message}; use --rename")
-                changes.append(Change("compatibility", message, name))
-        if path != name:
-            message = f"Zarr cannot hold this name, so other readers see it as {path}"
-            changes.append(Change("compatibility", message, name))
-    return paths
-
-
-def _lookalike(path: str, spellings: dict[str, str]) -> str | None:
-    """Return an earlier path that macOS or Windows would confuse with this one or a parent."""
-    for each in (*groups.parents_of(path), path):
-        first = spellings.setdefault(unicodedata.normalize("NFD", each).casefold(), each)
-        if first != each:
-            return first
-    return None
