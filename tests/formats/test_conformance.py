@@ -9,7 +9,6 @@ import pytest
 
 import dltensor
 from damage import assert_results_and_refusals
-from dltensor.formats.base import ReadOptions
 from dltensor.formats.registry import FORMATS
 from dltensor.ops.check import check
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, kinds, random_bits, read_all
@@ -145,7 +144,7 @@ def test_altered_files_end_in_a_result_or_our_error(row):
             altered[chance.randrange(len(whole))] = chance.choice([0, 1, 57, 127, 255])
             file.write_bytes(altered[: chance.choice([None, None, chance.randrange(len(whole))])])
             with contextlib.suppress(dltensor.DltError):
-                check(str(path), ReadOptions())
+                check(path)
             Path("out.npz").unlink(missing_ok=True)
             yield lambda: dltensor.convert(path, "out.npz")
             file.write_bytes(whole)

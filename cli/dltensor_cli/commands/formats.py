@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from dltensor.formats.registry import FORMATS, Format
+from dltensor.formats.registry import FORMATS, Format, load_plugins
 from dltensor.model.dtype import DTYPES, NUMERIC
 from dltensor_cli import options
 from dltensor_cli.terminal.output import emit
@@ -17,6 +17,7 @@ def command(as_json: bool = options.JSON, debug: bool = options.DEBUG) -> None:
 
     Example: dlt formats --json
     """
+    load_plugins()
     records = [_record(row) for row in FORMATS.values()]
     if as_json:
         emit({"formats": records})

@@ -43,7 +43,7 @@ def _line(summary: str, group: list[Change]) -> str:
         return first.message if first.name is None else f"{_quoted(first)}: {first.message}"
     if first.count is not None:
         summary += f": {sum(change.count or 0 for change in group):,}"
-    if first.kind == "dropped_entry":
+    if first.kind in ("dropped_entry", "compatibility") and first.name is not None:
         return f"{abbreviate([_quoted(change) for change in group])}: {summary}"
     if first.kind == "renamed":
         summary = f'renamed, as "{first.name}" {first.message.removeprefix("renamed ")}'

@@ -27,6 +27,12 @@ class Attribute(NamedTuple):
     value: Any
     dtype: str | None = None
 
+    @property
+    def plain(self) -> Any:
+        """The value as NetCDF's readers give it. Its files keep a lone number in a list."""
+        is_lone = self.dtype and isinstance(self.value, list) and len(self.value) == 1
+        return self.value[0] if is_lone and not isinstance(self.value[0], list) else self.value
+
 
 NO_ATTRIBUTES: Mapping[str, Attribute] = {}  # shared, since a model has very many entries
 Carried: TypeAlias = Literal["strings", "records", "cells", "null"]

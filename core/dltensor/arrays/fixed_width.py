@@ -30,7 +30,7 @@ class _DescribedItems(Items):
     __slots__ = ()
 
     @property
-    def dtype(self) -> Any:  # type: ignore[override]
+    def dtype(self) -> Any:
         return np.dtype(self[1]).newbyteorder("=")
 
 
@@ -62,7 +62,8 @@ def items_of(what: Carried, array: Array, stored: Any) -> Items:
         if is_last:
             array.verify()
         values = out.view(stored)
-        return values.astype(values.dtype.newbyteorder("="), copy=False)
+        native: NDArray = values.astype(values.dtype.newbyteorder("="), copy=False)
+        return native
 
     return _DescribedItems(what, stored, read)
 

@@ -18,3 +18,9 @@ def detect_encoding(data: bytes, among: Sequence[str] = _USUAL) -> str:
         data, max_bytes=len(data), include_encodings=among, no_match_encoding=among[-1]
     )
     return found["encoding"] or among[0]
+
+
+def decode_label(data: bytes) -> str:
+    """Decode a name or attribute. Old writers used whatever code page they ran in."""
+    # The space keeps a last Latin-1 letter from passing for half of a UTF-8 character.
+    return data.decode(detect_encoding(data + b" ", ("utf-8", "latin-1")), "replace")

@@ -6,6 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from dltensor.files import syscalls
 from dltensor.files.source import Extent, Source
@@ -35,6 +36,10 @@ class DiskFile(Source):
         """Write after the last `append` or `truncate`. Not thread-safe."""
         self.write_at(self.size, data)
         self.size += len(data)
+
+    def as_file(self) -> BinaryIO:
+        """Return a file object for a library to write with. Closing it leaves `fd` open."""
+        return open(self.fd, "r+b", closefd=False)
 
     def copy_from(self, extent: Extent, offset: int) -> None:
         file, start, nbytes = extent

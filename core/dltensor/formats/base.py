@@ -117,8 +117,9 @@ class WriteOptions(NamedTuple):
     chunks: tuple[int, ...] | None = None
 
 
-def import_format(name: str, part: Literal["reader", "writer"]) -> ModuleType:
-    module = importlib.import_module(path := f"dltensor.formats.builtin.{name}")
+def import_format(name: str, part: Literal["reader", "writer"], path: str = "") -> ModuleType:
+    """Import a part of a built-in format, or of the plug-in whose module is at `path`."""
+    module = importlib.import_module(path := path or f"dltensor.formats.builtin.{name}")
     return importlib.import_module(f"{path}.{part}") if hasattr(module, "__path__") else module
 
 
@@ -281,7 +282,9 @@ class Contents:
         yield from (Change("compatibility", warning) for warning in self.warnings)
         if self.changes or self.others:
             wanted = select({*self.entries, *(other.name for other in self.others)})
-            yield from (change for change in self.changes if change.name in wanted)
+            yield from (
+                change for change in self.changes if change.name in wanted or not change.name
+            )
             # In a nameless file, they are parts of the one tensor, such as columns.
             yield from (
                 each.dropped()

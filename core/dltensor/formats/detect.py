@@ -6,7 +6,7 @@ import re
 
 from dltensor.formats.base import Input
 from dltensor.formats.foreign import GZIP, ForeignFormatError, refuse_foreign
-from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named
+from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named, load_plugins
 from dltensor.model.errors import TruncatedError, UnknownFormatError
 from dltensor.model.units import abbreviate
 
@@ -31,6 +31,17 @@ _COMPRESSORS = {
 
 def detect(file: Input) -> Format:
     _refuse_placeholder(file)
+    try:
+        return _among_the_rows(file)
+    except UnknownFormatError:
+        load_plugins()
+        for row in FORMATS.values():
+            if row.module and (row.recognizes(file) or row is format_by_suffix(file.name)):
+                return row
+        raise
+
+
+def _among_the_rows(file: Input) -> Format:
     if (name := file.options.format_name) is not None:
         return format_named(name)
     for row in FORMATS.values():

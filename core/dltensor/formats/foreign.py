@@ -70,7 +70,6 @@ FOREIGN = (
     Foreign("a Netpbm image", rb"P[1-6f] *[\r\n]" + _COMMENTS + rb"\d+ +\d+\s", _IMAGE),
     Foreign("a Netpbm image", rb"P[1-6] \d+ \d+( \d+)?+\s++(?!P\d)", _IMAGE),
     Foreign("a PFM image", rb"PF\n\d+ \d+\n", _through("OpenCV")),
-    Foreign("a TIFF image", rb"II[*+]\0|MM\0[*+]", _through("tifffile")),
     Foreign("an OpenEXR image", rb"v/1\x01", _through("OpenEXR")),
     # Volumes and grids
     Foreign("a NIfTI volume", rb".{344}n[i+]1\0|.{4}n[i+]2\0\r\n", _BRAIN),
@@ -83,7 +82,6 @@ FOREIGN = (
     Foreign("an ASDF file", rb"#ASDF \d", _through("asdf")),
     Foreign("a GRIB file", rb"GRIB...[\x01\x02]", _through("cfgrib")),
     Foreign("a ROOT file", rb"root\0[\0-\x1f]..\0\0\0", _through("uproot")),
-    Foreign("NetCDF-3", rb"CDF[\x01\x02\x05]", "`nccopy -k nc4` converts it to HDF5"),
     Foreign("HDF4", rb"\x0e\x03\x13\x01", "`h4toh5` converts it to HDF5"),
     Foreign(
         "an IDX file, as of MNIST", rb"\0\0[\x08\x09\x0b-\x0e][\1-\4]\0", _through("idx2numpy")
@@ -92,9 +90,7 @@ FOREIGN = (
     Foreign("an SQLite database", rb"SQLite format 3\0", _QUERY),
     Foreign("a DuckDB database", rb".{8}DUCK.\0\0\0", _QUERY),
     Foreign("an LMDB database", rb"\0{8}.{8}\xde\xc0\xef\xbe", _through("lmdb")),
-    Foreign("a Parquet table", rb"PAR1\x15", _table_through("pandas.read_parquet")),
-    Foreign("an Arrow or Feather table", rb"ARROW1\0\0|FEA1\0", _table_through("pyarrow")),
-    Foreign("an Arrow stream", rb"\xff{4}...\0\x10\0\0\0", _table_through("pyarrow")),
+    Foreign("a Feather 1 table", rb"FEA1\0", _table_through("pyarrow.feather")),
     Foreign("an ORC table", rb"ORC.{0,3}[\0-\x08]", _table_through("pandas.read_orc")),
     Foreign("an Avro file", rb"Obj\x01", _table_through("fastavro")),
     Foreign("a Stata table", rb"<stata_dta>", _table_through("pandas.read_stata")),

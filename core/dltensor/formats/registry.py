@@ -41,7 +41,7 @@ class Format(NamedTuple):
     title: str
     suffixes: tuple[str, ...]
     recognizes: Signature
-    dtypes: frozenset[DType]
+    dtypes: frozenset[DType] = frozenset()  # none, for a format that is only read
     stypes: tuple[StorageType, ...] = (DENSE,)
     sparse_dtypes: frozenset[DType] | None = None  # where they are fewer than `dtypes`
     max_rank: int = limits.RANK.most
@@ -64,6 +64,8 @@ class Format(NamedTuple):
     is_headerless: bool = False  # whether reading needs to be told the dtype and shape
     marks_arguments: bool = False  # whether names start with "arg:" or "aux:"
     lone_sparse_format: str = ""  # the format that this suffix means for one nameless sparse matrix
+    written_as: str = ""  # the format that reads what this one writes, if that is another
+    module: str = ""  # for a plug-in, the module that has its `read` and `Writer`
 
     @property
     def usual_suffix(self) -> str:
@@ -72,7 +74,9 @@ class Format(NamedTuple):
         return (self.suffixes or next(sharing).suffixes)[0]
 
     def read(self, file: Input) -> Contents:
-        read: Callable[[Input], Contents] = import_format(self.name, "reader").read
+        if self.written_as and FORMATS[self.written_as].recognizes(file):
+            return FORMATS[self.written_as].read(file)
+        read: Callable[[Input], Contents] = import_format(self.name, "reader", self.module).read
         warnings: list[str] = []
         with suppress(DltError):  # a reader that needs the zip meets the error itself
             if not self.is_headerless and file.archive:
@@ -89,12 +93,14 @@ class Format(NamedTuple):
         return contents
 
     def read_store(self, folder: Folder) -> Contents:
-        contents: Contents = import_format(self.name, "reader").read_store(folder)
+        contents: Contents = import_format(self.name, "reader", self.module).read_store(folder)
         contents.format, contents.files = self.name, [folder.path]
         return contents
 
     def writer(self, contents: Contents, options: WriteOptions) -> BaseWriter:
-        writer: BaseWriter = import_format(self.name, "writer").Writer(contents, options)
+        writer: BaseWriter = import_format(self.name, "writer", self.module).Writer(
+            contents, options
+        )
         return writer
 
     def compression(self, spec: str) -> Compression:
@@ -123,10 +129,23 @@ _GZIP = {"gzip": Levels(0, 6, 9)}
 # gzip, zlib, bzip2, xz, LZMA, LZ4 and joblib's own, any of which may have a pickle in it.
 _COMPRESSED = rb"\x1f\x8b|\x78[\x01\x5e\x9c\xda]|BZh|\xfd7zXZ|\x5d\0\0|\x04\x22\x4d\x18|ZF0x"
 
-# Detection tries the rows in this order: long magic first, guesses last.
+_VECS = (".fvecs", ".ivecs", ".bvecs", ".fbin", ".ibin", ".u8bin", ".i8bin")
+_OF_COLUMNS = dtypes_named(f"{_WHOLE} float16 float32 float64")
+_PLUGIN_GROUP = "dltensor.formats"
+
+# Detection tries the rows in this order: suffixes of formats with no magic, long magic, guesses.
 FORMATS = {
     row.name: row
     for row in (
+        Format(
+            "vecs",
+            "Vectors of nearest-neighbour benchmarks",
+            _VECS,
+            lambda file: file.name.lower().endswith(_VECS),
+            dtypes_named("int8 uint8 int32 float32"),
+            max_rank=2,
+            one_tensor=True,
+        ),
         Format(
             "safetensors",
             "safetensors",
@@ -233,13 +252,14 @@ FORMATS = {
             stypes=(DENSE, CSC),
             sparse_dtypes=dtypes_named("bool float64 complex128"),
             max_rank=32,
+            carries=("cells",),
             codecs=_GZIP,
             may_crash=signatures.hdf5,
         ),
         Format(
             "hdf5",
             "HDF5, with NetCDF-4, Keras and AnnData",
-            (".h5", ".hdf5", ".hdf"),
+            (".h5", ".hdf5", ".hdf", ".h5ad"),
             either(zip_holding(r"(.*/)?model\.weights(_\d+)?\.h5"), signatures.hdf5),
             NUMERIC,
             stypes=_ANY_LAYOUT,
@@ -249,7 +269,51 @@ FORMATS = {
             codecs={"gzip": Levels(0, 4, 9)},
             chunked=True,
             may_crash=lambda _: True,
-            read_suffixes=(".nc", ".nc4", ".keras", ".h5ad"),
+            carries=("strings", "records", "null"),
+            read_suffixes=(".keras",),
+        ),
+        Format(
+            "netcdf",
+            "NetCDF: versions 3 and 4 are read, 4 is written",
+            (".nc", ".nc4"),
+            matches(rb"CDF[\x01\x02\x05]"),
+            dtypes_named(f"{_WHOLE} float32 float64"),
+            max_rank=32,
+            metadata="typed",
+            carries=("strings",),
+            codecs={"gzip": Levels(0, 4, 9)},
+            chunked=True,
+            written_as="hdf5",
+        ),
+        Format(
+            "parquet",
+            "Parquet: a tensor for each column",
+            (".parquet",),
+            matches(rb"PAR[1E][\x15\x19]"),
+            _OF_COLUMNS,
+            metadata="text",
+            carries=("strings",),
+            codecs={"snappy": Levels(0, 0, 0), "zstd": Levels(1, 3, 22), "gzip": Levels(1, 6, 9)},
+        ),
+        Format(
+            "arrow",
+            "Arrow and Feather 2: a tensor for each column",
+            (".arrow", ".feather"),
+            matches(rb"ARROW1\0\0|\xff{4}...\0[\x04-\x18]\0\0\0"),
+            _OF_COLUMNS,
+            metadata="text",
+            carries=("strings",),
+            codecs={"zstd": Levels(1, 3, 22), "lz4": Levels(1, 1, 12)},
+            read_suffixes=(".arrows",),
+        ),
+        Format(
+            "tiff",
+            "TIFF: a stack of pages is one tensor",
+            (".tif", ".tiff"),
+            matches(rb"(?!.{128}DICM)(II[*+]\0|MM\0[*+])"),
+            (_OF_COLUMNS - dtypes_named("bool")) | dtypes_named(_COMPLEX),
+            one_tensor=True,
+            metadata="typed",
         ),
         Format(
             "mtx",
@@ -304,11 +368,32 @@ FORMATS = {
 }
 
 
+def load_plugins() -> list[Format]:
+    """Add the rows that other packages offer, and return those that are new.
+
+    A scan takes about 50 ms, so it waits until the built-in rows have failed.
+    """
+    from importlib.metadata import entry_points
+
+    new = []
+    for point in entry_points(group=_PLUGIN_GROUP):
+        try:
+            row = point.load()
+            row = row._replace(module=row.module or point.module)
+        except Exception as error:
+            raise UsageError(f'the plug-in "{point.value}" does not load: {error}') from error
+        if FORMATS.setdefault(row.name, row) is row:
+            new.append(row)
+    return new
+
+
 def format_named(name: str) -> Format:
     """Return a format by its name, or by one of its suffixes such as `h5`."""
     word = name.lower().lstrip(".")
     if found := FORMATS.get(word) or format_by_suffix(f".{word}"):
         return found
+    if load_plugins():
+        return format_named(name)
     raise UsageError(f'unknown format "{name}"; the formats are {", ".join(FORMATS)}')
 
 

@@ -18,6 +18,9 @@ EXTRAS = {
     "zarr": ("numcodecs",),
     "gguf": ("gguf",),
     "remote": ("fsspec", "huggingface_hub", "requests", "s3fs"),
+    "arrow": ("pyarrow",),
+    "tiff": ("tifffile",),
+    "orbax": ("tensorstore",),
     "dask": ("distributed",),
 }
 

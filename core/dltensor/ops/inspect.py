@@ -38,7 +38,7 @@ class Labels(NamedTuple):
 
     @staticmethod
     def of(entry: Entry) -> Labels:
-        return Labels(entry.dims, {name: found.value for name, found in entry.attributes.items()})
+        return Labels(entry.dims, {name: found.plain for name, found in entry.attributes.items()})
 
     @property
     def units(self) -> str:

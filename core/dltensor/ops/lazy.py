@@ -54,7 +54,7 @@ class LazyTensor:
         self.size: int = math.prod(entry.shape)
         self.nbytes: int = entry.nbytes
         self.dims: tuple[str | None, ...] | None = entry.dims
-        self.attributes: Mapping[str, Any] = {k: v.value for k, v in entry.attributes.items()}
+        self.attributes: Mapping[str, Any] = {k: v.plain for k, v in entry.attributes.items()}
 
     @property
     def _entry(self) -> Entry:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from dltensor.arrays.base import Array, Scratch
 from dltensor.arrays.derived import concatenate
-from dltensor.arrays.entry import Entry, Opaque
+from dltensor.arrays.entry import Attribute, Entry, Opaque
 from dltensor.arrays.opaque import joined_items, sliced_items
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.stored import Unreadable
@@ -117,8 +117,7 @@ def combined(inputs: list[Contents], how: Combination, stem: str) -> Contents:
     is_nameless = all(contents.nameless for contents in inputs)
     if all(len(c.entries) == 1 for c in inputs) and (len(names) > 1 or is_nameless):
         inputs = [
-            replace(c, entries={stem: next(iter(c.entries.values())).renamed(stem)})
-            for c in inputs
+            replace(c, entries={stem: next(iter(c.entries.values())).renamed(stem)}) for c in inputs
         ]
     return _Combiner(inputs, how).run(Contents(nameless=is_nameless))
 
@@ -193,7 +192,9 @@ class _Combiner:
                 a, b = (shape_text(each.shape or (), each.dims) for each in (first, part))
                 raise UsageError(f"it is {a} in {self._paths[0]}, and {b} in {path}")
             for key in (*_OF_UNITS, *_OF_PACKING):
-                a, b = (str(each.attributes.get(key, ("none",))[0]) for each in (first, part))
+                a, b = (
+                    str(each.attributes.get(key, Attribute("none")).plain) for each in (first, part)
+                )
                 if a != b and {a, b} != {"none", "nan"}:
                     advice = "; add --decode" if key in _OF_PACKING else ""
                     both = f'"{a[:60]}" in {self._paths[0]}, and "{b[:60]}" in {path}'
@@ -259,8 +260,8 @@ class _Combiner:
             return
         if name in self._coordinates and values[0].size > 1:
             raise UsageError(f"this coordinate has other values in {path} than in {self._paths[0]}")
-        message = f'"{name}" differs among the inputs, as in {path}; that of the first is kept'
-        self._changes.append(Change("compatibility", message, None))
+        message = f"differs among the inputs, as in {path}; that of the first is kept"
+        self._changes.append(Change("compatibility", message, name))
 
 
 class _Values(NamedTuple):

@@ -18,6 +18,7 @@ from dltensor.transforms.cast_labels import NAMING_COORDINATES
 from dltensor.transforms.geometry import AxisSources
 
 Found = TypeVar("Found", Entry, Opaque)
+_OME_KEYS = {"ome", "multiscales", "omero"}
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -72,20 +73,22 @@ def follow_ome(
 ) -> Iterator[Change]:
     """Make each group's `multiscales` true of the arrays written. `names` maps old ones to new."""
     for path, attributes in output.groups.items():
-        if "multiscales" in attributes and output.format == "zarr":
-            message = (
-                "its multiscales are those of OME-Zarr 0.4, which needs Zarr 2, and this is Zarr 3"
-            )
-            yield Change("compatibility", message, path or None)
-        if "ome" not in attributes:
+        if "ome" not in attributes and "multiscales" not in attributes:
             continue
         try:
-            ome = copy.deepcopy(attributes["ome"].value)
+            values = copy.deepcopy({key: found.value for key, found in attributes.items()})
+            ome = values.get("ome", values)  # before version 0.5, it is the group's own attributes
+            if (
+                isinstance(values.get("multiscales", ome), str)
+                and not cuts
+                and all(k == v for k, v in names.items())
+            ):
+                continue  # a format with no nested values has made it text
             for image in ome.get("multiscales", ()):
                 _follow_image(image, ome, f"{path}/" if path else "", names, cuts)
-            attributes["ome"] = Attribute(ome)
+            attributes |= {k: Attribute(values[k]) for k in values.keys() & _OME_KEYS}
         except (AttributeError, LookupError, TypeError, ValueError):
-            message = 'the multiscales in the attribute "ome" are no longer true of the arrays'
+            message = "the OME multiscales in its attributes are no longer true of the arrays"
             yield Change("compatibility", message, path or None)
 
 

@@ -7,7 +7,7 @@ A sparse tensor is a group that holds its parts, with the attributes `encoding-t
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dltensor.arrays.base import Array
@@ -19,7 +19,7 @@ from dltensor.formats.base import Contents
 from dltensor.model import limits
 from dltensor.model.dtype import UINT8
 from dltensor.model.errors import CollisionError, DamagedError, DltError
-from dltensor.model.info import checked_shape
+from dltensor.model.info import Shape, checked_shape
 from dltensor.model.lazy import np
 from dltensor.model.storage import COO, CSC, CSR, DENSE, ROW_SPARSE
 
@@ -129,3 +129,24 @@ def add_node(
         contents.add(tensor.with_attributes(own))
     elif attributes:
         contents.groups[path] = attributes | contents.groups.get(path, {})
+
+
+def _made_up(shape: Shape) -> Iterator[str]:
+    """Yield a name for each axis. Equal names mean equal lengths, and none comes twice."""
+    for axis, length in enumerate(shape):
+        earlier = shape[:axis].count(length)
+        yield f"unnamed_{length}_{earlier + 1}" if earlier else f"unnamed_{length}"
+
+
+def dimension_names(dims: Sequence[str | None] | None, shape: Shape) -> list[str]:
+    """Name every axis, since neither xarray nor NetCDF opens a group in which one lacks a name."""
+    pairs = zip(dims or [None] * len(shape), _made_up(shape), strict=True)
+    return [name or stand_in for name, stand_in in pairs]
+
+
+def dims_of(names: object, shape: Shape) -> list[Any] | None:
+    """The reverse of `dimension_names`."""
+    if not isinstance(names, list) or len(names) != len(shape):
+        return None
+    dims = [None if a == b else a for a, b in zip(names, _made_up(shape), strict=True)]
+    return dims if any(dims) else None

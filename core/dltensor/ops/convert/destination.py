@@ -8,7 +8,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from dltensor.formats import shards
 from dltensor.formats.base import WriteOptions
-from dltensor.formats.registry import FORMATS, Format, format_by_suffix, format_named, formats_with
+from dltensor.formats.registry import (
+    Format,
+    format_by_suffix,
+    format_named,
+    formats_with,
+    load_plugins,
+)
 from dltensor.model import urls
 from dltensor.model.errors import IoError, UsageError, located
 from dltensor.model.info import parse_dims
@@ -38,7 +44,7 @@ class Destination(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.format_name]
+        return format_named(self.format_name)
 
     @property
     def name(self) -> str:
@@ -112,7 +118,12 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
     bare = path.rstrip("/" + os.sep) or path
     bare = bare.removesuffix(shards.SUFFIX) if sharded else bare
     by_suffix = format_by_suffix(urls.shown(bare))
+    is_unknown = not (by_suffix or to_format) and "." in os.path.basename(path)
+    if is_unknown and load_plugins():
+        by_suffix = format_by_suffix(urls.shown(bare))
     target = format_named(to_format) if to_format else by_suffix
+    if target and not target.dtypes:
+        raise UsageError(f"{target.name} can only be read; `dlt formats` lists what is written")
     is_folder = path.endswith(("/", os.sep))
     names_folder = is_folder or os.path.isdir(path) or (sharded and by_suffix is None)
     usual = formats_with("shard_name")[0]
@@ -134,7 +145,7 @@ def _settle(path: str, to_format: str | None, sharded: bool) -> tuple[Format, Fo
             "file for each tensor"
         )
     if target is None:
-        suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values() if row.suffixes)
+        suffixes = ", ".join(row.suffixes[0] for row in formats_with("dtypes") if row.suffixes)
         raise UsageError(f"the suffix names no format; use one of {suffixes}, or --to")
     if not to_format and bare.lower().endswith(target.read_suffixes):
         way = f"to write {target.name}, use {target.suffixes[0]}"

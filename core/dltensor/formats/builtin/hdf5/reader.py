@@ -18,9 +18,11 @@ from dltensor.files.output import temporary_file
 from dltensor.files.source import Source, steps_of
 from dltensor.files.zip.reader import ZipArchive
 from dltensor.formats.base import Contents, Input, check_nesting, parse_json
+from dltensor.formats.builtin.hdf5.dimensions import Dimensions
 from dltensor.formats.shared import groups
 from dltensor.formats.shared.hdf5 import library
 from dltensor.formats.shared.hdf5.datasets import open_dataset
+from dltensor.formats.shared.hdf5.items import with_items
 from dltensor.formats.shared.hdf5.types import LABEL
 from dltensor.model import limits
 from dltensor.model.errors import DamagedError, TruncatedError, UnknownFormatError, located
@@ -97,12 +99,28 @@ class _Walker:
     def __init__(self, file: library.File, contents: Contents) -> None:
         self._file, self._contents, self._visits = file, contents, groups.Visits()
         self._names = limits.NameLedger()
+        with file.explaining():
+            self._dimensions = Dimensions(file)
 
     def walk(self, prefix: str) -> None:
         root = self._file.root
         with self._file.explaining():
-            self._add(prefix.removesuffix("/"), None, dict(library.read_attributes(root)))
+            self._add(prefix.removesuffix("/"), None, self._attributes_of(root))
             self._enter(root, prefix, (library.address_of(root),))
+        self._dimensions.apply(self._contents)
+
+    def _attributes_of(self, target: Any) -> Attributes:
+        attributes = dict(library.read_attributes(target))
+        for name, found in attributes.items() if self._dimensions.is_netcdf else ():
+            # NetCDF keeps text that is not ASCII in a list of one.
+            if (
+                found
+                and not found.dtype
+                and isinstance(found.value, list)
+                and len(found.value) == 1
+            ):
+                attributes[name] = Attribute(found.value[0])
+        return attributes
 
     def _enter(
         self, group: Any, prefix: str, ancestors: tuple[Hashable, ...], skip: tuple[str, ...] = ()
@@ -126,20 +144,25 @@ class _Walker:
             with located(name=name):
                 self._add_dataset(target, name)
         elif isinstance(target, h5g.GroupID) and library.address_of(target) not in ancestors:
-            attributes = dict(library.read_attributes(target))
+            attributes = self._attributes_of(target)
             with located(name=name):
                 sparse = self._sparse(target, name, attributes)
             self._add(name, sparse, attributes)
+            if not sparse and not len(target):
+                self._contents.groups.setdefault(name, {})
             parts = sparse.stype.parts if sparse else ()
             self._enter(target, f"{name}/", (*ancestors, library.address_of(target)), parts)
 
     def _add_dataset(self, dataset: Any, name: str) -> None:
-        attributes, others = dict(library.read_attributes(dataset)), self._contents.others
-        found = self._array(dataset, attributes)
-        if isinstance(found, Opaque):
-            self._contents.add_named(name, found)
-        elif library.is_bare_dimension(dataset):
-            others.append(Other(name, f"NetCDF dimension of {found.size:,}, with no values"))
+        attributes, others = self._attributes_of(dataset), self._contents.others
+        if self._dimensions.note(dataset, name):
+            return
+        if isinstance(found := self._array(dataset, attributes), Opaque):
+            is_null = attributes.get("encoding-type") == Attribute("null")
+            found = groups.NULL if is_null else with_items(found, dataset, self._file)
+            self._names.charge(len(name) * len(attributes), len(attributes))
+            kept = {key: attribute for key, attribute in attributes.items() if attribute}
+            self._contents.add_named(name, groups.labelled(found, kept))
         else:
             self._add(name, Entry.dense(name, found), attributes)
             if found.dtype != "bool" and dataset.get_type().get_class() == h5t.ENUM:
@@ -157,7 +180,7 @@ class _Walker:
             dataset = self._file.follow(group, role.encode())
             if not isinstance(dataset, h5d.DatasetID):
                 return None
-            return self._array(dataset, dict(library.read_attributes(dataset)))
+            return self._array(dataset, self._attributes_of(dataset))
 
         values = {key: attribute.value for key, attribute in attributes.items() if attribute}
         return groups.sparse_group(name, values, part_named)

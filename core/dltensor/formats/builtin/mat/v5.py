@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from dltensor.arrays.base import Array
 from dltensor.arrays.derived import DeferredArray
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.formulas import cast_lossless
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray, Unreadable, Zeros
@@ -36,7 +36,6 @@ from dltensor.model.info import Other, Shape, checked_shape
 from dltensor.model.storage import CSC
 
 _NOT_NUMBERS = {
-    variables.CELL: variables.CELLS,
     variables.CHAR: variables.TEXT,
     variables.FUNCTION: variables.FUNCTION_HANDLE,
 }
@@ -64,6 +63,8 @@ def read(file: Input, order: str) -> Contents:
             for found in variable.read(elements, stream if code == variables.COMPRESSED else None):
                 if isinstance(found, Entry):
                     contents.add(found)
+                elif isinstance(found, _Cells):
+                    contents.add_named(*found)
                 else:
                     contents.others.append(found)
             limits.TENSORS.check(len(contents.others))
@@ -178,6 +179,25 @@ class _Head(NamedTuple):
         return _Head(_name(elements.raw("its name")), checked_shape(dims), kind, dtype, is_complex)
 
 
+class _Cells(NamedTuple):
+    name: str
+    found: Opaque
+
+
+def _dense_cells(count: int, elements: _Elements) -> list[Array]:
+    """Return a cell array's cells, or none as soon as one is not a dense array of numbers."""
+    cells: list[Array] = []
+    for _ in range(count):
+        inner = elements.inside("a cell")
+        if inner.position == inner.end:
+            cells.append(Zeros(FLOAT64, (0, 0)))
+        elif (head := _Head.read(inner)).dtype and head.kind != variables.SPARSE:
+            cells.append(_dense("", head, inner).data)
+        else:
+            return []
+    return cells
+
+
 class _Variable:
     """The parser of one variable. A damaged one is listed as unreadable, and the rest go on.
 
@@ -188,7 +208,7 @@ class _Variable:
         self._fields, self._name = fields, name
         self._dtype_and_shape: tuple[DType, Shape] = UINT8, (nbytes,)
 
-    def read(self, elements: _Elements, stream: ZlibStream | None) -> list[Entry | Other]:
+    def read(self, elements: _Elements, stream: ZlibStream | None) -> list[Entry | Other | _Cells]:
         try:
             if stream:
                 _, nbytes = struct.unpack(f"{elements.order}2I", stream.read(0, 8))
@@ -203,7 +223,7 @@ class _Variable:
                 self._dtype_and_shape = dtype, head.shape
             found = list(self._matrix(self._name, head, elements, 0))
             # Nobody will read what is not a tensor, yet it may be a tensor with a damaged class.
-            is_unread = all(isinstance(each, Other) for each in found)
+            is_unread = not any(isinstance(each, Entry) for each in found)
             if stream and is_unread and stream.size <= _QUICK_TO_VERIFY:
                 stream.verify()
         except (DamagedError, variables.TooManyFieldsError) as error:
@@ -214,11 +234,15 @@ class _Variable:
 
     def _matrix(
         self, name: str, head: _Head, elements: _Elements, depth: int
-    ) -> Iterator[Entry | Other]:
+    ) -> Iterator[Entry | Other | _Cells]:
         if head.dtype:
             yield (_sparse if head.kind == variables.SPARSE else _dense)(name, head, elements)
         elif head.kind == variables.STRUCT:
             yield from self._struct(name, head.shape, elements, depth + 1)
+        elif head.kind == variables.CELL:
+            count = math.prod(head.shape)
+            cells = _dense_cells(count, elements) if self._fields.has_room(count) else []
+            yield _Cells(name, variables.cell_array(head.shape, cells))
         elif head.kind in _NOT_NUMBERS:
             yield Other(name, _NOT_NUMBERS[head.kind])
         elif head.kind in (variables.OBJECT, variables.OPAQUE):
@@ -230,7 +254,7 @@ class _Variable:
 
     def _struct(
         self, name: str, shape: Shape, elements: _Elements, depth: int
-    ) -> Iterator[Entry | Other]:
+    ) -> Iterator[Entry | Other | _Cells]:
         limits.NESTING.check(depth)
         fields = _field_names(elements, self._fields)
         if not fields or 0 in shape:

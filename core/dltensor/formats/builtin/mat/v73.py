@@ -76,6 +76,14 @@ class _Walker:
         word = str(attributes.get("MATLAB_class", ""))
         if isinstance(target, h5g.GroupID) and word in ("struct", ""):
             return self._struct(name, target, depth + 1)
+        if (
+            word == "cell"
+            and _holds_references(target)
+            and self._fields.has_room(math.prod(target.shape))
+        ):
+            return variables.cell_array(
+                target.shape[::-1], list(map(self._cell, self._elements([target])))
+            )
         if word and word not in _NUMBERS:
             return Opaque(_NOT_NUMBERS.get(word, f"{word} object"))
         if isinstance(target, h5g.GroupID):
@@ -83,6 +91,12 @@ class _Walker:
         if not isinstance(target, h5d.DatasetID):
             return Opaque("named HDF5 type")
         return self._values(target, _NUMBERS.get(word), attributes.get("MATLAB_empty"))
+
+    def _cell(self, target: Any) -> Array | Opaque | None:
+        attributes = {key: found.value for key, found in library.read_attributes(target) if found}
+        dtype = _NUMBERS.get(str(attributes.get("MATLAB_class")))
+        is_dense = dtype and isinstance(target, h5d.DatasetID)
+        return self._values(target, dtype, attributes.get("MATLAB_empty")) if is_dense else None
 
     def _values(
         self, dataset: Any, dtype: DType | None, is_empty: object = False
@@ -153,14 +167,16 @@ class _Walker:
         for references in zip(*columns, strict=True):
             for reference in references:
                 if not reference:
-                    raise DamagedError("damaged: a field of this struct array leads nowhere")
+                    raise DamagedError("damaged: a field or a cell of it leads nowhere")
                 yield h5r.dereference(reference, self._file.root)
 
 
 def _is_field_of_array(member: Any) -> bool:
-    if not _is_in_this_file(member) or h5py.h5a.exists(member, b"MATLAB_class"):
-        return False
-    return h5py.check_ref_dtype(member.dtype) is h5py.Reference
+    return _holds_references(member) and not h5py.h5a.exists(member, b"MATLAB_class")
+
+
+def _holds_references(member: Any) -> bool:
+    return _is_in_this_file(member) and h5py.check_ref_dtype(member.dtype) is h5py.Reference
 
 
 def _is_in_this_file(dataset: Any) -> bool:

@@ -6,13 +6,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from dltensor.arrays.base import Array
+from dltensor.arrays.entry import Items, Opaque
 from dltensor.arrays.formulas import cast_lossless, join_complex
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import Transposed
 from dltensor.model import limits
+from dltensor.model.box import Box, box_shape
 from dltensor.model.dtype import COMPLEX_HALVES, DTYPES, FLOAT32, FLOAT64, DType
 from dltensor.model.errors import LimitError, UnsupportedError
 from dltensor.model.info import Shape
+from dltensor.model.lazy import NDArray, np
 
 HEADER_NBYTES = 128
 
@@ -84,6 +87,12 @@ class Fields:
         self._most = limits.FREE_TENSORS + file_nbytes
         self._count, self._names = 0, limits.NameLedger()
 
+    def has_room(self, count: int) -> bool:
+        """Count a cell array's cells, unless there are too many. It is then only listed."""
+        fits = self._count + count <= min(self._most, limits.TENSORS.most)
+        self._count += count * fits
+        return fits
+
     def check_room(self, count: int) -> None:
         if self._count + count > self._most:
             raise TooManyFieldsError(
@@ -100,3 +109,19 @@ class Fields:
         self._names.charge(elements * sum(len(struct) + len(field) for field in fields), count)
         stems = (struct,) if elements == 1 else (f"{struct}.{at}" for at in range(elements))
         return (f"{stem}.{field}" for stem in stems for field in fields)
+
+
+def cell_array(shape: Shape, cells: Sequence[object]) -> Opaque:
+    """Return a cell array, given its cells in MATLAB's order. Only one of numbers has values."""
+    arrays = [cell for cell in cells if isinstance(cell, Array) and not cell.read_error]
+    if not arrays or len(arrays) < len(cells):
+        return Opaque(CELLS)
+
+    def read(box: Box) -> NDArray:
+        out = np.empty(box_shape(box), object)
+        for at in np.ndindex(out.shape):
+            index = [axis.start + n for axis, n in zip(box, at, strict=True)]
+            out[at] = arrays[int(np.ravel_multi_index(index, shape, order="F"))].read_all()
+        return out
+
+    return Opaque(CELLS, shape, Items("cells", object, read, arrays))

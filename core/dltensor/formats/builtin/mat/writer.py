@@ -17,10 +17,11 @@ from contextlib import ExitStack
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.base import STREAM, Array, Move, Sink, Transfer
-from dltensor.arrays.entry import Entry
+from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.formulas import cast_lossless
 from dltensor.arrays.sinks import FileSink
 from dltensor.arrays.sparse import entry_of_points, is_canonical, load_points, stores_zeros
+from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.views import Reshaped, Transposed
 from dltensor.codecs.deflate import ZLIB, BlockJoiner, DeflatedBlock, Deflater
 from dltensor.files.output import DiskFile, temporary_file
@@ -29,7 +30,7 @@ from dltensor.formats.builtin.mat import variables
 from dltensor.kernels import sparse
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
-from dltensor.model.box import Box
+from dltensor.model.box import Box, whole
 from dltensor.model.dtype import BOOL, COMPLEX_HALVES, DTYPES, UINT8, DType
 from dltensor.model.errors import LimitError, UnsupportedError, located
 from dltensor.model.info import Change, Shape, shape_text
@@ -133,7 +134,7 @@ class CompressingSink(Sink):
         self._before = b""
 
 
-Tree: TypeAlias = "dict[str, Entry | Tree]"
+Tree: TypeAlias = "dict[str, Entry | Opaque | Tree]"
 _Rule: TypeAlias = tuple[str, str]
 
 _VALID = re.compile(r"[A-Za-z]\w{0,62}(\.[A-Za-z]\w{0,62})*", re.ASCII)
@@ -148,7 +149,7 @@ _MOST = (1 << 31) - 1  # for a variable's bytes, and for a dimension
 _INT32 = DTYPES["int32"]
 
 
-def tree_of(entries: dict[str, Entry]) -> Tree:
+def tree_of(entries: dict[str, Entry | Opaque]) -> Tree:
     for name, why in _bad_names(entries):
         raise UnsupportedError(f"{why}; use {_rename_advice(list(entries))}", name=name)
     tree: Tree = {}
@@ -277,7 +278,17 @@ def _matrix(
     return [runs[0]._replace(before=tag + head + runs[0].before), *runs[1:]]
 
 
-def _runs(name: str, value: Entry | Tree) -> list[_Run]:
+def _cells(name: str, found: Opaque) -> list[_Run]:
+    items, shape = found.items, found.shape or ()
+    assert items
+    cells = items.cells or list(map(MemoryArray, items.read(whole(shape)).T.reshape(-1)))
+    runs = [run for cell in cells for run in _tensor("", Entry.dense(name, cell))]
+    return _matrix(name, _as_matrix(shape), (variables.CELL, 0), runs)
+
+
+def _runs(name: str, value: Entry | Opaque | Tree) -> list[_Run]:
+    if isinstance(value, Opaque):
+        return _cells(name, value)
     if isinstance(value, Entry):
         return _tensor(name, value)
     width = 32 if max(map(len, value)) < 32 else 64
@@ -327,11 +338,11 @@ class Writer(base.Writer):
                 detail = f"an axis of {longest:,} is over MATLAB v5's limit of {_MOST:,}"
                 raise LimitError(f"{detail}; leave it out with -x", name=name)
         laid_out = []
-        for name, value in tree_of(entries).items():
+        for name, value in tree_of({**entries, **self.contents.opaque}).items():
             laid_out.append(runs := _runs(name, value))
             if (nbytes := sum(run.nbytes for run in runs)) > _MOST:
                 advice = "narrow it with --cast, leave it out with -x"
-                if not isinstance(value, Entry):
+                if isinstance(value, dict):
                     advice = r"make each field a variable with --rename 's/\./_/'"
                 raise LimitError(
                     f"the variable takes {size_text(nbytes)} ({nbytes:,} bytes), over MATLAB v5's "

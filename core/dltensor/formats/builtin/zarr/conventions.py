@@ -6,14 +6,12 @@ import base64
 import json
 import math
 import struct
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from dltensor.arrays.entry import Attribute
 from dltensor.formats.builtin.zarr.nodes import NON_FINITE
 from dltensor.model.dtype import DType
-from dltensor.model.info import Shape
 
 MARKER = "_FillValue"
 _DOUBLE = struct.Struct("<d")
@@ -21,27 +19,6 @@ _FLOAT_CODES = {"float16": "<e", "float32": "<f"}
 # The attributes of a group that OME-Zarr 0.5 moved into the attribute `ome`.
 _OME_KEYS = ["multiscales", "omero", "labels", "image-label", "plate", "well", "series"]
 _OME_KEYS += ["bioformats2raw.layout"]
-
-
-def _made_up(shape: Shape) -> Iterator[str]:
-    """Yield a name for each axis. Equal names mean equal lengths, and none comes twice."""
-    for axis, length in enumerate(shape):
-        earlier = shape[:axis].count(length)
-        yield f"unnamed_{length}_{earlier + 1}" if earlier else f"unnamed_{length}"
-
-
-def dimension_names(dims: Sequence[str | None] | None, shape: Shape) -> list[str]:
-    """Name every axis, since xarray opens no group in which one lacks a name."""
-    pairs = zip(dims or [None] * len(shape), _made_up(shape), strict=True)
-    return [name or stand_in for name, stand_in in pairs]
-
-
-def dims_of(names: object, shape: Shape) -> list[Any] | None:
-    """The reverse of `dimension_names`."""
-    if not isinstance(names, list) or len(names) != len(shape):
-        return None
-    dims = [None if a == b else a for a, b in zip(names, _made_up(shape), strict=True)]
-    return dims if any(dims) else None
 
 
 def _number(value: Any, is_float: bool) -> Any:

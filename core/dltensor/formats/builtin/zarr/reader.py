@@ -216,7 +216,7 @@ class _Listing:
             found = open_array(node) if node.is_array else self._sparse(name, node, prefix)
         if isinstance(found, Array | Opaque):
             names = node.document.get("dimension_names") or self._ome_axes.get(prefix[:-1])
-            if dims := conventions.dims_of(names, found.shape or ()):
+            if dims := groups.dims_of(names, found.shape or ()):
                 attributes.setdefault(DIMS_ATTRIBUTE, Attribute(dims))
         elif found:
             self._parts.update(prefix + role for role in found.parts)

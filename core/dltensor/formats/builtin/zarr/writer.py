@@ -127,13 +127,14 @@ class Writer(base.StoreWriter):
         return self._nodes[path]
 
     def _place_metadata(self) -> None:
-        for path in filter(None, self.contents.groups):
-            self._attributes_of(path)
+        for group in filter(None, self.contents.groups):
+            self._attributes_of(group)
         # xarray reads NaN back only as Python's JSON spells it, which strict parsers refuse.
         is_for_xarray = any(stored.dims for stored in self._arrays.values())
         non_finite = []
         for key, (owner, name, attribute) in self.contents.flat_attributes().items():
-            path, value = self._paths.get(owner) if owner is not None else None, attribute.value
+            path = self._paths.get(owner) if owner is not None else None
+            value = attribute.plain if is_for_xarray else attribute.value
             stored = None if path is None else self._arrays.get(path)
             if stored and name == DIMS_ATTRIBUTE and stored.dims is not None:
                 continue
@@ -262,7 +263,7 @@ class Writer(base.StoreWriter):
         if self.compression:
             width = 1 if dtype.kind == "opaque" else dtype.itemsize
             codecs.append((self.compression.codec, _codec_settings(self.compression, width)))
-        if names := conventions.dimension_names(stored.dims, stored.array.shape):
+        if names := groups.dimension_names(stored.dims, stored.array.shape):
             document["dimension_names"] = names
         return document | {
             "node_type": "array",

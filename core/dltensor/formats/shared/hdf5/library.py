@@ -15,7 +15,7 @@ import numpy as np
 from h5py import h5, h5g, h5l, h5o, h5r
 
 from dltensor.arrays.entry import Attribute, Opaque
-from dltensor.codecs.text import detect_encoding
+from dltensor.codecs.text import decode_label
 from dltensor.files.source import Source, SourceFile
 from dltensor.formats.base import as_text, is_unicode
 from dltensor.formats.shared.hdf5.types import element_of
@@ -32,6 +32,7 @@ _ONE_CHUNK_CACHED = {"rdcc_nslots": 1, "rdcc_nbytes": 1 << 40, "rdcc_w0": 1.0}
 # Dimension scales point at other objects by address, which means nothing in another file.
 _BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
 _BOOKKEEPING |= {"_NCProperties", "_nc3_strict"}
+OF_SCALES = _BOOKKEEPING | {"CLASS", "NAME"}
 # An object's attributes are numbered in 16 bits; this leaves room for our own. Tests shrink it.
 MOST_ON_AN_OBJECT = 65_000
 _MOST_AXES = 32
@@ -181,10 +182,12 @@ def open_file(source: Source, resources: contextlib.ExitStack) -> File:
 
 
 def text(raw: str | bytes) -> str:
-    """Decode a name or attribute. Old writers used whatever code page they ran in."""
-    data = raw.encode(errors="surrogateescape") if isinstance(raw, str) else raw
-    # The space keeps a last Latin-1 letter from passing for half of a UTF-8 character.
-    return data.decode(detect_encoding(data + b" ", ("utf-8", "latin-1")), "replace")
+    return decode_label(raw.encode(errors="surrogateescape") if isinstance(raw, str) else raw)
+
+
+def is_scale(object_id: Any) -> bool:
+    stated = h5py.HLObject(object_id).attrs.get("CLASS")
+    return isinstance(stated, str | bytes) and text(stated) == "DIMENSION_SCALE"
 
 
 def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
@@ -193,8 +196,7 @@ def read_attributes(object_id: Any) -> Iterator[tuple[str, Attribute | None]]:
         return
     attributes = h5py.AttributeManager(h5py.HLObject(object_id))
     names = list(attributes)
-    is_scale = "CLASS" in names and _plain(attributes["CLASS"]) == Attribute("DIMENSION_SCALE")
-    unwanted = _BOOKKEEPING | {"CLASS", "NAME"} if is_scale else _BOOKKEEPING
+    unwanted = OF_SCALES if "CLASS" in names and is_scale(object_id) else _BOOKKEEPING
     for name in names:
         if name not in unwanted:
             try:
@@ -216,17 +218,9 @@ def _value_of(attributes: Any, name: str) -> Any:
     return value
 
 
-def is_bare_dimension(object_id: Any) -> bool:
-    """Return whether this is the empty dataset that NetCDF makes for a lone dimension."""
-    if not h5py.h5a.exists(object_id, b"NAME"):
-        return False
-    name = _plain(h5py.HLObject(object_id).attrs["NAME"])
-    return str(name and name.value).startswith("This is a netCDF dimension but not")
-
-
 def _plain(value: Any) -> Attribute | None:
     if isinstance(value, h5py.Empty):
-        return Attribute(None)
+        return Attribute("" if value.dtype.kind == "S" else None)  # as NetCDF writes empty text
     if isinstance(value, str | bytes):
         return Attribute(text(value))
     array = np.asarray(value)
@@ -253,6 +247,8 @@ def to_attribute(value: Any, dtype: str | None) -> Any:
         return value
     if dtype:
         return np.array(value, dtype)
+    if value == []:
+        return np.zeros(0)
     cells = np.array(value, object)
     if cells.ndim > _MOST_AXES:
         return as_text(value)
