@@ -48,7 +48,6 @@ class TooSlow(BaseException):
 
 def exercise(path, flags, chance):
     """Returns whether it opened."""
-    from dltensor.formats.base import ReadOptions
     from dltensor.ops.check import check
 
     if flags:
@@ -70,7 +69,7 @@ def exercise(path, flags, chance):
             is_modest = sum(math.prod(tensor.shape) for tensor in file.values()) <= MODEST_VALUES
             command(path, [], chance.choice(list(file)), is_modest, chance)
     with contextlib.suppress(dltensor.DltError):
-        check(str(path), ReadOptions(), threads=1)
+        check(path, threads=1)
     return file is not None
 
 

@@ -24,9 +24,14 @@ def command(as_json: bool = options.JSON, debug: bool = options.DEBUG) -> None:
         return
     for row, record in zip(FORMATS.values(), records, strict=True):
         stdout().line((row.name.ljust(_INDENT), "bold cyan"), row.title)
+        if not row.dtypes:
+            _field("holds", ["named tensors; it is read, and not written"])
+            stdout().line()
+            continue
         holds = ["one tensor" if row.one_tensor else "named tensors"]
         holds += [f"{row.metadata} metadata"] if row.metadata != "none" else []
         holds += ["ties"] if row.keeps_ties else []
+        holds += row.carries
         _field("suffixes", record["suffixes"])
         _field("holds", holds)
         _field("storage", record["stypes"])
@@ -49,6 +54,7 @@ def _record(row: Format) -> dict[str, Any]:
         "one_tensor": row.one_tensor,
         "metadata": row.metadata,
         "keeps_ties": row.keeps_ties,
+        "carries": list(row.carries),
         "codecs": list(row.codecs),
     }
 

@@ -11,6 +11,7 @@ import typer
 from dltensor.analysis.model_summary import ModelSummary
 from dltensor.encodings.registry import SCHEMES
 from dltensor.formats.base import ReadKeywords
+from dltensor.formats.registry import FORMATS
 from dltensor.model.errors import UsageError
 from dltensor.model.info import TensorInfo
 from dltensor.model.units import figure, pluralize, size_text
@@ -132,13 +133,20 @@ def _draw_summary(screen: Screen, report: Inspection, show_all: bool) -> None:
     screen.line((path, "bold"))
     shards = f" in {report.file_count:,} files" if report.file_count > 1 else ""
     size = f", {size_text(report.file_nbytes)}" if report.file_nbytes else ""
+    ranks = f", from {pluralize(report.ranks, 'rank')}" if report.ranks else ""
+    # In other files than checkpoints, the first steps of the names are only layers.
+    is_checkpoint = report.format in FORMATS and FORMATS[report.format].claims_folder
+    parts = report.parts.items() if is_checkpoint else ()
     fields = {
-        "format": [f"{report.format}{size}{shards}"],
+        "format": [f"{report.format}{size}{shards}{ranks}"],
         "model": [report.model.architecture] if report.model.architecture else [],
         "tensors": [_tensor_counts(report)],
         "encoded": _encoding_lines(report.model),
+        "parts": _comma_lines(screen, [f"{name} {size_text(nbytes)}" for name, nbytes in parts]),
         "dtypes": _bytes_by_dtype(screen, report),
-        "pickled": _comma_lines(screen, report.foreign_globals),
+        "pickled": _comma_lines(
+            screen, [] if report.ranks and not show_all else report.foreign_globals
+        ),
         "metadata": _metadata_lines(screen, report, show_all),
     }
     for label, lines in fields.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections import Counter
@@ -153,7 +154,7 @@ class Map(Derived):
 class Mosaic(Derived):
     """Tiles of one dtype, each filling its box. Raises `DamagedError` for a gap or an overlap."""
 
-    __slots__ = ("_boxes",)
+    __slots__ = ("_axis", "_boxes", "_reach")
 
     def __init__(self, shape: Shape, tiles: Sequence[tuple[Box, Array]]) -> None:
         dtype = tiles[0][1].dtype
@@ -165,13 +166,24 @@ class Mosaic(Derived):
                     f"damaged: a part of {array.dtype} {shape_text(array.shape)} at "
                     f"{[axis.start for axis in box]} does not fit {dtype} {shape_text(shape)}"
                 )
-        self._boxes = [box for box, array in tiles if array.size]
-        _check_cover(shape, self._boxes)
-        super().__init__((array for _, array in tiles if array.size), dtype, shape)
+        tiles = [(box, array) for box, array in tiles if array.size]
+        _check_cover(shape, [box for box, _ in tiles])
+        # Sorted along the axis that is cut most, the tiles that a box touches lie together.
+        cuts = [len({box[axis].start for box, _ in tiles}) for axis in range(len(shape))]
+        axis = self._axis = cuts.index(max(cuts)) if shape else None
+        if axis is not None:
+            tiles.sort(key=lambda tile: tile[0][axis].start)
+            self._reach = list(itertools.accumulate((box[axis].stop for box, _ in tiles), max))
+        self._boxes = [box for box, _ in tiles]
+        super().__init__((array for _, array in tiles), dtype, shape)
 
     def _overlaps(self, box: Box) -> Iterator[tuple[Array, Box, Box]]:
         """Yield each tile that `box` touches, and their overlap as counted in each of the two."""
-        for array, tile in zip(self.inputs, self._boxes, strict=True):
+        first, stop = 0, len(self._boxes)
+        if (cut := self._axis) is not None:
+            first = bisect.bisect_right(self._reach, box[cut].start)
+            stop = bisect.bisect_left(self._boxes, box[cut].stop, key=lambda tile: tile[cut].start)
+        for array, tile in zip(self.inputs[first:stop], self._boxes[first:stop], strict=True):
             axes = zip(box, tile, strict=True)
             both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in axes)
             if all(axis.start < axis.stop for axis in both):
@@ -227,11 +239,18 @@ def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
 class Checked(Derived):
     """Another array's values, unchanged. `check(box, values, scratch)` raises if they are wrong."""
 
-    __slots__ = ("_check",)
+    __slots__ = ("_check", "_key")
 
-    def __init__(self, inner: Array, check: Callable[[Box, NDArray, Scratch], None]) -> None:
+    def __init__(
+        self, inner: Array, check: Callable[[Box, NDArray, Scratch], None], key: Hashable = None
+    ) -> None:
         super().__init__((inner,), inner.dtype, inner.shape)
-        self._check = check
+        self._check, self._key = check, key
+
+    @property
+    def identity(self) -> Hashable | None:
+        """Tied inputs stay tied if there is a `key`, as in `Map`."""
+        return None if self._key is None else self._identity_with(self._key)
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
         self.inputs[0].read(box, out, scratch)

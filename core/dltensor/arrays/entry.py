@@ -178,7 +178,7 @@ class Entry:
 
     def check_readable(self) -> None:
         if read_error := self.read_error:
-            read_error.detail += "; -x leaves it out"
+            read_error.detail += "" if read_error.detail.endswith("-x") else "; -x leaves it out"
             raise read_error.locate(name=self.name)
 
     @property

@@ -35,8 +35,8 @@ def adler32_combine(first: int, second: int, second_nbytes: int) -> int:
     return high << 16 | low
 
 
-def crc32c(data: bytes | memoryview) -> int:
-    return int(google_crc32c.value(bytes(data)))
+def crc32c(data: bytes | memoryview, before: int = 0) -> int:
+    return int(google_crc32c.extend(before, bytes(data)))
 
 
 class Fletcher32:

@@ -65,6 +65,10 @@ class FileSystem(ABC):
     def absent(self, paths: list[str]) -> list[str]:
         return [path for path in paths if not self.exists(path)]
 
+    def size_if_cheap(self, path: str) -> int | None:
+        """Return a file's size, if that takes neither opening it nor a request."""
+        return None
+
     def join(self, folder: str, *steps: str) -> str:
         return folder + ("/" if folder and not folder.endswith("/") else "") + "/".join(steps)
 
@@ -125,6 +129,10 @@ class _LocalFileSystem(FileSystem):
     def names(self, folder: str) -> list[str]:
         with os_errors("read", folder):
             return sorted(os.listdir(folder or "."))
+
+    def size_if_cheap(self, path: str) -> int | None:
+        with os_errors("read", path):
+            return os.path.getsize(path)
 
     def join(self, folder: str, *steps: str) -> str:
         return os.path.join(folder, *steps)
@@ -201,6 +209,13 @@ class Folder(NamedTuple):
 
     def names(self) -> list[str]:
         return self.fs.names(self.path)
+
+    def names_or(self, likely: Iterable[str]) -> list[str]:
+        """Return the names in it. A web server lists none, and is asked for the `likely` ones."""
+        try:
+            return self.names()
+        except UnsupportedError:
+            return [name for name in likely if self.has(name)]
 
     def has(self, name: str) -> bool:
         return self.fs.exists(self.path_of(name))

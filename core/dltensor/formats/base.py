@@ -1,8 +1,9 @@
 """What a format is given and gives back. Its row in `registry.py` says the rest.
 
 A format is a module, or a package with the modules `reader` and `writer`. The reader offers
-`read(file: Input) -> Contents`; a store's also offers `read_store(folder: Folder)`, and one whose
-signature is `confirmed` offers `recognizes(file)`. The writer offers a class named `Writer`.
+`read(file: Input) -> Contents`; a store's also offers `read_store(folder: Folder)`, one whose row
+`claims_folder` offers `read_folder`, and one whose signature is `confirmed` offers
+`recognizes(file)`. The writer offers a class named `Writer`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from dltensor.arrays.base import Array, Move, Transfer
 from dltensor.arrays.entry import Attribute, Entry, Opaque
@@ -168,6 +169,9 @@ class Input:
         return self.neighbours[-1]
 
 
+OpenFile: TypeAlias = Callable[[str], Input]
+
+
 class FlatAttribute(NamedTuple):
     """An attribute with its place. `owner` is a tensor or group, or None for the file itself."""
 
@@ -203,6 +207,8 @@ class Contents:
     config: Mapping[str, Any] = field(default_factory=dict)
     config_changes: dict[str, Any] = field(default_factory=dict)
     decode_error: DltError | None = None
+    # How many ranks' files a distributed checkpoint was put together from.
+    ranks: int | None = None
     # The names are ours, made up for a file that has none.
     nameless: bool = False
     files: list[str] = field(default_factory=list)
@@ -245,6 +251,11 @@ class Contents:
             check()
             raise
         check()
+
+    def add_file(self, file: Input) -> None:
+        self.files.append(file.path)
+        self.sources.append(file.source)
+        self.file_nbytes += file.source.size
 
     def arrays(self) -> Iterator[tuple[str, Entry | Opaque]]:
         """Yield the tensors, and then the strings and records, each with its name."""

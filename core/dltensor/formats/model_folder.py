@@ -7,7 +7,7 @@ import re
 
 from dltensor.files.filesystem import Folder
 from dltensor.formats import shards
-from dltensor.formats.registry import format_by_suffix
+from dltensor.formats.registry import Format, format_by_suffix, formats_with
 from dltensor.model.errors import (
     DltError,
     NotFoundError,
@@ -37,6 +37,12 @@ _NOT_WEIGHTS = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state\w*)\.p
 # What lies beside the data.pkl of unzipped TorchScript.
 _SCRIPT_PARTS = {"constants.pkl", "traced_inputs.pkl"}
 _MOST_LOOKED_INTO = 16
+# The files by which a checkpoint is known where its folder cannot be listed.
+_OF_RANKS = (
+    *(".metadata", "latest", "_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "saved_model.pb"),
+    *(f"{start}zero_pp_rank_0_mp_rank_00_optim_states.pt" for start in ("", "bf16_")),
+)
+_OF_MEGATRON = r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*"
 ADAPTER_STEM = "adapter_model"
 # How a file's name begins, and the stem under which its library looks for it as safetensors.
 _STEMS = {
@@ -52,12 +58,29 @@ def usual_stem(name: str) -> str:
     return next((stem for start, stem in _STEMS.items() if name.startswith(start)), "model")
 
 
-def weights_in(folder: Folder) -> list[str]:
-    """Return the name of one file or index, or else those of all the files of one set."""
+def names_in(folder: Folder) -> list[str]:
+    """Return the names in a folder. A web server lists none, and is asked for the likely ones."""
     try:
-        names = [name for name in folder.names() if not name.startswith(".")]
-    except UnsupportedError:  # a web server does not list its folders
-        names = next(([name] for name in _USUAL_NAMES if folder.has(name)), [])
+        return folder.names()
+    except UnsupportedError:
+        return next(([name] for name in (*_USUAL_NAMES, *_OF_RANKS) if folder.has(name)), [])
+
+
+def checkpoint_in(folder: Folder, names: list[str]) -> Format | None:
+    """Return the format of a folder of ranks, unless a whole model has been saved among them."""
+    if not set(names).isdisjoint(_USUAL_NAMES):
+        return None
+    if any(re.fullmatch(_OF_MEGATRON, n) for n in names) or {".metadata", "common.pt"} <= {*names}:
+        raise UnsupportedError(
+            "this is Megatron's own layout, which only Megatron can put together"
+        )
+    rows = formats_with("claims_folder")
+    return next((r for r in rows if r.claims_folder and r.claims_folder(folder, names)), None)
+
+
+def weights_in(folder: Folder, names: list[str]) -> list[str]:
+    """Return the name of one file or index, or else those of all the files of one set."""
+    names = [name for name in names if not name.startswith(".")]
     indexes = [name for name in names if name.endswith(shards.SUFFIX)]
     files = [name for name in names if format_by_suffix(name)]
     if "data.pkl" in files and "code" in names:
@@ -85,7 +108,7 @@ def weights_in(folder: Folder) -> list[str]:
 
 def _nothing_in(folder: Folder, names: list[str]) -> DltError:
     inner = (folder.child(name) for name in names[:_MOST_LOOKED_INTO])
-    marks = [*_USUAL_NAMES, "data.pkl"]  # the last is an unzipped checkpoint's
+    marks = [*_USUAL_NAMES, *_OF_RANKS, "data.pkl"]  # the last is an unzipped checkpoint's
     if models := [each.name for each in inner if each and any(map(each.has, marks))]:
         return UsageError(
             f"the weights are in folders within this one; name one: {abbreviate(models, 6)}"

@@ -13,8 +13,9 @@ from dltensor.files.resolve import resolve
 from dltensor.formats import shards
 from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.detect import detect
-from dltensor.formats.model_folder import weights_in
-from dltensor.formats.registry import FORMATS, format_named
+from dltensor.formats.model_folder import checkpoint_in, names_in, weights_in
+from dltensor.formats.registry import FORMATS, format_named, formats_with
+from dltensor.formats.signatures import SHARDING_KEY, ZERO_FILE
 from dltensor.model import shared_names, urls
 from dltensor.model.errors import (
     DamagedError,
@@ -79,6 +80,14 @@ def _open_kept(url: str, resources: ExitStack) -> Contents:
     return contents
 
 
+def _is_one_rank(file: Input, contents: Contents) -> bool:
+    has_shards = any(
+        name.endswith(("DTensor", "ShardedTensor")) for name in contents.foreign_globals
+    )
+    is_named_so = re.fullmatch(rf"{ZERO_FILE}|mp_rank_\d+_model_states\.pt", file.name)
+    return bool(has_shards or is_named_so or SHARDING_KEY in contents.groups[""])
+
+
 class _Opener:
     def __init__(
         self, fs: FileSystem, options: ReadOptions, resources: ExitStack, read: ReadFile
@@ -91,10 +100,14 @@ class _Opener:
         try:
             file = self._input(path)
         except NotFoundError:
-            # Shards are written under the name of the one file that they would have been.
-            if not self._fs.exists(path + shards.SUFFIX):
+            if "*" in (parts := self._fs.split(path))[1]:
+                return self._ranks(Folder(self._fs, parts[0]), parts[1])
+            # Shards have the name of the one file that they would have been, and TensorFlow's
+            # checkpoints go by a prefix.
+            indexes = (path + suffix for suffix in (shards.SUFFIX, ".index"))
+            if (index := next(filter(self._fs.exists, indexes), None)) is None:
                 raise
-            file = self._input(path + shards.SUFFIX)
+            file = self._input(index)
         with located(file.path):
             if shards.is_index(file):
                 return self._indexed(file)
@@ -104,7 +117,17 @@ class _Opener:
             contents.warnings.append(
                 f"{file.name} is one shard of {int(shard[3])}; name its folder for them all"
             )
+        elif _is_one_rank(file, contents):
+            contents.warnings.append(
+                "this is one rank's file of a distributed checkpoint; for whole tensors, name its "
+                f"folder: {urls.shown(file.folder.path) or '.'}"
+            )
         return contents
+
+    def _ranks(self, folder: Folder, glob: str) -> Contents:
+        """Read the files of one set of ranks. Its names may say how many there are."""
+        names = folder.names_or([glob.replace("*", "0", 1)])
+        return formats_with("folder_module")[0].read_folder(folder, names, self._input, glob)
 
     def _input(self, path: str, options: ReadOptions | None = None) -> Input:
         return Input(path, self._resources, options or self._options, self._fs)
@@ -113,7 +136,9 @@ class _Opener:
         for row in FORMATS.values():
             if first_found(row.store_marks, folder.has):
                 return row.read_store(folder)
-        names = weights_in(folder)
+        if ranks := checkpoint_in(folder, listed := names_in(folder)):
+            return ranks.read_folder(folder, listed, self._input)
+        names = weights_in(folder, listed)
         if len(names) == 1:
             return self.anything(folder.path_of(names[0]))
         return self._joined(folder, names, shards.Index({}, {}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -15,10 +16,19 @@ from dltensor.formats.base import (
     Compression,
     Contents,
     Input,
+    OpenFile,
     WriteOptions,
     import_format,
 )
-from dltensor.formats.signatures import Signature, confirmed, either, matches, zip_holding
+from dltensor.formats.signatures import (
+    FolderSignature,
+    Signature,
+    confirmed,
+    either,
+    folder_with,
+    matches,
+    zip_holding,
+)
 from dltensor.model import limits
 from dltensor.model.dtype import BLOCKS, NUMERIC, DType, dtypes_named
 from dltensor.model.errors import DltError, UsageError
@@ -65,7 +75,9 @@ class Format(NamedTuple):
     marks_arguments: bool = False  # whether names start with "arg:" or "aux:"
     lone_sparse_format: str = ""  # the format that this suffix means for one nameless sparse matrix
     written_as: str = ""  # the format that reads what this one writes, if that is another
-    module: str = ""  # for a plug-in, the module that has its `read` and `Writer`
+    module: str = ""  # the module that has its `read` and `Writer`, if it is not built in
+    claims_folder: FolderSignature | None = None  # for a checkpoint that is a folder of ranks
+    folder_module: str = ""  # the module that has its `read_folder`, if that is another
 
     @property
     def usual_suffix(self) -> str:
@@ -87,9 +99,18 @@ class Format(NamedTuple):
             contents = read(file)
         contents.warnings += warnings
         inputs = [file, *file.neighbours]
-        contents.format, contents.files = self.name, [each.path for each in inputs]
-        contents.sources, contents.folder = [each.source for each in inputs], file.folder
-        contents.file_nbytes = sum(each.source.size for each in inputs)
+        contents.format, contents.folder = self.name, file.folder
+        contents.files[:0] = [each.path for each in inputs]
+        contents.sources[:0] = [each.source for each in inputs]
+        contents.file_nbytes += sum(each.source.size for each in inputs)
+        return contents
+
+    def read_folder(
+        self, folder: Folder, names: list[str], open_file: OpenFile, *more: str
+    ) -> Contents:
+        reader = import_format(self.name, "reader", self.folder_module or self.module)
+        contents: Contents = reader.read_folder(folder, names, open_file, *more)
+        contents.format, contents.folder = self.name, folder
         return contents
 
     def read_store(self, folder: Folder) -> Contents:
@@ -131,7 +152,7 @@ _COMPRESSED = rb"\x1f\x8b|\x78[\x01\x5e\x9c\xda]|BZh|\xfd7zXZ|\x5d\0\0|\x04\x22\
 
 _VECS = (".fvecs", ".ivecs", ".bvecs", ".fbin", ".ibin", ".u8bin", ".i8bin")
 _OF_COLUMNS = dtypes_named(f"{_WHOLE} float16 float32 float64")
-_PLUGIN_GROUP = "dltensor.formats"
+_PLUGIN_GROUP, _DISTRIBUTED = "dltensor.formats", "dltensor.formats.distributed"
 
 # Detection tries the rows in this order: suffixes of formats with no magic, long magic, guesses.
 FORMATS = {
@@ -192,8 +213,39 @@ FORMATS = {
             metadata="typed",
         ),
         Format(
+            "dcp",
+            "torch.distributed.checkpoint, and its sharded safetensors",
+            (),
+            lambda file: bool(re.fullmatch(rf".*\.distcp|{signatures.DCP_INDEX}", file.name)),
+            module=f"{_DISTRIBUTED}.dcp",
+            claims_folder=folder_with(rf".*\.distcp|{signatures.DCP_INDEX}|{signatures.DCP_SHARD}"),
+        ),
+        Format(
+            "deepspeed",
+            "DeepSpeed ZeRO, stages 1 to 3",
+            (),
+            signatures.never,
+            module=f"{_DISTRIBUTED}.deepspeed",
+            claims_folder=folder_with(f"latest|{signatures.ZERO_FILE}"),
+        ),
+        Format(
+            "orbax",
+            "Orbax checkpoints",
+            (),
+            signatures.never,
+            module=f"{_DISTRIBUTED}.orbax",
+            claims_folder=signatures.orbax,
+        ),
+        Format(
+            "tensorflow",
+            "TensorFlow checkpoints and SavedModels",
+            (),
+            signatures.tensorflow,
+            claims_folder=folder_with(r"saved_model\.pb(txt)?|checkpoint|.*\.data-\d{5}-of-\d{5}"),
+        ),
+        Format(
             "torch",
-            "PyTorch checkpoints and TorchScript",
+            "PyTorch checkpoints, a file for each rank, and TorchScript",
             (".pt", ".pth", ".ckpt", ".bin", ".pth.tar"),
             either(
                 zip_holding(r"(?!__MACOSX/)(.*/)?data\.pkl"),
@@ -205,6 +257,8 @@ FORMATS = {
             keeps_ties=True,
             shard_name="pytorch_model.bin",
             read_suffixes=(".pkl", ".pickle"),
+            claims_folder=folder_with(signatures.RANK_FILE),
+            folder_module=f"{_DISTRIBUTED}.dtensor",
         ),
         Format(
             "scipy",

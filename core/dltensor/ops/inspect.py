@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from dltensor.model.dlpack import DLTensor
 
 _PACKING = {"scale_factor", "add_offset"}
+_MOST_PARTS = 8
 
 
 class Labels(NamedTuple):
@@ -59,6 +61,7 @@ class Inspection:
     format: str
     file_count: int
     file_nbytes: int | None
+    ranks: int | None
     metadata: Metadata
     tensors: list[TensorInfo]
     unselected: int
@@ -73,6 +76,20 @@ class Inspection:
     stats: dict[str, Stats] | None
     descriptors: dict[str, dict[str, DLTensor]] | None
 
+    @property
+    def parts(self) -> dict[str, int]:
+        """The bytes under each first step of the names, such as `model` and `optimizer`.
+
+        It is empty unless the names fall into a few such parts.
+        """
+        nbytes = Counter[str]()
+        for info in self.tensors:
+            part = info.name.partition(".")[0].partition("/")[0]
+            nbytes[part] += 0 if info.name in self.ties else info.nbytes
+            if len(nbytes) > _MOST_PARTS:
+                return {}
+        return dict(nbytes.most_common()) if 1 < len(nbytes) < len(self.tensors) else {}
+
     def __repr__(self) -> str:
         tensors, parameters = pluralize(len(self.tensors), "tensor"), self.model.parameters
         return f"<Inspection {self.path!r}: {self.format}, {tensors}, {parameters:,} values>"
@@ -83,9 +100,11 @@ class Inspection:
             "format": self.format,
             "file_count": self.file_count,
             "file_nbytes": self.file_nbytes,
+            "ranks": self.ranks,
             "metadata": self.metadata,
             "tensors": self._tensor_records(),
             "others": [other._asdict() for other in self.others],
+            "parts": self.parts,
             "foreign_globals": self.foreign_globals,
             "warnings": self.warnings,
             **self.model.to_json(),
@@ -179,6 +198,7 @@ def inspect(
         format=contents.format,
         file_count=len(contents.files) or 1,
         file_nbytes=contents.file_nbytes or None,
+        ranks=contents.ranks,
         metadata=contents.flat_metadata(),
         ties=find_ties(entries),
         tensors=[entry.info for entry in (sorted(entries, key=ORDERS[sort]) if sort else entries)],

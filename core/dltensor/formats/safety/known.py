@@ -37,6 +37,8 @@ _DATA = (
     r"torch\.nn\.functional\.(relu|gelu|silu)|torch\._C\._nn\.gelu",
     r"torch\.torch_version\.TorchVersion|torch\.jit\._pickle\.(build_\w+|restore_type_tag)",
     r"torch\.distributed\._shard\.sharded_tensor\.api\.ShardedTensor",
+    r"torch\.distributed\.checkpoint\.metadata\.(\w*Meta(data(Index)?)?|TensorProperties)",
+    r"torch\.distributed\.checkpoint\.(metadata\._MEM_FORMAT_ENCODING|filesystem\._StorageInfo)",
     *map(re.escape, JOBLIB_ARRAYS),
 )
 _UNSAFE = {

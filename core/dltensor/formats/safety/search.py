@@ -125,9 +125,10 @@ class PickleSearch:
     ) -> None:
         with self._noting(place):
             _DEPTH.check(depth)
-            head = source.read(0, min(HEAD_BYTES, source.size))
+            head, whole = source.read(0, min(HEAD_BYTES, source.size)), source
             if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-                self._search_zip(place, source, ledger, depth)
+                while before := self._search_zip(place, source, ledger, depth):
+                    source = SourceView(whole, 0, before)  # a .distcp is zips end to end
             elif head.startswith(npy.MAGIC):
                 self._search_npy(place, source, ledger)
             else:
@@ -167,7 +168,8 @@ class PickleSearch:
                 if not 0 < (at := npy.parse(source, at)[1] or end) < source.size:
                     return
 
-    def _search_zip(self, place: str, source: Source, ledger: Ledger, depth: int) -> None:
+    def _search_zip(self, place: str, source: Source, ledger: Ledger, depth: int) -> int:
+        """Search the last zip in a source, and return the number of bytes before it."""
         try:
             archive = ZipArchive(source)
         except (DamagedError, TruncatedError):
@@ -183,6 +185,7 @@ class PickleSearch:
                     if _may_hold_pickles(info.filename) or _STARTS_AS_PICKLE.match(head):
                         self._search_member(place, info.filename, member, ledger, depth)
                     member.source.drop_cache()
+        return archive.nbytes_before if archive.nbytes_before < source.size else 0
 
     def _search_tar(self, place: str, source: Source, ledger: Ledger, depth: int) -> None:
         members = legacy.tar_members(source)

@@ -48,7 +48,7 @@ def encode_varint(value: int) -> bytes:
     return bytes([*digits, value])
 
 
-def _decode_varint(data: bytes, at: int) -> tuple[int, int]:
+def decode_varint(data: bytes, at: int) -> tuple[int, int]:
     """Return the varint at `at`, and its end. Raise `IndexError` if it does not end."""
     value = 0
     for shift in range(0, 7 * LONGEST_VARINT, 7):
@@ -92,16 +92,16 @@ class Wire:
                 if key < 128:
                     at += 1
                 else:
-                    key, at = _decode_varint(held, at)
+                    key, at = decode_varint(held, at)
                 wire_type = key & 7
                 if wire_type == BYTES:
                     length = held[at]
                     if length < 128:
                         at += 1
                     else:
-                        length, at = _decode_varint(held, at)
+                        length, at = decode_varint(held, at)
                 elif wire_type == VARINT:
-                    length = 1 if held[at] < 128 else _decode_varint(held, at)[1] - at
+                    length = 1 if held[at] < 128 else decode_varint(held, at)[1] - at
                 else:
                     length = WIDTHS.get(wire_type, -1)
             except IndexError:
@@ -151,7 +151,7 @@ class Wire:
         data, at, found = self.take(start, min(end, start + RUN_BYTES)), 0, []
         while at < end - start:
             try:
-                value, at = _decode_varint(data, at)
+                value, at = decode_varint(data, at)
             except IndexError:
                 raise DamagedError(f"damaged: the numbers at byte {start:,} do not end") from None
             found.append((value + (1 << 63)) % (1 << 64) - (1 << 63))

@@ -12,7 +12,7 @@ from dltensor.files.atomic import FileSet
 from dltensor.files.filesystem import Folder
 from dltensor.files.resolve import resolve
 from dltensor.formats.base import Contents
-from dltensor.formats.model_folder import usual_stem, weights_in
+from dltensor.formats.model_folder import names_in, usual_stem, weights_in
 from dltensor.formats.side_files import PIPELINE_INDEX, subfolders_in
 from dltensor.model import shared_names, urls
 from dltensor.model.errors import NotFoundError, UnknownFormatError, located
@@ -64,7 +64,7 @@ def _models_in(pipeline: Folder) -> Iterator[str]:
         if part := pipeline.child(f"{name}/"):
             try:
                 with located(part.path):
-                    weights_in(part)
+                    weights_in(part, names_in(part))
             except (NotFoundError, UnknownFormatError):  # a tokenizer or a scheduler
                 continue
             yield f"{name}/"

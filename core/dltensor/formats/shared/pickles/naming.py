@@ -258,8 +258,13 @@ class Walk:
         big_endian: bool = False,
         state_names: StateNames = lambda kind: None,
         stem: str | None = None,
+        takes_subclass: Callable[[str, Tensor, Builder], bool] = lambda *_: False,
     ) -> None:
-        """`stem` names a tensor that is the whole of a pickle. By default it is the file's."""
+        """`stem` names a tensor that is the whole of a pickle. By default it is the file's.
+
+        A tensor subclass is taken apart like any object, unless `takes_subclass` has understood it.
+        """
+        self._takes_subclass = takes_subclass
         self._builder = Builder(
             file.path, big_endian, lambda storage: legacy.read_stream(Unpickler(storage, ledger))
         )
@@ -334,6 +339,9 @@ class Walk:
             self._add_tensor(name, tensor, mode)
             if tensor.maker != WRAPPER_SUBCLASS:
                 return
+            with located(name=name):
+                if mode != DEFERRED and self._takes_subclass(name, tensor, self._builder):
+                    return
             node, mode = self._builder.as_object(tensor), max(mode, TENSORS)
         elif mode == ALL and (value := self._plain.value(node)) is not NOT_PLAIN:
             self._values.append((name, value))

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from dltensor.arrays.views import Sliced, astype, span_of, strided_view
 from dltensor.formats.shared.pickles import nodes, numpy_objects, scipy_objects
 from dltensor.formats.shared.pickles.nodes import REBUILD, Call, Global, Stored
 from dltensor.formats.shared.pickles.storages import Storage
-from dltensor.model import limits
+from dltensor.model import limits, urls
 from dltensor.model.box import Box
 from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.errors import DamagedError, DltError, LimitError, UnsupportedError
@@ -71,6 +72,7 @@ class Builder:
     def __init__(self, path: str, big_endian: bool, read_inner: Callable[[Storage], Any]) -> None:
         self._big_endian, self._read_inner = big_endian, read_inner
         self._buffers = numpy_objects.Buffers(path)
+        self._folder = os.path.dirname(urls.shown(path)) or "."
         self._repeated_nbytes = 0
         # By `id`, so each keeps its node alive.
         self._built: dict[int, tuple[Any, Entry | Opaque]] = {}
@@ -124,7 +126,7 @@ class Builder:
             built = self._built[id(core)] = core, entry
         return built[1]
 
-    def _plain(self, node: Any) -> Array | None:
+    def plain(self, node: Any) -> Array | None:
         """Return the values of a plain tensor of numbers, or None for any other node."""
         tensor = self.tensor_in(node)
         made = self.build(tensor) if tensor and tensor.maker in _PLAIN_MAKERS else None
@@ -132,7 +134,7 @@ class Builder:
 
     def _part(self, node: Any, role: str) -> Array:
         """Return a plain tensor that is a part of another, such as its scales or indices."""
-        if (part := self._plain(node)) is None:
+        if (part := self.plain(node)) is None:
             raise DamagedError(f"damaged: its {role} is not a plain tensor")
         return part
 
@@ -253,6 +255,8 @@ class Builder:
         args = call.args[:3]
         if call.name == WRAPPER_SUBCLASS:
             reason, args = "only its class can make its values from its attributes", args[1:]
+            if call.args and getattr(call.args[0], "name", "").startswith("torch.distributed."):
+                reason = f"the ranks each have a piece of it, so name their folder, {self._folder}"
         if len(args) < 2:
             raise DamagedError("damaged: it needs a dtype and a shape")
         dtype = _dtype(args[0])
@@ -270,7 +274,7 @@ class Builder:
 
     def _scipy(self, call: Call) -> Entry | Opaque:
         with _unnamed():
-            return scipy_objects.matrix_of(call, self._plain)
+            return scipy_objects.matrix_of(call, self.plain)
 
 
 @contextlib.contextmanager
