@@ -5,6 +5,7 @@ The package names a `Format` in the entry-point group `dltensor.formats`. That r
 """
 
 from dltensor.arrays.entry import Attribute, Entry
+from dltensor.arrays.formulas import byte_swapped
 from dltensor.arrays.stored import MemoryArray, StoredArray
 from dltensor.arrays.views import Transposed
 from dltensor.formats.base import Contents, ContiguousWriter, Input
@@ -22,6 +23,7 @@ __all__ = [
     "MemoryArray",
     "StoredArray",
     "Transposed",
+    "byte_swapped",
     "dtypes_named",
     "matches",
 ]

@@ -9,17 +9,22 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dltensor
 from dltensor.arrays import formulas
+from dltensor.arrays.affine import Affine, Codes
 from dltensor.arrays.base import Array, Grid, Scratch
 from dltensor.arrays.condensed import condensed
 from dltensor.arrays.derived import Checked, DeferredArray, Derived, Map, Mosaic, concatenate
+from dltensor.arrays.entry import Items
+from dltensor.arrays.fixed_width import FixedWidth
 from dltensor.arrays.sparse import dense_array, sparse_entry
 from dltensor.arrays.stored import MemoryArray, StoredArray, Unreadable, Zeros
+from dltensor.arrays.sums import LowRankUpdate
 from dltensor.arrays.views import Reshaped, Sliced, StridedView, Transposed, astype, stack
 from dltensor.files.source import MemorySource
 from dltensor.formats.base import ReadOptions
@@ -31,10 +36,13 @@ from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.storage import COO, CSC, CSR, ROW_SPARSE
 from dltensor.ops.alloc import filled
 from dltensor.ops.placement import entry_of_tensor
-from helpers import assert_same_bits
+from dltensor.transforms.decode import open_meant
+from helpers import assert_same_bits, read_all
+from quantizers import spread_over, stream
 
 F32 = DTYPES["float32"]
 CUBE = np.arange(4 * 5 * 6, dtype="f4").reshape(4, 5, 6) - 7
+WORDS = np.array([["a", "bc"], ["", "d"]], "S2")
 MATRIX = np.where(np.arange(48).reshape(6, 8) % 5, 0, np.arange(48.0).reshape(6, 8))
 
 
@@ -182,6 +190,47 @@ def strided(_):
     return Case(StridedView(stored(CUBE.ravel()), (3, 2, 9), (2, 0, 13)), expected)
 
 
+def field(resources):
+    np.save("x.npy", np.rec.fromarrays([CUBE, CUBE.astype("i1")]))
+    return Case(open_meant("x.npy", ReadOptions(decode=True), resources).entries["x.f0"].data, CUBE)
+
+
+def affine():
+    codes, scales = (CUBE + 7).astype("u1") % 8, CUBE[:2, :, :2].copy()
+    array = Affine(Codes(stored(stream(codes, 4, "u1")), 4, 6, offset=3), (2, 1, 4), stored(scales))
+    return Case(array, (codes - np.float32(3)) * spread_over(scales, (2, 1, 4), CUBE.shape))
+
+
+def netcdf_records(resources):
+    with scipy.io.netcdf_file("x.nc", "w") as file:
+        for name, length in zip("tyx", (None, 5, 6), strict=True):
+            file.createDimension(name, length)
+        for name in "ab":
+            file.createVariable(name, "f", tuple("tyx"))[:] = CUBE
+    return Case(open_contents("x.nc", ReadOptions(), resources).entries["b"].data, CUBE)
+
+
+def through(library, path, resources):
+    pytest.importorskip(library)
+    dltensor.save(path, {"x": CUBE})
+    return Case(opened(path, resources).data, CUBE)
+
+
+def tiff_pages(resources):
+    pytest.importorskip("tifffile").imwrite(
+        "x.tif", CUBE, photometric="minisblack", compression="zlib"
+    )
+    return Case(opened("x.tif", resources).data, CUBE)
+
+
+def dcp_chunks(
+    resources, sample=Path(__file__).parents[1] / "formats/distributed/samples/dcp-mesh"
+):
+    name = "model.layers.0.down.weight"
+    entries = open_contents(str(sample / "checkpoint"), ReadOptions(), resources).entries
+    return Case(entries[name].data, read_all(sample / "want.safetensors")[name])
+
+
 CASES = {
     "stored": lambda _: Case(stored(CUBE), CUBE),
     "scalar": lambda _: Case(Sliced(stored(CUBE[:1, 0, 0]), 0), CUBE[0, 0, 0]),
@@ -229,6 +278,19 @@ CASES = {
     "dia": lambda resources: from_scipy(resources, scipy.sparse.dia_array(MATRIX)),
     "mtx": symmetric,
     "kept": kept,
+    "affine": lambda _: affine(),
+    "low rank": lambda _: Case(
+        LowRankUpdate(stored(CUBE[0]), stored(CUBE[1, :, :2].copy()), stored(CUBE[2, :2]), 2),
+        CUBE[0] + 2 * CUBE[1, :, :2] @ CUBE[2, :2],
+    ),
+    "fixed width": lambda _: Case(
+        FixedWidth(Items("strings", WORDS.dtype, WORDS.__getitem__), (2, 2)), WORDS.view("V2")
+    ),
+    "field": field,
+    "netcdf records": netcdf_records,
+    "arrow": lambda resources: through("pyarrow", "x.arrow", resources),
+    "tiff pages": tiff_pages,
+    "dcp": dcp_chunks,
 }
 
 

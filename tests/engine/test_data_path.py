@@ -72,7 +72,7 @@ def read_with_its_library(path):
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    monkeypatch.setattr("dltensor.formats.builtin.hdf5.writer._CHUNK_BYTES", 100)
+    monkeypatch.setattr("dltensor.formats.shared.hdf5.writer._CHUNK_BYTES", 100)
 
 
 @pytest.mark.usefixtures("tiny_boxes", "tiny_chunks")

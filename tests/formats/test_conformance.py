@@ -13,17 +13,26 @@ from dltensor.formats.registry import FORMATS
 from dltensor.ops.check import check
 from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, kinds, random_bits, read_all
 
-CODECS = [(row, codec) for row in FORMATS.values() for codec in (None, *row.codecs)]
+WRITTEN = {name: row for name, row in FORMATS.items() if row.dtypes}
+CODECS = [(row, codec) for row in WRITTEN.values() for codec in (None, *row.codecs)]
 NEEDS_NUMCODECS = ("zstd", "blosc")
 # The shapes below that a format must refuse, and the formats that make every tensor a matrix.
 SHAPES = [(), (0,), (3, 0), (0, 3), (1,), (1, 2, 1, 3, 1, 2)]
 EMPTY = [(0,), (3, 0), (0, 3)]
 REFUSED_SHAPES = {"gguf": [(0, 3)], "scipy": [()], "csv": EMPTY, "raw": EMPTY}
+REFUSED_SHAPES |= {"vecs": SHAPES, "tiff": [(), (1,), *EMPTY]}
+REFUSED_SHAPES |= {"parquet": [(), (3, 0)], "arrow": [(), (3, 0)]}
 PADS_SHAPES = ("mat", "csv", "mtx")
 
 
-@pytest.fixture(params=FORMATS.values(), ids=list(FORMATS))
+def needs_library_of(row):
+    if module := {"parquet": "pyarrow", "arrow": "pyarrow", "tiff": "tifffile"}.get(row.name):
+        pytest.importorskip(module)
+
+
+@pytest.fixture(params=WRITTEN.values(), ids=list(WRITTEN))
 def row(request):
+    needs_library_of(request.param)
     return request.param
 
 
@@ -42,10 +51,12 @@ def save(row, tensors, **options):
 def assert_came_back(row, values):
     raw = {"raw": f"{values.dtype}:{'x'.join(map(str, values.shape)) or 'scalar'}"}
     with dltensor.open(path_for(row), **(raw if row.name == "raw" else {})) as file:
-        assert file.format == row.name
+        assert file.format == (row.written_as or row.name)
         found = file["x"][...]
     if row.name in PADS_SHAPES and values.ndim < 2:
         found = found.reshape(values.shape)
+    if row.name == "netcdf" and values.dtype == bool:
+        found = found.astype(bool)
     if row.is_text:
         with np.errstate(invalid="ignore"):
             exact = values.astype(found.dtype)
@@ -61,7 +72,7 @@ def test_every_dtype_is_kept_or_refused(row):
         values = random_bits(name, (12, 50))
         if name == "uint64" and row.is_text:
             values >>= 1  # text is read as int64
-        if name in row.dtypes:
+        if name in (["float32"] if row.name == "vecs" else row.dtypes):  # of an .fvecs file
             save(row, {"x": values})
             assert_came_back(row, values)
         else:
@@ -72,6 +83,7 @@ def test_every_dtype_is_kept_or_refused(row):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("row", "codec"), CODECS, ids=lambda each: getattr(each, "name", each))
 def test_odd_shapes(row, codec, shape):
+    needs_library_of(row)
     if codec in NEEDS_NUMCODECS:
         pytest.importorskip("numcodecs")
     values = random_bits("float32", shape)
@@ -106,7 +118,7 @@ def test_odd_names(row):
 
 
 def test_metadata_is_kept_or_its_loss_is_listed(row):
-    dltensor.save("in.h5", {"x": np.ones((2, 1))}, metadata={"note": "größe", "epoch": 3})
+    dltensor.save("in.h5", {"x": np.ones((2, 1), "f4")}, metadata={"note": "größe", "epoch": 3})
     report = dltensor.convert("in.h5", path_for(row), to_format=row.name)
     expected = {"text": {"note": "größe", "epoch": "3"}, "typed": {"epoch": 3}}
     if row.metadata != "none":
@@ -116,9 +128,9 @@ def test_metadata_is_kept_or_its_loss_is_listed(row):
 
 
 def test_a_cut_file_is_never_read_as_whole(row):
-    if row.name in ("csv", "raw") or row.store_marks:
+    if row.name in ("csv", "raw", "vecs") or row.store_marks:
         pytest.skip("it is not one file that records its own length")
-    save(row, {"x": np.arange(1.0, 41).reshape(4, 10)})
+    save(row, {"x": np.arange(1.0, 41, dtype="f4").reshape(4, 10)})
     whole = Path(path_for(row)).read_bytes()
     # Text that is cut within its last number looks like text with no final line break.
     end = whole.rindex(b"\n", 0, -1) + 2 if row.is_text else len(whole)
@@ -130,9 +142,9 @@ def test_a_cut_file_is_never_read_as_whole(row):
 
 
 def test_altered_files_end_in_a_result_or_our_error(row):
-    if row.name in ("hdf5", "raw"):
+    if row.name in ("hdf5", "netcdf", "raw"):
         pytest.skip("we do not parse it")
-    tensors = {"x": np.eye(3)} if row.one_tensor else {"x": np.eye(3), "y": np.ones(2, "i4")}
+    tensors = {"x": np.eye(3, dtype="f4")} | ({} if row.one_tensor else {"y": np.ones(3, "i4")})
     stype = next((stype for stype in ("csr", "csc", "coo") if stype in row.stypes), None)
     chance, path = random.Random(0), Path(path_for(row))
 
@@ -149,6 +161,6 @@ def test_altered_files_end_in_a_result_or_our_error(row):
             yield lambda: dltensor.convert(path, "out.npz")
             file.write_bytes(whole)
 
-    for codec in (None, *(["gzip"] if row.codecs else [])):
+    for codec in (None, *row.codecs.keys() & {"gzip"}):
         save(row, tensors, stype=stype, compress=codec)
         assert_results_and_refusals(attempts())

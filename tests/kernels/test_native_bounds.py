@@ -120,3 +120,33 @@ def test_buffers_that_do_not_match_are_refused():
     ):
         with pytest.raises(ValueError, match="buffers hold|cannot sum"):
             call()
+
+
+@pytest.mark.parametrize("per_byte", [1, 2, 4, 8])
+def test_affine(per_byte):
+    chance = np.random.default_rng(0)
+    levels, rows = chance.random((256, per_byte), "f4"), np.array([1, 0], "i4")
+    for width, lead, block in itertools.product((1, 7, 2047, 2049, 5000), (0, 3), (1, 9, 10**6)):
+        scale = chance.random((2, (block - 1 + width - 1) // block + 1), "f4")
+        data = chance.bytes(2 * -(-(lead + width) // per_byte))
+
+        def decode(codes, out, use_avx2, s=scale, sizes=(lead, block, block - 1, width)):
+            operands = (codes, levels, rows, s, s, b"", b"", out, *sizes, s.shape[1])
+            return native.affine(*operands, "bfloat16", use_avx2, False)
+
+        assert len(outcomes(decode, data, 4 * width)) == 1
+        for fault in ({"s": scale[:1]}, {"sizes": (lead + per_byte, block, block - 1, width)}):
+            with pytest.raises(ValueError, match="do not fit"):
+                decode(data, bytearray(4 * width), False, **fault)
+
+
+def test_add_product():
+    chance = np.random.default_rng(0)
+    for rows, rank, width, use_avx2 in itertools.product((1, 3), (1, 5), (1, 63, 65, 200), (0, 1)):
+        left, right = (
+            chance.integers(-9, 9, s).astype("f4") for s in ((rows, rank), (rank, width))
+        )
+        native.add_product(left, right, out := np.ones((rows, width), "f4"), rank, use_avx2)
+        assert (out == 1 + left @ right).all()
+    with pytest.raises(ValueError, match="do not fit"):
+        native.add_product(left, right, out[1:], rank, False)

@@ -23,7 +23,7 @@ def test_open_is_a_lazy_mapping():
         assert (file.get("nope"), "nope" in file, len(file)) == (None, False, 14)
         with pytest.raises(KeyError, match="nearest: embed.weight"):
             file["embed.wieght"]
-        for index in (64, (0, 0, 0), [1, 2], True):
+        for index in (64, (0, 0, 0), [1.5], True):
             with pytest.raises(IndexError):
                 tensor[index]
     with pytest.raises(dltensor.UsageError, match="closed"):

@@ -212,10 +212,12 @@ def test_a_file_that_holds_nothing_is_warned_of(path, check):
     assert problems(check(path, "--strict", code=1)) == [("warning", None)]
 
 
-def test_records_are_not_called_finite_unread(check):
+def test_records_are_read_and_dates_are_not_called_finite(check):
     np.savez("m.npz", **TENSORS, events=np.array([(1, np.nan)], "i4,f4"))
+    assert problems(check("m.npz", code=1)) == [("nonfinite", "events")]
+    np.savez("m.npz", **TENSORS, days=np.zeros(1, "M8[D]"))
     record = check("m.npz", code=0)
-    assert (statuses(record)["finite"], record["not_checked"]) == ("not_checked", ["events"])
+    assert (statuses(record)["finite"], record["not_checked"]) == ("not_checked", ["days"])
     assert "1 other entry not read" in record["checks"]["data"]["detail"]
 
 

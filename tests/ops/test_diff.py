@@ -194,7 +194,7 @@ def test_sparse_against_dense_and_shards():
 
 
 def test_what_cannot_be_compared_is_said(dlt, refused):
-    np.savez("a.npz", x=MATRIX, labels=np.array(["a"]))
+    np.savez("a.npz", x=MATRIX, labels=np.zeros(1, "M8[D]"))
     assert "not compared: labels" in dlt("diff", "a.npz", "a.npz").out
     assert "no tensors" in refused("usage", "diff", "a.npz", "a.npz", "-x", "x")
     assert "--atol" in refused("usage", "diff", "a.npz", "a.npz", "--atol", "nan")

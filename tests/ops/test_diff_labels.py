@@ -63,12 +63,12 @@ def test_entries_that_are_not_tensors(dlt):
     write("a.h5", ids=["p"], notes=["p"], events=np.zeros(2, "i4,f4"))
     write("b.h5", notes=["q"], events=["p"])
     record = dlt("diff", "a.h5", "b.h5", "--json").json
-    assert (record["same"], record["not_compared"]) == (True, ["events", "ids", "notes"])
+    assert (record["same"], record["not_compared"]) == (True, ["ids"])
     assert record["different_others"] == [
         {"name": "events", "a": "records", "b": "strings"},
         {"name": "ids", "a": "strings", "b": None},
+        {"name": "notes", "a": "'p' at [0]", "b": "'q' at [0]"},
     ]
-    assert dlt("diff", "a.h5", "b.h5").out.endswith("not compared: notes\n")
     assert dlt("diff", "a.h5", "b.h5", "--strict", "-x", "events", "-x", "ids").code == 1
     assert dlt("diff", "a.h5", "b.h5", "--strict", "-x", "*s").code == 0
 

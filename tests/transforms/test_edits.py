@@ -174,8 +174,8 @@ def test_the_advice_on_a_dtype_can_be_pasted(dlt, refused):
 
 def test_only_selected_entries_are_warned_of():
     np.savez("in.npz", x=VALUES, labels=np.array(["a"]))
-    assert kinds(dltensor.convert("in.npz", "all.h5")) == [("dropped_entry", "labels")]
-    assert kinds(dltensor.convert("in.npz", "some.h5", include="x")) == []
+    assert kinds(dltensor.convert("in.npz", "all.pt")) == [("dropped_entry", "labels")]
+    assert kinds(dltensor.convert("in.npz", "some.pt", include="x")) == []
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i8", "u8"])
@@ -237,5 +237,5 @@ def test_patterns_mean_the_same_for_entries_that_are_not_tensors(patterns, liste
     with h5py.File("in.h5", "w") as file:
         for number in (1, 10, 12):
             file[f"l.{number}.weight"], file[f"l.{number}.label"] = np.ones(2), "text"
-    report = dltensor.convert("in.h5", "out.npz", **patterns)
+    report = dltensor.convert("in.h5", "out.pt", **patterns)
     assert kinds(report) == [("dropped_entry", name) for name in listed]

@@ -85,7 +85,9 @@ def test_saving_an_open_file_is_converting_it():
     with dltensor.open("in.h5") as file:
         report = dltensor.save("out.h5", file)
     assert metadata_of("out.h5") == {"t@units": "K"}
-    assert [(change.kind, change.name) for change in report.changes] == [("dropped_entry", "note")]
+    assert report.changes == []
+    with h5py.File("out.h5") as file:
+        assert file["note"].asstr()[()] == "text"
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def test_the_axes_of_a_store_that_is_one_array_follow_a_transpose():
     zarr = pytest.importorskip("zarr")
     zarr.create_array("in.zarr", data=np.eye(2, 3), dimension_names=["lat", "lon"])
     dltensor.convert("in.zarr", "out.h5", transpose="1,0")
-    assert metadata_of("out.h5") == {"_ARRAY_DIMENSIONS": ["lon", "lat"]}
+    assert metadata_of("out.h5") == {"in@_ARRAY_DIMENSIONS": ["lon", "lat"]}
 
 
 def test_meta_replaces_an_attribute_where_it_is():

@@ -8,7 +8,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.derived import Map, Region
 from dltensor.arrays.stored import Unreadable
 from dltensor.arrays.views import astype
-from dltensor.kernels.bits import as_bytes
+from dltensor.kernels.bits import as_bytes, swap_bytes
 from dltensor.kernels.sparse import is_zero
 from dltensor.model.box import Box
 from dltensor.model.dtype import COMPLEX_HALVES, FLOAT32, DType
@@ -140,3 +140,13 @@ def quantize(values: Array, dtype: DType) -> Array:
     blocks.check_quantizes(dtype)
     shape = (*values.shape[:-1], values.shape[-1] // dtype.block_size)
     return Map(encode, [values], dtype, shape, regions=[unpacked_region(dtype.block_size)])
+
+
+def byte_swapped(array: Array) -> Array:
+    """Return each value with its bytes reversed, for a format that is big-endian."""
+
+    def swap(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+        as_bytes(out)[:] = as_bytes(blocks[0])
+        swap_bytes(out, array.dtype)
+
+    return Map(swap, [array], array.dtype, array.shape)

@@ -9,7 +9,7 @@ from dltensor.arrays.base import Array, Grid, Scratch
 from dltensor.arrays.derived import Derived, Map
 from dltensor.arrays.views import astype
 from dltensor.kernels.lowrank import add_product
-from dltensor.model.box import Box, box_shape, slabs
+from dltensor.model.box import Box, box_shape, slabs, whole
 from dltensor.model.dtype import DTYPES, FLOAT32, FLOAT64, DType
 from dltensor.model.errors import CastOverflowError
 from dltensor.model.lazy import NDArray, np
@@ -74,7 +74,8 @@ class LowRankUpdate(Derived):
         self._factors: _Factors | None = None
 
     def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
-        return [(self.inputs[0], box)]
+        first, *factors = self.inputs
+        return [(first, box), *((array, whole(array.shape)) for array in factors)]
 
     @property
     def grid(self) -> Grid:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.engine.mover import Progress
@@ -21,7 +21,7 @@ from dltensor.memory.host import SegmentBackend, address_of
 from dltensor.memory.strided import StridedBuffer
 from dltensor.model import shared_names
 from dltensor.model.device import CPU, Device
-from dltensor.model.dtype import NUMERIC
+from dltensor.model.dtype import NUMERIC, DTypeLike
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
@@ -41,8 +41,8 @@ def load(
     *,
     include: Patterns | None = None,
     exclude: Patterns = (),
-    dtype: Any = None,
-    cast: Mapping[str, Any] | None = None,
+    dtype: DTypeLike | None = None,
+    cast: Mapping[str, DTypeLike] | None = None,
     overflow: str = "error",
     stype: StorageType | str | None = None,
     drop_minus_zeros: bool = False,
@@ -54,6 +54,19 @@ def load(
 
     The default is `cpu`. `shm://NAME` is mapped rather than read: by default as `cpu_shared`,
     where every process sees a write, or with `device="cpu"` privately.
+
+    Args:
+        device: "cpu", "cpu_pinned", "cpu_shared", "opencl:N" or "cuda:N".
+        include: Globs of the only tensors to load.
+        exclude: Globs of tensors to leave out.
+        dtype: The dtype for the float tensors, or for a lone tensor.
+        cast: A mapping of globs to dtypes, for tensors of any kind.
+        overflow: For values that do not fit: "error", "saturate" or "allow".
+        stype: The storage type: "dense", "csr", "row_sparse", "csc" or "coo".
+        drop_minus_zeros: Make -0.0 zero, so that sparse types omit it.
+        threads: How many to use. By default the cores, up to 8.
+        progress: Called with the bytes done and the bytes in all.
+        reading: The keywords of `ReadKeywords`, such as `decode=True`.
     """
     edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype, drop_minus_zeros)
     job = LoadRequest(os.fspath(path), device, edits, ReadOptions.of(reading), threads, progress)

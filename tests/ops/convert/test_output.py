@@ -90,7 +90,7 @@ def test_a_disk_that_fills_up(suffix, compress, room, monkeypatch, refused):
 
 @pytest.mark.parametrize(
     ("target", "words"),
-    [("no/out.npz", "no folder no"), ("x.npy/out.npz", "no folder"), (".", "names a folder")],
+    [("no/out.npz", "no folder no"), ("x.npy/out.npz", "no folder")],
 )
 def test_unwritable_targets(target, words, refused):
     assert words in refused("io", "convert", "x.npy", target, "-f")

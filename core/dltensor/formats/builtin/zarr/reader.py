@@ -149,11 +149,8 @@ def read_store(folder: Folder) -> Contents:
 def _marker(node: nodes.Node, dtype: DType) -> dict[str, Attribute]:
     """Return the attribute that says which number stands for a missing one, if any does."""
     value = node.attributes.get(MARKER)
-    if value is None and node.version == 2:
-        # Here xarray uses the fill value. Other programs' zeros and NaNs are only a default.
-        value = node.document.get("fill_value")
-        if value in (0, [0, 0], "NaN") and DIMS_ATTRIBUTE not in node.attributes:
-            value = None
+    if value is None and node.version == 2 and DIMS_ATTRIBUTE in node.attributes:
+        value = node.document.get("fill_value")  # as xarray has it; for others it is only a default
     return {} if value is None else {MARKER: conventions.read_marker(value, dtype)}
 
 
