@@ -107,3 +107,9 @@ def run_python(code, *args, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.strip()
+
+
+def needs_library_of(*rows):
+    for row in rows:
+        if module := {"parquet": "pyarrow", "arrow": "pyarrow", "tiff": "tifffile"}.get(row.name):
+            pytest.importorskip(module)

@@ -159,7 +159,7 @@ MAKERS = {
     **{f"packed{n}": lambda *args, n=n: packed(*args, n) for n in (2, 3, 8)},
     **{f"gptq{n}": lambda *args, n=n: gptq(*args, n) for n in (2, 3, 8)},
     "gptq_v2": lambda *args: gptq(*args, 4, "gptq_v2"),
-    "mlx4": lambda *args: mlx(*args, 4),
+    **{f"mlx{n}": lambda *args, n=n: mlx(*args, n) for n in (4, 6)},
 }
 
 

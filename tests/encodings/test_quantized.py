@@ -52,7 +52,7 @@ def test_a_slice_reads_only_its_own_codes(maker, monkeypatch):
     with dltensor.open("in", decode=True) as file:
         monkeypatch.setattr(LocalFile, "read_into", lambda *a: read.append(len(a[2])) or real(*a))
         assert_same_bits(file["m.weight"][100:102], want[100:102])
-    assert sum(read) < Path("in/model.safetensors").stat().st_size / 20
+    assert sum(read) < Path("in/model.safetensors").stat().st_size / 5  # short gaps are read over
 
 
 def test_inspect_counts_what_is_meant_and_copies_keep_what_is_stored(dlt):

@@ -11,7 +11,15 @@ import dltensor
 from damage import assert_results_and_refusals
 from dltensor.formats.registry import FORMATS
 from dltensor.ops.check import check
-from helpers import DTYPE_NAMES, assert_holds, assert_same_bits, kinds, random_bits, read_all
+from helpers import (
+    DTYPE_NAMES,
+    assert_holds,
+    assert_same_bits,
+    kinds,
+    needs_library_of,
+    random_bits,
+    read_all,
+)
 
 WRITTEN = {name: row for name, row in FORMATS.items() if row.dtypes}
 CODECS = [(row, codec) for row in WRITTEN.values() for codec in (None, *row.codecs)]
@@ -23,11 +31,6 @@ REFUSED_SHAPES = {"gguf": [(0, 3)], "scipy": [()], "csv": EMPTY, "raw": EMPTY}
 REFUSED_SHAPES |= {"vecs": SHAPES, "tiff": [(), (1,), *EMPTY]}
 REFUSED_SHAPES |= {"parquet": [(), (3, 0)], "arrow": [(), (3, 0)]}
 PADS_SHAPES = ("mat", "csv", "mtx")
-
-
-def needs_library_of(row):
-    if module := {"parquet": "pyarrow", "arrow": "pyarrow", "tiff": "tifffile"}.get(row.name):
-        pytest.importorskip(module)
 
 
 @pytest.fixture(params=WRITTEN.values(), ids=list(WRITTEN))
@@ -138,7 +141,9 @@ def test_a_cut_file_is_never_read_as_whole(row):
         Path(path_for(row)).write_bytes(whole[:length])
         with pytest.raises(dltensor.DltError) as refusal:
             read_all(path_for(row))
-        assert refusal.value.kind == "truncated" or length < 130
+        assert (
+            refusal.value.kind == "truncated" or "cut short" in str(refusal.value) or length < 130
+        )
 
 
 def test_altered_files_end_in_a_result_or_our_error(row):

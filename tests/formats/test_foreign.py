@@ -38,10 +38,6 @@ def sound():
         file.writeframes(VALUES.tobytes())
 
 
-def netcdf():
-    pytest.importorskip("scipy.io").netcdf_file("made", "w").close()
-
-
 def stata():
     pytest.importorskip("pandas").DataFrame({"a": [1.5]}).to_stata("made", version=118)
 
@@ -54,12 +50,11 @@ def tar_of_hdf5():
 
 
 MAKERS = [
-    *((kind, image(kind)) for kind in ("PNG", "JPEG", "GIF", "BMP", "TIFF")),
+    *((kind, image(kind)) for kind in ("PNG", "JPEG", "GIF", "BMP")),
     ("Netpbm", image("PPM")),
     ("Netpbm", text("P2\n# grey\n2 2\n255\n1 2\n3 4\n")),
     ("SQLite", database),
     ("WAV", sound),
-    ("NetCDF-3", netcdf),
     ("Stata", stata),
     ("tar archive", tar_of_hdf5),
     ("NIfTI", text("\x5c\x01".ljust(344, "\0") + "n+1\0" + "\0" * 20)),

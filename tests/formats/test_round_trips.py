@@ -11,14 +11,16 @@ from hypothesis.extra import numpy as arrays
 
 import dltensor
 from dltensor.formats.registry import FORMATS
-from helpers import DTYPE_NAMES, assert_same_bits, random_bits
+from helpers import DTYPE_NAMES, assert_same_bits, needs_library_of, random_bits
 
-# Raw bytes say nothing of themselves.
-ROWS = [row for row in FORMATS.values() if row.name != "raw"]
+# Raw bytes and vecs say nothing of themselves.
+ROWS = [row for row in FORMATS.values() if row.dtypes and row.name not in ("raw", "vecs")]
 
 
 # What a format cannot hold, beyond what its row says. `sparse` is whether it would be stored so.
 OWN_LIMITS = {
+    **dict.fromkeys(("parquet", "arrow"), lambda t, _: not t.shape or 0 in t.shape[1:]),
+    "tiff": lambda t, _: len(t.shape) < 2 or not t.size,
     "csv": lambda t, _: not t.size,
     "gguf": lambda t, _: 0 in t.shape[:-1],
     "safetensors": lambda t, _: t.size * t.dtype.bits % 8,
@@ -46,6 +48,7 @@ def must_refuse(row, tensor, asked):
 @given(data=st.data())
 def test_through_two_formats(first, data):
     second = data.draw(st.sampled_from(ROWS))
+    needs_library_of(first, second)
     dtype = data.draw(
         st.sampled_from([n for n in DTYPE_NAMES if n in first.dtypes & second.dtypes])
     )
@@ -58,7 +61,7 @@ def test_through_two_formats(first, data):
     dltensor.save(path := "work/x.npy", {"x": values})
     for number, row in enumerate((first, second)):
         stype = data.draw(st.sampled_from([None, *row.stypes]))
-        codec = data.draw(st.sampled_from([None, *(["gzip"] if row.codecs else [])]))
+        codec = data.draw(st.sampled_from([None, *list(row.codecs)[:1]]))
         options = {"to_format": row.name, "stype": stype, "compress": codec, "verify": True}
         with dltensor.open(path, from_format=first.name if number else None) as file:
             (tensor,) = file.values()
@@ -73,7 +76,8 @@ def test_through_two_formats(first, data):
         with dltensor.open(path, from_format=row.name) as file:
             (found,) = (tensor[...] for tensor in file.values())
         found = found.reshape(shape) if len(shape) < 2 else found
-        if first.is_text or row.is_text:
+        # NetCDF has no bool. It is stored as xarray stores it, in an int8 that is marked.
+        if first.is_text or row.is_text or (dtype == "bool" and "netcdf" in (first.name, row.name)):
             with np.errstate(invalid="ignore"):
                 assert np.array_equal(found, values.astype(found.dtype), equal_nan=True)
         else:

@@ -1,4 +1,4 @@
-"""Parquet and Arrow against pyarrow, TIFF against tifffile, and the vecs family against its bytes."""
+"""Parquet and Arrow against pyarrow, TIFF against tifffile, and vecs against its bytes."""
 
 from pathlib import Path
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from dltensor.kernels.bits import copy_array, pack, unpack
 
 
-@pytest.mark.parametrize("bits", [1, 2, 4, 6])
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 5, 6])
 @given(data=st.data())
 def test_packing_starts_at_the_lowest_bit(bits, data):
     values = data.draw(st.lists(st.integers(0, (1 << bits) - 1), max_size=20))

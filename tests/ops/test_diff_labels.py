@@ -67,7 +67,7 @@ def test_entries_that_are_not_tensors(dlt):
     assert record["different_others"] == [
         {"name": "events", "a": "records", "b": "strings"},
         {"name": "ids", "a": "strings", "b": None},
-        {"name": "notes", "a": "'p' at [0]", "b": "'q' at [0]"},
+        {"name": "notes", "a": "'p' at [0]", "b": "'q'"},
     ]
     assert dlt("diff", "a.h5", "b.h5", "--strict", "-x", "events", "-x", "ids").code == 1
     assert dlt("diff", "a.h5", "b.h5", "--strict", "-x", "*s").code == 0

@@ -42,14 +42,19 @@ def group_size(bits: int) -> int:
     return 8 // math.gcd(bits, 8)
 
 
+def _word(width: int) -> str:
+    """Return the narrowest unsigned dtype that holds `width` bytes."""
+    return f"u{1 << (width - 1).bit_length()}"
+
+
 def unpack(packed: NDArray, bits: int) -> NDArray:
     """Return one value in each byte. A last, partly filled group is padded with zeros."""
     group = group_size(bits)
     width = group * bits // 8
     columns = np.pad(packed, (0, -len(packed) % width)).reshape(-1, width)
-    words: NDArray = columns[:, 0].astype(np.uint8 if width == 1 else np.uint32)
+    words: NDArray = columns[:, 0].astype(_word(width))
     for byte in range(1, width):
-        words |= columns[:, byte].astype(np.uint32) << 8 * byte
+        words |= columns[:, byte].astype(words.dtype) << 8 * byte
     values = np.empty((len(words), group), np.uint8)
     for slot in range(group):
         values[:, slot] = (words >> slot * bits) & ((1 << bits) - 1)
@@ -61,7 +66,7 @@ def pack(values: NDArray, bits: int) -> NDArray:
     group = group_size(bits)
     width = group * bits // 8
     slots = np.pad(values & ((1 << bits) - 1), (0, -len(values) % group)).reshape(-1, group)
-    words: NDArray = slots[:, 0].astype(np.uint8 if width == 1 else np.uint32)
+    words: NDArray = slots[:, 0].astype(_word(width))
     for slot in range(1, group):
         words |= slots[:, slot].astype(words.dtype) << slot * bits
     packed = np.stack([(words >> 8 * byte).astype(np.uint8) for byte in range(width)], axis=-1)

@@ -149,7 +149,8 @@ def test_a_store_with_a_consoles_folder_objects_is_replaced(bucket):
     for key in ("m.zarr/", "m.zarr/old/"):
         bucket.client.put_object(Bucket=bucket.name, Key=key)
     dltensor.save(url, SMALL, force=True)
-    assert bucket.listing() == ["m.zarr/x/c/0", "m.zarr/x/zarr.json", "m.zarr/zarr.json"]
+    kept = ["x/c/0", "x/dltensor.json", "x/zarr.json", "zarr.json"]
+    assert bucket.listing() == [f"m.zarr/{key}" for key in kept]
 
 
 def test_a_lock_whose_reply_was_lost_is_ours(bucket, calls):

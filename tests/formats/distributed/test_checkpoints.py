@@ -102,7 +102,7 @@ def test_one_rank_points_to_its_folder(refused):
     copied("dcp-mesh")
     assert "its folder: run" in refused("usage", "inspect", "run/__0_0.distcp")
     rank = SAMPLES / "ranks-mesh" / "checkpoint" / CASES["ranks-mesh"][2]
-    assert str(rank.parent) in dltensor.inspect(rank).warnings[0]
+    assert str(rank.parent) in dltensor.inspect(rank).warnings[-1]
 
 
 def test_listing_and_selecting_open_only_what_they_need(monkeypatch):

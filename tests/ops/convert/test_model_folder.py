@@ -56,7 +56,7 @@ def test_a_file_or_no_side_files_gives_the_weights_alone(dlt):
 
 
 def test_a_failed_job_leaves_no_folder(refused):
-    refused("overflow", "convert", "m", "out/", "--cast", "a.*=int4")
+    refused("overflow", "convert", "m", "out/", "--cast", "a.*=float4_e2m1fn")
 
 
 def test_force_replaces_the_weights_and_mends_only_the_config(refused):

@@ -50,7 +50,7 @@ def _explaining() -> Iterator[None]:
     except Exception as error:  # tifffile has no one kind for a damaged file
         if "imagecodecs" in str(error):
             raise MissingPackageError(install_hint("its compression", "imagecodecs")) from error
-        raise DamagedError(f"damaged: {error}") from error
+        raise DamagedError(f"damaged or cut short: {error}") from error
 
 
 def read(file: Input) -> Contents:

@@ -75,8 +75,9 @@ class Writer(ContiguousWriter):
     def lay_out(self) -> int:
         ((self._name, entry),) = self.contents.entries.items()
         suffix = os.path.splitext(self.options.file_name)[1].lower()
-        dtype = _DTYPE_OF[suffix := suffix if suffix in _DTYPE_OF else ".fvecs"]
-        if entry.dtype != dtype:
+        if suffix not in _DTYPE_OF:
+            raise UsageError(f"only its suffix can say what it holds; use {' '.join(_DTYPE_OF)}")
+        if entry.dtype != (dtype := _DTYPE_OF[suffix]):
             detail = f"{suffix} cannot hold {entry.dtype}; use --dtype {dtype}, or --cast"
             raise UnsupportedError(detail, name=self._name)
         is_prefixed = suffix.endswith("vecs")
