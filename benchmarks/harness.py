@@ -69,6 +69,12 @@ def paired(
     return runs[0][1:], runs[1][1:]
 
 
+def paired_writing(
+    ours: list[object], peer: list[object], output: Path, rounds: int
+) -> tuple[list[Run], list[Run]]:
+    return paired(lambda: writing(ours, output), lambda: writing(peer, output), rounds)
+
+
 def _duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 0.1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
     return f"{seconds * scale:.3g} {unit}"

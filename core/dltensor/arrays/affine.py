@@ -19,7 +19,7 @@ from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
 # Codes that are stored down the columns are read in bands of whole rows, of this many values.
-_BAND_VALUES = 1 << 22
+_BAND_VALUES = 1 << 21
 
 
 class Codes(NamedTuple):
@@ -137,6 +137,11 @@ class Affine(Map):
                     f"damaged: it names the group {strays[0]}, and there are {scale.shape[-1]}"
                 )
             groups = groups.astype(np.int32, copy=False)
+            in_order = np.arange(box[-1].start, box[-1].stop) // self._block[-1]
+            if np.array_equal(groups, in_order):  # as most are, and blocks are quicker
+                for role in found.keys() & {"scale", "zero", "bias"}:
+                    found[role] = np.ascontiguousarray(found[role][..., groups[0] :])
+                scale, groups = found["scale"], None
         if isinstance(codes.levels, Array):
             levels = levels_by_byte(found["levels"], codes.bits, codes.high_first)
         else:

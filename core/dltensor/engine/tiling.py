@@ -12,6 +12,8 @@ from dltensor.arrays.base import Grid
 from dltensor.model.box import slab
 from dltensor.model.info import Shape
 
+_CAST_FOOTPRINT = 6
+
 
 class Budget(NamedTuple):
     """Bytes of working memory.
@@ -46,6 +48,8 @@ def choose_tiling(
     """Choose the boxes for a transfer. `footprint` is the bytes of memory that one item needs."""
     rank = len(shape)
     aim, most, run = (max(1, n // footprint) for n in (budget.box, budget.largest_box, budget.run))
+    # A long formula spends its time in the interpreter unless its boxes hold as many as a cast's.
+    aim = max(aim, min(budget.box // _CAST_FOOTPRINT, most // 4))
     if math.prod(shape) <= aim:
         return Tiling(tuple(max(dim, 1) for dim in shape), sink.axes(rank))
     if source.sequential:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from dltensor.kernels import native
 from dltensor.kernels.bits import unpack
 from dltensor.kernels.cast import CastCounts, Caster
-from dltensor.kernels.numbers import decode
-from dltensor.model.dtype import DType
+from dltensor.model.dtype import FLOAT32, DType
 from dltensor.model.lazy import NDArray, np
 
 
@@ -79,4 +78,5 @@ def levels_by_byte(levels: NDArray, bits: int, high_first: bool = False) -> NDAr
 def levels_of(dtype: DType, offset: int, bits: int) -> NDArray:
     """Return `levels_by_byte` for codes that are numbers of `dtype`, less `offset`."""
     codes = (np.arange(256) % (1 << dtype.bits)).astype(np.uint8).view(dtype.carrier)
-    return levels_by_byte(decode(codes, dtype).astype(np.float32) - np.float32(offset), bits)
+    Caster(dtype, FLOAT32)(codes, levels := np.empty(256, np.float32))
+    return levels_by_byte(levels - np.float32(offset), bits)

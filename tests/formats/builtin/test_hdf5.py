@@ -270,7 +270,7 @@ def test_netcdf_dimensions_are_not_tensors():
         file["v"].dims[0].attach_scale(file["t"])
         file["v"].dims[1].attach_scale(bare)
     with dltensor.open("in.nc") as file:
-        assert (list(file), file.metadata) == (["t", "v"], {})
+        assert {name: t.dims for name, t in file.items()} == {"t": ("t",), "v": ("t", "x")}
         assert file.others == [("x", "NetCDF dimension of 2, with no values")]
 
 

@@ -330,7 +330,7 @@ def test_attributes_follow_their_owner():
     with dltensor.open("out.h5") as file:
         assert file.metadata == {
             "nested": '{"a": [1, null]}',
-            "empty@most": "Infinity",
+            "empty@most": float("inf"),
             "g/y@units": "m",
             "g/y@_ARRAY_DIMENSIONS": ["time"],
         }

@@ -149,8 +149,11 @@ def read_store(folder: Folder) -> Contents:
 def _marker(node: nodes.Node, dtype: DType) -> dict[str, Attribute]:
     """Return the attribute that says which number stands for a missing one, if any does."""
     value = node.attributes.get(MARKER)
-    if value is None and node.version == 2 and DIMS_ATTRIBUTE in node.attributes:
-        value = node.document.get("fill_value")  # as xarray has it; for others it is only a default
+    if value is None and node.version == 2:
+        # Here xarray keeps its marker. In other writers' arrays, zero is only the default.
+        fill = node.document.get("fill_value")
+        is_usual = fill in (0, [0, 0], "NaN") and DIMS_ATTRIBUTE not in node.attributes
+        value = None if is_usual else fill
     return {} if value is None else {MARKER: conventions.read_marker(value, dtype)}
 
 
