@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 folder, axis, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 def save(rank):
-    dist.init_process_group("gloo", f"file://{folder}.store", rank=rank, world_size=8)
+    dist.init_process_group("gloo", f"file://{folder}.{axis}", rank=rank, world_size=8)
     mesh, shape = init_device_mesh("cpu", (8,)), [(512, 4096), (4096, 512)][axis]
     shard = lambda: DTensor.from_local(torch.randn(shape), mesh, [Shard(axis)])
     dcp.save({f"layers.{n}.weight": shard() for n in range(count)}, checkpoint_id=folder)

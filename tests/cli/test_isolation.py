@@ -44,7 +44,11 @@ def test_a_fault_in_the_library(fault, words):
     code, (failure,) = run("convert", "bad.h5", "out.npz")
     assert (code, sorted(os.listdir())) == (2, ["bad.h5", "good.h5"])
     assert words in failure["error"]["message"]
-    assert run("convert", "good.h5", "out.npz")[0] == 0
+    code, (failure,) = run("convert", "good.h5", "good.h5", "bad.h5", "--stack", "-o", "out.npz")
+    assert code == 2
+    assert "bad.h5: damaged: the library that parses it " + words in failure["error"]["message"]
+    assert run("convert", *["good.h5"] * 3, "--stack", "-o", "out.npz")[0] == 0
+    assert np.load("out.npz")["x"].tolist() == [[1] * 3] * 3
 
 
 @pytest.mark.parametrize(("fault", "words"), [("crash", "crashes"), ("loop", "loops without end")])

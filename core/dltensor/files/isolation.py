@@ -13,7 +13,7 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from dltensor.files.output import DiskFile
@@ -89,6 +89,39 @@ def rehearsed(parse: Callable[[Source], Result], source: Source) -> Result:
         return parse(recorded)
     finally:
         recorded.reads.clear()
+
+
+def rehearsed_together(works: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Return the results of works on local files, which one child tries just ahead of us.
+
+    A fork for each would cost more than a small file's parsing. From the first failure on, each
+    is left to rehearse for itself, so that the error names its file.
+    """
+    results: list[Result] = []
+
+    def lead() -> None:
+        for work in works:
+            with contextlib.suppress(Exception):
+                work()
+            theirs.send(b".")
+
+    def follow() -> None:
+        global is_allowed
+        theirs.close()
+        is_allowed = False
+        try:
+            while ours.recv(1):
+                results.append(works[len(results)]())
+        finally:
+            is_allowed = True
+
+    if _can_fork():
+        import socket
+
+        ours, theirs = socket.socketpair()
+        with ours, theirs, contextlib.suppress(DltError):
+            _run_in_child(lead, "", None, follow)
+    return results + [work() for work in works[len(results) :]]
 
 
 class _Recorded(SourceView):

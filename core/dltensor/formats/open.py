@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeAlias
 
 from dltensor.files.filesystem import FileSystem, Folder, first_found
+from dltensor.files.isolation import rehearsed_together
 from dltensor.files.pipes import Pipe, is_pipe
 from dltensor.files.resolve import resolve
 from dltensor.formats import shards
@@ -15,7 +18,7 @@ from dltensor.formats.base import Contents, Input, ReadOptions
 from dltensor.formats.detect import detect
 from dltensor.formats.model_folder import checkpoint_in, names_in, weights_in
 from dltensor.formats.registry import FORMATS, format_named, formats_with
-from dltensor.formats.signatures import SHARDING_KEY, ZERO_FILE
+from dltensor.formats.signatures import SHARDING_KEY, ZERO_FILE, never
 from dltensor.model import shared_names, urls
 from dltensor.model.errors import (
     DamagedError,
@@ -53,9 +56,15 @@ def open_contents(
     return contents
 
 
-def open_inputs(paths: Iterable[str], options: ReadOptions, resources: ExitStack) -> list[Contents]:
+def open_inputs(paths: Sequence[str], options: ReadOptions, resources: ExitStack) -> list[Contents]:
     """Open a conversion's inputs. Refuse options for text that could be meant for its output."""
-    inputs = [open_contents(path, options, resources) for path in paths]
+    first, *rest = (partial(open_contents, path, options, resources) for path in paths)
+    inputs = [first()]
+    row = FORMATS.get(inputs[0].format)
+    if rest and row and row.may_crash is not never and all(map(os.path.isfile, paths)):
+        inputs += rehearsed_together(rest)
+    else:
+        inputs += (opening() for opening in rest)
     rows = [FORMATS[contents.format] for contents in inputs if contents.format in FORMATS]
     is_for_tables = (options.delimiter, options.decimal, options.header) != (None, None, None)
     if is_for_tables and not any(row.is_delimited for row in rows):
