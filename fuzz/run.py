@@ -1,6 +1,6 @@
 """Fuzzes one format's reader: python fuzz/run.py FORMAT SECONDS [FOLDER_OF_MORE_SEEDS...]
 
-FORMAT may also be hdf5-blueprints or mat-blueprints, for files that h5py builds.
+FORMAT may also be hdf5-blueprints or mat-blueprints, for files that h5py builds, or `ranks`.
 A fault is any warning, any exception but ours, or too much time or memory. The first input to
 show each one is kept under fuzz-faults/, and the exit status is then 1. Needs atheris.
 """
@@ -25,6 +25,7 @@ import warnings
 import zlib
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import atheris
 import seeds
@@ -96,6 +97,8 @@ def fuzz(name, places, deadline, work, tally):
 
     # Work that is within the real limits is slow, and would be taken for a hang.
     unwritten.MOST_BYTES, unwritten.MOST_CHUNKS = 1 << 26, 1 << 12
+    if name == "tensorflow":  # or its index's checksums would hide the parser
+        sys.modules["dltensor.formats.builtin.tensorflow"]._masked = lambda _: mock.ANY
     seen = set()
 
     def place_of(data):
@@ -163,12 +166,14 @@ def import_all(places):
         for layer in ("ops", "analysis", "transforms", "engine", "memory", "model", "kernels")
         for module in (package / layer).rglob("*.py")
     ]
+    sys.modules["tensorstore"] = None  # once it has run, it refuses to run in our children
     with atheris.instrument_imports(["dltensor"], others):
         for place in places:
             with contextlib.suppress(dltensor.DltError), dltensor.open(place.root):
                 pass
         for name in _IMPORTED_ON_USE:
             importlib.import_module(f"dltensor.{name}")
+    del sys.modules["tensorstore"]
 
 
 def keep(root, folder, story):

@@ -18,6 +18,7 @@ import numpy as np
 import dltensor
 
 SAMPLES = Path(__file__).parent.parent / "sample_data"
+CHECKPOINTS = Path(__file__).parent.parent / "tests/formats/distributed/samples"
 LARGEST = 1 << 15
 
 
@@ -61,9 +62,14 @@ def write_own(name: str, folder: Path) -> None:
     several = {"a/b": table, "a/c": np.array([1, -2], "i1"), "d": np.array(0.5), "e": table[:0]}
     dltensor.save(folder / "one.npz", {"m": table})
     dltensor.save(folder / "several.npz", several)
+    if name == "netcdf":  # what we write is HDF5
+        _write_netcdf3(folder, table)
+    if name == "vecs":
+        for suffix, dtype in (("fvecs", "f4"), ("bvecs", "u1"), ("fbin", "f4"), ("ibin", "i4")):
+            dltensor.save(folder / f"seed.{suffix}", {"m": table.astype(dtype)})
     ways = [
         {},
-        {"meta": {"note": "text", "sizes": [1, 2]}},
+        {"metadata": {"note": "text", "sizes": [1, 2]}},
         {"shard_size": 256},
         *({"dtype": dtype} for dtype in ("bfloat16", "q4_0")),
         *({"stype": stype, "include": ["m", "a/b"]} for stype in row.stypes[1:]),
@@ -80,14 +86,32 @@ def write_own(name: str, folder: Path) -> None:
                 target.rename(folder / f"{home.name}{target.suffix}")
 
 
+def _write_netcdf3(folder: Path, table: np.ndarray) -> None:
+    import netCDF4
+
+    for variant in ("CLASSIC", "64BIT_OFFSET", "64BIT_DATA"):
+        with netCDF4.Dataset(folder / f"{variant}.nc", "w", format=f"NETCDF3_{variant}") as file:
+            file.createDimension("time", None), file.createDimension("x", 32)
+            file.title = "text"
+            packed = file.createVariable("packed", "i2", ("time", "x"), fill_value=-1)
+            packed.scale_factor, packed[:] = 0.5, table
+            file.createVariable("time", "f8", ("time",))[:] = [0, 1]
+            file.createVariable("label", "S1", ("x",))[:] = np.full(32, b"a")
+
+
 def places(name: str, work: Path, more: list[Path]) -> list[Place]:
     """Copies the seeds of one format into `work`. `more` are folders with further ones."""
     if name == "raw":
         return _raw_places(work / "values.raw")
     name, wants_blueprints = name.removesuffix("-blueprints"), name.endswith("-blueprints")
     (own := work / "own").mkdir()
-    write_own(name, own)
-    paths = [path for folder in (own, SAMPLES, *more) for path in sorted(folder.iterdir())]
+    paths = sorted(CHECKPOINTS.glob("*/checkpoint"))
+    if name == "ranks":  # the folders of the format `torch`
+        name = "torch"
+    else:
+        write_own(name, own)
+        paths += [path for folder in (own, SAMPLES) for path in sorted(folder.iterdir())]
+    paths += [path for folder in more for path in sorted(folder.iterdir())]
     found: dict[tuple[str, bytes], Place] = {}
     for number, path in enumerate(path for path in paths if _format_of(path) == name):
         root = work / f"{number}-{path.name}"

@@ -98,6 +98,14 @@ def test_replicas_that_differ_are_an_error(refused):
     assert "rank_3.pt" in refused("damaged", "convert", "run", "out.npz")
 
 
+def test_a_fork_that_tensorstore_would_abort_gets_an_error(monkeypatch):
+    copied("orbax-ocdbt")
+    with dltensor.open("run") as file:
+        monkeypatch.setattr("os.getpid", lambda: -1)
+        with pytest.raises(dltensor.UnsupportedError, match="use spawn"):
+            file[next(iter(file))][...]
+
+
 def test_one_rank_points_to_its_folder(refused):
     copied("dcp-mesh")
     assert "its folder: run" in refused("usage", "inspect", "run/__0_0.distcp")

@@ -6,6 +6,8 @@ store, and our own Zarr reader decodes what is in it.
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 from typing import Any
 
@@ -50,6 +52,7 @@ class _Chunks(FileSystem):
 
     def _value(self, key: str, path: str) -> Source | None:
         assert self._database
+        _refuse_after_fork()
         try:
             found = self._database.read(key).result()
         except ValueError as error:
@@ -70,10 +73,22 @@ class _Chunks(FileSystem):
         raise UnsupportedError("its chunks are not listed")
 
 
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def _refuse_after_fork() -> None:
+    """Raise where tensorstore would abort: in a fork of a process that has used it."""
+    if _first_process() != os.getpid():
+        raise UnsupportedError("tensorstore cannot read OCDBT in a forked process; use spawn")
+
+
 def _database(folder: Folder) -> Any:
     tensorstore, path = require("tensorstore", "Orbax's OCDBT"), folder.path.rstrip("/") + "/"
     if urls.is_url(path) and not re.match(r"(https?|s3|gs)://", path):
         raise UnsupportedError("tensorstore cannot read OCDBT at such a URL; download it first")
+    _refuse_after_fork()
     base = path if urls.is_url(path) else {"driver": "file", "path": path}
     # The cache is for the tree's nodes, which every read passes through.
     context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 16 << 20}})
