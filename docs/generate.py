@@ -53,6 +53,7 @@ def formats():
         holds = ["one tensor"] * found.one_tensor + ["ties"] * found.keeps_ties
         holds += [f"{found.metadata} metadata"] * (found.metadata != "none")
         holds += [f"rank up to {found.max_rank}"] * (found.max_rank < 64)
+        holds += [kind for kind in found.carries if kind != "null"]
         holds += ["shards"] * bool(found.shard_name) + ["chunks"] * found.chunked
         return [
             code([found.name]),
@@ -64,7 +65,7 @@ def formats():
         ]
 
     headings = ["Format", "Suffixes", "Dtypes", "Storage types", "Holds", "`--compress`"]
-    return table(headings, [row(FORMATS[name]) for name in sorted(FORMATS)])
+    return table(headings, [row(FORMATS[name]) for name in sorted(FORMATS) if FORMATS[name].dtypes])
 
 
 def fresh(page):

@@ -44,7 +44,15 @@ def expected_outputs():
     january = sample("survey.h5")["grid/temperature"][0].T
     links, layer = sample("graph.npz")["adjacency"].astype("f8"), (np.dtype("f4"), (8, 64))
     norms = {name: values for name, values in wide.items() if "norm" in name}
+    plain = sample("survey.h5")
     return {
+        "mean.safetensors": model,
+        "twice.h5": {name: np.concatenate([values, values]) for name, values in plain.items()},
+        "edited.safetensors": {
+            "fused": np.concatenate([model[f"layers.0.{n}.weight"] for n in ("attention", "mlp")]),
+            "head": model["embed.weight"][:80].T.astype("f2"),
+            "norm": model["layers.0.norm.weight"] + 1,
+        },
         "convnet.npz": net,
         "net.h5": {name.partition(":")[2]: values for name, values in net.items()},
         "layer.safetensors": {
