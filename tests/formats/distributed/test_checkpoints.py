@@ -106,6 +106,14 @@ def test_a_fork_that_tensorstore_would_abort_gets_an_error(monkeypatch):
             file[next(iter(file))][...]
 
 
+def test_a_leaf_whose_name_is_not_unicode_is_missing(refused):
+    copied("orbax-ocdbt")
+    tree = Path("run/_METADATA")
+    tree.chmod(0o600)
+    tree.write_text(tree.read_text().replace('"key": "', '"key": "\\ud800', 1))
+    assert "its array is missing" in refused("not_found", "inspect", "run")
+
+
 def test_one_rank_points_to_its_folder(refused):
     copied("dcp-mesh")
     assert "its folder: run" in refused("usage", "inspect", "run/__0_0.distcp")

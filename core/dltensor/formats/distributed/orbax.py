@@ -54,7 +54,7 @@ class _Chunks(FileSystem):
         assert self._database
         _refuse_after_fork()
         try:
-            found = self._database.read(key).result()
+            found = self._database.read(key.encode(errors="surrogatepass")).result()
         except ValueError as error:
             raise DamagedError(f"damaged: {key}: {str(error).partition(' [')[0]}") from None
         if found.state != "value":
