@@ -26,6 +26,7 @@ class Attribute(NamedTuple):
 
     value: Any
     dtype: str | None = None
+    is_default: bool = False  # a `_FillValue` that fills unwritten chunks, and marks nothing
 
     @property
     def plain(self) -> Any:

@@ -47,7 +47,7 @@ def _attributes(entry: Entry, metadata: Mapping[str, Attribute]) -> dict[str, At
             found[key] = flat
             with suppress(TypeError, ValueError, RecursionError):
                 found[key] = Attribute(json.loads(flat.value))
-        if key in entry.attributes:
+        if key in entry.attributes and not entry.attributes[key].is_default:
             found[key] = entry.attributes[key]
     return found
 

@@ -140,7 +140,7 @@ def set_metadata(
             if entry.attributes and (note := packing_note(metadata, entry.name)):
                 yield Change("compatibility", note, entry.name)
     flat = output.flat_attributes() if given else {}
-    for key, (value, kind) in given.items():
+    for key, (value, kind, _) in given.items():
         owner, name, old = flat.get(key, (None, key, Attribute(None)))
         # Text that is given with no type for a typed key may be parsed as that type.
         dtype = old.dtype if kind is None and isinstance(value, str) else kind

@@ -265,13 +265,15 @@ def test_netcdf_dimensions_are_not_tensors():
     with h5py.File("in.nc", "w") as file:
         bare = file.create_dataset("x", (2,), ">f4")
         bare.make_scale("This is a netCDF dimension but not a netCDF variable.         2")
+        unused = file.create_dataset("y", (3,), ">f4")
+        unused.make_scale("This is a netCDF dimension but not a netCDF variable.         3")
         file["t"], file["v"] = [0.5], [[1, 2]]
         file["t"].make_scale("t")
         file["v"].dims[0].attach_scale(file["t"])
         file["v"].dims[1].attach_scale(bare)
     with dltensor.open("in.nc") as file:
         assert {name: t.dims for name, t in file.items()} == {"t": ("t",), "v": ("t", "x")}
-        assert file.others == [("x", "NetCDF dimension of 2, with no values")]
+        assert file.others == [("y", "NetCDF dimension of 3, with no values")]
 
 
 def test_the_sparse_groups_of_early_anndata():

@@ -367,3 +367,17 @@ def test_the_fill_value_of_version_2_is_kept_as_metadata():
     dltensor.convert("old.zarr", "new.h5")
     with dltensor.open("new.h5") as file:
         assert list(file.metadata.values()) == [-9999]
+
+
+@pytest.mark.parametrize("fill", [1, -9999])
+@pytest.mark.parametrize("has_dims", [False, True])
+def test_the_fill_value_of_version_2_marks_missing_values_only_beside_dimensions(fill, has_dims):
+    put_v2("a.zarr", [3], [3], dtype="<i2", fill_value=fill)
+    put("a.zarr/0", np.array([fill, 5, fill], "<i2").tobytes())
+    if has_dims:
+        put("a.zarr/.zattrs", {"_ARRAY_DIMENSIONS": ["x"]})
+    with dltensor.open("a.zarr", decode=True) as file:
+        gap = np.nan if has_dims else fill
+        np.testing.assert_array_equal(file["a"][:], [gap, 5, gap])
+    with dltensor.open("a.zarr") as file:
+        assert ("_FillValue" in file["a"].attributes) == (has_dims or fill != 1)

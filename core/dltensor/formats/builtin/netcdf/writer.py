@@ -37,7 +37,7 @@ class Writer(Hdf5Writer):
         return nbytes
 
     def stored_attribute(self, key: str, attribute: Attribute) -> Any:
-        value = library.to_attribute(*attribute)
+        value = library.to_attribute(attribute.value, attribute.dtype)
         if isinstance(value, np.ndarray) and value.ndim > 1:
             value = as_text(attribute.value)
         if isinstance(value, np.ndarray) and value.dtype in (bool, np.float16):

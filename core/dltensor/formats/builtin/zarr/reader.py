@@ -148,13 +148,13 @@ def read_store(folder: Folder) -> Contents:
 
 def _marker(node: nodes.Node, dtype: DType) -> dict[str, Attribute]:
     """Return the attribute that says which number stands for a missing one, if any does."""
-    value = node.attributes.get(MARKER)
+    value, is_default = node.attributes.get(MARKER), False
     if value is None and node.version == 2:
-        # Here xarray keeps its marker. In other writers' arrays, zero is only the default.
-        fill = node.document.get("fill_value")
-        is_usual = fill in (0, [0, 0], "NaN") and DIMS_ATTRIBUTE not in node.attributes
-        value = None if is_usual else fill
-    return {} if value is None else {MARKER: conventions.read_marker(value, dtype)}
+        # Here xarray keeps its marker. To other writers, which name no dimensions, it is a value.
+        value, is_default = node.document.get("fill_value"), DIMS_ATTRIBUTE not in node.attributes
+    if value is None or (is_default and value in (0, 1, [0, 0], [1, 0], "NaN")):
+        return {}
+    return {MARKER: conventions.read_marker(value, dtype)._replace(is_default=is_default)}
 
 
 class _Listing:

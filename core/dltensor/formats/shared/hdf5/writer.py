@@ -218,7 +218,7 @@ class Hdf5Writer(base.Writer):
         return scales
 
     def stored_attribute(self, key: str, attribute: Attribute) -> Any:
-        return library.to_attribute(*attribute)
+        return library.to_attribute(attribute.value, attribute.dtype)
 
     def _attributes_that_fit(self) -> Iterator[tuple[str, FlatAttribute]]:
         counts = Counter[str | None]()
