@@ -126,3 +126,23 @@ def test_vectors_that_contradict_their_file(refused):
     ids = np.ones((50, 6), "i4")
     Path("t.ibin").write_bytes(Path("x.fbin").read_bytes()[:8] + ids.tobytes() + VECTORS.tobytes())
     assert_same_bits(read_all("t.ibin")["distances"], VECTORS)
+
+
+@pytest.mark.parametrize(
+    ("edit", "axes", "warns"),
+    [
+        ([], "ZYX", False),
+        (["--slice", "1,2:6"], "YX", False),
+        (["--slice", "::2"], "ZYX", True),
+        (["--transpose", "0,2,1"], "QYX", True),
+    ],
+)
+def test_the_size_of_a_voxel_is_kept_or_said_to_be_stale(edit, axes, warns, dlt):
+    tifffile = pytest.importorskip("tifffile")
+    about = {"axes": "ZYX", "spacing": 3}
+    stack = np.zeros((5, 8, 9), "u2")
+    tifffile.imwrite("in.tif", stack, imagej=True, resolution=(2, 4), metadata=about)
+    changes = dlt("convert", "in.tif", "out.tif", *edit, "--json").json["changes"]
+    assert ("resolution, spacing" in str(changes).replace('"', "")) == warns
+    with tifffile.TiffFile("out.tif") as tiff:
+        assert (tiff.series[0].axes, tiff.pages[0].resolution) == (axes, (2, 4))

@@ -76,6 +76,8 @@ def _dtypes_asked(entries: dict[str, Entry], context: PlanContext) -> dict[str, 
     reach = _REACH.get(dtype.kind, (dtype.kind,))
     reached = [name for name, entry in rest.items() if entry.dtype.kind in reach]
     if not reached:
+        if any(encoded.name in rest for encoded in context.source.encodings):
+            hint = f"add --decode for the values meant, or {hint}"
         raise UsageError(f"--dtype {dtype} finds no {reach[0]} tensor to cast; {hint}")
     if dtype.kind == "block":
         reached = [n for n in reached if len(rest[n].shape) > 1 and _divides(rest[n], dtype)]

@@ -198,7 +198,7 @@ class _Combiner:
                 if a != b and {a, b} != {"none", "nan"}:
                     advice = "; add --decode" if key in _OF_PACKING else ""
                     both = f'"{a[:60]}" in {self._paths[0]}, and "{b[:60]}" in {path}'
-                    raise UsageError(f"its {key} is {both}{advice}")
+                    raise UsageError(f"its attribute {key} is {both}{advice}")
 
     def _tensor(self, name: str, entries: list[Entry]) -> Entry:
         first, how = entries[0], self._how

@@ -1,6 +1,6 @@
 """Keeps the labels that several tensors share true through edits, or says that they are not.
 
-Those are the names of dimensions, the attributes that name coordinates, and OME-Zarr's axes.
+Those are the names of dimensions, the attributes that name coordinates, and an image's axes.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from dltensor.transforms.geometry import AxisSources
 
 Found = TypeVar("Found", Entry, Opaque)
 _OME_KEYS = {"ome", "multiscales", "omero"}
+# The keys in which TIFF, ImageJ and OME give the distance from one value of an image to the next.
+_SPACING_KEYS = {"resolution", "spacing", "finterval", "fps", "ome_xml"}
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -65,6 +67,22 @@ def parted_dimensions(source: Contents, cuts: Mapping[str, AxisSources]) -> Iter
             "compatibility",
             f"the tensors no longer agree along {abbreviate(dims)}, so values are parted from "
             f"their coordinates; --isel {dims[0]}=SLICE cuts them all alike",
+        )
+
+
+def stale_spacing(output: Contents, cuts: Mapping[str, AxisSources]) -> Iterator[Change]:
+    """Warn if a file gives the spacing of its values, and an edit has skipped or moved some."""
+
+    def is_crop(sources: AxisSources) -> bool:
+        axes = [axis for axis, taken in sources or () if taken.step == 1]
+        return sources is not None and axes == sorted(axis for axis, _ in sources)
+
+    keys = sorted(output.groups.get("", {}).keys() & _SPACING_KEYS)
+    if keys and not all(map(is_crop, cuts.values())):
+        yield Change(
+            "compatibility",
+            f"the spacing in the metadata ({abbreviate(keys)}) is that of the input's axes; "
+            "set it with --meta, or remove it with --drop-meta",
         )
 
 

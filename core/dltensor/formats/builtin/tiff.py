@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ _PALETTE, _BYTES_PER_PAGE = 3, 256
 # What tifffile and ImageJ keep in a description for their own use.
 _BOOKKEEPING = {"shape", "axes", "truncated", "ImageJ", "images", "channels", "slices", "frames"}
 _BOOKKEEPING |= {"hyperstack", "mode", "loop"}
+_AXES = re.compile("[TZC]*YXS?")
 
 # We check for ourselves what tifffile only logs.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -166,6 +168,16 @@ class _Pages(Array):
         self._cache.clear()
 
 
+def _resolution(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the tags from which viewers take the size of a pixel, if the metadata gives it."""
+    match metadata.get("resolution"), metadata.get("resolution_unit", 1):
+        case [int(x) | float(x), int(y) | float(y)], (1 | 2 | 3) as unit if all(
+            2**-32 < number < 2**32 for number in (x, y)
+        ):
+            return {"resolution": (x, y), "resolutionunit": int(unit)}
+    return {}
+
+
 class Writer(base.Writer):
     """Has tifffile write the pages' headers, and leave room for the values end to end."""
 
@@ -184,6 +196,10 @@ class Writer(base.Writer):
             self.drop_metadata(key, "it would not be true of this file")
         if entry.dims:
             self._metadata[DIMS_ATTRIBUTE] = list(entry.dims)
+            if _AXES.fullmatch(
+                axes := "".join(d if d and len(d) == 1 else "?" for d in entry.dims)
+            ):
+                self._metadata["axes"] = axes
         return entry.nbytes + _BYTES_PER_PAGE * math.prod(entry.shape[:-2])
 
     def write(self, file: DiskFile, move: Move) -> None:
@@ -199,6 +215,7 @@ class Writer(base.Writer):
                 bigtiff=self.nbytes >= (1 << 32) - (1 << 25),
                 photometric="rgb" if is_colour else "minisblack",
                 metadata=self._metadata,
+                **_resolution(self._metadata),
                 ome=False,
                 returnoffset=True,
             )
