@@ -151,3 +151,12 @@ def test_screens_name_axes_and_units(dlt):
     shown = dlt("show", "in.h5", "--heatmap").out
     assert "time:2 x lat:3, in K" in shown
     assert "rows: time; columns: lat" in shown
+
+
+def test_a_float_dtype_for_packed_integers_names_decode(dlt, refused):
+    tensors = {"t": np.array([1, 2], "i2"), "n": np.arange(2)}
+    dltensor.save("in.safetensors", tensors, metadata={"t@scale_factor": "0.5"})
+    job = ["convert", "in.safetensors", "out.npz", "--dtype", "f32"]
+    assert "add --decode" in refused("usage", *job)
+    dlt(*job, "--decode")
+    assert np.load("out.npz")["t"].tolist() == [0.5, 1]

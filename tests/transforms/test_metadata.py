@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dltensor
+from dltensor.arrays.entry import Attribute
 from dltensor.formats.base import ReadOptions
 from dltensor.formats.open import open_contents
 from helpers import kinds
@@ -106,7 +107,7 @@ def test_labels_are_on_the_entry_through_every_edit(edits, dims):
         dltensor.convert(source, target := f"{number}.h5", **edits)
         with ExitStack() as resources:
             (entry,) = open_contents(target, ReadOptions(), resources).entries.values()
-        assert (entry.dims, entry.attributes) == (dims, {"level": (3, "int8")})
+        assert (entry.dims, entry.attributes) == (dims, {"level": Attribute(3, "int8")})
 
 
 def test_a_tensor_that_is_saved_by_itself_brings_its_labels():

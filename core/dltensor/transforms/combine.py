@@ -27,7 +27,7 @@ from dltensor.model.errors import CollisionError, DltError, UsageError
 from dltensor.model.info import Change, Other, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE
-from dltensor.model.units import abbreviate
+from dltensor.model.units import abbreviate, pluralize
 from dltensor.transforms.cast_labels import coordinates_in
 from dltensor.transforms.storage import with_storage_type
 
@@ -70,7 +70,9 @@ class Combination(NamedTuple):
         if not all(map(math.isfinite, numbers)):
             raise UsageError(f'--weights "{weights}" is not understood; write it like 0.3,0.7')
         if weights is not None and len(numbers) != count:
-            raise UsageError(f"--weights has {len(numbers)} numbers for {count} inputs")
+            raise UsageError(
+                f"--weights has {pluralize(len(numbers), 'number')} for {count} inputs"
+            )
         return Combination(numbers if average else None, concat, stack)
 
 

@@ -196,9 +196,8 @@ class Writer(base.Writer):
             self.drop_metadata(key, "it would not be true of this file")
         if entry.dims:
             self._metadata[DIMS_ATTRIBUTE] = list(entry.dims)
-            if _AXES.fullmatch(
-                axes := "".join(d if d and len(d) == 1 else "?" for d in entry.dims)
-            ):
+            axes = "".join(dim if dim and len(dim) == 1 else "?" for dim in entry.dims)
+            if _AXES.fullmatch(axes):
                 self._metadata["axes"] = axes
         return entry.nbytes + _BYTES_PER_PAGE * math.prod(entry.shape[:-2])
 
