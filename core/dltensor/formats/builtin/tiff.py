@@ -170,12 +170,12 @@ class _Pages(Array):
 
 def _resolution(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return the tags from which viewers take the size of a pixel, if the metadata gives it."""
-    match metadata.get("resolution"), metadata.get("resolution_unit", 1):
-        case [int(x) | float(x), int(y) | float(y)], (1 | 2 | 3) as unit if all(
-            2**-32 < number < 2**32 for number in (x, y)
-        ):
-            return {"resolution": (x, y), "resolutionunit": int(unit)}
-    return {}
+    pair, unit = metadata.get("resolution"), metadata.get("resolution_unit", 1)
+    if not isinstance(pair, list | tuple) or len(pair) != 2 or unit not in (1, 2, 3):
+        return {}
+    # Each tag is a ratio of two 32-bit integers.
+    fits = all(isinstance(number, int | float) and 2**-32 < number < 2**32 for number in pair)
+    return {"resolution": tuple(pair), "resolutionunit": int(unit)} if fits else {}
 
 
 class Writer(base.Writer):

@@ -11,7 +11,6 @@ import numpy as np
 from dltensor.arrays.entry import Attribute
 from dltensor.arrays.views import astype
 from dltensor.formats.base import as_text
-from dltensor.formats.shared.hdf5 import library
 from dltensor.formats.shared.hdf5.writer import Hdf5Writer
 from dltensor.model.dtype import DTYPES
 from dltensor.model.errors import UnsupportedError
@@ -37,7 +36,7 @@ class Writer(Hdf5Writer):
         return nbytes
 
     def stored_attribute(self, key: str, attribute: Attribute) -> Any:
-        value = library.to_attribute(attribute.value, attribute.dtype)
+        value = super().stored_attribute(key, attribute)
         if isinstance(value, np.ndarray) and value.ndim > 1:
             value = as_text(attribute.value)
         if isinstance(value, np.ndarray) and value.dtype in (bool, np.float16):
