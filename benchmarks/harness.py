@@ -155,6 +155,13 @@ with open(sys.argv[1], "ab") as file:
 """
 
 
+def compiled(name: str, folder: Path) -> Path:
+    """Build one of the C programs beside this file, for this processor."""
+    source = Path(__file__).with_name(f"{name}.c")
+    run(["cc", "-O3", "-march=native", "-pthread", source, "-o", folder / name])
+    return folder / name
+
+
 def layers(count: int, total_mib: int) -> dict[str, tuple[int, ...]]:
     rows = total_mib * MIB // count // 4 // 4096
     return {f"layers.{number}.weight": (rows, 4096) for number in range(count)}

@@ -1,4 +1,4 @@
-"""Loading, DLPack exchange and sparse allocation against their peers. Needs safetensors."""
+"""Loading, DLPack exchange and sparse allocation against their peers. Needs safetensors and torch."""
 
 from functools import partial
 
@@ -16,6 +16,28 @@ import sys, timeit, numpy as np, dltensor
 tensor = dltensor.MXTensor(np.empty(int(sys.argv[1]), np.uint8))
 print(min(timeit.repeat(lambda: np.from_dlpack(tensor), number=1000, repeat=9)) / 1000)
 """
+MAPPED = """
+import sys, time, torch
+from {} import {} as load
+def private_mib():
+    return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
+before, started = private_mib(), time.perf_counter()
+tensors = {{name: torch.from_dlpack(t) for name, t in load(sys.argv[1]{}).items()}}
+total = sum(float(tensor.sum()) for tensor in tensors.values()) if sys.argv[2:] else 0
+print(private_mib() - before, time.perf_counter() - started)
+"""
+CALL = """
+import sys, timeit, numpy as np, dltensor, safetensors
+array = np.ones((4, 6), "f4")
+tensor, name = dltensor.MXTensor(array), "layers.0.weight"
+lazy, sliced = dltensor.open(sys.argv[1])[name], safetensors.safe_open(sys.argv[1], "np").get_slice(name)
+print(min(timeit.repeat(sys.argv[2], number=2000, repeat=25, globals=globals())) / 2000)
+"""
+CALLS = {
+    "np.from_dlpack(tensor)": "np.from_dlpack(array)",
+    "dltensor.from_dlpack(array)": "np.from_dlpack(array)",
+    "lazy[5]": "sliced[5]",
+}
 EXCHANGES = """
 import sys, numpy as np, dltensor
 tensor = dltensor.MXTensor(np.ones(8))
@@ -30,6 +52,19 @@ with benchmark(__doc__) as (args, folder, report):
     runs = paired(ours, peer, args.rounds)
     report.times("`dltensor.load`", "`safetensors.numpy.load_file`", runs, faster=1)
     report.peak("its peak memory", runs[0], args.mib + 128)
+
+    codes = (
+        MAPPED.format("dltensor", "load", ", mmap=True"),
+        MAPPED.format("safetensors.torch", "load_file", ""),
+    )
+    for job, more in (("a mapped load into torch", []), ("the same, and a sum of all", ["sum"])):
+        runs = paired(*(partial(timed, python(code, model, *more)) for code in codes), args.rounds)
+        report.times(job, "`safetensors.torch.load_file`", runs, at_most=1, is_goal=bool(more))
+    private = max(int(each.output.split()[-2]) for each in runs[0])
+    report.row("its private memory", f"{private} MiB", "", "", "≤ 16 MiB", private <= 16)
+    for calls in CALLS.items():
+        runs = paired(*(partial(timed, python(CALL, model, call)) for call in calls), args.rounds)
+        report.times(f"`{calls[0]}`", f"`{calls[1]}`", runs, at_most=3)
 
     huge, tiny = (partial(timed, python(EXPORT, nbytes)) for nbytes in (args.mib * MIB, 8))
     runs = paired(huge, tiny, args.rounds)

@@ -56,20 +56,27 @@ __all__ = [
     "check",
     "concatenate",
     "convert",
+    "devices",
     "diff",
+    "empty",
+    "free",
     "from_dlpack",
+    "full",
     "inspect",
     "load",
     "map_blocks",
     "open",
     "save",
     "stack",
+    "zeros",
 ]
 
 if TYPE_CHECKING:
     from dltensor.analysis.compare import Lookalike
     from dltensor.analysis.compare_labels import OtherDifference
+    from dltensor.files.shm import free
     from dltensor.formats.base import ReadKeywords
+    from dltensor.memory.devices import devices
     from dltensor.memory.group import MemoryGroup
     from dltensor.memory.pools import MemoryPool
     from dltensor.memory.resources import ResourceManager, ResourceRequest
@@ -105,7 +112,7 @@ if TYPE_CHECKING:
     from dltensor.ops.open import TensorFile, open
     from dltensor.ops.save import save
     from dltensor.tensor.handle import TensorHandle
-    from dltensor.tensor.mxtensor import MXTensor, from_dlpack
+    from dltensor.tensor.mxtensor import MXTensor, empty, from_dlpack, full, zeros
     from dltensor.tensor.pass_resource import PassResource
 else:
     # The errors are not listed: whatever is left is looked for among them.
@@ -131,7 +138,9 @@ else:
         "ops.open": ("TensorFile", "open"),
         "ops.save": ("save",),
         "tensor.handle": ("TensorHandle",),
-        "tensor.mxtensor": ("MXTensor", "from_dlpack"),
+        "tensor.mxtensor": ("MXTensor", "empty", "from_dlpack", "full", "zeros"),
+        "files.shm": ("free",),
+        "memory.devices": ("devices",),
         "tensor.pass_resource": ("PassResource",),
     }
 

@@ -2,6 +2,7 @@ import json
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from dltensor.bench import timing
@@ -29,7 +30,7 @@ def _short_samples(monkeypatch):
 
 
 def results(dlt, *args):
-    report = dlt("bench", *args, "--json").json
+    report = dlt("bench", *args, "--json", "--rounds", 1).json
     assert report["machine"]["cores"] >= 1
     for row in report["results"]:
         assert len(row["samples_ns"]) >= 5
@@ -58,6 +59,8 @@ def test_copies(device, dlt):
     assert pairs == {(a, b) for a in ("cpu", device) for b in ("cpu", device)}
     assert {row["case"] for row in rows} == {
         "contiguous",
+        "read",
+        "write",
         "transposed",
         "dlpack",
         "sparse",
@@ -108,7 +111,10 @@ def test_a_file_that_stays_cached_is_never_called_cold(calls, dlt, monkeypatch):
 
 def test_the_bare_command_draws_bars_and_states_its_method(dlt):
     outcome = dlt("bench", *SMALL)
-    for words in ("Allocation on cpu", "Copies between devices", "█", "memory group", "Method:"):
+    opening = outcome.out.split("\n\n")[1].splitlines()
+    headings = ["memory", "first touch", "pool", "float32 to", "devices"]
+    assert [line[:13].strip() for line in opening] == headings
+    for words in ("Allocation on cpu", "Casts on one thread", "█", "memory group", "Method:"):
         assert words in outcome.out
     assert "under 4 times" in outcome.err
 
@@ -147,6 +153,9 @@ def test_plots(name, start, dlt):
         ("not_found", ["--compare", "gone.json"], "no such file"),
         ("usage", ["--plot", "p.gif"], ".png or .svg"),
         ("usage", ["load"], "PATH"),
+        ("usage", ["convert"], "PATH"),
+        ("usage", ["--max-slowdown", "2"], "needs --compare"),
+        ("usage", ["--rounds", "0"], "1 or more"),
         ("usage", ["speed"], "alloc, copy"),
         ("usage", ["--density", "2"], "at most 1"),
     ],
@@ -155,3 +164,50 @@ def test_refusals_come_before_measuring(kind, args, words, refused, monkeypatch)
     monkeypatch.setattr(timing.Timer, "measure", lambda *_: pytest.fail("measured"))
     Path("old.json").write_text('{"results": [{}]}')
     assert words in refused(kind, "bench", *args)
+
+
+def test_kinds_of_host_memory_are_one_copy(dlt):
+    rows = results(dlt, "copy", "--sizes", "4KiB")
+    assert "cpu_shared" not in {row[end] for row in rows for end in ("source", "target")}
+
+
+@pytest.mark.parametrize(("factor", "most", "code"), [(1e-6, 2, 1), (1e-6, 1e9, 0), (1e6, 2, 0)])
+def test_a_gate_for_ci(factor, most, code, dlt):
+    args = ("bench", "cast", "--sizes", "4KiB", "--json")
+    old = dlt(*args).json
+    for row in old["results"]:
+        assert len(row["rounds_ns"]) == 5
+        row |= {key: [ns * factor for ns in row[key]] for key in ("rounds_ns", "samples_ns")}
+    Path("old.json").write_text(json.dumps(old))
+    outcome = dlt(*args, "--compare", "old.json", "--max-slowdown", most)
+    assert (outcome.code, outcome.json["too_slow"]) == (code, bool(code))
+
+
+def test_a_gate_that_compares_nothing_does_not_pass(refused):
+    Path("old.json").write_text(json.dumps(SCHEMA_1))
+    args = ("cast", "--sizes", "4KiB", "--compare", "old.json", "--max-slowdown", 2)
+    assert "none of these cases" in refused("usage", "bench", *args)
+
+
+def test_converting_the_users_file(dlt):
+    np.save("m.npy", np.zeros((300, 100), "f4"))
+    report = dlt("bench", "convert", "m.npy", "--sizes", "40000", "--json", "--rounds", 1).json
+    rows = {(row["format"], row["codec"], row["case"]): row for row in report["results"]}
+    assert {row["nbytes"] for row in rows.values()} == {40000}
+    assert rows["npy", "none", "write"]["file_nbytes"] == 40128
+    assert rows["npz", "gzip", "read"]["file_nbytes"] < 1000
+    assert "scipy" in {skipped["case"] for skipped in report["skipped"]}
+
+
+def test_markdown(dlt):
+    lines = dlt("bench", "cast", "--sizes", "4KiB", "--markdown").out.splitlines()
+    table = [line for line in lines if line.startswith("|")]
+    assert (len(table), len({line.count("|") for line in table})) == (11, 1)
+    assert table[2].startswith("| float32 to float16 | 4 KiB | ")
+
+
+def test_devices_describes_the_processor(dlt):
+    report = dlt("devices", "--json").json
+    assert report["devices"][0]["dlpack"] == {"device_type": 1, "device_id": 0}
+    assert report["cpu"]["cores"] >= 1
+    assert "kDLCUDA 2,0" in dlt("devices").out

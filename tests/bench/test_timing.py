@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 """The method, on a clock that only the tests advance."""
 
 import pytest
 
+from dltensor.bench.compare import compare, ratio
 from dltensor.bench.load import bottleneck
-from dltensor.bench.records import Result, ratio
+from dltensor.bench.records import Report, Result
 from dltensor.bench.timing import Operation, Timer, Timing, spread
 from dltensor.model.units import parse_size
 
@@ -63,25 +66,41 @@ def test_statistics():
 
 def test_a_ratio_counts_only_beyond_its_noise():
     old = result([200] * 5)
-    assert ratio(old, result([100] * 5)) == (2, 0, "faster")
-    assert ratio(old, result([400] * 5)) == (0.5, 0, "slower")
-    assert ratio(old, result([196] * 5)).verdict == "same"
-    assert ratio(old, result([150, 100, 200, 110, 190])).verdict == "same"
+    assert ratio(old, result([100] * 5), 0.05) == (2, 0.05, "faster")
+    assert ratio(old, result([400] * 5), 0.05) == (0.5, 0.05, "slower")
+    assert ratio(old, result([196] * 5), 0.05).verdict == "same"
+    assert ratio(old, result([150, 100, 200, 110, 190]), 0.05).verdict == "same"
+
+
+def test_the_noise_comes_from_the_rounds_of_all_cases():
+    def report(*cases):
+        results = [result([1], str(number)) for number in range(len(cases))]
+        timings = (Timing(rounds, 1, rounds) for rounds in cases)
+        return Report({}, [replace(r, timing=t) for r, t in zip(results, timings, strict=True)])
+
+    for other, verdict in (((100, 101), "slower"), ((100, 220), "same")):
+        compare(new := report((150, 151), other), report((100, 101), other))
+        assert [found.verdict for found in new.ratios.values()] == [verdict, "same"]
 
 
 @pytest.mark.parametrize(
     ("changed", "words"),
     [
-        ({"cold": 2000}, "the disk: a cold load runs at 0.5 GB/s"),
+        (
+            {"cold": 2000, "disk": 1800},
+            "the disk, which reads at 0.556 GB/s: a cold load runs at 0.5",
+        ),
+        ({"cold": 2000, "disk": 400}, "the load's waiting between reads"),
         ({"warm": 5000, "cold": 5000}, "work on the CPU"),
         ({}, "first touch of new memory, at 5 GB/s"),
         ({"read": 250}, "copying out of the file cache"),
     ],
 )
 def test_the_bottleneck_is_named(changed, words):
-    times = {"read": 100, "touch": 200, "warm": 300, "cold": 310} | changed
+    times = {"read": 100, "touch": 200, "warm": 300, "cold": 310, "disk": 110} | changed
     results = [
         result([times["read"]], "read", cache="warm"),
+        result([times["disk"]], "read", cache="cold"),
         result([times["touch"]], "first_touch", device="cpu"),
         *(result([times[cache]], "load", cache=cache, device="cpu") for cache in ("cold", "warm")),
     ]

@@ -28,6 +28,7 @@ def command(
     overflow: str = options.OVERFLOW,
     stype: str | None = options.STYPE,
     drop_minus_zeros: bool = options.DROP_MINUS_ZEROS,
+    mmap: bool = flag("--mmap", "Map the file, copy-on-write, where it is stored plainly."),
     verify: bool = flag("--verify", "Read the tensors back, and compare with the file."),
     keep: str | None = option("--keep NAME", "Leave them in shared memory, as shm://NAME."),
     force: bool = flag("--force -f", "Replace a kept model."),
@@ -48,7 +49,16 @@ def command(
     )
     with byte_progress("loading") as progress:
         report = LoadRequest(
-            path, device, edits, ReadOptions(**reading), threads, progress, verify, keep, force
+            path,
+            device,
+            edits,
+            ReadOptions(**reading),
+            threads,
+            progress,
+            verify,
+            keep,
+            force,
+            mmap,
         ).run()
     warn_of_losses(report.changes)
     name = None if keep is None else keep.removeprefix(SCHEME)

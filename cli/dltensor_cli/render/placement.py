@@ -52,6 +52,8 @@ def draw_load_report(verb: str, report: LoadReport, show_all: bool, with_descrip
     screen.line()
     screen.line((f"{verb} ", "green"), what, (str(report.device), "bold"), took)
     memory = [f"arena of {size_text(report.arena_nbytes)}" if report.arena_nbytes else "no copy"]
+    if report.mapped_nbytes:
+        memory.insert(0, f"{size_text(report.mapped_nbytes)} mapped")
     if (peak := peak_resident_nbytes()) is not None:
         memory.append(f"this process peaked at {size_text(peak)}")
     screen.line("  memory: ", "; ".join(memory))

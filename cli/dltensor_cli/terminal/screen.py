@@ -6,6 +6,7 @@ Text is never parsed as markup, so a name from a file cannot change colours or m
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO, TypeAlias, TypeVar
@@ -41,6 +42,33 @@ def width_of(span: Span) -> int:
     return cell_len(text)
 
 
+def wrapped(spans: Sequence[Span], width: int) -> list[list[Span]]:
+    """Break a line at its spaces, and indent what follows. No word is ever broken."""
+    words: list[list[Span]] = [[]]
+    for span in spans:
+        for piece in re.findall(r"[^ ]+ *| +", text_of(span)):
+            words[-1].append((piece, "" if isinstance(span, str) else span[1]))
+            if piece.endswith(" "):
+                words.append([])
+    whole = "".join(map(text_of, spans))
+    indent = " " * min(len(whole) - len(whole.lstrip(" ")) + 2, width // 2)
+    rows: list[list[Span]] = [[]]
+    used, has_text = 0, False
+    for word in words:
+        text = "".join(map(text_of, word))
+        if has_text and text.strip() and used + width_of(text.rstrip(" ")) > width:
+            rows.append([indent])
+            used = len(indent)
+        rows[-1] += word
+        used, has_text = used + width_of(text), has_text or bool(text.strip())
+    for row in rows:  # a space in colour would still take a cell
+        while row and not text_of(row[-1]).strip():
+            row.pop()
+        if row and not isinstance(last := row[-1], str):
+            row[-1] = (last[0].rstrip(" "), last[1])
+    return rows
+
+
 class Screen:
     """An output stream. `width` is None for a pipe, whose output is never cut or wrapped."""
 
@@ -59,7 +87,10 @@ class Screen:
         )
 
     def line(self, *spans: Span) -> None:
-        self.write("".join(map(self._styled, spans)).rstrip(" ") + "\n")
+        """Write a line. On a terminal, one that is too long is wrapped between words."""
+        is_long = self.width and sum(map(width_of, spans)) > self.width
+        for row in wrapped(spans, self.width) if self.width and is_long else [spans]:
+            self.write("".join(map(self._styled, row)).rstrip(" ") + "\n")
 
     def warn(self, message: str) -> None:
         self.line(("warning: ", "yellow"), message)

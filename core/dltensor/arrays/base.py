@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from dltensor.files.source import Extent
+from dltensor.files.source import Extent, LocalFile
 from dltensor.model.box import Box, whole
 from dltensor.model.dtype import DType
 from dltensor.model.errors import DltError
@@ -20,7 +20,6 @@ from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 
 if TYPE_CHECKING:
-    from dltensor.files.shm import SharedRange
     from dltensor.kernels.cast import CastCounts, Caster
 
 
@@ -62,6 +61,14 @@ class DirectCopy(NamedTuple):
     extent: Extent
     widths: tuple[int, int]
     recode: Callable[[memoryview, memoryview], None] | None = None
+
+
+class DiskLayout(NamedTuple):
+    """Values in a local file. Strides count items, and none is negative."""
+
+    file: LocalFile
+    offset: int
+    strides: Shape
 
 
 class Repetition(NamedTuple):
@@ -155,8 +162,8 @@ class Array(ABC):
         """Return the same values in the same C order, in the shape that is cheapest to read."""
         return self
 
-    def resident(self) -> SharedRange | None:
-        """Return where the values lie in shared memory, if they do."""
+    def on_disk(self) -> DiskLayout | None:
+        """Return where a local file has the values as carriers, so that they can be mapped."""
         return None
 
     @property

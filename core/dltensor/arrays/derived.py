@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
-from dltensor.arrays.base import Array, Grid, Repetition, Scratch
+from dltensor.arrays.base import Array, DiskLayout, Grid, Repetition, Scratch
+from dltensor.files.shm import Segment
 from dltensor.kernels.bits import copy_array
 from dltensor.model import limits
 from dltensor.model.box import Box, box_shape, relative, view_of, whole
@@ -21,7 +22,7 @@ from dltensor.model.lazy import NDArray
 from dltensor.threads import new_lock
 
 if TYPE_CHECKING:
-    from dltensor.files.shm import SharedRange
+    pass
 
 Formula: TypeAlias = Callable[[Box, list[NDArray], NDArray], None]
 Region: TypeAlias = Callable[[Box], Box]
@@ -256,9 +257,10 @@ class Checked(Derived):
         self.inputs[0].read(box, out, scratch)
         self._check(box, out, scratch)
 
-    def resident(self) -> SharedRange | None:
-        """Values in shared memory were checked when they were put there."""
-        return self.inputs[0].resident()
+    def on_disk(self) -> DiskLayout | None:
+        """Give only a kept model's values, which were checked when they were put there."""
+        found = self.inputs[0].on_disk()
+        return found if found and isinstance(found.file, Segment) else None
 
     @property
     def grid(self) -> Grid:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dltensor.arrays.entry import Opaque
-from dltensor.arrays.views import parse_basic_index
 from dltensor.model.box import Box, box_shape
+from dltensor.model.indexing import parse_basic_index
 from dltensor.model.lazy import NDArray, np
 
 

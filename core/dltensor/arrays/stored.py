@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from dltensor.arrays.base import PLAIN, STREAM, Array, Grid, Scratch
+from dltensor.arrays.base import PLAIN, STREAM, Array, DiskLayout, Grid, Scratch
 from dltensor.files.source import Extent, LocalFile, Source
 from dltensor.kernels.bits import as_bytes, copy_array, group_size, swap_bytes, unpack
 from dltensor.model.box import (
     Box,
     box_shape,
+    c_strides,
     dense_span,
     relative,
     runs,
@@ -63,6 +64,10 @@ class StoredArray(Array):
         if self.big_endian or self.dtype.bits < 8 or not isinstance(self.source, LocalFile):
             return None
         return Extent(self.source, self.offset, self.stored_nbytes)
+
+    def on_disk(self) -> DiskLayout | None:
+        found = None if self.big_endian or self.packed else self.source.on_disk()
+        return found and DiskLayout(found[0], found[1] + self.offset, c_strides(self.shape))
 
     @property
     def identity(self) -> Hashable | None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-import operator
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from dltensor.arrays.base import Array, DirectCopy, Grid, Repetition, Scratch
+from dltensor.arrays.base import Array, DirectCopy, DiskLayout, Grid, Repetition, Scratch
 from dltensor.arrays.derived import Derived, concatenate
 from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Extent, Source
@@ -26,6 +24,7 @@ from dltensor.model.box import (
     tile_counts,
 )
 from dltensor.model.dtype import DType
+from dltensor.model.indexing import parse_basic_index
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
 from dltensor.threads import new_lock
@@ -62,6 +61,10 @@ class Transposed(_View):
 
     def repetition(self) -> Repetition | None:
         return (found := self.inner.repetition()) and found.transposed(self.axes)
+
+    def on_disk(self) -> DiskLayout | None:
+        found = self.inner.on_disk()
+        return found and found._replace(strides=tuple(found.strides[axis] for axis in self.axes))
 
     def unordered(self) -> tuple[Array, Shape]:
         stored, axes = self.inner.unordered()
@@ -203,48 +206,6 @@ def stack(arrays: Sequence[Array]) -> Array:
     return concatenate([Sliced(array, None) for array in arrays])
 
 
-class Selection(NamedTuple):
-    """What an index takes from each axis, and for each axis of the result where it came from."""
-
-    ranges: list[range]
-    axes: list[int | None]
-    shape: Shape
-
-
-def parse_basic_index(index: Any, shape: Shape) -> Selection:
-    """Apply integers, slices, `...` and None to a shape. Raise what numpy would."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    gaps = [at for at, item in enumerate(items) if item is Ellipsis]
-    if len(gaps) > 1:
-        raise IndexError("an index can have only one ellipsis")
-    given = sum(item is not None for item in items) - len(gaps)
-    if given > len(shape):
-        raise IndexError(f"{given} indices are too many for a tensor of rank {len(shape)}")
-    at = gaps[0] if gaps else len(items)
-    items[at : at + 1] = [slice(None)] * (len(shape) - given)
-    ranges, axes = list[range](), list[int | None]()
-    for item in items:
-        axis = len(ranges)
-        if item is None:
-            axes.append(None)
-        elif isinstance(item, slice):
-            axes.append(axis)
-            ranges.append(range(shape[axis])[item])
-        else:
-            at = _position(item, axis, shape[axis])
-            ranges.append(range(at, at + 1))
-    return Selection(ranges, axes, tuple(1 if a is None else len(ranges[a]) for a in axes))
-
-
-def _position(item: Any, axis: int, dim: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(item, bool):
-            if not -dim <= (at := operator.index(item)) < dim:
-                raise IndexError(f"index {at} is out of range for axis {axis} of size {dim}")
-            return at % dim
-    raise IndexError("only integers, slices and ... can index a tensor that is still in a file")
-
-
 class Reshaped(_View):
     """The same values in C order, under another shape."""
 
@@ -261,6 +222,11 @@ class Reshaped(_View):
     @property
     def identity(self) -> Hashable | None:
         return self._identity_with(("reshaped", self.shape))
+
+    def on_disk(self) -> DiskLayout | None:
+        found = self.inner.on_disk()
+        is_compact = found and found.strides == c_strides(self.inner.shape)
+        return found._replace(strides=c_strides(self.shape)) if found and is_compact else None
 
     def flattened(self) -> Array:
         return self.inner.flattened()
@@ -346,6 +312,9 @@ class StridedView(_View):
     @property
     def identity(self) -> Hashable | None:
         return self._identity_with((self.shape, self.strides))
+
+    def on_disk(self) -> DiskLayout | None:
+        return (found := self.inner.on_disk()) and found._replace(strides=self.strides)
 
     def repetition(self) -> Repetition | None:
         return Repetition(strides=self.strides)

@@ -29,11 +29,12 @@ _PAIRS = (
 
 
 def sizes(settings: Settings) -> list[int]:
-    return settings.sizes_or(256 << 10, 32 << 20)
+    usual = settings.sizes_or(256 << 10, 32 << 20)
+    return usual[-1:] if settings.brief else usual
 
 
 def cases(settings: Settings) -> Iterator[BenchCase]:
-    for source, target in _PAIRS:
+    for source, target in _PAIRS[:2] if settings.brief else _PAIRS:
         run = partial(_pair, settings, DTYPES[source], DTYPES[target])
         yield BenchCase("cast", f"{source} to {target}", run)
 

@@ -20,6 +20,7 @@ from dltensor.model.lazy import NDArray
 from dltensor.model.storage import CSR, DENSE, ROW_SPARSE
 from dltensor.model.units import size_text
 from dltensor.tensor.mxtensor import MXTensor, from_dlpack
+from dltensor.threads import share_out
 
 _ON_CPU = {"source": "cpu", "target": "cpu", "stype": DENSE.value}
 _PIECE_BYTES = 1 << 22
@@ -33,19 +34,50 @@ def sizes(settings: Settings) -> list[int]:
 def cases(settings: Settings) -> Iterator[BenchCase]:
     sweep = sizes(settings)
     for source, target in itertools.product(settings.backends, repeat=2):
+        if not settings.is_chosen and (
+            _repeats_cpu(source, target) or _repeats_cpu(target, source)
+        ):
+            continue
         is_main = source.device == target.device == CPU
-        # Between kinds of host memory, small copies would only repeat the figures of `cpu`.
+        # Where no bus lies between, small copies would only repeat the figures of `cpu`.
         is_swept = (
             is_main or settings.sizes or not ((source.is_cpu and target.is_cpu) or settings.brief)
         )
         threads = settings.threads if is_main or not settings.brief else settings.threads[-1:]
         run = partial(between, source, target, sweep if is_swept else sweep[-1:], threads)
         yield BenchCase("copy", f"{source.device} to {target.device}", run)
+    yield BenchCase("copy", "reading and writing alone", partial(_one_way, settings, sweep[-1]))
     for nbytes in sweep[-1:] if settings.brief else sweep:
         size = size_text(nbytes)
         yield BenchCase("copy", f"{size} transposed", partial(_transposed, settings, nbytes))
         yield BenchCase("copy", f"{size} by DLPack", partial(_hand_over, nbytes))
     yield BenchCase("copy", "sparse tensors", partial(_sparse, settings, sweep[-1]))
+
+
+def _repeats_cpu(host: Backend, other: Backend) -> bool:
+    """Return whether `cpu` in place of `host` would make the same copy to or from `other`."""
+    is_by_dma = not (host.is_pageable or other.is_cpu)
+    return host.device.is_host and host.device != CPU and not is_by_dma
+
+
+def _one_way(settings: Settings, nbytes: int) -> Iterator[Result]:
+    """Time reading memory, by finding its largest byte, and writing it, by clearing it."""
+    cpu = backend_for(CPU)
+    buffer, found = _patterned(cpu, nbytes), set[int]()
+    values = np.asarray(buffer)
+    values[-1] = 255
+
+    def read(start: int, stop: int) -> None:
+        found.add(int(values[start:stop].max()))
+
+    def write(start: int, stop: int) -> None:
+        cpu.clear(buffer.part(start, stop - start))
+
+    for case, work in (("read", read), ("write", write)):
+        for count in settings.threads[-1:] if settings.brief else settings.threads:
+            timing = measure(partial(share_out, nbytes, _PIECE_BYTES, count, work))
+            verify(255 in found if work is read else not values.any(), f"a {case} of memory")
+            yield Result("copy", case, nbytes, count, timing, _ON_CPU)
 
 
 def _pattern(start: int, nbytes: int) -> NDArray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dltensor.bench.cast import PEER
 from dltensor.bench.records import Report, Result
+from dltensor.memory.strided import THREADED_FROM
 from dltensor.model.units import pluralize
 
 # Results by the name of their series.
@@ -32,7 +33,11 @@ def device_label(report: Report, name: str) -> str:
 
 def grouped(report: Report) -> dict[str, Series]:
     groups: dict[str, Series] = {}
+    serial = {r.key[:3] + r.key[4:] for r in report.results if r.threads == 1}
     for result in report.results:
+        is_serial = result.kind == "copy" and result.nbytes < THREADED_FROM
+        if is_serial and result.threads > 1 and result.key[:3] + result.key[4:] in serial:
+            continue  # one thread makes a small copy, however many are allowed
         title, series = _labels(report, result)
         groups.setdefault(title, {}).setdefault(series, []).append(result)
     return groups
@@ -46,6 +51,11 @@ def _labels(report: Report, result: Result) -> tuple[str, str]:
     if result.kind == "cast":
         way = "numpy's astype" if words["kernels"] == PEER else f"dlt, {words['kernels']}"
         return f"Cast of {words['source']} to {words['target']}", way
+    if result.kind == "convert":
+        codec = "" if words["codec"] == "none" else f" {words['codec']}"
+        return "Writing" if result.case == "write" else "Reading back", words["format"] + codec
+    if result.kind == "copy" and result.case in ("read", "write"):
+        return "Copies on cpu", f"{result.case} only, {words['threads']}"
     if result.case in _LABELS:
         title, series = _LABELS[result.case]
         return title, series.format(**words)

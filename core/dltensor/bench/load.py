@@ -10,13 +10,14 @@ from functools import partial
 
 import numpy as np
 
+from dltensor.arrays.entry import Entry
 from dltensor.bench import copy
 from dltensor.bench.alloc import AllocationTimer
 from dltensor.bench.machine import evict
-from dltensor.bench.records import BenchCase, Result, Settings, Skipped
+from dltensor.bench.records import BenchCase, Result, Settings, Skipped, find
 from dltensor.bench.timing import Operation, Timer
 from dltensor.files.source import LocalFile
-from dltensor.formats.base import ReadOptions
+from dltensor.formats.base import Contents, ReadOptions
 from dltensor.formats.open import open_contents
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for
@@ -30,8 +31,22 @@ from dltensor.transforms.edits import Edits
 # Each case reads its bytes at least six times, so only the start of a larger file is measured.
 _MOST_BYTES = 2 << 30
 _READ_BYTES, _CEILING_BYTES = 1 << 20, 256 << 20
-# The disk is the bottleneck when a cached load is this many times as fast as a cold one.
+# Rates that differ by less than this factor are not told apart.
 _BOTTLENECK_FACTOR = 1.5
+
+
+def leading_entries(contents: Contents, most_nbytes: int) -> list[Entry]:
+    """Return the first tensor that has values, and those after it that still fit."""
+    entries, nbytes = [], 0
+    for entry in contents.entries.values():
+        if (needed := memory_nbytes(entry)) and (not nbytes or nbytes + needed <= most_nbytes):
+            entries.append(entry)
+            nbytes += needed
+    if not entries or not contents.files:
+        raise UsageError(
+            "there is nothing on disk to load: give a file with tensors", contents.path
+        )
+    return entries
 
 
 class LoadSuite:
@@ -41,14 +56,9 @@ class LoadSuite:
         self._ceiling_nbytes = max(_CEILING_BYTES, settings.past_cache_nbytes)
         contents = open_contents(path, ReadOptions(), resources)
         most = settings.sizes[-1] if settings.sizes else _MOST_BYTES
-        self._names: list[str] = []
-        self.nbytes = 0
-        for entry in contents.entries.values():
-            if not self.nbytes or self.nbytes + memory_nbytes(entry) <= most:
-                self._names.append(entry.name)
-                self.nbytes += memory_nbytes(entry)
-        if not self.nbytes or not contents.files:
-            raise UsageError("there is nothing on disk to load: give a file with tensors", path)
+        entries = leading_entries(contents, most)
+        self._names = [entry.name for entry in entries]
+        self.nbytes = sum(map(memory_nbytes, entries))
         self._files = [resources.enter_context(LocalFile(name)) for name in contents.files]
         self._spans: list[tuple[LocalFile, int]] = []
         for file in self._files:
@@ -129,29 +139,42 @@ def _touch_mapped(file: LocalFile, start: int, stop: int) -> None:
 
 def bottleneck(results: list[Result]) -> str | None:
     """Describe what limits the last load in `results`, or return None if there is no load."""
-
-    def find(case: str, **details: str) -> Result | None:
-        same = [r for r in results if r.case == case and details.items() <= r.details.items()]
-        return same[-1] if same else None
-
-    def rate(result: Result | None) -> float:
-        return (result and result.bytes_per_second) or float("inf")
-
-    if (warm := find("load", cache="warm")) is None:
+    loads = [result for result in results if result.case == "load"]
+    if not loads:
         return None
-    device = warm.details["device"]
-    cold, pace = find("load", cache="cold", device=device), rate_text(rate(warm))
-    if rate(warm) > _BOTTLENECK_FACTOR * rate(cold):
-        return f"the disk: a cold load runs at {rate_text(rate(cold))}, and a cached one at {pace}"
-    stages = {"copying out of the file cache": rate(find("read", cache="warm"))}
-    if copied := find("copy", target=device if device != "cpu" else ""):
-        stages[f"the copy to {device}"] = rate(copied)
+    doubt = "; but noisy figures (!) make this uncertain" if any(r.is_noisy for r in loads) else ""
+    device = loads[-1].details["device"]
+    return (_cold_limit(results, device) or _warm_limit(results, device)) + doubt
+
+
+def _rate(result: Result | None) -> float:
+    return (result and result.bytes_per_second) or float("inf")
+
+
+def _cold_limit(results: list[Result], device: str) -> str | None:
+    cold, warm = (_rate(find(results, "load", cache=c, device=device)) for c in ("cold", "warm"))
+    if warm <= _BOTTLENECK_FACTOR * cold:
+        return None
+    disk = _rate(find(results, "read", cache="cold"))
+    rates = f"a cold load runs at {rate_text(cold)}, and a cached one at {rate_text(warm)}"
+    if disk <= _BOTTLENECK_FACTOR * cold:
+        return f"the disk, which reads at {rate_text(disk)}: {rates}"
+    able = f", though the disk can read at {rate_text(disk)}" if disk < float("inf") else ""
+    return f"the load's waiting between reads: {rates}{able}"
+
+
+def _warm_limit(results: list[Result], device: str) -> str:
+    warm = find(results, "load", cache="warm", device=device)
+    assert warm
+    stages = {"copying out of the file cache": _rate(find(results, "read", cache="warm"))}
+    if copied := find(results, "copy", target=device if device != "cpu" else ""):
+        stages[f"the copy to {device}"] = _rate(copied)
     else:
-        stages["first touch of new memory"] = rate(find("first_touch")) * warm.threads
-    slowest = min(stages, key=lambda stage: stages[stage])
+        stages["first touch of new memory"] = _rate(find(results, "first_touch")) * warm.threads
+    slowest, pace = min(stages, key=lambda stage: stages[stage]), rate_text(_rate(warm))
     together = 1 / (sum(1 / stage for stage in stages.values()) or float("inf"))
-    when = "" if cold else " once the file is cached"
-    if together > 2 * rate(warm):
+    when = "" if find(results, "load", cache="cold") else " once the file is cached"
+    if together > 2 * _rate(warm):
         return (
             f"work on the CPU{when} (decoding, checksums, or a cost for each tensor): "
             f"the load runs at {pace}, where its bytes could move at {rate_text(together)}"

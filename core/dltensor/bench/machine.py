@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import glob
 import mmap
 import os
 import platform
-import re
 from typing import Any
 
 from dltensor.files import syscalls
 from dltensor.files.source import LocalFile
 from dltensor.kernels import native
 from dltensor.memory.backend import Backend
-from dltensor.memory.system import host_capacity
-from dltensor.model.cgroups import read_text
+from dltensor.memory.system import host_capacity, last_level_cache_nbytes, processor_name
 from dltensor.model.lazy import np
 from dltensor.model.version import VERSION
 from dltensor.threads import core_count
@@ -25,22 +22,9 @@ from dltensor.threads import core_count
 _MOST_LEFT = 0.05
 
 
-def last_level_cache_nbytes() -> int | None:
-    """Return the size of the last-level caches, summed over the processor's dies, if known."""
-    caches = {}
-    for folder in glob.glob("/sys/devices/system/cpu/cpu[0-9]*/cache/index[2-9]"):
-        size = re.match(r"(\d+)([KM])", read_text(f"{folder}/size"))
-        if size:
-            which = folder.rpartition("/")[2], read_text(f"{folder}/shared_cpu_list")
-            caches[which] = int(size[1]) << (10 if size[2] == "K" else 20)
-    last = max((level for level, _ in caches), default=None)
-    return sum(size for (level, _), size in caches.items() if level == last) or None
-
-
 def describe_machine(backends: list[Backend]) -> dict[str, Any]:
-    model = re.search(r"^model name\s*: (.*)", read_text("/proc/cpuinfo"), re.MULTILINE)
     return {
-        "cpu": model[1] if model else platform.processor() or platform.machine(),
+        "cpu": processor_name(),
         "cores": core_count(),
         "last_level_cache_nbytes": last_level_cache_nbytes(),
         "memory_nbytes": host_capacity().total,

@@ -1,26 +1,20 @@
-"""A benchmark's settings and results, and their comparison with an earlier run's JSON."""
+"""A benchmark's settings and results."""
 
 from __future__ import annotations
 
-import json
-import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dltensor.bench.timing import METHOD, NOISY_SPREAD, Timing, spread
-from dltensor.files.source import LocalFile
 from dltensor.memory.backend import Backend
-from dltensor.model import limits
-from dltensor.model.errors import DamagedError, DltError, located
+from dltensor.model.errors import DltError
 
 # With `kind`, `case`, `nbytes` and `threads`, these say which measurement a result is.
+DETAILS: tuple[str, ...]
 DETAILS = ("device", "strategy", "source", "target", "stype", "source_stype", "kernels", "cache")
-# A change counts when it passes twice the noise. Runs differ by more than their own samples do,
-# so a smaller change than this never counts.
-_LEAST_CHANGE = 0.05
-_SAME_MACHINE = ("cpu", "cores", "kernels")
+DETAILS += ("format", "codec")
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,7 @@ class Result:
     timing: Timing
     details: Mapping[str, str]
     is_latency: bool = False
+    file_nbytes: int | None = None  # of a conversion's output
 
     @property
     def median_ns(self) -> float:
@@ -64,6 +59,8 @@ class Result:
             "threads": self.threads,
             "repetitions": self.timing.repetitions,
             "samples_ns": self.timing.samples_ns,
+            "rounds_ns": list(self.timing.rounds_ns),
+            **({} if self.file_nbytes is None else {"file_nbytes": self.file_nbytes}),
             "median_ns": self.median_ns,
             "spread": self.spread,
             "noisy": self.is_noisy,
@@ -103,6 +100,7 @@ class Settings(NamedTuple):
     threads: list[int]
     density: float
     brief: bool = False
+    is_chosen: bool = False  # whether the user named the devices
 
     def sizes_or(self, *usual: int) -> list[int]:
         """Return the user's sizes, or else `usual` with the last raised to exceed the CPU cache."""
@@ -110,7 +108,7 @@ class Settings(NamedTuple):
 
 
 class Ratio(NamedTuple):
-    """The speedup of a result over an earlier one. `noise` is its spread, as a fraction of it."""
+    """The speedup of a result over an earlier one. `noise` is the fraction that rounds vary by."""
 
     speedup: float
     noise: float
@@ -126,6 +124,9 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     ratios: dict[tuple[Any, ...], Ratio] | None = None
     bottleneck: str | None = None
+    headline: dict[str, str] = field(default_factory=dict)
+    # Whether a result is slower than `--max-slowdown` allows. None without that option.
+    too_slow: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
         def record(result: Result) -> dict[str, Any]:
@@ -142,6 +143,8 @@ class Report:
             "memory_groups": [saving._asdict() for saving in self.savings],
             "warnings": self.warnings,
             "bottleneck": self.bottleneck,
+            "headline": self.headline,
+            "too_slow": self.too_slow,
         }
 
 
@@ -151,43 +154,8 @@ def verify(is_right: bool, what: str) -> None:
         raise DltError(f"internal error: {what} gave wrong values")
 
 
-def read_baseline(path: str) -> Report:
-    """Read the machine and the results from the output of `dlt bench --json`."""
-    with LocalFile(path) as file, located(path):
-        limits.HEADER_BYTES.check(file.size)
-        try:
-            # From bytes, so that the UTF-16 of a PowerShell redirection is recognized.
-            saved = json.loads(file.read(0, file.size))
-            results = [_result(record) for record in saved["results"]]
-            return Report(dict(saved.get("machine", {})), results)
-        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-            reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-            raise DamagedError(f"not the output of `dlt bench --json`: {reason}") from error
-
-
-def _result(record: dict[str, Any]) -> Result:
-    samples = [float(sample) for sample in record["samples_ns"]]
-    if not samples or not all(0 < sample < math.inf for sample in samples):
-        raise ValueError("samples_ns must be positive numbers")
-    details = {key: str(record[key]) for key in DETAILS if key in record}
-    kind, case = str(record["kind"]), str(record["case"])
-    return Result(
-        kind, case, int(record["nbytes"]), int(record["threads"]), Timing(samples, 1), details
-    )
-
-
-def ratio(old: Result, new: Result) -> Ratio:
-    speedup, noise = old.median_ns / new.median_ns, math.hypot(old.spread, new.spread)
-    if abs(math.log(speedup)) <= math.log1p(max(2 * noise, _LEAST_CHANGE)):
-        return Ratio(speedup, noise, "same")
-    return Ratio(speedup, noise, "faster" if speedup > 1 else "slower")
-
-
-def compare(report: Report, baseline: Report) -> None:
-    """Set `report.ratios`, and warn if the two runs are not comparable."""
-    olds = {result.key: result for result in baseline.results}
-    report.ratios = {r.key: ratio(olds[r.key], r) for r in report.results if r.key in olds}
-    if not report.ratios:
-        report.warnings.append("the earlier run has none of these cases at these sizes and threads")
-    if changed := [k for k in _SAME_MACHINE if baseline.machine.get(k) != report.machine.get(k)]:
-        report.warnings.append(f"the earlier run's machine differs in: {', '.join(changed)}")
+def find(results: list[Result], case: str, kind: str = "", **details: str) -> Result | None:
+    """Return the matching result of the largest size, on the most threads."""
+    same = (r for r in results if r.case == case and details.items() <= r.details.items())
+    same = (r for r in same if kind in ("", r.kind))
+    return max(same, key=lambda result: (result.nbytes, result.threads), default=None)

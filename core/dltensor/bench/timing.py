@@ -42,8 +42,16 @@ class Operation(NamedTuple):
 
 
 class Timing(NamedTuple):
+    """`rounds_ns` has the median of each round, if the samples come from several."""
+
     samples_ns: list[float]
     repetitions: int
+    rounds_ns: tuple[float, ...] = ()
+
+    def plus(self, later: Timing) -> Timing:
+        rounds = self.rounds_ns or (statistics.median(self.samples_ns),)
+        rounds += (statistics.median(later.samples_ns),)
+        return Timing(self.samples_ns + later.samples_ns, self.repetitions, rounds)
 
 
 class Timer(NamedTuple):

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from dltensor.files import syscalls
 from dltensor.files.output import DiskFile
@@ -39,7 +37,6 @@ class Segment(LocalFile):
         self._path = _own_path(name)
         super().__init__(self._path)
         self.name = _url(name)
-        self._read_only: mmap.mmap | None = None
         self._file.pin()  # so that it outlives `dlt free`
 
     @property
@@ -50,26 +47,12 @@ class Segment(LocalFile):
     def check_unchanged(self) -> None:
         pass
 
-    def mapped(self, *, private: bool) -> mmap.mmap:
-        """Map the whole file writable. Other processes see the writes unless it is `private`."""
-        if private:
-            return mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY)
+    def open_writable(self) -> int:
+        """Return a new descriptor, through which writes reach every process."""
         with syscalls.os_errors("map", self.name), open(self._path, "r+b") as file:
             if not os.path.sameopenfile(file.fileno(), self.fd):
                 raise IoError("it was replaced while being opened; try again", self.name)
-            return mmap.mmap(file.fileno(), 0)
-
-    def mapped_read_only(self) -> mmap.mmap:
-        self.read_into(0, memoryview(bytearray()))  # refuses a closed file
-        if self._read_only is None:
-            self._read_only = mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ)
-        return self._read_only
-
-
-class SharedRange(NamedTuple):
-    segment: Segment
-    offset: int
-    nbytes: int
+            return os.dup(file.fileno())
 
 
 def _taken(name: str) -> ExistsError:
@@ -113,7 +96,7 @@ def _open_staged(staging: str) -> tuple[int, bool]:
 
 
 def free(name: str) -> int:
-    """Unlink the segment, and return its size. Processes that have it mapped keep it."""
+    """Drop a model that `load` kept, and return its size. Processes that use it keep it."""
     path = _own_path(name)
     with syscalls.os_errors("free it", _url(name)):
         nbytes = os.lstat(path).st_size

@@ -9,7 +9,7 @@ import stat
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from dltensor.files import syscalls
 from dltensor.files.descriptors import Descriptor, ReopenableFile
@@ -22,6 +22,9 @@ from dltensor.model.errors import (
     UnsupportedError,
     from_os_error,
 )
+
+if TYPE_CHECKING:
+    from dltensor.model.pages import Pages
 
 _STEP = 1 << 20
 _MOST_COALESCED = 32 << 20
@@ -80,6 +83,10 @@ class Source(ABC):
         self.require(start + size, what)
         return SourceView(self, start, size)
 
+    def on_disk(self) -> tuple[LocalFile, int] | None:
+        """Return the local file that has these very bytes, and where they start, if one does."""
+        return None
+
     def prefetch(self, offset: int, nbytes: int) -> bool:
         """Start fetching a range that will be read. Return False if nothing is fetched."""
         return False
@@ -125,6 +132,18 @@ class LocalFile(Source):
     @property
     def version(self) -> object:
         return self.size, self._file.status.st_mtime_ns
+
+    def on_disk(self) -> tuple[LocalFile, int]:
+        return self, 0
+
+    def mapped(self, offset: int, nbytes: int) -> Pages:
+        """Map a range copy-on-write."""
+        from dltensor.model.pages import Pages
+
+        self.require(offset + nbytes, "the data")
+        descriptor = self.descriptor()
+        with syscalls.os_errors("map", self.name):
+            return Pages(descriptor.fd, offset, nbytes, private=True)
 
     def descriptor(self) -> Descriptor:
         """Return the descriptor, which is valid for as long as the caller holds the result."""
@@ -277,6 +296,9 @@ class SourceView(Source):
     def __init__(self, inner: Source, start: int = 0, size: int | None = None) -> None:
         self.inner, self.start, self.size = inner, start, inner.size if size is None else size
         self.name, self.sequential = inner.name, inner.sequential
+
+    def on_disk(self) -> tuple[LocalFile, int] | None:
+        return (found := self.inner.on_disk()) and (found[0], found[1] + self.start)
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
         return self.inner.prefetch(self.start + offset, nbytes)

@@ -16,7 +16,7 @@ from typing import Any
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import sparse_entry
 from dltensor.arrays.stored import StoredArray
-from dltensor.files.shm import Segment, SharedRange
+from dltensor.files.shm import Segment
 from dltensor.formats.base import Contents, parse_json
 from dltensor.model import limits
 from dltensor.model.dtype import DTYPES
@@ -27,14 +27,6 @@ from dltensor.model.storage import DENSE, StorageType
 NAME = "shm"
 
 _MAGIC = b"dltshm01"
-
-
-class SharedArray(StoredArray):
-    __slots__ = ()
-
-    def resident(self) -> SharedRange:
-        assert isinstance(self.source, Segment)
-        return SharedRange(self.source, self.offset, self.stored_nbytes)
 
 
 def read(segment: Segment) -> Contents:
@@ -62,7 +54,7 @@ def _entry(segment: Segment, record: dict[str, Any]) -> Entry:
     parts = {}
     for role, part in record["parts"].items():
         (offset,), shape = checked_shape([part["offset"]]), checked_shape(part["shape"])
-        parts[role] = SharedArray(segment, offset, DTYPES[part["dtype"]], shape)
+        parts[role] = StoredArray(segment, offset, DTYPES[part["dtype"]], shape)
     if stype == DENSE:
         return Entry.dense(name, parts["data"])
     return sparse_entry(name, stype, checked_shape(record["shape"]), {**parts})

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from dltensor.model.device import Device
 from dltensor.model.errors import DeviceError
 from dltensor.model.lazy import NDArray, np
+from dltensor.model.pages import Pages
 from dltensor.model.units import size_text
 
 ALIGNMENT = 256  # what DLPack asks for
@@ -135,6 +136,14 @@ class Backend(ABC):
     def adopt(self, data: int, offset: int, nbytes: int, owner: Any) -> Buffer:
         """Wrap memory that someone else allocated. This is the inverse of `locate`."""
         return Buffer(self, data + offset, nbytes, owner)
+
+    def over(self, pages: Pages) -> Buffer:
+        """Wrap mapped pages. Only a host device can."""
+        return Buffer(self, pages.address, pages.nbytes, pages)
+
+    def is_reusable(self, buffer: Buffer) -> bool:
+        """Return False if another process may still use what this one has dropped."""
+        return True
 
     def prepare_export(self, buffer: Buffer, stream: int | None) -> None:
         """Make a buffer safe for another library to use on its `stream`."""

@@ -68,14 +68,14 @@ class DeviceReport(NamedTuple):
 
 
 def list_devices() -> list[DeviceReport]:
-    devices = [Device(kind) for kind in HOST_KINDS]
+    found = [Device(kind) for kind in HOST_KINDS]
     for kind in NUMBERED_KINDS:
         try:
             count = _count(kind)
         except DltError:
             count = 0
-        devices += [Device(kind, index) for index in range(max(count, 1))]
-    return [_report(device) for device in devices]
+        found += [Device(kind, index) for index in range(max(count, 1))]
+    return [_report(device) for device in found]
 
 
 def _report(device: Device) -> DeviceReport:
@@ -86,3 +86,8 @@ def _report(device: Device) -> DeviceReport:
     except DltError as error:
         return DeviceReport(str(device), str(error).removeprefix(f"{device} is not available: "))
     return DeviceReport(str(device), None, backend.description, capacity)
+
+
+def devices() -> list[Device]:
+    """Return the devices that tensors can be put on here."""
+    return [Device.parse(found.name) for found in list_devices() if found.reason is None]

@@ -13,6 +13,7 @@ from typing import Any
 from dltensor.kernels import native
 from dltensor.memory import system
 from dltensor.memory.backend import ALIGNMENT, Backend, Buffer, Capacity
+from dltensor.memory.sharing import SharedPages, new_pages
 from dltensor.model import shared_names
 from dltensor.model.cgroups import read_text
 from dltensor.model.device import CPU, Device
@@ -126,13 +127,18 @@ class LockedBackend(HostBackend):
 
 
 class SharedBackend(HostBackend):
-    """Memory that other processes can map: forked ones at once, and any once it has a name."""
+    """Memory that other processes can map: forked ones at once, and others once it is sent."""
 
     def __init__(self) -> None:
         super().__init__(Device("cpu_shared"), f"shared memory, named in {shared_names.folder()}")
 
     def _allocate(self, nbytes: int) -> Buffer:
+        if pages := new_pages(nbytes):
+            return self.over(pages)
         return self._aligned(mmap.mmap(-1, max(nbytes, 1)), nbytes, ALIGNMENT)
+
+    def is_reusable(self, buffer: Buffer) -> bool:
+        return not getattr(buffer.owner, "was_sent", False)
 
 
 class SegmentBackend(SharedBackend):
@@ -151,4 +157,4 @@ class SegmentBackend(SharedBackend):
         os.ftruncate(self._fd, max(nbytes, 1))
         if hasattr(os, "posix_fallocate"):  # or a full file system would end in SIGBUS
             os.posix_fallocate(self._fd, 0, max(nbytes, 1))
-        return self._aligned(mmap.mmap(self._fd, max(nbytes, 1)), nbytes, ALIGNMENT)
+        return self.over(SharedPages(os.dup(self._fd), nbytes))

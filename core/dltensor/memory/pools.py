@@ -119,7 +119,7 @@ class MemoryPool:
     def _take_back(self, block: Buffer) -> None:
         with self._lock:
             self._counters.used_nbytes -= block.nbytes
-            if self._round:
+            if self._round and self._backend.is_reusable(block):
                 self._cache.setdefault(block.nbytes, []).append(block)
                 self._counters.cached_nbytes += block.nbytes
 

@@ -18,6 +18,7 @@ from dltensor.threads import share_out, thread_count
 
 # A thread takes about as long to start as a megabyte takes to copy.
 _MIN_BYTES_PER_THREAD = 4 << 20
+THREADED_FROM = 2 * _MIN_BYTES_PER_THREAD
 STAGE_BYTES = 16 << 20
 
 
@@ -26,7 +27,7 @@ def copy_bytes(target: Buffer, source: Buffer, threads: int | None = None) -> No
     into, out_of = target.backend, source.backend
     # Where a DMA engine does all the work, threads add nothing.
     by_dma = not (into.is_cpu and out_of.is_cpu) and not (into.is_pageable or out_of.is_pageable)
-    if target.nbytes < 2 * _MIN_BYTES_PER_THREAD or threads == 1 or by_dma:
+    if target.nbytes < THREADED_FROM or threads == 1 or by_dma:
         _copy_bytes(target, source)
         return
 
@@ -76,6 +77,15 @@ def is_compact(shape: Shape, strides: Shape) -> bool:
     """Return whether a layout is in C order with no gaps."""
     expected = zip(shape, strides, c_strides(shape), strict=True)
     return 0 in shape or all(dim == 1 or have == want for dim, have, want in expected)
+
+
+class Layout(NamedTuple):
+    """A view of other values. Its first item is `offset` bytes after their first."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
 
 
 class StridedBuffer(NamedTuple):
@@ -142,11 +152,15 @@ class StridedBuffer(NamedTuple):
         return buffer.backend.locate(buffer)
 
     def within(self, box: Box) -> StridedBuffer:
-        shape, width = box_shape(box), self.dtype.itemsize
-        before, span = item_span(shape, self.strides)
         first = sum(axis.start * stride for axis, stride in zip(box, self.strides, strict=True))
-        offset = self.lead_nbytes + (first - before) * width if span else 0
-        return self._replace(buffer=self.buffer.part(offset, span * width), shape=shape)
+        dtype = self.dtype
+        return self.viewed(Layout(dtype, box_shape(box), self.strides, first * dtype.itemsize))
+
+    def viewed(self, layout: Layout) -> StridedBuffer:
+        dtype, shape, strides, first = layout
+        before, span = (items * dtype.itemsize for items in item_span(shape, strides))
+        part = self.buffer.part(self.lead_nbytes + first - before if span else 0, span)
+        return StridedBuffer(part, dtype, shape, strides, self.read_only)
 
     def over(self, raw: NDArray) -> NDArray:
         """Return carriers in this layout over `raw`, the buffer's bytes on the host."""

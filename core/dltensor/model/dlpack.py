@@ -12,8 +12,9 @@ from dltensor.model.dtype import DTYPES, DType
 from dltensor.model.errors import ExchangeError
 from dltensor.model.info import Shape
 
-# 1.1 brought the padded flag and the small float types; 1.2, strides that are never NULL.
-VERSION = (1, 2)
+# 1.1 brought the padded flag and the small float types; 1.2, strides that are never NULL; 1.3, the
+# C exchange API; and 1.4, bcomplex. tensor/_exchange.c has the same number.
+VERSION = (1, 4)
 READ_ONLY, IS_COPIED, IS_SUBBYTE_TYPE_PADDED = 1, 2, 4
 # The code and bits of MXNet's bool: "one unsigned bit", though each takes a byte.
 LEGACY_BOOL = (1, 1)
@@ -23,7 +24,12 @@ LEGACY_BOOL = (1, 1)
 _CPU = 1
 _TYPE_OF_KIND = {"cuda": 2, "opencl": 4}
 _KIND_OF_TYPE = {_CPU: "cpu", 2: "cuda", 3: "cpu_pinned", 4: "opencl", 11: "cpu_pinned", 13: "cuda"}
-_OTHER_DEVICES = {7: "Vulkan", 8: "Metal", 9: "VPI", 10: "ROCm", 14: "oneAPI", 15: "WebGPU"}
+_DEVICE_NAMES = (
+    "- CPU CUDA CUDAHost OpenCL - - Vulkan Metal VPI ROCM ROCMHost ExtDev CUDAManaged OneAPI "
+    "WebGPU Hexagon MAIA Trn TPU TPUHost Ascend"
+)
+# The header's names for its device types, without their prefix kDL.
+DEVICE_NAMES = {code: name for code, name in enumerate(_DEVICE_NAMES.split()) if name != "-"}
 _DTYPE_OF = {(dtype.code, dtype.bits): dtype for dtype in DTYPES.values()}
 
 Deleter = ctypes.CFUNCTYPE(None, c_void_p)
@@ -82,7 +88,7 @@ def device_pair(device: Device) -> tuple[int, int]:
 
 def device_of(device_type: int, device_id: int) -> Device:
     if device_type not in _KIND_OF_TYPE:
-        name = _OTHER_DEVICES.get(device_type, f"type {device_type}")
+        name = DEVICE_NAMES.get(device_type, f"type {device_type}")
         raise ExchangeError(f"DLPack device {name} is not supported; move the tensor to the CPU")
     kind = _KIND_OF_TYPE[device_type]
     if kind in _TYPE_OF_KIND and device_id < 0:

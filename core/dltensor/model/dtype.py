@@ -85,6 +85,13 @@ class DType:
         found: np.dtype[Any] = np.dtype(scalar)
         return found
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The attribute by which numpy takes this for a dtype, as in `np.zeros(2, t.dtype)`."""
+        return self.to_numpy()
+
+    __numpy_dtype__ = dtype
+
     def show(self, carried: NDArray) -> NDArray:
         """View an array of carriers as its true values."""
         return carried.view(self.to_numpy())

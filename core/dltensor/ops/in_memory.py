@@ -82,8 +82,7 @@ def spooled(
             each.check_unchanged()
         return files[0] if files else None
 
-    for found in map(
-        add, pairs
-    ):  # a loop's own variable would hold a tensor while the next is made
+    # A loop's own variable would hold a tensor while the next is made.
+    for found in map(add, pairs):
         origin = origin or found
     return contents, origin

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,27 +12,35 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dltensor.arrays import derived
-from dltensor.arrays.base import Scratch, Transfer
+from dltensor.arrays.base import Array, DiskLayout, Scratch, Transfer
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import MemorySink
 from dltensor.arrays.sparse import dense_array
 from dltensor.arrays.stored import MemoryArray
-from dltensor.arrays.views import Sliced, astype, parse_basic_index
+from dltensor.arrays.views import Sliced, astype
 from dltensor.engine.mover import Mover
+from dltensor.files.shm import Segment
 from dltensor.formats.base import Contents
+from dltensor.kernels.bits import as_bytes
 from dltensor.kernels.cast import Overflow
-from dltensor.model.box import Box, whole
+from dltensor.model.box import Box, c_strides, whole
 from dltensor.model.dtype import NUMERIC, DType, DTypeLike
-from dltensor.model.errors import UsageError, located
+from dltensor.model.errors import DltError, UsageError, located
+from dltensor.model.indexing import axis_order, integers, parse_basic_index
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE, StorageType
+from dltensor.threads import cached_property
 from dltensor.transforms import geometry
 from dltensor.transforms.edits import Edits, PlanContext
 from dltensor.transforms.stages import plan_tensors
 
 if TYPE_CHECKING:
     from dltensor.ops.open import TensorFile
+
+_QUICK_BYTES = 1 << 20
+# Linux allows a process 65,530 by default. Past our share of them, parts are read.
+_MOST_MAPPINGS = 10_000
 
 
 class LazyTensor:
@@ -64,7 +73,16 @@ class LazyTensor:
         return self._made
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_made": None}
+        return {k: v for k, v in vars(self).items() if k != "_plain_rows"} | {"_made": None}
+
+    @cached_property
+    def _plain_rows(self) -> _PlainRows | None:
+        if self._make is not in_file or self.stype != DENSE or self.dtype not in NUMERIC:
+            return None
+        array, found = self._entry.data, self._entry.data.on_disk()
+        if not (found and self.size and self.shape) or found.strides != c_strides(self.shape):
+            return None
+        return None if isinstance(found.file, Segment) else _PlainRows(array, found)
 
     def _stored(self) -> Iterator[tuple[TensorFile, str]]:
         """Yield the file and the name of each stored tensor that this one is made from."""
@@ -83,15 +101,15 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> NDArray:
         """Read a part, as a dense numpy array. The first index may be a list of rows."""
+        if self._plain_rows and (rows := self._plain_rows.read(index)) is not None:
+            return rows
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if isinstance(first, list | range) or (getattr(first, "shape", None) and self.shape):
             return self._rows(np.asarray(first), rest)
         array = dense_array(self._entry)
         part = array if index is Ellipsis else Sliced(array, index)
-        if shared := array.resident():
-            pages = shared.segment.mapped_read_only()
-            values = np.frombuffer(pages, array.dtype.carrier, array.size, shared.offset)
-            return np.asarray(array.dtype.show(values.reshape(array.shape))[index])
+        if (kept := _kept_values(array)) is not None:
+            return np.asarray(kept[index])
         with self._reading():
             return array.dtype.show(Mover().read(self.name, part))
 
@@ -127,11 +145,11 @@ class LazyTensor:
 
     def transpose(self, *axes: int | Sequence[int]) -> LazyTensor:
         """Reorder the `axes`, as numpy does. With none, reverse them."""
-        return LazyTensor(_transposed, self, _integers(axes) or tuple(range(self.ndim))[::-1])
+        return LazyTensor(_transposed, self, integers(axes) or tuple(range(self.ndim))[::-1])
 
     def reshape(self, *shape: int | Sequence[int]) -> LazyTensor:
         """Give the same values in C order another `shape`, of which one side may be -1."""
-        return LazyTensor(_reshaped, self, _integers(shape))
+        return LazyTensor(_reshaped, self, integers(shape))
 
     def astype(self, dtype: DTypeLike, overflow: Overflow = "error") -> LazyTensor:
         """Cast to `dtype`. `overflow` says what becomes of a value that does not fit."""
@@ -167,6 +185,53 @@ class LazyTensor:
         return f"<LazyTensor {self.name!r} {self.dtype} {shape} {self.stype}>"
 
 
+class _PlainRows:
+    """Reads a few rows of a plain local tensor with one call, sparing the planner's cost."""
+
+    def __init__(self, array: Array, found: DiskLayout) -> None:
+        self._file, self._offset, self._dtype = found.file, found.offset, array.dtype.to_numpy()
+        self._rows, self._row = range(array.shape[0]), array.shape[1:]
+        self._row_nbytes = array.memory_nbytes // array.shape[0]
+        # From half of a tensor on, the general path compares its checksum.
+        self._most = min(_QUICK_BYTES // self._row_nbytes, (array.shape[0] - 1) // 2)
+
+    def read(self, index: Any) -> NDArray | None:
+        """Return None for any index that this does not serve."""
+        if isinstance(index, slice):
+            rows = self._rows[index]
+            if rows.step != 1 or not 0 < len(rows) <= self._most:
+                return None
+            first, out = rows.start, np.empty((len(rows), *self._row), self._dtype)
+        elif isinstance(index, int | np.integer) and not isinstance(index, bool):
+            if not self._most or not -len(self._rows) <= index < len(self._rows):
+                return None
+            first, out = self._rows[index], np.empty(self._row, self._dtype)
+        else:
+            return None
+        try:
+            self._file.read_into(self._offset + first * self._row_nbytes, as_bytes(out).data)
+            self._file.check_unchanged()
+        except DltError:
+            return None  # the general path says what is wrong
+        return out
+
+
+_kept_mappings: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def _kept_values(array: Array) -> NDArray | None:
+    """Map a kept model's tensor anew, so that a write to the result reaches nothing else."""
+    found = array.on_disk()
+    if not (found and array.size and isinstance(found.file, Segment)):
+        return None
+    if len(_kept_mappings) >= _MOST_MAPPINGS:
+        return None
+    _kept_mappings.add(pages := found.file.mapped(found.offset, array.memory_nbytes))
+    strides = [stride * array.dtype.itemsize for stride in found.strides]
+    values: NDArray = np.ndarray(array.shape, array.dtype.carrier, np.asarray(pages), 0, strides)
+    return array.dtype.show(values)
+
+
 class _Slicer:
     def __init__(self, tensor: LazyTensor) -> None:
         self._tensor = tensor
@@ -179,10 +244,6 @@ def in_file(file: TensorFile, name: str) -> Entry:
     return file._contents.entries[name]
 
 
-def _integers(given: Sequence[int | Sequence[int]]) -> Shape:
-    return tuple(int(n) for each in given for n in (each if isinstance(each, Iterable) else [each]))
-
-
 def _sliced(entry: Entry, index: geometry.Index) -> Entry:
     entry = geometry.unpacked(entry)
     _, axes, shape = parse_basic_index(index, entry.shape)
@@ -192,9 +253,7 @@ def _sliced(entry: Entry, index: geometry.Index) -> Entry:
 
 
 def _transposed(entry: Entry, axes: Shape) -> Entry:
-    if sorted(axis + len(entry.shape) * (axis < 0) for axis in axes) != [*range(len(entry.shape))]:
-        raise UsageError(f"{axes} is not an order of the axes of {shape_text(entry.shape)}")
-    return geometry.transposed(geometry.unpacked(entry), axes)
+    return geometry.transposed(geometry.unpacked(entry), axis_order(axes, entry.shape))
 
 
 def _reshaped(entry: Entry, shape: Shape) -> Entry:

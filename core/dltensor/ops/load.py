@@ -8,24 +8,27 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NamedTuple, Unpack
 
-from dltensor.arrays.entry import Entry, find_ties
+from dltensor.arrays.base import Array, DiskLayout
+from dltensor.arrays.entry import Entry
 from dltensor.engine.mover import Progress
 from dltensor.files.output import DiskFile
-from dltensor.files.shm import new_segment
+from dltensor.files.shm import Segment, new_segment
+from dltensor.files.source import LocalFile
 from dltensor.formats import shm
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.formats.open import open_contents
-from dltensor.memory.backend import Buffer
+from dltensor.memory.backend import Backend, Buffer
 from dltensor.memory.devices import backend_for
-from dltensor.memory.host import SegmentBackend, address_of
-from dltensor.memory.strided import StridedBuffer
+from dltensor.memory.host import SegmentBackend
+from dltensor.memory.sharing import SharedPages
+from dltensor.memory.strided import StridedBuffer, item_span
 from dltensor.model import shared_names
 from dltensor.model.device import CPU, Device
 from dltensor.model.dtype import NUMERIC, DTypeLike
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
-from dltensor.ops.placement import LoadReport, Placement, memory_nbytes
+from dltensor.ops.placement import LoadReport, Placement
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.transforms.decode import decoded
 from dltensor.transforms.edits import Edits, PlanContext
@@ -46,6 +49,9 @@ def load(
     overflow: str = "error",
     stype: StorageType | str | None = None,
     drop_minus_zeros: bool = False,
+    mmap: bool = False,
+    keep: str | None = None,
+    force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     **reading: Unpack[ReadKeywords],
@@ -64,13 +70,17 @@ def load(
         overflow: For values that do not fit: "error", "saturate" or "allow".
         stype: The storage type: "dense", "csr", "row_sparse", "csc" or "coo".
         drop_minus_zeros: Make -0.0 zero, so that sparse types omit it.
+        mmap: Map the tensors that a local file stores plainly, copy-on-write, and read only the
+            others. The process is killed if the file is cut short while it is mapped.
+        keep: Leave the tensors in shared memory as `shm://NAME`, until `free(NAME)`.
+        force: Replace a model that is kept under that name.
         threads: How many to use. By default the cores, up to 8.
         progress: Called with the bytes done and the bytes in all.
         reading: The keywords of `ReadKeywords`, such as `decode=True`.
     """
     edits = Edits.parse(include, exclude, (), dtype, cast, overflow, stype, drop_minus_zeros)
     job = LoadRequest(os.fspath(path), device, edits, ReadOptions.of(reading), threads, progress)
-    return job.run().tensors
+    return job._replace(keep=keep, force=force, mmap=mmap).run().tensors
 
 
 class LoadRequest(NamedTuple):
@@ -83,6 +93,7 @@ class LoadRequest(NamedTuple):
     verify: bool = False
     keep: str | None = None
     force: bool = False
+    mmap: bool = False
 
     def run(self) -> LoadReport:
         backend = backend_for(self._target())
@@ -97,15 +108,14 @@ class LoadRequest(NamedTuple):
             context = PlanContext(self.edits, NUMERIC, contents)
             entries = [plan.result for plan in plan_tensors(context)]
 
-            placement = None
-            if segment or not (report := _map_resident(entries, backend.device)):
-                placement = Placement(entries, backend)
-                placement.fill(self.threads, self.progress)
-                report = placement.report
+            mapped = {} if segment else _mapped(entries, backend, self.mmap)
+            placement = Placement(entries, backend, mapped)
+            placement.fill(self.threads, self.progress)
+            report = placement.report
             report.elapsed_ns = time.perf_counter_ns() - started
             report.changes = [*context.changes, *context.cast_losses(context.take_cast_counts())]
             report.changes += contents.caveats(self.edits.selected)
-            if self.verify and placement:
+            if self.verify:
                 placement.verify(self.threads, self.progress)
             contents.check_unchanged()
             if segment:
@@ -119,6 +129,8 @@ class LoadRequest(NamedTuple):
             raise UsageError(
                 f"--keep leaves the model on cpu_shared, so --device cannot be {device}"
             )
+        if self.mmap and device != CPU and not self.path.startswith(shared_names.SCHEME):
+            raise UsageError(f"--mmap gives the file's own pages, which are on cpu, not {device}")
         return device
 
 
@@ -134,22 +146,33 @@ def _write_directory(
     file.write_at(report.arena_nbytes, shm.directory_for(entries, offsets, meta))
 
 
-def _map_resident(entries: list[Entry], device: Device) -> LoadReport | None:
-    """Map the entries without copying if all lie unedited in shared memory; else return None."""
-    arrays = [part for entry in entries for part in entry.parts.values()]
-    ranges = [shared for array in arrays if (shared := array.resident())]
-    if device not in (CPU, _SHARED) or not ranges or len(ranges) < len(arrays):
-        return None
-    pages = ranges[0].segment.mapped(private=device == CPU)
-    arena = Buffer(backend_for(device), address_of(pages), len(pages), pages)
-    views = (
-        StridedBuffer.compact(arena.part(offset, nbytes), array.dtype, array.shape)
-        for array, (_, offset, nbytes) in zip(arrays, ranges, strict=True)
-    )
+def _mapped(entries: list[Entry], backend: Backend, from_files: bool) -> dict[str, MXTensor]:
+    """Map each entry that needs no copy: those of a kept model, and `from_files` any plain one."""
+    arenas: dict[LocalFile, Buffer] = {}
+
+    def is_mappable(array: Array, found: DiskLayout | None) -> bool:
+        if found and isinstance(found.file, Segment):
+            return backend.device in (CPU, _SHARED)
+        # Compiled code may fault on a value that is not aligned.
+        return bool(found and from_files and found.offset % array.dtype.itemsize == 0)
+
+    def view(array: Array, found: DiskLayout) -> StridedBuffer:
+        file, offset, strides = found
+        if file not in arenas:
+            arenas[file] = backend.over(
+                SharedPages(file.open_writable(), file.size)
+                if isinstance(file, Segment) and backend.device == _SHARED
+                else file.mapped(0, file.size)
+            )
+        nbytes = item_span(array.shape, strides)[1] * array.dtype.itemsize
+        return StridedBuffer(arenas[file].part(offset, nbytes), array.dtype, array.shape, strides)
+
     tensors = {}
     for entry in entries:
-        parts = {role: next(views) for role in entry.parts}
-        tensors[entry.name] = MXTensor._of_parts(entry.stype, entry.shape, parts, device)
-    ties = find_ties(entries)
-    nbytes = sum(memory_nbytes(entry) for entry in entries if entry.name not in ties)
-    return LoadReport(device, [entry.info for entry in entries], tensors, ties, nbytes, 0)
+        found = {role: part.on_disk() for role, part in entry.parts.items()}
+        if all(is_mappable(part, found[role]) for role, part in entry.parts.items()):
+            parts = {role: view(entry.parts[role], at) for role, at in found.items() if at}
+            tensors[entry.name] = MXTensor._of_parts(
+                entry.stype, entry.shape, parts, backend.device
+            )
+    return tensors

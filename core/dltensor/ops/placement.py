@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,7 +83,7 @@ def _comparing_sink(values: StridedBuffer) -> Sink:
 
 @dataclass
 class LoadReport:
-    """Tensors on a device. `nbytes` is what was moved, and `arena_nbytes` what was allocated."""
+    """Tensors on a device. Of their `nbytes`, all but `mapped_nbytes` went into the arena."""
 
     device: Device
     infos: list[TensorInfo]
@@ -91,6 +91,7 @@ class LoadReport:
     ties: dict[str, str]
     nbytes: int
     arena_nbytes: int
+    mapped_nbytes: int = 0
     elapsed_ns: int = 0
     changes: list[Change] = field(default_factory=list)
 
@@ -107,6 +108,7 @@ class LoadReport:
             "device": str(self.device),
             "nbytes": self.nbytes,
             "arena_nbytes": self.arena_nbytes,
+            "mapped_nbytes": self.mapped_nbytes,
             "elapsed_ns": self.elapsed_ns,
             "bytes_per_second": self.nbytes * 1e9 / max(self.elapsed_ns, 1),
             "tensors": map(record, self.infos),
@@ -119,22 +121,32 @@ def memory_nbytes(entry: Entry) -> int:
 
 
 class Placement:
-    """Entries on a device. It checks for room and allocates when made; `fill` moves the values."""
+    """Entries on a device. It checks for room and allocates when made; `fill` moves the values.
 
-    def __init__(self, entries: list[Entry], backend: Backend) -> None:
+    `mapped` are the tensors that are there already.
+    """
+
+    def __init__(
+        self, entries: list[Entry], backend: Backend, mapped: Mapping[str, MXTensor] = {}
+    ) -> None:
         ties = find_ties(entries)
-        self._entries = [entry for entry in entries if entry.name not in ties]
+        self._distinct = [entry for entry in entries if entry.name not in ties]
+        self._entries = [entry for entry in self._distinct if entry.name not in mapped]
         self._device, self._pinned = backend.device, backend.pinned
         nbytes = sum(map(memory_nbytes, self._entries))
-        backend.check_room(nbytes)
-        tensors, arena_nbytes = dict[str, MXTensor](), 0
-        for batch in self._batches(backend):
+        if nbytes:
+            backend.check_room(nbytes)
+        tensors, arena_nbytes = dict(mapped), 0
+        for batch in self._batches(backend) if self._entries or not mapped else ():
             group = MemoryGroup(self._device, pool=MemoryPool(backend, "unpooled"))
             tensors |= self._allocate(batch, group)
             arena_nbytes += group.nbytes
         tensors = {entry.name: tensors[ties.get(entry.name, entry.name)] for entry in entries}
         infos = [entry.info for entry in entries]
-        self.report = LoadReport(self._device, infos, tensors, ties, nbytes, arena_nbytes)
+        total = sum(map(memory_nbytes, self._distinct))
+        self.report = LoadReport(
+            self._device, infos, tensors, ties, total, arena_nbytes, total - nbytes
+        )
 
     def _batches(self, backend: Backend) -> Iterator[list[Entry]]:
         """Yield the entries of each arena: all of them, unless the device caps an allocation."""
@@ -165,22 +177,23 @@ class Placement:
         return tensors
 
     def fill(self, threads: int | None, progress: Progress | None) -> None:
-        self._move(_sink_into, threads, progress)
+        self._move(self._entries, _sink_into, threads, progress)
         for entry in self._entries:
             self.report.tensors[entry.name].ver_id += 1
 
     def verify(self, threads: int | None, progress: Progress | None) -> None:
         """Read the entries again, and compare them with what the device holds."""
-        self._move(_comparing_sink, threads, progress)
+        self._move(self._distinct, _comparing_sink, threads, progress)
 
     def _move(
         self,
+        entries: list[Entry],
         sink_for: Callable[[StridedBuffer], Sink],
         threads: int | None,
         progress: Progress | None,
     ) -> None:
         def transfers() -> Iterator[Transfer]:
-            for entry in self._entries:
+            for entry in entries:
                 targets = self.report.tensors[entry.name]._parts()
                 for role, part in entry.parts.items():
                     yield Transfer(entry.name, part, sink_for(targets[role]))
@@ -188,7 +201,7 @@ class Placement:
         Mover(
             threads,
             progress,
-            sum(entry.nbytes for entry in self._entries),
+            sum(entry.nbytes for entry in entries),
             # A GPU fetches from pinned scratch by itself, while other threads read the next boxes.
             scratch_device=self._pinned or CPU,
             budget=mover.BUDGET._replace(box=mover.BUDGET.box * _BOX_FACTOR),

@@ -1,4 +1,4 @@
-"""The few calls of Python's C API that DLPack's capsules need, and a guard for their deleters."""
+"""Access to DLPack's capsules: by our C extension where it is built, and by Python's C API."""
 
 from __future__ import annotations
 
@@ -6,9 +6,24 @@ import atexit
 import ctypes
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_void_p, py_object
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from dltensor.kernels import native
 from dltensor.model.dlpack import Deleter, DLManagedTensor
+
+if TYPE_CHECKING:
+    from dltensor.tensor import _exchange
+
+    BufferBase = _exchange.BufferBase
+    IS_NATIVE = True
+else:
+    try:
+        from dltensor.tensor import _exchange
+    except ImportError:  # installed without a compiler
+        _exchange = None
+    IS_NATIVE = _exchange is not None and native.chosen() != "numpy"
+    BufferBase = _exchange.BufferBase if _exchange else object
+exchange = _exchange
 
 LEGACY, VERSIONED = b"dltensor", b"dltensor_versioned"
 

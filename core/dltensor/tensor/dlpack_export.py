@@ -1,13 +1,14 @@
 """Exports our memory to another library: the producer's half of DLPack.
 
-A deleter written in Python would crash a consumer that calls it during or after shutdown. So the
-capsule is numpy's, made from an empty array that refers to our memory, with our description
-written over its own. numpy's compiled deleter then drops that array, safely and from any thread.
+The C extension makes the capsules. Without it we borrow numpy's, since a deleter written in Python
+would crash a consumer that calls it during or after shutdown: the capsule is made from an empty
+array that refers to our memory, and our description is written over its own.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import ctypes
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,9 +22,13 @@ from dltensor.model.dtype import UINT8
 from dltensor.model.errors import DeviceError, ExchangeError
 from dltensor.tensor import capsules
 
+if TYPE_CHECKING:
+    from dltensor.tensor._exchange import Description
+
 _PADDING_SINCE = (1, 1)
 _NUMPY = np.lib.NumpyVersion(np.__version__)
-_NEWEST = dlpack.VERSION if _NUMPY >= "2.1.0" else (0, 0)  # older ones make only legacy capsules
+# Older ones make only legacy capsules.
+_NEWEST = dlpack.VERSION if capsules.IS_NATIVE or _NUMPY >= "2.1.0" else (0, 0)
 _DELETER_IS_UNSAFE = _NUMPY < "1.24.0"  # MXNet 1.9 needs such a numpy
 
 
@@ -66,9 +71,31 @@ def to_capsule(
         values = values.copied_to(device)
     values.buffer.backend.prepare_export(values.buffer, stream)
 
+    tensor = descriptor(values)
+    tensor.dtype.lanes = lanes
+    flags = (
+        dlpack.READ_ONLY * values.read_only
+        | dlpack.IS_COPIED * copied
+        | dlpack.IS_SUBBYTE_TYPE_PADDED * (values.dtype.bits < 8 and not must_pack)
+    )
+    if not capsules.IS_NATIVE:
+        return _numpy_capsule(tensor, flags, version)
+    return capsules.exchange.describe(ctypes.addressof(tensor), flags, tensor).capsule(version)
+
+
+def lasting_description(values: StridedBuffer) -> Description | None:
+    """Return what makes capsules with no further checks, if all consumers can have the same."""
+    is_plain = values.dtype.bits >= 8 and min(values.strides, default=0) >= 0
+    # Memory that a GPU can reach must be told of each export.
+    if not (capsules.IS_NATIVE and is_plain and values.buffer.backend.is_pageable):
+        return None
+    tensor, flags = descriptor(values), dlpack.READ_ONLY * values.read_only
+    return capsules.exchange.describe(ctypes.addressof(tensor), flags, tensor)
+
+
+def _numpy_capsule(tensor: DLTensor, flags: int, version: tuple[int, ...]) -> Any:
     anchor = np.empty(0, np.uint8).view(_Anchor)
-    anchor.held = descriptor(values)
-    anchor.held.dtype.lanes = lanes
+    anchor.held = tensor
     if version < (1, 0):
         capsule = anchor.__dlpack__()
         address = capsules.pointer(capsule, capsules.LEGACY)
@@ -78,12 +105,7 @@ def to_capsule(
         return capsule
     capsule = anchor.__dlpack__(max_version=(1, 0))
     managed = DLManagedTensorVersioned.from_address(capsules.pointer(capsule, capsules.VERSIONED))
-    managed.version, managed.dl_tensor = dlpack.VERSION, anchor.held
-    managed.flags = (
-        dlpack.READ_ONLY * values.read_only
-        | dlpack.IS_COPIED * copied
-        | dlpack.IS_SUBBYTE_TYPE_PADDED * (values.dtype.bits < 8 and not must_pack)
-    )
+    managed.version, managed.flags, managed.dl_tensor = dlpack.VERSION, flags, tensor
     return capsule
 
 

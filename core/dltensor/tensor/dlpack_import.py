@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,8 +21,13 @@ from dltensor.model.errors import DltError, ExchangeError, UsageError
 from dltensor.model.info import Shape
 from dltensor.tensor import capsules
 
+if TYPE_CHECKING:
+    from dltensor.tensor._exchange import Description
+
 # The standard names only the first. Older producers, and torch for a meta tensor, use the others.
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
+# Their arrays must never change, but they export the legacy struct, which cannot say so.
+_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "pyarrow", "tensorflow")
 
 
 class _Owner:
@@ -45,24 +50,56 @@ def can_import(source: object) -> bool:
     return is_producer or capsules.is_capsule(source)
 
 
-def import_tensor(source: Any) -> StridedBuffer:
+def import_tensor(source: Any, may_copy: bool = True) -> StridedBuffer:
     """Return a view of the memory of a capsule, or of any object that can give one."""
     if isinstance(source, np.ndarray):  # directly, since numpy will not export ml_dtypes' types
         if isinstance(source, np.ma.MaskedArray):
             raise UsageError("a masked array would lose its mask; pass array.filled(...) instead")
-        return StridedBuffer.of_array(np.asarray(source), DType.parse(source.dtype))
+        values = StridedBuffer.of_array(array := np.asarray(source), DType.parse(source.dtype))
+        if not may_copy and values.buffer.owner is not array:
+            raise ExchangeError("the array's byte order or strides need a copy")
+        return values
     if not can_import(source):
         raise UsageError(f"a {type(source).__name__} is not a DLPack tensor or capsule")
-    return _consume(source if capsules.is_capsule(source) else _capsule_of(source))
+    values = _consume(
+        source if capsules.is_capsule(source) else _capsule_of(source, may_copy), may_copy
+    )
+    is_immutable = type(source).__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES
+    return values._replace(read_only=True) if is_immutable else values
 
 
-def _capsule_of(source: Any) -> Any:
+def quick_capsule(source: Any) -> Any:
+    """Return a capsule at the least cost from a producer that is known to need no care, or None."""
+    if type(source) is np.ndarray:
+        try:
+            return source.__dlpack__(max_version=(1, 0))
+        except (BufferError, TypeError):  # ml_dtypes, a foreign byte order, or an old numpy
+            return None
+    table = getattr(type(source), "__dlpack_c_exchange_api__", None)
+    if table is None or _is_lazy_view(source):
+        return None
+    return capsules.exchange.cpu_capsule(table, source)
+
+
+def _is_lazy_view(source: Any) -> bool:
+    return hasattr(source, "is_neg") and bool(source.is_neg() or source.is_conj())
+
+
+def taken_values(taken: Description) -> StridedBuffer:
+    """Return the values that the C extension has taken over."""
+    address, flags = taken.fields()
+    return _values_of(DLTensor.from_address(address), flags, taken)
+
+
+def _capsule_of(source: Any, may_copy: bool) -> Any:
     if not hasattr(source, "__dlpack__"):  # MXNet 1
         if source.stype != "default":
             raise ExchangeError(f"MXNet would export only the stored values of a {source.stype}")
         return source.to_dlpack_for_write()
     # torch refuses tensors that need gradients or are lazily conjugated, and exports lazily
     # negated ones with the wrong sign. Each of these is free where it has nothing to do.
+    if not may_copy and _is_lazy_view(source):
+        raise ExchangeError("a lazily negated or conjugated tensor needs a copy")
     for method in ("detach", "resolve_conj", "resolve_neg"):
         source = getattr(source, method)() if hasattr(source, method) else source
     try:
@@ -70,8 +107,9 @@ def _capsule_of(source: Any) -> Any:
         device = dlpack.device_of(*map(int, where))
         with backend_for(CPU if device.is_host else device).importing() as stream:
             options = {} if stream is None else {"stream": stream}
+            newer = {"max_version": dlpack.VERSION} | ({} if may_copy else {"copy": False})
             try:
-                return source.__dlpack__(max_version=dlpack.VERSION, **options)
+                return source.__dlpack__(**newer, **options)
             except TypeError:  # a producer from before DLPack 1.0
                 return source.__dlpack__(**options)
     except DltError:
@@ -80,7 +118,7 @@ def _capsule_of(source: Any) -> Any:
         raise ExchangeError(str(error)) from error
 
 
-def _consume(capsule: object) -> StridedBuffer:
+def _consume(capsule: object, may_copy: bool) -> StridedBuffer:
     """Take over a capsule's tensor. A refused capsule stays unused, and so cleans up itself."""
     name = capsules.unused_name(capsule)
     if name is None:
@@ -91,12 +129,14 @@ def _consume(capsule: object) -> StridedBuffer:
         owner.take_over(capsule, name, address, managed.deleter)
         del owner  # the specification asks for the deleter now, and that nothing else be read
         raise ExchangeError(f"DLPack version {major} is not supported")
-    values = _values_of(managed.dl_tensor, None if is_legacy else managed.flags, owner)
+    values = _values_of(managed.dl_tensor, None if is_legacy else managed.flags, owner, may_copy)
     owner.take_over(capsule, name, address, managed.deleter)
     return values
 
 
-def _values_of(tensor: DLTensor, flags: int | None, owner: _Owner) -> StridedBuffer:
+def _values_of(
+    tensor: DLTensor, flags: int | None, owner: object, may_copy: bool = True
+) -> StridedBuffer:
     """Return the values that `tensor` describes. `flags` is None for the legacy struct."""
     backend = backend_for(dlpack.device_of(tensor.device.device_type, tensor.device.device_id))
     code_and_bits, lanes = (tensor.dtype.code, tensor.dtype.bits), tensor.dtype.lanes
@@ -117,6 +157,8 @@ def _values_of(tensor: DLTensor, flags: int | None, owner: _Owner) -> StridedBuf
         if lanes == 1:
             return adopted(dtype, shape, strides)
         return adopted(dtype, (*shape, lanes), (*(stride * lanes for stride in strides), 1))
+    if not may_copy:
+        raise ExchangeError(f"packed {dtype} needs a copy, since we hold one value to a byte")
     if dtype.bits * lanes == 8:  # whole bytes, as in torch's float4_e2m1fn_x2: any strides will do
         packed = adopted(UINT8, shape, strides)
     elif is_compact(shape, strides):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,8 @@ from dltensor.memory.backend import Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.memory.group import MemoryGroup
 from dltensor.memory.pools import MemoryPool, pool_for
-from dltensor.memory.strided import StridedBuffer
-from dltensor.model.box import Box, whole
+from dltensor.memory.strided import Layout, StridedBuffer
+from dltensor.model.box import c_strides
 from dltensor.model.device import Device
 from dltensor.model.dlpack import DLTensor
 from dltensor.model.dtype import DType
@@ -20,8 +21,10 @@ from dltensor.model.errors import UnsupportedError, UsageError
 from dltensor.model.info import Shape, checked_shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.tensor.dlpack_export import descriptor
+from dltensor.tensor.views import indexed
 
 if TYPE_CHECKING:
+    from dltensor.tensor._exchange import Description
     from dltensor.tensor.mxtensor import MXTensor
 
 
@@ -58,7 +61,12 @@ class TensorHandle:
         self._device, self._pool = Device.parse(device), pool
         self._values: StridedBuffer | None = None
         self._parent: TensorHandle | None = None
-        self._box: Box = ()
+        # Where the values lie in the root's. `_root_strides` are those for which that holds.
+        self._layout = Layout(self.dtype, self.shape, c_strides(self.shape))
+        self._root_strides = self._layout.strides
+        # What makes a DLPack capsule at once, after the first. The root clears it.
+        self._exported: Description | None = None
+        self._exporters: weakref.WeakSet[TensorHandle] | None = None
         # This refers to the group, so it is dropped once called, lest the two form a cycle.
         self._end_lifetime: Callable[[], None] | None = None
         self._is_managed = self._is_unused = False
@@ -70,7 +78,7 @@ class TensorHandle:
     @staticmethod
     def _holding(values: StridedBuffer) -> TensorHandle:
         handle = TensorHandle(values.shape, values.dtype, values.device)
-        handle._values = values
+        handle._set_values(values)
         return handle
 
     @property
@@ -107,10 +115,12 @@ class TensorHandle:
                 f"a sub-tensor of {shape_text(shape)} at {start} does not fit in "
                 f"{shape_text(self.shape)}"
             )
-        part = TensorHandle(shape, self.dtype, self._device)
-        part._parent = self.parent_handle()
-        axes = zip(self._box or whole(self.shape), start, ends, strict=True)
-        part._box = tuple(slice(own.start + first, own.start + end) for own, first, end in axes)
+        return self._viewed(indexed(self._layout, tuple(map(slice, start, ends))))
+
+    def _viewed(self, layout: Layout) -> TensorHandle:
+        part = TensorHandle(layout.shape, layout.dtype, self._device)
+        part._parent, part._layout = self.parent_handle(), layout
+        part._root_strides = self._root_strides
         return part
 
     def manage(self, group: MemoryGroup | None) -> None:
@@ -156,10 +166,11 @@ class TensorHandle:
         if self._is_mapped():
             raise UsageError("the tensor is already mapped")
         if root._mapping is None:
+            root._forget_exports()
             root._mapping = _Mapping(root._strided(), blocking)
         elif blocking:
             self.synchronize()
-        self._view = self.dtype.show(root._mapping.view(self._box if self._parent else None))
+        self._view = self.dtype.show(root._mapping.view(self._layout))
         root._mapping.views.append(self._view)
         return self._view
 
@@ -188,9 +199,25 @@ class TensorHandle:
         while self._mapping and self._mapping.views:
             self._mapping.drop(self._mapping.views[0])
         self._mapping, self._descriptors = None, {}
-        self._values = (
-            None if buffer is None else StridedBuffer.compact(buffer, self.dtype, self.shape)
-        )
+        self._forget_exports()
+        self._values = None
+        if buffer is not None:
+            self._set_values(StridedBuffer.compact(buffer, self.dtype, self.shape))
+
+    def _set_values(self, values: StridedBuffer) -> None:
+        self._values, self._root_strides = values, values.strides
+        self._layout = self._layout._replace(strides=values.strides)
+
+    def _remember_export(self, description: Description) -> None:
+        root = self.parent_handle()
+        if root._exporters is None:
+            root._exporters = weakref.WeakSet()
+        root._exporters.add(self)
+        self._exported = description
+
+    def _forget_exports(self) -> None:
+        for handle in self._exporters or ():
+            handle._exported = None
 
     def _descriptor(self, afresh: bool = False) -> DLTensor:
         values, known = self._strided(), self.parent_handle()._descriptors
@@ -205,7 +232,9 @@ class TensorHandle:
             raise UsageError(f"the tensor has no memory: it was freed or never had any; {cure}")
         if root._mapping is not None:
             raise UsageError(f"the tensor is mapped, so {self._device} may be stale; unmap() it")
-        return root._values.within(self._box) if self._parent else root._values
+        if self._root_strides != root._root_strides:
+            raise UsageError("the tensor was allocated anew with other strides; index it again")
+        return root._values.viewed(self._layout) if self._parent else root._values
 
     def __repr__(self) -> str:
         state = "allocated" if self.is_allocated() else "no memory"
@@ -223,8 +252,8 @@ class _Mapping:
         self._raw = values.buffer.backend.map(values.buffer, blocking)
         self.views: list[NDArray] = []
 
-    def view(self, box: Box | None) -> NDArray:
-        part = self._values if box is None else self._values.within(box)
+    def view(self, layout: Layout) -> NDArray:
+        part = self._values.viewed(layout)
         offset = part.buffer.address - self._values.buffer.address
         return part.over(self._raw[offset : offset + part.buffer.nbytes])
 

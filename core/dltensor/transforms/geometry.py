@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.opaque import sliced_items, transposed_items
 from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
-from dltensor.arrays.views import Reshaped, Selection, Sliced, Transposed, parse_basic_index
+from dltensor.arrays.views import Reshaped, Sliced, Transposed
 from dltensor.kernels.sparse import Points, sliced_points, transposed_points
 from dltensor.model import limits
 from dltensor.model.errors import UsageError, located
+from dltensor.model.indexing import Selection, parse_basic_index
 from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, parse_dims, shape_text
 from dltensor.model.storage import COO, DENSE
 

@@ -9,7 +9,7 @@ from dltensor.arrays.base import Array
 from dltensor.arrays.derived import Mosaic
 from dltensor.arrays.stored import Zeros
 from dltensor.files.filesystem import Folder
-from dltensor.files.source import Source
+from dltensor.files.source import LocalFile, Source
 from dltensor.formats.base import Contents
 from dltensor.model.box import Box, whole
 from dltensor.model.dtype import DType
@@ -34,6 +34,9 @@ class _DeferredFile(Source):
     def read_into(self, offset: int, out: memoryview) -> None:
         (source := self._source()).require(offset + len(out), "the data")
         source.read_into(offset, out)
+
+    def on_disk(self) -> tuple[LocalFile, int] | None:
+        return self._source().on_disk()
 
     def prefetch(self, offset: int, nbytes: int) -> bool:
         return self.sequential and self._source().prefetch(offset, nbytes)
