@@ -1,4 +1,4 @@
-"""Loading, DLPack exchange and sparse allocation against their peers. Needs safetensors and torch."""
+"""Loading, DLPack and sparse allocation against their peers. Needs safetensors and torch."""
 
 from functools import partial
 
@@ -30,7 +30,8 @@ CALL = """
 import sys, timeit, numpy as np, dltensor, safetensors
 array = np.ones((4, 6), "f4")
 tensor, name = dltensor.MXTensor(array), "layers.0.weight"
-lazy, sliced = dltensor.open(sys.argv[1])[name], safetensors.safe_open(sys.argv[1], "np").get_slice(name)
+lazy = dltensor.open(sys.argv[1])[name]
+sliced = safetensors.safe_open(sys.argv[1], "np").get_slice(name)
 print(min(timeit.repeat(sys.argv[2], number=2000, repeat=25, globals=globals())) / 2000)
 """
 CALLS = {

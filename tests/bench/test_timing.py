@@ -1,6 +1,6 @@
-from dataclasses import replace
-
 """The method, on a clock that only the tests advance."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -32,14 +32,14 @@ class Clock:
 
 def test_a_short_operation_is_repeated_and_the_overhead_taken_out():
     clock = Clock()
-    samples, repetitions = Timer(clock).measure(Operation(clock.taking(100)))
+    samples, repetitions, _ = Timer(clock).measure(Operation(clock.taking(100)))
     assert (set(samples), repetitions) == ({100}, 32768)
 
 
 @pytest.mark.parametrize("first", [50_000_000, 5_000_000_000])
 def test_a_slow_first_call_is_not_a_sample(first):
     clock = Clock()
-    assert Timer(clock).measure(Operation(clock.taking(first, 10**9))) == ([10**9] * 5, 1)
+    assert Timer(clock).measure(Operation(clock.taking(first, 10**9)))[:2] == ([10**9] * 5, 1)
 
 
 def test_synchronizing_is_timed_and_preparing_is_not():

@@ -23,7 +23,7 @@ from dltensor.model.errors import DeviceError, ExchangeError
 from dltensor.tensor import capsules
 
 if TYPE_CHECKING:
-    from dltensor.tensor._exchange import Description
+    from dltensor.tensor import _exchange
 
 _PADDING_SINCE = (1, 1)
 _NUMPY = np.lib.NumpyVersion(np.__version__)
@@ -83,7 +83,7 @@ def to_capsule(
     return capsules.exchange.describe(ctypes.addressof(tensor), flags, tensor).capsule(version)
 
 
-def lasting_description(values: StridedBuffer) -> Description | None:
+def lasting_description(values: StridedBuffer) -> _exchange.Description | None:
     """Return what makes capsules with no further checks, if all consumers can have the same."""
     is_plain = values.dtype.bits >= 8 and min(values.strides, default=0) >= 0
     # Memory that a GPU can reach must be told of each export.

@@ -22,7 +22,7 @@ from dltensor.model.info import Shape
 from dltensor.tensor import capsules
 
 if TYPE_CHECKING:
-    from dltensor.tensor._exchange import Description
+    from dltensor.tensor import _exchange
 
 # The standard names only the first. Older producers, and torch for a meta tensor, use the others.
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
@@ -85,7 +85,7 @@ def _is_lazy_view(source: Any) -> bool:
     return hasattr(source, "is_neg") and bool(source.is_neg() or source.is_conj())
 
 
-def taken_values(taken: Description) -> StridedBuffer:
+def taken_values(taken: _exchange.Description) -> StridedBuffer:
     """Return the values that the C extension has taken over."""
     address, flags = taken.fields()
     return _values_of(DLTensor.from_address(address), flags, taken)

@@ -24,7 +24,7 @@ from dltensor.tensor.dlpack_export import descriptor
 from dltensor.tensor.views import indexed
 
 if TYPE_CHECKING:
-    from dltensor.tensor._exchange import Description
+    from dltensor.tensor import _exchange
     from dltensor.tensor.mxtensor import MXTensor
 
 
@@ -65,7 +65,7 @@ class TensorHandle:
         self._layout = Layout(self.dtype, self.shape, c_strides(self.shape))
         self._root_strides = self._layout.strides
         # What makes a DLPack capsule at once, after the first. The root clears it.
-        self._exported: Description | None = None
+        self._exported: _exchange.Description | None = None
         self._exporters: weakref.WeakSet[TensorHandle] | None = None
         # This refers to the group, so it is dropped once called, lest the two form a cycle.
         self._end_lifetime: Callable[[], None] | None = None
@@ -208,7 +208,7 @@ class TensorHandle:
         self._values, self._root_strides = values, values.strides
         self._layout = self._layout._replace(strides=values.strides)
 
-    def _remember_export(self, description: Description) -> None:
+    def _remember_export(self, description: _exchange.Description) -> None:
         root = self.parent_handle()
         if root._exporters is None:
             root._exporters = weakref.WeakSet()
