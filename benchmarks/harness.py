@@ -174,6 +174,7 @@ def benchmark(description: str) -> Iterator[tuple[argparse.Namespace, Path, Repo
     parser.add_argument("--mib", type=int, default=2048, help="size of the test model")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to put the test files")
+    parser.add_argument("--only", default="", help="in `awkward`, a word of the jobs to run")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         report = Report()

@@ -21,8 +21,8 @@ import sys, time, torch
 from {} import {} as load
 def private_mib():
     return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
-before, started = private_mib(), time.perf_counter()
-tensors = {{name: torch.from_dlpack(t) for name, t in load(sys.argv[1]{}).items()}}
+path, before, started = sys.argv[1], private_mib(), time.perf_counter()
+tensors = {}
 total = sum(float(tensor.sum()) for tensor in tensors.values()) if sys.argv[2:] else 0
 print(private_mib() - before, time.perf_counter() - started)
 """
@@ -55,8 +55,12 @@ with benchmark(__doc__) as (args, folder, report):
     report.peak("its peak memory", runs[0], args.mib + 128)
 
     codes = (
-        MAPPED.format("dltensor", "load", ", mmap=True"),
-        MAPPED.format("safetensors.torch", "load_file", ""),
+        MAPPED.format(
+            "dltensor",
+            "load",
+            "{n: torch.from_dlpack(t) for n, t in load(path, mmap=True).items()}",
+        ),
+        MAPPED.format("safetensors.torch", "load_file", "load(path)"),
     )
     for job, more in (("a mapped load into torch", []), ("the same, and a sum of all", ["sum"])):
         runs = paired(*(partial(timed, python(code, model, *more)) for code in codes), args.rounds)

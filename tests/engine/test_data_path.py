@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import dltensor
 from dltensor.arrays.base import Grid
-from dltensor.engine.tiling import Budget, Spill, choose_tiling
+from dltensor.engine.tiling import Budget, Spill, TiledSpill, choose_tiling
 from dltensor.files import syscalls
 from helpers import SAMPLES, assert_holds, assert_same_bits, random_bits, write_sparse_npz
 
@@ -166,10 +166,14 @@ def grids(draw, shape):
 @given(array_shapes(max_dims=4, max_side=100_000), st.data())
 def test_tilings_respect_the_sink_and_the_budget(shape, data):
     source, sink, budget = data.draw(grids(shape)), data.draw(grids(shape)), Budget()
-    tiling = choose_tiling(shape, 4, source, sink, budget)
+    tiling = choose_tiling(shape, 4, source, sink, budget, data.draw(st.booleans()))
     if isinstance(tiling, Spill):
-        assert source.sequential or sink.sequential or (source.chunk and sink.chunk)
+        assert source.sequential or sink.sequential
         return
+    if isinstance(tiling, TiledSpill):
+        assert source.chunk or sink.chunk
+        assert math.prod(tiling.reading.box) <= budget.largest_box // 4
+        tiling = tiling.writing
     chunks = [2 * math.prod(grid.chunk) for grid in (source, sink) if grid.chunk]
     assert math.prod(tiling.box) <= max([budget.largest_box // 4, *chunks])
     for side, step, dim in zip(tiling.box, sink.chunk or (), shape, strict=False):

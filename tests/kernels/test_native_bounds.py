@@ -27,9 +27,9 @@ def placed(data, skew):
 def outcomes(loop, data, nbytes):
     """The distinct results of a loop that turns `data` into `nbytes` others."""
     found = set()
-    for skew, use_avx2 in itertools.product(SKEWS, (False, True)):
+    for skew, use_simd in itertools.product(SKEWS, (False, True)):
         target = placed(bytes(nbytes), SKEWS[-1] - skew)
-        result = loop(placed(data, skew), target, use_avx2)
+        result = loop(placed(data, skew), target, use_simd)
         assert (target.base[: SKEWS[-1] - skew] == FENCE).all()
         found.add((result, result is not False and target.tobytes()))
     return found
@@ -130,9 +130,9 @@ def test_affine(per_byte):
         scale = chance.random((2, (block - 1 + width - 1) // block + 1), "f4")
         data = chance.bytes(2 * -(-(lead + width) // per_byte))
 
-        def decode(codes, out, use_avx2, s=scale, sizes=(lead, block, block - 1, width)):
+        def decode(codes, out, use_simd, s=scale, sizes=(lead, block, block - 1, width)):
             operands = (codes, levels, rows, s, s, b"", b"", out, *sizes, s.shape[1])
-            return native.affine(*operands, "bfloat16", use_avx2, False)
+            return native.affine(*operands, "bfloat16", use_simd, False)
 
         assert len(outcomes(decode, data, 4 * width)) == 1
         for fault in ({"s": scale[:1]}, {"sizes": (lead + per_byte, block, block - 1, width)}):
@@ -142,11 +142,11 @@ def test_affine(per_byte):
 
 def test_add_product():
     chance = np.random.default_rng(0)
-    for rows, rank, width, use_avx2 in itertools.product((1, 3), (1, 5), (1, 63, 65, 200), (0, 1)):
+    for rows, rank, width, use_simd in itertools.product((1, 3), (1, 5), (1, 63, 65, 200), (0, 1)):
         left, right = (
             chance.integers(-9, 9, s).astype("f4") for s in ((rows, rank), (rank, width))
         )
-        native.add_product(left, right, out := np.ones((rows, width), "f4"), rank, use_avx2)
+        native.add_product(left, right, out := np.ones((rows, width), "f4"), rank, use_simd)
         assert (out == 1 + left @ right).all()
     with pytest.raises(ValueError, match="do not fit"):
         native.add_product(left, right, out[1:], rank, False)

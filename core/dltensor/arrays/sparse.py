@@ -12,7 +12,7 @@ from dltensor.arrays.entry import Entry
 from dltensor.arrays.formulas import dequantize
 from dltensor.arrays.stored import MemoryArray
 from dltensor.arrays.views import Transposed, astype
-from dltensor.kernels import sparse
+from dltensor.kernels import native, sparse
 from dltensor.kernels.bits import as_bytes
 from dltensor.model.box import Box, runs, whole
 from dltensor.model.dtype import INT64
@@ -226,6 +226,55 @@ def load_points(entry: Entry) -> sparse.Points:
     positions = sparse.positions_of(entry.stype, entry.shape, parts)
     del parts  # to make room for the values and the sort
     return sparse.summed(sparse.Points(positions, entry.data.read_all()), entry.dtype)
+
+
+def points_within(entry: Entry, box: Box) -> sparse.Points:
+    """Return at least those of `load_points` that are in a box. Of csr and csc, hold no others."""
+    if not entry.stype.is_compressed:
+        return load_points(entry)
+    (along, across), scratch = box[:: 1 if entry.stype == CSR else -1], Scratch()
+    found = [sparse.Points(np.empty(0, np.int64), np.empty(0, entry.dtype.carrier))]
+    for span, lines, indices in csr_pieces(entry, along, scratch):
+        kept = np.flatnonzero((indices >= across.start) & (indices < across.stop))
+        rows, columns = (lines[kept], indices[kept])[:: 1 if entry.stype == CSR else -1]
+        values = read_span(entry.data, span.start, span.stop, scratch)
+        found.append(sparse.Points(rows * entry.shape[1] + columns, values[kept]))
+    # As for a dense slice, a checksum is compared only if most of what it covers was read.
+    if 2 * (along.stop - along.start) >= entry.parts["indptr"].size - 1:
+        for part in entry.parts.values():
+            part.verify()
+    return sparse.summed(sparse.Points(*map(np.concatenate, zip(*found, strict=True))), entry.dtype)
+
+
+def transposed_parts(entry: Entry) -> dict[str, Array] | None:
+    """Return the parts of a csr or csc matrix's transpose, by a counting sort of its indices.
+
+    Return None where that cannot be done, as for repeats, which must be added up.
+    """
+    if not entry.stype.is_compressed or native.chosen() == "numpy":
+        return None
+    from dltensor.kernels import _native
+
+    count, size = entry.shape if entry.stype == CSR else entry.shape[::-1]
+    if size > max(entry.data.size, _MOST_HELD):
+        return None
+    indptr, scratch = np.zeros(size + 1, np.int64), Scratch()
+    for start in range(0, entry.data.size, _STEP):
+        keys = read_span(
+            entry.parts["indices"], start, min(start + _STEP, entry.data.size), scratch
+        )
+        _native.take_places(keys.astype(np.int64), indptr[1:])
+    following = np.cumsum(indptr, out=indptr).copy()
+    data, indices = (np.empty(entry.data.size, t) for t in (entry.dtype.carrier, np.int64))
+    for span, lines, places in csr_pieces(entry, slice(0, count), scratch):
+        if not sparse.is_rising(lines * size + places):
+            return None
+        _native.take_places(places, following)
+        data[places], indices[places] = read_span(entry.data, span.start, span.stop, scratch), lines
+    for part in entry.parts.values():
+        part.verify()
+    arrays = MemoryArray(data, entry.dtype), MemoryArray(indices), MemoryArray(indptr)
+    return dict(zip(("data", "indices", "indptr"), arrays, strict=True))
 
 
 def is_canonical(entry: Entry) -> bool:

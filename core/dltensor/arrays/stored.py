@@ -14,6 +14,7 @@ from dltensor.model.box import (
     c_strides,
     dense_span,
     relative,
+    run_axis,
     runs,
     slab,
     tiles,
@@ -89,11 +90,12 @@ class StoredArray(Array):
         self.source.verify()
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        axis, length, starts = runs(box, self.shape)
-        width = self.dtype.itemsize
-        if len(starts) > 1 and math.prod(self.shape[axis:]) * width <= _NEAR_BYTES:
+        axis, width = run_axis(box, self.shape), self.dtype.itemsize
+        is_near = axis and math.prod(self.shape[axis:]) * width <= _NEAR_BYTES
+        if is_near and math.prod(out.shape[:axis]) > 1:
             self._read_with_gaps(box, axis, out, scratch)
             return
+        _, length, starts = runs(box, self.shape)
         view, run_bytes = as_bytes(out).data, length * width
         for number, start in enumerate(starts):
             run = view[number * run_bytes : (number + 1) * run_bytes]

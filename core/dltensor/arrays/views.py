@@ -18,6 +18,7 @@ from dltensor.model.box import (
     box_shape,
     boxes_of_run,
     c_strides,
+    cover_of,
     dense_span,
     is_nearly_all,
     runs,
@@ -173,7 +174,7 @@ class Sliced(_View):
 
     def regions(self, box: Box) -> Iterable[tuple[Array, Box]]:
         """Give none for a slice with steps, whose region is mostly not read."""
-        cover = _cover(self._ranges_of(box))
+        cover = cover_of(self._ranges_of(box))
         if is_nearly_all(math.prod(box_shape(box)), math.prod(box_shape(cover))):
             yield self.inner, cover
 
@@ -182,7 +183,7 @@ class Sliced(_View):
         self._read_ranges(ranges, out.reshape(tuple(map(len, ranges))), scratch)
 
     def _read_ranges(self, ranges: list[range], out: NDArray, scratch: Scratch) -> None:
-        cover = _cover(ranges)
+        cover = cover_of(ranges)
         if all(r.step == 1 for r in ranges):
             self.inner.read(cover, out, scratch)
         elif math.prod(box_shape(cover)) <= max(out.size, _STEP_BYTES // self.dtype.itemsize):
@@ -195,10 +196,6 @@ class Sliced(_View):
             for half in (slice(middle), slice(middle, None)):
                 part = [r[half] if at == axis else r for at, r in enumerate(ranges)]
                 self._read_ranges(part, out[(slice(None),) * axis + (half,)], scratch)
-
-
-def _cover(ranges: list[range]) -> Box:
-    return tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in ranges)
 
 
 def stack(arrays: Sequence[Array]) -> Array:

@@ -14,7 +14,7 @@ from dltensor.model.errors import DamagedError, located
 from dltensor.model.lazy import np
 
 # Even on a quiet machine, processes differ by this much in where their memory lies.
-_LEAST_NOISE = 0.05
+_LEAST_NOISE = 0.1
 _SAME_MACHINE = ("cpu", "cores", "kernels")
 
 
@@ -26,7 +26,8 @@ def read_baseline(path: str) -> Report:
             # From bytes, so that the UTF-16 of a PowerShell redirection is recognized.
             saved = json.loads(file.read(0, file.size))
             results = [_result(record) for record in saved["results"]]
-            return Report(dict(saved.get("machine", {})), results)
+            control = [float(ns) for ns in saved.get("control_ns", ()) if 0 < ns < math.inf]
+            return Report(dict(saved.get("machine", {})), results, control_ns=control)
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
             raise DamagedError(f"not the output of `dlt bench --json`: {reason}") from error
@@ -74,6 +75,12 @@ def compare(report: Report, baseline: Report) -> None:
     # A few rounds of one case can agree by luck, so all the cases together give the noise.
     swings = [max(map(_swing, pair)) for pair in pairs]
     noise = max(float(np.percentile(swings or [0], 90)), _LEAST_NOISE)
+    # A busy neighbour can slow a whole run evenly, which only the control shows.
+    if report.control_ns and baseline.control_ns:
+        slow, quick = sorted(
+            (np.median(run.control_ns) for run in (report, baseline)), reverse=True
+        )
+        noise = float((1 + noise) * slow / quick) - 1
     report.ratios = {new.key: ratio(old, new, noise) for old, new in pairs}
     if not pairs:
         report.warnings.append("the earlier run has none of these cases at these sizes and threads")

@@ -127,6 +127,8 @@ class Report:
     headline: dict[str, str] = field(default_factory=dict)
     # Whether a result is slower than `--max-slowdown` allows. None without that option.
     too_slow: bool | None = None
+    # Times of `control_ns`, taken between the cases. They show the machine's own speed.
+    control_ns: list[float] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         def record(result: Result) -> dict[str, Any]:
@@ -145,6 +147,7 @@ class Report:
             "bottleneck": self.bottleneck,
             "headline": self.headline,
             "too_slow": self.too_slow,
+            "control_ns": self.control_ns,
         }
 
 

@@ -15,7 +15,7 @@ from dltensor.bench.load import LoadSuite, bottleneck
 from dltensor.bench.machine import describe_machine
 from dltensor.bench.plot import report_sheet
 from dltensor.bench.records import BenchCase, Report, Result, Saving, Settings, Skipped
-from dltensor.bench.timing import NOISY_SPREAD
+from dltensor.bench.timing import NOISY_SPREAD, control_ns
 from dltensor.memory.backend import Backend
 from dltensor.memory.devices import backend_for, list_devices
 from dltensor.memory.system import last_level_cache_nbytes
@@ -170,6 +170,7 @@ def _run_case(case: BenchCase, report: Report) -> None:
     try:
         for found in case.run():
             _record(found, report)
+            report.control_ns.append(control_ns())
     except DeviceError as error:
         _record(Skipped(case.kind, case.title, str(error)), report)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -113,3 +114,8 @@ def spread(samples: Sequence[float]) -> float:
     """Return the scaled median absolute deviation, as a fraction of the median."""
     middle = statistics.median(samples)
     return _MAD_SCALE * statistics.median(abs(sample - middle) for sample in samples) / middle
+
+
+def control_ns() -> float:
+    """Time a fixed loop that uses none of our code, and so changes only if the machine does."""
+    return 1e9 * min(timeit.repeat("dict(enumerate(map(str, range(50))))", number=100, repeat=3))

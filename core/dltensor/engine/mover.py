@@ -18,10 +18,12 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from dltensor.arrays.base import Array, DirectCopy, Scratch, Sink, Transfer
-from dltensor.arrays.sinks import FileSink, MemorySink
+from dltensor.arrays.derived import Derived
+from dltensor.arrays.sinks import CallbackSink, FileSink, MemorySink
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
-from dltensor.engine.tiling import Budget, Spill, Tiling, choose_tiling
+from dltensor.engine.spill import TiledFile
+from dltensor.engine.tiling import Budget, Spill, TiledSpill, Tiling, choose_tiling
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Extent
 from dltensor.memory.backend import Backend
@@ -119,6 +121,12 @@ def _prefetched(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
     yield from waiting
 
 
+def _is_from_a_file(array: Array) -> bool:
+    if isinstance(array, Derived):
+        return any(map(_is_from_a_file, array.inputs))
+    return isinstance(array, StoredArray)
+
+
 class Mover:
     """Runs transfers on threads. One whose ends disagree on order goes through `spill_folder`."""
 
@@ -184,7 +192,7 @@ class Mover:
         # An encoder needs room for its output, and often for a rearranged copy of its input.
         footprint = array.footprint + (2 * array.dtype.itemsize if sink.is_ordered else 0)
         method = self._choose_method(array, sink, footprint)
-        if not isinstance(method, Spill):
+        if isinstance(method, DirectCopy | Tiling):
             threads = self._threads_for(method, footprint, array.size)
             yield _PlannedTransfer(transfer, method, self._stage, threads, counts, cleanup)
             return
@@ -192,6 +200,15 @@ class Mover:
         spill = self._spills.enter_context(ExitStack())
         nbytes = array.memory_nbytes
         file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
+        if isinstance(method, TiledSpill):
+            tiled = TiledFile(file, array, method.tile)
+            threads = min(self._threads_for(each, footprint, array.size) for each in method)
+            filling = Transfer(name, array, CallbackSink(tiled.write))
+            yield _PlannedTransfer(filling, method.reading, self._stage, threads, False, cleanup)
+            self._stage += 1
+            emptying = Transfer(name, tiled, sink)
+            yield _PlannedTransfer(emptying, method.writing, self._stage, threads, counts, spill)
+            return
         in_order = list(method.order) == sorted(method.order)
         laid_out = array if in_order else Transposed(array, method.order)
         yield from self._plan(Transfer(name, laid_out, FileSink(file, 0, laid_out)), False, cleanup)
@@ -202,14 +219,16 @@ class Mover:
 
     def _choose_method(
         self, array: Array, sink: Sink, footprint: int
-    ) -> DirectCopy | Tiling | Spill:
+    ) -> DirectCopy | Tiling | Spill | TiledSpill:
         if isinstance(sink, FileSink) and (direct := array.direct_copy) and direct.extent.nbytes:
             return direct
         flat = array.flattened()
         is_awkward = flat is not array and not flat.grid.in_c_order(flat.shape)
         if is_awkward and array.size * footprint > self._budget.largest_box:
             return Spill(tuple(range(len(array.shape))))
-        return choose_tiling(array.shape, footprint, array.grid, sink.grid, self._budget)
+        source = array.grid
+        on_disk = isinstance(sink, FileSink) if source.chunk else _is_from_a_file(array)
+        return choose_tiling(array.shape, footprint, source, sink.grid, self._budget, on_disk)
 
     def _threads_for(self, method: DirectCopy | Tiling, footprint: int, size: int) -> int:
         is_tiny = size * footprint < self._budget.run * _TINY_RUNS

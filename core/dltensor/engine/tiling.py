@@ -13,6 +13,8 @@ from dltensor.model.box import slab
 from dltensor.model.info import Shape
 
 _CAST_FOOTPRINT = 6
+# Runs this many times too short cost more than a spill, whose tiles should be this many runs long.
+_SHORT_RUNS, _TILE_RUNS = 3, 64
 
 
 class Budget(NamedTuple):
@@ -42,10 +44,25 @@ class Spill(NamedTuple):
     order: tuple[int, ...]
 
 
+class TiledSpill(NamedTuple):
+    """The same verdict for ends that take boxes in any order, with the boxes that each wants."""
+
+    reading: Tiling
+    writing: Tiling
+
+    @property
+    def tile(self) -> Shape:
+        """What a box of each has in common, which is then one write and one read."""
+        return tuple(map(min, self.reading.box, self.writing.box))
+
+
 def choose_tiling(
-    shape: Shape, footprint: int, source: Grid, sink: Grid, budget: Budget
-) -> Tiling | Spill:
-    """Choose the boxes for a transfer. `footprint` is the bytes of memory that one item needs."""
+    shape: Shape, footprint: int, source: Grid, sink: Grid, budget: Budget, on_disk: bool = False
+) -> Tiling | Spill | TiledSpill:
+    """Choose the boxes for a transfer. `footprint` is the bytes of memory that one item needs.
+
+    `on_disk` says that an end without chunks is a file, where each run costs a system call.
+    """
     rank = len(shape)
     aim, most, run = (max(1, n // footprint) for n in (budget.box, budget.largest_box, budget.run))
     # A long formula spends its time in the interpreter unless its boxes hold as many as a cast's.
@@ -57,16 +74,21 @@ def choose_tiling(
     if sink.sequential:
         return _along_stream(shape, sink, source, aim, most, run, other_is_sink=False)
 
-    while True:
-        wanted = map(max, _tile(shape, source, run), _tile(shape, sink, run))
-        step = sink.chunk or source.chunk or (1,) * rank
-        box = _rounded_up(tuple(wanted), step, shape)
-        if math.prod(box) <= most or run == 1:
+    for shorter in (run >> halvings for halvings in range(run.bit_length())):
+        wanted = map(max, _tile(shape, source, shorter), _tile(shape, sink, shorter))
+        box = _rounded_up(tuple(wanted), sink.chunk or source.chunk or (1,) * rank, shape)
+        if math.prod(box) <= most:
             break
-        run //= 2
-    if source.chunk and sink.chunk and math.prod(box) > max(most, 2 * math.prod(source.chunk)):
-        return Spill(source.axes(rank))  # chunks that cross, such as rows against columns
-    return Tiling(_grown(box, shape, sink.axes(rank), aim), sink.axes(rank))
+    if source.chunk and sink.chunk:  # chunks may cross, as rows do columns
+        is_slow = math.prod(box) > max(most, 2 * math.prod(source.chunk))
+    else:
+        is_slow = on_disk and bool(source.chunk or sink.chunk) and shorter * _SHORT_RUNS < run
+    if not is_slow:
+        return Tiling(_grown(box, shape, sink.axes(rank), aim), sink.axes(rank))
+    # The larger the boxes, the more they have in common, but the less of them stays in cache.
+    size = min(max(aim, math.isqrt(math.prod(shape) * run * _TILE_RUNS)), most)
+    ends = ((_tile(shape, end, run), end.axes(rank)) for end in (source, sink))
+    return TiledSpill(*(Tiling(_grown(tile, shape, order, size), order) for tile, order in ends))
 
 
 def _along_stream(

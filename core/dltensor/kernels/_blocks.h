@@ -103,13 +103,15 @@ BLOCK_INLINE void from_q3_k(FROM, TO) {
     }
 }
 
+/* The two six-bit factors of group `j`, of 32 values, in q4_k and q5_k. */
+#define SIX_BIT_SCALE(j) ((j) < 4 ? b[4 + (j)] & 63 : (b[8 + (j)] & 15) | b[j] >> 6 << 4)
+#define SIX_BIT_OFFSET(j) ((j) < 4 ? b[8 + (j)] & 63 : b[8 + (j)] >> 4 | b[4 + (j)] >> 6 << 4)
+
 /* q4_k, and with `fifths` q5_k. */
 BLOCK_INLINE void with_six_bit_scales(FROM, TO, const uint8_t *nibbles, int fifths) {
     float d = half_at(b), least = half_at(b + 2);
     for (int j = 0; j < 8; j++) {
-        int s = j < 4 ? b[4 + j] & 63 : (b[8 + j] & 15) | b[j] >> 6 << 4;
-        int m = j < 4 ? b[8 + j] & 63 : b[8 + j] >> 4 | b[4 + j] >> 6 << 4;
-        float scale = d * (float)s, offset = least * (float)m;
+        float scale = d * (float)SIX_BIT_SCALE(j), offset = least * (float)SIX_BIT_OFFSET(j);
         EACH(i, 32) {
             int code = nibbles[j / 2 * 32 + i] >> j % 2 * 4 & 15;
             if (fifths) code |= (b[16 + i] >> j & 1) << 4;
@@ -222,11 +224,13 @@ BLOCK_INLINE int to_q4_0(FROM, TO) {
     X(q6_k, 256, 210) X(iq4_nl, 32, 18) X(iq4_xs, 256, 136) X(mxfp4, 32, 17)
 #define QUANTIZED_TYPES(X) X(q8_0, 32, 34) X(q4_0, 32, 18)
 
-#define FROM_LOOP(type, values, bytes)                                                             \
-    static int portable_from_##type(const uint8_t *source, uint8_t *target, size_t count) {        \
-        for (size_t n = 0; n < count; n++) from_##type(source + n * bytes, target + n * 4 * values); \
+#define FROM_LOOP(name, decode, values, bytes)                                                     \
+    static int name(const uint8_t *source, uint8_t *target, size_t count) {                        \
+        for (size_t n = 0; n < count; n++) decode(source + n * bytes, target + n * 4 * values);    \
         return 1;                                                                                  \
     }
+#define PORTABLE_FROM_LOOP(type, values, bytes) \
+    FROM_LOOP(portable_from_##type, from_##type, values, bytes)
 
 #define TO_LOOP(name, type, values, bytes)                                             \
     static int name(const uint8_t *source, uint8_t *target, size_t count) {            \
@@ -237,7 +241,7 @@ BLOCK_INLINE int to_q4_0(FROM, TO) {
 #define PORTABLE_TO_LOOP(type, values, bytes) TO_LOOP(portable_to_##type, type, values, bytes)
 #define AVX2_TO_LOOP(type, values, bytes) AVX2 TO_LOOP(avx2_to_##type, type, values, bytes)
 
-DEQUANTIZED_TYPES(FROM_LOOP)
+DEQUANTIZED_TYPES(PORTABLE_FROM_LOOP)
 QUANTIZED_TYPES(PORTABLE_TO_LOOP)
 #ifdef HAVE_AVX2_LOOPS
 QUANTIZED_TYPES(AVX2_TO_LOOP)

@@ -21,6 +21,12 @@ typedef void (*CastLoop)(const char *source, char *target, size_t count, Tally *
 #define INF_f16 0x7C00u
 #define INF_bf16 0x7F80u
 
+enum { WIDTH_f32 = 4, WIDTH_f16 = 2, WIDTH_bf16 = 2 };
+
+#if defined(__aarch64__) && defined(__GNUC__) && !defined(__AARCH64EB__)
+#define HAVE_NEON_LOOPS 1 /* they are in _neon.h */
+#endif
+
 /* ---- Portable C: no branches, so that compilers vectorize it. ---- */
 
 static inline uint32_t bits_of(float value) {
@@ -121,8 +127,6 @@ static int cpu_has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) &&
            (c & bit_FMA);
 }
-
-enum { WIDTH_f32 = 4, WIDTH_f16 = 2, WIDTH_bf16 = 2 };
 
 AVX2 static inline __m256i load8_f32(const char *at) {
     return _mm256_loadu_si256((const __m256i *)at);

@@ -1,80 +1,35 @@
 /* The Python face of the optional kernels: stable ABI, plain buffers, the GIL released. */
 #include <Python.h>
 
-#include "_casts.h"
-#include "_blocks.h"
-#include "_float8.h"
-#include "_errors.h"
-#include "_affine.h"
-#include "_lowrank.h"
-#include "_stats.h"
+#include "_loops.h"
+#include "_indexes.h"
+#include "_printing.h"
 #include "_text.h"
 
-#ifdef HAVE_AVX2_LOOPS
-#define LOOPS(pair) portable_##pair, avx2_##pair
-#else
-#define LOOPS(pair) portable_##pair, NULL
-static int cpu_has_avx2(void) { return 0; }
-#endif
-
-typedef struct {
-    const char *source, *target;
-    Py_ssize_t source_width, target_width;
-    CastLoop portable, avx2;
-    ErrorLoop portable_error, avx2_error; /* null for a cast that is exact */
-} Cast;
-
-#define LOSSY(pair) LOOPS(pair), LOOPS(error_##pair)
-#define EXACT(pair) LOOPS(pair), NULL, NULL
 /* Both sides of this many values stay in the first cache while their error is measured. */
 #define MEASURED_RUN ((size_t)1 << 12)
 
-#define FLOAT8_ROWS(type, wide, name, width)                                                       \
-    {name, "float8_" #type, width, 1, LOSSY(wide##_##type)},                                       \
-    {"float8_" #type, name, 1, width, EXACT(type##_##wide)}
-
-static const Cast CASTS[] = {
-    {"float32", "float16", 4, 2, LOSSY(f32_f16)},
-    {"float32", "bfloat16", 4, 2, LOSSY(f32_bf16)},
-    {"float16", "float32", 2, 4, EXACT(f16_f32)},
-    {"float16", "bfloat16", 2, 2, LOSSY(f16_bf16)},
-    {"bfloat16", "float32", 2, 4, EXACT(bf16_f32)},
-    {"bfloat16", "float16", 2, 2, LOSSY(bf16_f16)},
-    FLOAT8_ROWS(e4m3fn, f32, "float32", 4),
-    FLOAT8_ROWS(e4m3fn, f16, "float16", 2),
-    FLOAT8_ROWS(e4m3fn, bf16, "bfloat16", 2),
-    FLOAT8_ROWS(e5m2, f32, "float32", 4),
-    FLOAT8_ROWS(e5m2, f16, "float16", 2),
-    FLOAT8_ROWS(e5m2, bf16, "bfloat16", 2),
-};
-
-static int has_avx2;
-
-static const Cast *find_cast(const char *source, const char *target) {
-    for (size_t i = 0; i < sizeof CASTS / sizeof *CASTS; i++)
-        if (!strcmp(CASTS[i].source, source) && !strcmp(CASTS[i].target, target)) return &CASTS[i];
-    return NULL;
-}
+static int has_simd;
 
 /* What a cast has counted and measured so far. */
 typedef struct {
     const Cast *cast;
-    int is_avx2, measure;
+    int is_simd, measure;
     Tally tally;
     Squares squares;
 } Casting;
 
-static Casting start_cast(const Cast *found, int use_avx2, int measure) {
+static Casting start_cast(const Cast *found, int use_simd, int measure) {
     int can_measure = found && found->portable_error;
-    return (Casting){found, use_avx2 && has_avx2, measure && can_measure, {0, 0}, {0, 0}};
+    return (Casting){found, use_simd && has_simd, measure && can_measure, {0, 0}, {0, 0}};
 }
 
 static void cast_run(Casting *c, const char *from, char *to, size_t count) {
     uint64_t overflow = c->tally.overflow;
-    (c->is_avx2 ? c->cast->avx2 : c->cast->portable)(from, to, count, &c->tally);
+    (c->is_simd ? c->cast->simd : c->cast->portable)(from, to, count, &c->tally);
     if (!c->measure) return;
-    int is_quick = c->is_avx2 && c->tally.overflow == overflow;
-    Squares more = (is_quick ? c->cast->avx2_error : c->cast->portable_error)(from, to, count);
+    int is_quick = c->is_simd && c->tally.overflow == overflow;
+    Squares more = (is_quick ? c->cast->simd_error : c->cast->portable_error)(from, to, count);
     c->squares.error += more.error, c->squares.values += more.values;
 }
 
@@ -87,11 +42,11 @@ static PyObject *counts_of(const Casting *c) {
 static PyObject *cast(PyObject *module, PyObject *args) {
     const char *source_name, *target_name;
     Py_buffer source, target;
-    int use_avx2, measure = 0;
+    int use_simd, measure = 0;
     PyObject *result = NULL;
     (void)module;
     if (!PyArg_ParseTuple(args, "ssy*w*p|p", &source_name, &target_name, &source, &target,
-                          &use_avx2, &measure))
+                          &use_simd, &measure))
         return NULL;
 
     const Cast *found = find_cast(source_name, target_name);
@@ -101,7 +56,7 @@ static PyObject *cast(PyObject *module, PyObject *args) {
                source.len / found->source_width * found->target_width != target.len) {
         PyErr_SetString(PyExc_ValueError, "the buffers hold different numbers of values");
     } else {
-        Casting casting = start_cast(found, use_avx2, measure);
+        Casting casting = start_cast(found, use_simd, measure);
         size_t count = (size_t)(source.len / found->source_width);
         size_t most = casting.measure ? MEASURED_RUN : MAX_RUN;
         Py_BEGIN_ALLOW_THREADS
@@ -123,15 +78,15 @@ static PyObject *affine(PyObject *module, PyObject *args) {
     Py_buffer b[BUFFERS];
     Py_ssize_t lead, block, phase, width, columns;
     const char *target;
-    int use_avx2, measure;
+    int use_simd, measure;
     PyObject *result = NULL;
     (void)module;
     if (!PyArg_ParseTuple(args, "y*y*y*y*y*y*y*w*nnnnnspp", b, b + 1, b + 2, b + 3, b + 4, b + 5,
                           b + 6, b + 7, &lead, &block, &phase, &width, &columns, &target,
-                          &use_avx2, &measure))
+                          &use_simd, &measure))
         return NULL;
 
-    Casting casting = start_cast(find_cast("float32", target), use_avx2, measure);
+    Casting casting = start_cast(find_cast("float32", target), use_simd, measure);
     Py_ssize_t size = casting.cast ? casting.cast->target_width : 4;
     Py_ssize_t rows = b[ROWS].len / 4, per_byte = b[LEVELS].len / 1024;
     int fits = (casting.cast || !strcmp(target, "float32")) && rows > 0 && columns > 0 &&
@@ -163,7 +118,7 @@ static PyObject *affine(PyObject *module, PyObject *args) {
                 char *to = (char *)b[OUT].buf + (row * width + done) * size;
                 look_up(&a, codes + (lead + done) / per_byte,
                         (skip + count + per_byte - 1) / per_byte, levels);
-                (casting.is_avx2 ? avx2_scale : portable_scale)(&a, done, count, levels + skip);
+                (casting.is_simd ? avx2_scale : portable_scale)(&a, done, count, levels + skip);
                 if (casting.cast)
                     cast_run(&casting, (const char *)(levels + skip), to, count);
                 else
@@ -180,11 +135,11 @@ static PyObject *affine(PyObject *module, PyObject *args) {
 static PyObject *add_product(PyObject *module, PyObject *args) {
     Py_buffer left, right, out;
     Py_ssize_t rank;
-    int use_avx2;
+    int use_simd;
     float *panel = NULL;
     PyObject *result = NULL;
     (void)module;
-    if (!PyArg_ParseTuple(args, "y*y*w*np", &left, &right, &out, &rank, &use_avx2)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*y*w*np", &left, &right, &out, &rank, &use_simd)) return NULL;
 
     Py_ssize_t rows = rank > 0 ? left.len / 4 / rank : 0, width = rank > 0 ? right.len / 4 / rank : 0;
     if (!rows || !width || out.len / 4 / rows != width ||
@@ -194,7 +149,7 @@ static PyObject *add_product(PyObject *module, PyObject *args) {
         PyErr_NoMemory();
     } else {
         Py_BEGIN_ALLOW_THREADS
-        (use_avx2 && has_avx2 ? avx2_add_product : portable_add_product)(
+        (use_simd && has_simd ? avx2_add_product : portable_add_product)(
             left.buf, right.buf, out.buf, rows, rank, width, panel);
         Py_END_ALLOW_THREADS
         result = Py_BuildValue("");
@@ -206,23 +161,12 @@ static PyObject *add_product(PyObject *module, PyObject *args) {
     return result;
 }
 
-typedef struct {
-    const char *name;
-    Py_ssize_t source_width, target_width;
-    BlockLoop portable, avx2;
-} BlockKernel;
-
-#define FROM_ROW(type, values, bytes) {#type, bytes, 4 * values, portable_from_##type, NULL},
-#define TO_ROW(type, values, bytes) {#type, 4 * values, bytes, LOOPS(to_##type)},
-static const BlockKernel DEQUANTIZERS[] = {DEQUANTIZED_TYPES(FROM_ROW){NULL, 0, 0, NULL, NULL}};
-static const BlockKernel QUANTIZERS[] = {QUANTIZED_TYPES(TO_ROW){NULL, 0, 0, NULL, NULL}};
-
 static PyObject *convert_blocks(const BlockKernel *kernel, PyObject *args) {
     const char *name;
     Py_buffer source, target;
-    int use_avx2, done;
+    int use_simd, done;
     PyObject *result = NULL;
-    if (!PyArg_ParseTuple(args, "sy*w*p", &name, &source, &target, &use_avx2)) return NULL;
+    if (!PyArg_ParseTuple(args, "sy*w*p", &name, &source, &target, &use_simd)) return NULL;
 
     while (kernel->name && strcmp(kernel->name, name)) kernel++;
     if (!kernel->name) {
@@ -231,7 +175,7 @@ static PyObject *convert_blocks(const BlockKernel *kernel, PyObject *args) {
                source.len / kernel->source_width != target.len / kernel->target_width) {
         PyErr_SetString(PyExc_ValueError, "the buffers hold different numbers of blocks");
     } else {
-        BlockLoop loop = use_avx2 && has_avx2 && kernel->avx2 ? kernel->avx2 : kernel->portable;
+        BlockLoop loop = use_simd && has_simd && kernel->simd ? kernel->simd : kernel->portable;
         Py_BEGIN_ALLOW_THREADS
         done = loop(source.buf, target.buf, (size_t)(source.len / kernel->source_width));
         Py_END_ALLOW_THREADS
@@ -252,25 +196,14 @@ static PyObject *quantize(PyObject *module, PyObject *args) {
     return convert_blocks(QUANTIZERS, args);
 }
 
-static const struct {
-    const char *name;
-    Py_ssize_t width;
-    double (*pivot)(const char *source, size_t count);
-    SumsLoop portable, avx2;
-} SUMMED[] = {
-    {"float32", 4, pivot_f32, LOOPS(sums_f32)},
-    {"float16", 2, pivot_f16, LOOPS(sums_f16)},
-    {"bfloat16", 2, pivot_bf16, LOOPS(sums_bf16)},
-};
-
 static PyObject *sums(PyObject *module, PyObject *args) {
     const char *name;
     Py_buffer source;
-    int use_avx2;
+    int use_simd;
     size_t at = 0, kinds = sizeof SUMMED / sizeof *SUMMED;
     PyObject *result = NULL;
     (void)module;
-    if (!PyArg_ParseTuple(args, "sy*p", &name, &source, &use_avx2)) return NULL;
+    if (!PyArg_ParseTuple(args, "sy*p", &name, &source, &use_simd)) return NULL;
 
     while (at < kinds && strcmp(SUMMED[at].name, name)) at++;
     if (at == kinds || source.len % SUMMED[at].width) {
@@ -280,7 +213,7 @@ static PyObject *sums(PyObject *module, PyObject *args) {
         Sums s = {0, 0, 0, 0, 0, 0, INFINITY, -INFINITY};
         Py_BEGIN_ALLOW_THREADS
         s.pivot = SUMMED[at].pivot(source.buf, count);
-        (use_avx2 && has_avx2 ? SUMMED[at].avx2 : SUMMED[at].portable)(source.buf, count, &s);
+        (use_simd && has_simd ? SUMMED[at].simd : SUMMED[at].portable)(source.buf, count, &s);
         Py_END_ALLOW_THREADS
         result = Py_BuildValue("KKKddddd", (unsigned long long)s.nan, (unsigned long long)s.inf,
                                (unsigned long long)s.zeros, (double)s.low, (double)s.high, s.pivot,
@@ -324,6 +257,9 @@ static PyMethodDef METHODS[] = {
     {"sums", sums, METH_VARARGS, "Return (nan, inf, zeros, low, high, pivot, sum, squares)."},
     {"parse_rows", parse_rows, METH_VARARGS, "Plain rows of numbers to float64; -1 if not plain."},
     {"parse_cells", parse_cells, METH_VARARGS, "Rows with other cells among the plain numbers."},
+    {"print_rows", print_rows, METH_VARARGS, "Numbers of 8 bytes to rows of text."},
+    {"varints", varints, METH_VARARGS, "Varints to uint64; return their number, or -1."},
+    {"take_places", take_places, METH_VARARGS, "Turn keys into their places in a counting sort."},
     {"clear", clear, METH_VARARGS, "Zero a buffer that is too large to stay in cache."},
     {NULL, NULL, 0, NULL},
 };
@@ -334,7 +270,7 @@ static struct PyModuleDef MODULE = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&MODULE);
-    has_avx2 = cpu_has_avx2();
-    if (module && PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2) < 0) Py_CLEAR(module);
+    has_simd = *SIMD_NAME;
+    if (module && PyModule_AddStringConstant(module, "SIMD", SIMD_NAME) < 0) Py_CLEAR(module);
     return module;
 }

@@ -41,9 +41,9 @@ PORTABLE_SUMS(f32)
 PORTABLE_SUMS(f16)
 PORTABLE_SUMS(bf16)
 
-#ifdef HAVE_AVX2_LOOPS
 #define SUMS_STRETCH 2048
 
+#ifdef HAVE_AVX2_LOOPS
 /* Takes each stretch to be finite. Its sums show when it was not, and it is then gone over again. */
 #define AVX2_SUMS(from)                                                                            \
     AVX2 static void avx2_sums_##from(const char *source, size_t count, Sums *sums) {              \

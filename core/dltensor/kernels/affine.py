@@ -64,7 +64,7 @@ class AffineBlock(NamedTuple):
 
         operands = (b"" if operand is None else operand for operand in self[:7])
         sizes = (*self[7:], out.shape[1], self.scale.shape[1])
-        found = _native.affine(*operands, out, *sizes, target, kernels == "avx2", measure)
+        found = _native.affine(*operands, out, *sizes, target, kernels != "portable", measure)
         return CastCounts(*found[:2], 0, *found[2:])
 
 

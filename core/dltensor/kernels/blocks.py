@@ -196,7 +196,7 @@ def dequantize(dtype: DType, packed: NDArray, out: NDArray, kernels: str | None 
     if (kernels := kernels or native.chosen()) != "numpy":
         from dltensor.kernels import _native
 
-        if _native.dequantize(dtype.name, as_bytes(packed), as_bytes(out), kernels == "avx2"):
+        if _native.dequantize(dtype.name, as_bytes(packed), as_bytes(out), kernels != "portable"):
             return
     decode = DECODERS.get(dtype.name)
     with np.errstate(all="ignore"):  # a file may hold infinite scales
@@ -211,7 +211,7 @@ def quantize(dtype: DType, values: NDArray, out: NDArray, kernels: str | None = 
     if (kernels := kernels or native.chosen()) != "numpy":
         from dltensor.kernels import _native
 
-        if _native.quantize(dtype.name, as_bytes(values), as_bytes(out), kernels == "avx2"):
+        if _native.quantize(dtype.name, as_bytes(values), as_bytes(out), kernels != "portable"):
             return
         # Go again in numpy, which can name the value that does not fit.
     encoder = ENCODERS[dtype.name]

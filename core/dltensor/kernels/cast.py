@@ -113,7 +113,7 @@ class Caster:
         from dltensor.kernels import _native
 
         names = self.source.name, self.target.name
-        found = _native.cast(*names, values, out, self.kernels == "avx2", self.measure)
+        found = _native.cast(*names, values, out, self.kernels != "portable", self.measure)
         counts = CastCounts(*found[:2], 0, *found[2:])
         if not counts.overflow or self.overflow == "allow":
             return counts

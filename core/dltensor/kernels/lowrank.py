@@ -11,7 +11,7 @@ def add_product(out: NDArray, left: NDArray, right: NDArray) -> None:
     if out.dtype == np.float32 and left.size and (kernels := native.chosen()) != "numpy":
         from dltensor.kernels import _native
 
-        _native.add_product(left, right, out, len(right), kernels == "avx2")
+        _native.add_product(left, right, out, len(right), kernels != "portable")
         return
     sums, term = np.zeros_like(out), np.empty_like(out)
     with np.errstate(all="ignore"):

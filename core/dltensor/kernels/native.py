@@ -15,7 +15,7 @@ def available() -> tuple[str, ...]:
         from dltensor.kernels import _native
     except ImportError:
         return ("numpy",)
-    return ("avx2", "portable", "numpy") if _native.HAS_AVX2 else ("portable", "numpy")
+    return tuple(filter(None, (_native.SIMD, "portable", "numpy")))
 
 
 def chosen() -> str:

@@ -50,7 +50,7 @@ def moments_of(carried: NDArray, dtype: DType, kernels: str | None = None) -> Mo
     """Return the statistics of C-contiguous carriers; of their magnitudes, if complex."""
     kernels, flat = kernels or native.chosen(), carried.reshape(-1)
     if dtype in _NATIVE_TYPES and kernels != "numpy":
-        return _in_c(flat, dtype, kernels == "avx2")
+        return _in_c(flat, dtype, kernels != "portable")
     total = Moments()
     for start in range(0, len(flat), _STEP):
         total = total.plus(_in_numpy(real_values(flat[start : start + _STEP], dtype)))
@@ -68,10 +68,10 @@ def real_values(carried: NDArray, dtype: DType) -> NDArray:
     return np.where(np.isnan(values), np.nan, sizes)
 
 
-def _in_c(flat: NDArray, dtype: DType, use_avx2: bool) -> Moments:
+def _in_c(flat: NDArray, dtype: DType, use_simd: bool) -> Moments:
     from dltensor.kernels import _native
 
-    nan, inf, zeros, low, high, pivot, total, squares = _native.sums(dtype.name, flat, use_avx2)
+    nan, inf, zeros, low, high, pivot, total, squares = _native.sums(dtype.name, flat, use_simd)
     if not (finite := len(flat) - nan - inf):
         return Moments(0, nan, inf)
     std = math.sqrt(max(squares / finite - (total / finite) ** 2, 0))

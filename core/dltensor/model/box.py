@@ -20,6 +20,11 @@ def box_shape(box: Box) -> Shape:
     return tuple(axis.stop - axis.start for axis in box)
 
 
+def cover_of(ranges: Sequence[range]) -> Box:
+    """Return the smallest box around a range on each axis. None may be empty."""
+    return tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in ranges)
+
+
 def relative(box: Box, outer: Box) -> Box:
     """Return `box` counted from the corner of `outer`."""
     return tuple(
@@ -128,13 +133,19 @@ class Runs(NamedTuple):
     starts: Sequence[int]
 
 
+def run_axis(box: Box, shape: Shape) -> int:
+    """Return the last axis that the box does not span whole, or else 0."""
+    axis = len(shape) - 1
+    while axis > 0 and box[axis].stop - box[axis].start == shape[axis]:
+        axis -= 1
+    return max(axis, 0)
+
+
 def runs(box: Box, shape: Shape) -> Runs:
     if not box:
         return Runs(0, 1, (0,))
-    axis, inner = len(shape) - 1, 1
-    while axis and box[axis].stop - box[axis].start == shape[axis]:
-        inner *= shape[axis]
-        axis -= 1
+    axis = run_axis(box, shape)
+    inner = math.prod(shape[axis + 1 :])
     starts: Sequence[int] = (box[axis].start * inner,)
     stride = inner * shape[axis]
     for outer in range(axis - 1, -1, -1):

@@ -10,10 +10,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dltensor.arrays.entry import Entry, Opaque
 from dltensor.arrays.opaque import sliced_items, transposed_items
-from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
+from dltensor.arrays.sparse import (
+    dense_array,
+    entry_of_points,
+    load_points,
+    points_within,
+    transposed_parts,
+)
 from dltensor.arrays.views import Reshaped, Sliced, Transposed
 from dltensor.kernels.sparse import Points, sliced_points, transposed_points
 from dltensor.model import limits
+from dltensor.model.box import cover_of, whole
 from dltensor.model.errors import UsageError, located
 from dltensor.model.indexing import Selection, parse_basic_index
 from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, parse_dims, shape_text
@@ -76,7 +83,8 @@ def sliced(entry: Entry, index: Index) -> Entry:
     axes = [None] * len(axes) if None in axes else axes  # xarray has no use for some of the names
     if entry.stype == DENSE:
         return entry.with_data(Sliced(entry.data, index), axes)
-    return _sparse(entry, result, sliced_points(load_points(entry), shape, ranges), axes)
+    points = points_within(entry, cover_of(ranges) if all(ranges) else whole(shape))
+    return _sparse(entry, result, sliced_points(points, shape, ranges), axes)
 
 
 class Step(NamedTuple):
@@ -197,6 +205,8 @@ def transposed(entry: Entry, asked: Shape) -> Entry:
     axes = _permutation(asked, entry.shape)
     if entry.stype == DENSE:
         return entry.with_data(Transposed(entry.data, axes), axes)
+    if axes == (1, 0) and (parts := transposed_parts(entry)):
+        return entry.with_parts(entry.stype, entry.shape[::-1], parts, axes)
     points = transposed_points(load_points(entry), entry.shape, axes)
     return _sparse(entry, tuple(entry.shape[axis] for axis in axes), points, axes)
 

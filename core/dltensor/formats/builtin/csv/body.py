@@ -30,6 +30,7 @@ from dltensor.model.limits import Limit
 from dltensor.model.units import pluralize
 
 _NARROW = 6  # the most columns for which a block is parsed as one long line
+_CHARS_PER_PIECE = 1 << 10
 _FRACTION, _OTHER = 1, 2  # as in kernels/_text.h
 
 _MOST_NOTES, _GAPS_AT_ONCE, _WORDS_TRIED = 20, 1 << 16, 4
@@ -257,6 +258,14 @@ class Body:
         self.columns = Columns(outline.width, outline.header)
 
     def take(self, block: str) -> None:
+        """Take whole lines. A few comments are cut out, so that the rest can be parsed in bulk."""
+        # While the decimal mark is open, all the cells of a block have a say in it.
+        is_settled = self.decimal or (self._splitter.delimiter == "," and '"' not in block)
+        pieces = dialect.around_comments(block) if is_settled else [block]
+        for piece in pieces if len(pieces) * _CHARS_PER_PIECE < len(block) else [block]:
+            self._take(piece)
+
+    def _take(self, block: str) -> None:
         is_between_rows = not self._unfinished and not self.filter.has_pending
         if is_between_rows and (self._take_plain(block) or self._take_mixed(block)):
             return

@@ -36,6 +36,7 @@ Record: TypeAlias = tuple[int, list[str]]
 _HASH = r"\#(?!(?i:N/A|NA\b|NV\b|NAME\?|[A-Z/0]+!|\#+(?:[,;|\t]\s*[-+.\d])))"
 _COMMENT = re.compile(rf"\ *(?:{_HASH}|%|//|```)")
 _ANY_COMMENT = re.compile(r"\n\ *(?:\#|%|//|```)")
+_COMMENT_LINES = re.compile(rf"{_ANY_COMMENT.pattern}.*(?:{_ANY_COMMENT.pattern}.*)*")
 _BEFORE_REMARK = re.compile(rf"([-+.\d\seE,;|]*[\d.])(?: +{_HASH}|# )")
 _WORD = re.compile(r'"((?:[^"]|"")*)"(?![^ \t])|([^ \t\v\f]+)')
 
@@ -101,6 +102,15 @@ def decimal_mark(cells: list[str], delimiter: str) -> str | int | None:
 
 def is_comment(line: str) -> bool:
     return bool(_COMMENT.match(line))
+
+
+def around_comments(block: str) -> list[str]:
+    """Cut a block before and after each run of lines that start like comments."""
+    if not any(mark in block for mark in "#%/`"):
+        return [block]
+    runs = _COMMENT_LINES.finditer(block)
+    cuts = [0, *(at + 1 for run in runs for at in run.span()), len(block)]
+    return list(filter(None, (block[start:stop] for start, stop in itertools.pairwise(cuts))))
 
 
 def has_comments(block: str) -> bool:

@@ -9,6 +9,7 @@ from dltensor.arrays.base import Move
 from dltensor.files.output import DiskFile
 from dltensor.formats.builtin.csv.outline import COLUMNS
 from dltensor.formats.shared.text.printing import UINT64, TextWriter, matrix_shape, steps
+from dltensor.kernels import native
 from dltensor.model.box import Box
 from dltensor.model.dtype import INT64
 from dltensor.model.errors import LimitError, UnsupportedError
@@ -47,6 +48,11 @@ class Writer(TextWriter):
         if self.dtype == UINT64 and int(values.max()) >> 63:
             self._needs_uint64 = True
         flat, width, cell = values.reshape(-1), self._width, "%r" + self._delimiter
+        if native.chosen() != "numpy":
+            from dltensor.kernels import _native
+
+            yield _native.print_rows(flat, flat.dtype.kind, self._delimiter, box[1].start, width)
+            return
         for step in steps(len(flat)):
             column, count = (box[1].start + step.start) % width, step.stop - step.start
             layout = ""

@@ -12,6 +12,7 @@ from dltensor.arrays.stored import StoredArray
 from dltensor.files.source import Source
 from dltensor.formats.builtin.onnx.schema import INT32_DATA
 from dltensor.formats.shared.protobuf import BYTES, LONGEST_VARINT, RUN_BYTES, WIDTHS, Field
+from dltensor.kernels import native
 from dltensor.kernels.bits import as_bytes
 from dltensor.model import limits
 from dltensor.model.dtype import DType
@@ -21,6 +22,7 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.threads import new_lock
 
 _PIECES = limits.Limit("the number of pieces that one field comes in", 1 << 20)
+_BLOCK_BYTES = 1 << 18
 _CONTINUATION_BYTES = bytes(range(128, 256))
 
 
@@ -49,12 +51,13 @@ class Numbers:
         for key, start, end in self._pieces:
             is_tagged = key & 7 != BYTES
             while start < end:
-                length = min(end - start, RUN_BYTES)
+                length = min(end - start, _BLOCK_BYTES if key & 7 == BYTES else RUN_BYTES)
                 if self.width:
                     count, spare = divmod(length, self.width + is_tagged)
                 else:
                     data = self.source.read(start, length, "the data").rstrip(_CONTINUATION_BYTES)
-                    count = len(data.translate(None, _CONTINUATION_BYTES)) // (1 + is_tagged)
+                    ends = np.count_nonzero(np.frombuffer(data, np.uint8) < 128)
+                    count = int(ends) // (1 + is_tagged)
                     spare = length - len(data)
                 if not count:
                     raise DamagedError(f"damaged: the number at byte {start:,} does not end")
@@ -146,6 +149,11 @@ class _Decoded(Source):
 
 def _varints(data: NDArray) -> NDArray:
     """Decode complete varints. Each pass adds one more byte to the numbers that have one."""
+    if native.chosen() != "numpy":
+        from dltensor.kernels import _native
+
+        if (count := _native.varints(data, room := np.empty(len(data), np.uint64))) >= 0:
+            return room[:count]
     ends = np.flatnonzero(data < 128)
     starts = np.concatenate([[0], ends[:-1] + 1])
     lengths = ends - starts + 1
