@@ -45,7 +45,7 @@ with benchmark(__doc__) as (args, folder, report):
         listed = paired(*listings, args.rounds)
         report.times(f"list {title}", "onnx", listed, faster=1)
         converted = paired(*(partial(writing, job, out) for job in conversions), args.rounds)
-        report.times(f"convert {title}", "onnx + numpy", converted, at_most=2)
+        report.times(f"convert {title}", "onnx + numpy", converted, at_most=1)
         report.peak("peak memory of those", listed[0] + converted[0], 128)
 
     run(python(MAKE, "nodes", 100_000, model))

@@ -6,12 +6,38 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness import DLT, benchmark, layers, paired, run, write_model, writing
+from harness import DLT, benchmark, layers, paired, python, run, write_model, writing
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from servers import serving
 
 SHARDS, TENSORS, SHAPE = 160, 90_000, (1024, 7168)  # bfloat16: 1.3 TB in all
+MAKE_MANY = """
+import sys, h5py, numpy as np
+values = np.ones((100, 100), "f4")
+np.savez(sys.argv[1] + "/many.npz", **{f"t{n}": values for n in range(200)})
+with h5py.File(sys.argv[1] + "/many.h5", "w") as file:
+    for n in range(200):
+        file[f"g{n // 10}/t{n}"] = values
+with h5py.File(sys.argv[1] + "/chunks.h5", "w") as file:
+    file.create_dataset("x", data=np.ones((400, 6400), "f4"), chunks=(1, 256))
+"""
+COUNTING = """
+import atexit, io, sys, h5py, numpy as np
+class Counted(io.FileIO):
+    reads = []
+    def readinto(self, out):
+        return self.reads.append(1) or super().readinto(out)
+    def read(self, *size):
+        return self.reads.append(1) or super().read(*size)
+file = Counted(sys.argv[1])
+atexit.register(lambda: print(len(file.reads)))
+"""
+PARTS = [
+    ("many.npz", "-i t77", "np.load(file)['t77']"),
+    ("many.h5", "-i g7/t77", "with h5py.File(file) as root: root['g7/t77'][...]"),
+    ("chunks.h5", "--slice 7", "with h5py.File(file) as root: root['x'][7]"),
+]
 
 
 def write_hollow_checkpoint(folder):
@@ -51,8 +77,16 @@ with benchmark(__doc__) as (args, folder, report), serving(folder) as server:
 
     ours = partial(writing, [*DLT, "convert", url], folder / "out.params")
     runs = paired(ours, partial(writing, ["curl", "-sS", url, "-o"], out), args.rounds)
-    report.times("convert a remote file", "`curl`", runs, faster=0.7)
+    report.times("convert a remote file", "`curl`", runs, faster=0.9)
     report.peak("peak memory of that", runs[0], 256)
+
+    run(python(MAKE_MANY, folder))
+    for name, words, code in PARTS:
+        server.requests.clear()
+        writing([*DLT, "convert", f"{server.url}/{name}", *words.split()], folder / "out.npy")
+        count, reads = len(server.requests), int(run(python(COUNTING + code, folder / name)).output)
+        job, met = f"`{words}` of {name}", count <= 2 * reads
+        report.row(job, f"{count} requests", f"{reads} reads", "", "≤ 2×", met)
 
     (hollow := folder / "hollow").mkdir()
     write_hollow_checkpoint(hollow)

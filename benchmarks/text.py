@@ -41,7 +41,7 @@ with benchmark(__doc__) as (args, folder, report):
     table.unlink()
     ours, peer = [*convert, array], python(SAVETXT, array)
     runs = paired(partial(writing, ours, table), partial(writing, peer, table), args.rounds)
-    report.times(".npy to CSV", "`np.savetxt`", runs, at_most=1.5)
+    report.times(".npy to CSV", "`np.savetxt`", runs, faster=3)
     report.peak("peak memory of those", every_run + runs[0], 128)
 
     matrix, market = folder / "matrix.npz", folder / "matrix.mtx"

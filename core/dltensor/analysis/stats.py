@@ -114,7 +114,7 @@ class StatsSink(Sink):
     def finish(self) -> None:
         # In a fixed order, so that the last digits do not depend on which thread was first.
         boxes, self._boxes = sorted(self._boxes, key=lambda seen: seen.corner), []
-        stored = functools.reduce(Moments.plus, (seen.moments for seen in boxes), Moments())
+        stored = functools.reduce(Moments.plus, [seen.moments for seen in boxes] or [Moments()])
         moments = stored.plus(Moments.of_zeros(self._zeros))
         has_outline = self._sampled and moments.finite
         self.stats = Stats(
@@ -126,15 +126,18 @@ class StatsSink(Sink):
 
     def _outline(self, moments: Moments, boxes: list[_Seen]) -> tuple[float, ...]:
         span = moments.low, moments.high, OUTLINE_BINS
-        counts = histogram(np.zeros(1), *span) * float(self._zeros)
+        counts = histogram(np.zeros(1), *span) * float(self._zeros) if self._zeros else 0.0
         for times in {seen.times for seen in boxes}:
             alike = [seen for seen in boxes if seen.times == times]
             samples = np.concatenate([seen.sample for seen in alike if seen.sample is not None])
             sampled = histogram(real_values(samples, self._values.dtype), *span)
             finite = sum(seen.moments.finite for seen in alike)
-            counts += sampled * (finite / max(int(sampled.sum()), 1))
-        counts = np.maximum(counts, histogram(np.array(span[:2], np.float64), *span) > 0)
-        return tuple((counts / counts.sum()).tolist())
+            counts = counts + sampled * (finite / max(int(sampled.sum()), 1))
+        shares: list[float] = np.asarray(counts).tolist()
+        for end in (0, -1) if moments.low < moments.high else (OUTLINE_BINS // 2,):
+            shares[end] = max(shares[end], 1)  # the sample may have missed the extremes
+        total = sum(shares)
+        return tuple(share / total for share in shares)
 
 
 class _Seen(NamedTuple):

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from dltensor.arrays.base import Array, DiskLayout, Grid, Repetition, Scratch
 from dltensor.files.shm import Segment
@@ -20,9 +20,6 @@ from dltensor.model.errors import DamagedError, DltError
 from dltensor.model.info import Shape, shape_text
 from dltensor.model.lazy import NDArray
 from dltensor.threads import new_lock
-
-if TYPE_CHECKING:
-    pass
 
 Formula: TypeAlias = Callable[[Box, list[NDArray], NDArray], None]
 Region: TypeAlias = Callable[[Box], Box]

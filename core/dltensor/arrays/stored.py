@@ -90,6 +90,9 @@ class StoredArray(Array):
         self.source.verify()
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        if out.shape == self.shape and not (self.packed or self.big_endian):
+            self.source.read_into(self.offset, as_bytes(out).data)
+            return
         axis, width = run_axis(box, self.shape), self.dtype.itemsize
         is_near = axis and math.prod(self.shape[axis:]) * width <= _NEAR_BYTES
         if is_near and math.prod(out.shape[:axis]) > 1:

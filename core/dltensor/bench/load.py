@@ -129,7 +129,7 @@ def _read(file: LocalFile, start: int, stop: int) -> None:
     """Read into one small buffer again and again, so that only the reading is timed."""
     buffer = np.empty(min(_READ_BYTES, stop - start), np.uint8).data
     for offset in range(start, stop, _READ_BYTES):
-        file.read_into(offset, buffer[: stop - offset])
+        file.read_cached(offset, buffer[: stop - offset])
 
 
 def _touch_mapped(file: LocalFile, start: int, stop: int) -> None:

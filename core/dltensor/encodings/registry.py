@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from dltensor.arrays.entry import Entry
@@ -70,6 +70,12 @@ _ROWS = (
     Scheme("fields", "fields", screen=lambda _, hints: bool(hints.opaque), is_quantization=False),
 )
 SCHEMES = {row.name: row for row in _ROWS}
+
+
+def may_be_parts(names: Iterable[str]) -> bool:
+    """Return whether any name ends as the parts of some scheme do."""
+    suffixes = tuple(suffix for row in _ROWS for suffix in row.suffixes)
+    return any(name.endswith(suffixes) for name in names)
 
 
 def may_need_config(entries: Mapping[str, Entry]) -> bool:

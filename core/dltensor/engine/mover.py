@@ -15,17 +15,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from dltensor.arrays.base import Array, DirectCopy, Scratch, Sink, Transfer
 from dltensor.arrays.derived import Derived
 from dltensor.arrays.sinks import CallbackSink, FileSink, MemorySink
 from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.views import Transposed
+from dltensor.engine.ranges import CopyTask, copy_small, copy_tasks
 from dltensor.engine.spill import TiledFile
 from dltensor.engine.tiling import Budget, Spill, TiledSpill, Tiling, choose_tiling
 from dltensor.files.output import temporary_file
-from dltensor.files.source import Extent
 from dltensor.memory.backend import Backend
 from dltensor.memory.resources import ResourceManager, ResourceRequest
 from dltensor.model.box import Box, box_shape, tile_count, tiles, whole
@@ -35,64 +35,15 @@ from dltensor.model.lazy import NDArray, np
 from dltensor.model.units import size_text
 from dltensor.threads import Sequencer, StoppedError, WorkerPool, thread_count
 
-_COPY_BOXES, _RECODE_STEPS = 8, 32
 # Called with the bytes done and the bytes in all, from any thread but one at a time.
 Progress: TypeAlias = Callable[[int, int], None]
 Task: TypeAlias = Callable[[Scratch], None]
 # Tests shrink this, so that tiny tensors take the paths of huge ones.
 BUDGET = Budget()
-# On a long streak of tiny tensors, threads only fight over the interpreter's lock.
+# On a long streak of tiny tensors, a plan costs more than the move, and threads only fight over the
+# interpreter's lock.
 _TINY_RUNS, _TINY_STREAK = 8, 32
 _PREFETCHED_AHEAD = 1024
-
-
-class CopyTask(NamedTuple):
-    """One thread's share of a direct copy, which it moves `step` items at a time."""
-
-    direct: DirectCopy
-    sink: FileSink
-    start: int
-    stop: int
-    step: int
-
-    def copy(self) -> None:
-        (file, offset, _), (before, after), recode = self.direct
-        sink = self.sink
-        if recode is None:
-            part = Extent(file, offset + self.start * before, (self.stop - self.start) * before)
-            sink.file.copy_from(part, sink.offset + self.start * after)
-            return
-        longest = min(self.step, self.stop - self.start)
-        source, target = (memoryview(bytearray(longest * width)) for width in (before, after))
-        for start, stop in _cuts(self.start, self.stop, self.step, sink.offset // after):
-            values, out = source[: (stop - start) * before], target[: (stop - start) * after]
-            file.read_into(offset + start * before, values)
-            recode(values, out)
-            sink.file.write_at(sink.offset + start * after, out)
-
-
-def copy_tasks(direct: DirectCopy, sink: FileSink, box_nbytes: int) -> list[CopyTask]:
-    before, after = direct.widths
-    if direct.recode:
-        step = _power_of_two(box_nbytes // 2 // (before + after))  # so as to stay near the core
-        length = step * _RECODE_STEPS
-    else:
-        step = length = _power_of_two(box_nbytes * _COPY_BOXES // before)
-    cuts = _cuts(0, direct.extent.nbytes // before, length, sink.offset // after)
-    return [CopyTask(direct, sink, start, stop, step) for start, stop in cuts]
-
-
-def _cuts(start: int, stop: int, step: int, lead: int) -> list[tuple[int, int]]:
-    """Cut a range at round positions of the output, where `lead` items precede the array.
-
-    The system can then cache each write as one large page rather than many.
-    """
-    first = start - (lead + start) % step
-    return [(max(at, start), min(at + step, stop)) for at in range(first, stop, step)]
-
-
-def _power_of_two(most: int) -> int:
-    return 1 << max(most.bit_length() - 1, 0)
 
 
 @dataclass(slots=True)
@@ -114,8 +65,11 @@ def _prefetched(transfers: Iterable[Transfer]) -> Iterator[Transfer]:
     for transfer in transfers:
         waiting.append(transfer)
         if 0 not in (shape := transfer.array.shape):
-            with located(name=transfer.name):
+            try:  # not `located`, which costs more than a local array's answer does
                 ahead = _PREFETCHED_AHEAD if transfer.array.prefetch(whole(shape)) else 0
+            except DltError as fault:
+                fault.locate(name=transfer.name)
+                raise
         while len(waiting) > ahead:
             yield waiting.popleft()
     yield from waiting
@@ -151,14 +105,38 @@ class Mover:
         self._reads, self._writes = Sequencer(), Sequencer()
         self._stopped = False
         with ExitStack() as self._spills:
-            planned_transfers = (
-                planned for transfer in _prefetched(transfers) for planned in self._plan(transfer)
-            )
-            for (_, threads), group in itertools.groupby(
-                planned_transfers, lambda x: (x.stage, x.threads)
-            ):
-                pool = WorkerPool(threads, self._scratch_supply(threads), self._stop)
-                pool.run(task for planned in group for task in self._tasks(planned))
+            for is_streak, some in itertools.groupby(_prefetched(transfers), self._is_in_streak):
+                if is_streak:
+                    self._copy_whole(some)
+                    continue
+                plans = (planned for transfer in some for planned in self._plan(transfer))
+                for (_, threads), group in itertools.groupby(plans, lambda x: (x.stage, x.threads)):
+                    pool = WorkerPool(threads, self._scratch_supply(threads), self._stop)
+                    pool.run(task for planned in group for task in self._tasks(planned))
+
+    def _is_in_streak(self, transfer: Transfer) -> bool:
+        array = transfer.array
+        is_tiny = 0 < array.size * array.footprint < self._budget.run * _TINY_RUNS
+        self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
+        return self._tiny_streak > _TINY_STREAK
+
+    def _copy_whole(self, transfers: Iterable[Transfer]) -> None:
+        """Move each array as one box on this thread, with no plan."""
+        scratch = Scratch()
+        for name, array, sink in transfers:
+            array.check_readable(name)
+            try:
+                if isinstance(sink, FileSink) and (direct := array.direct_copy):
+                    copy_small(direct, sink)
+                else:
+                    box, values = whole(array.shape), np.empty(array.shape, array.dtype.carrier)
+                    array.read(box, values, scratch)
+                    sink.write(box, sink.encode(box, values))
+                array.verify()
+                sink.finish()
+            except DltError as fault:
+                sink.on_error(fault.locate(name=name))
+            self._count(array.size * array.dtype.bits)
 
     def read(self, name: str, array: Array) -> NDArray:
         """Read a whole array into new memory, as carriers."""
@@ -193,7 +171,7 @@ class Mover:
         footprint = array.footprint + (2 * array.dtype.itemsize if sink.is_ordered else 0)
         method = self._choose_method(array, sink, footprint)
         if isinstance(method, DirectCopy | Tiling):
-            threads = self._threads_for(method, footprint, array.size)
+            threads = self._threads_for(method, footprint)
             yield _PlannedTransfer(transfer, method, self._stage, threads, counts, cleanup)
             return
         self._stage += 1
@@ -202,7 +180,7 @@ class Mover:
         file = spill.enter_context(temporary_file(self._spill_folder, nbytes))
         if isinstance(method, TiledSpill):
             tiled = TiledFile(file, array, method.tile)
-            threads = min(self._threads_for(each, footprint, array.size) for each in method)
+            threads = min(self._threads_for(each, footprint) for each in method)
             filling = Transfer(name, array, CallbackSink(tiled.write))
             yield _PlannedTransfer(filling, method.reading, self._stage, threads, False, cleanup)
             self._stage += 1
@@ -230,11 +208,7 @@ class Mover:
         on_disk = isinstance(sink, FileSink) if source.chunk else _is_from_a_file(array)
         return choose_tiling(array.shape, footprint, source, sink.grid, self._budget, on_disk)
 
-    def _threads_for(self, method: DirectCopy | Tiling, footprint: int, size: int) -> int:
-        is_tiny = size * footprint < self._budget.run * _TINY_RUNS
-        self._tiny_streak = self._tiny_streak + 1 if is_tiny else 0
-        if self._tiny_streak > _TINY_STREAK:
-            return 1
+    def _threads_for(self, method: DirectCopy | Tiling, footprint: int) -> int:
         box_nbytes = 0 if isinstance(method, DirectCopy) else math.prod(method.box) * footprint
         return max(1, min(self.threads, self._budget.total // max(box_nbytes, self._budget.box)))
 
@@ -262,10 +236,9 @@ class Mover:
                 yield partial(self._copy_boxes, planned, (box,))
 
     def _copy_directly(self, planned: _PlannedTransfer, task: CopyTask, _: Scratch) -> None:
-        name, array, _sink = planned.transfer
-        with located(name=name):
+        with located(name=planned.transfer.name):
             task.copy()
-            self._advance(planned, (task.stop - task.start) * array.dtype.bits)
+            self._advance(planned, 8 * task.nbytes)
             self._end_task(planned)
 
     def _copy_boxes(
@@ -311,7 +284,11 @@ class Mover:
         self._advance(planned, values.size * array.dtype.bits)
 
     def _advance(self, planned: _PlannedTransfer, bits: int) -> None:
-        if self._progress and planned.counts_as_progress:
+        if planned.counts_as_progress:
+            self._count(bits)
+
+    def _count(self, bits: int) -> None:
+        if self._progress:
             with self._lock:
                 self._done_bits += bits
                 self._progress(min(self._done_bits // 8, self._total), self._total)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from dltensor.files import syscalls
+from dltensor.files.direct import Chooser
 from dltensor.files.source import Extent, Source
 from dltensor.model.errors import ExistsError, from_os_error
 
@@ -20,6 +21,7 @@ class DiskFile(Source):
 
     def __init__(self, fd: int, name: str) -> None:
         self.fd, self.name, self.size = fd, name, 0
+        self.chooser = Chooser()
 
     def truncate(self, nbytes: int) -> None:
         with syscalls.os_errors("write", self.name):

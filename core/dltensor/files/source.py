@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from dltensor.files import syscalls
 from dltensor.files.descriptors import Descriptor, ReopenableFile
 from dltensor.files.descriptors import changed as changed
+from dltensor.files.direct import Chooser
 from dltensor.model import limits
 from dltensor.model.errors import (
     DamagedError,
@@ -22,12 +23,15 @@ from dltensor.model.errors import (
     UnsupportedError,
     from_os_error,
 )
+from dltensor.threads import cached_property
 
 if TYPE_CHECKING:
     from dltensor.model.pages import Pages
 
 _STEP = 1 << 20
 _MOST_COALESCED = 32 << 20
+# Direct I/O is tried for reads of this size, if they are slower than those of a cached file.
+_LARGE_READ, _WARM_NS_PER_BYTE = 1 << 18, 0.5
 
 
 class Source(ABC):
@@ -163,7 +167,23 @@ class LocalFile(Source):
         except OSError as error:
             raise from_os_error(error, "read", self.name) from error
 
+    @cached_property
+    def _chooser(self) -> Chooser:
+        return Chooser(_WARM_NS_PER_BYTE)
+
     def read_into(self, offset: int, out: memoryview) -> None:
+        if len(out) < _LARGE_READ:
+            self.read_cached(offset, out)
+        else:
+            self._chooser.run(len(out), lambda is_direct: self._read(offset, out, is_direct))
+
+    def _read(self, offset: int, out: memoryview, is_direct: bool) -> None:
+        descriptor = self.descriptor()
+        if not (is_direct and self._chooser.read(descriptor.fd, offset, out)):
+            self.read_cached(offset, out)
+
+    def read_cached(self, offset: int, out: memoryview) -> None:
+        """Read through the page cache."""
         try:
             descriptor = self._file.descriptor()
             count = syscalls.read_at(descriptor.fd, offset, out)

@@ -13,6 +13,7 @@ import importlib
 import itertools
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -70,6 +71,7 @@ class ReadOptions(NamedTuple):
     """How to read a file. None leaves it to the reader. `raw` is `DTYPE:SHAPE`.
 
     `decode` and `stored` are for `transforms/decode.py`. Readers give what is stored.
+    `wanted` has the globs of `-i`, if a reader may leave out what `skips` says they cannot match.
     """
 
     from_format: str | None = None
@@ -82,13 +84,22 @@ class ReadOptions(NamedTuple):
     encoding: str | None = None
     decode: bool = False
     stored: bool = False
+    wanted: tuple[str, ...] = ()
 
     @staticmethod
     def of(keywords: ReadKeywords) -> ReadOptions:
         """Take a public function's extra keywords. Raise `TypeError` for a misspelt one."""
-        for stray in keywords.keys() - ReadOptions._fields:
+        for stray in keywords.keys() - ReadKeywords.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {stray!r}")
         return ReadOptions(**keywords)
+
+    def skips(self, path: str) -> bool:
+        """Return whether no wanted name can be this path, or lie above or below it."""
+        for glob in self.wanted:
+            start = re.split(r"[*?\[]", glob)[0] if re.search(r"[*?\[]", glob) else f"{glob}/"
+            if f"{path}/".startswith(start) or start.startswith(f"{path}/"):
+                return False
+        return bool(self.wanted)
 
     @property
     def format_name(self) -> str | None:
@@ -193,6 +204,8 @@ class Contents:
     entries: dict[str, Entry] = field(default_factory=dict)
     groups: dict[str, dict[str, Attribute]] = field(default_factory=lambda: {"": {}})
     others: list[Other] = field(default_factory=list)
+    # The members and groups that `ReadOptions.skips` let the reader pass over.
+    skipped: list[str] = field(default_factory=list)
     # Those of `others` that are arrays, by name.
     opaque: dict[str, Opaque] = field(default_factory=dict)
     # The dimensions that may grow, as NetCDF has them.

@@ -56,9 +56,14 @@ def open_contents(
     return contents
 
 
-def open_inputs(paths: Sequence[str], options: ReadOptions, resources: ExitStack) -> list[Contents]:
+def open_inputs(
+    paths: Sequence[str],
+    options: ReadOptions,
+    resources: ExitStack,
+    open_one: Callable[[str, ReadOptions, ExitStack], Contents] = open_contents,
+) -> list[Contents]:
     """Open a conversion's inputs. Refuse options for text that could be meant for its output."""
-    first, *rest = (partial(open_contents, path, options, resources) for path in paths)
+    first, *rest = (partial(open_one, path, options, resources) for path in paths)
     inputs = [first()]
     row = FORMATS.get(inputs[0].format)
     if rest and row and row.may_crash is not never and all(map(os.path.isfile, paths)):
@@ -101,13 +106,15 @@ class _Opener:
     def __init__(
         self, fs: FileSystem, options: ReadOptions, resources: ExitStack, read: ReadFile
     ) -> None:
-        self._fs, self._options, self._resources, self._read = fs, options, resources, read
+        self._fs, self._resources, self._read = fs, resources, read
+        # Of a set of files, every tensor is needed to check that they belong together.
+        self._lone_options, self._options = options, options._replace(wanted=())
 
     def anything(self, path: str) -> Contents:
         if self._fs.is_folder(path):
             return self._folder(Folder(self._fs, path))
         try:
-            file = self._input(path)
+            file = self._input(path, self._lone_options)
         except NotFoundError:
             if "*" in (parts := self._fs.split(path))[1]:
                 return self._ranks(Folder(self._fs, parts[0]), parts[1])

@@ -29,9 +29,11 @@ class Moments(NamedTuple):
 
     @staticmethod
     def of_zeros(count: int) -> Moments:
-        return Moments(count, zeros=count, low=0, high=0) if count else Moments()
+        return Moments(count, zeros=count, low=0, high=0) if count else _NOTHING
 
     def plus(self, other: Moments) -> Moments:
+        if other is _NOTHING or self is _NOTHING:
+            return self if other is _NOTHING else other
         if other.finite > self.finite:  # the mean should move as little as it can
             return other.plus(self)
         finite, mean, std = self.finite + other.finite, self.mean, self.std
@@ -46,12 +48,15 @@ class Moments(NamedTuple):
         return Moments(finite, *counts, *span, mean, std)
 
 
+_NOTHING = Moments()
+
+
 def moments_of(carried: NDArray, dtype: DType, kernels: str | None = None) -> Moments:
     """Return the statistics of C-contiguous carriers; of their magnitudes, if complex."""
     kernels, flat = kernels or native.chosen(), carried.reshape(-1)
     if dtype in _NATIVE_TYPES and kernels != "numpy":
         return _in_c(flat, dtype, kernels != "portable")
-    total = Moments()
+    total = _NOTHING
     for start in range(0, len(flat), _STEP):
         total = total.plus(_in_numpy(real_values(flat[start : start + _STEP], dtype)))
     return total
@@ -106,4 +111,6 @@ def histogram(values: NDArray, low: float, high: float, bins: int) -> NDArray:
     values = values[np.isfinite(values)].astype(np.float64)
     half_span = high / 2 - low / 2
     places = (values / 2 - low / 2) / half_span if half_span else np.full(len(values), 0.5)
-    return np.bincount(np.clip((places * bins).astype(np.intp), 0, bins - 1), minlength=bins)
+    return np.bincount(
+        np.minimum(np.maximum(places * bins, 0), bins - 1).astype(np.intp), minlength=bins
+    )

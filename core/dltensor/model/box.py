@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,6 +13,7 @@ from dltensor.model.lazy import NDArray
 Box: TypeAlias = tuple[slice, ...]
 
 
+@functools.lru_cache(256)
 def whole(shape: Shape) -> Box:
     return tuple(slice(0, dim) for dim in shape)
 

@@ -109,16 +109,19 @@ class Change:
         return record if self.relative_l2 is None else record | {"relative_l2": self.relative_l2}
 
 
+_INTEGER = frozenset([int])
+
+
 def checked_shape(dims: Iterable[object]) -> Shape:
     """Return `dims` from a file as a shape. Raise `DamagedError` or `LimitError` if it is none."""
     found = tuple(dims)
     limits.RANK.check(len(found))
-    shape = tuple(dim for dim in found if type(dim) is int and dim >= 0)
-    if len(shape) != len(found):
+    shape: Any = found
+    if not _INTEGER.issuperset(map(type, found)) or (found and min(shape) < 0):
         raise DamagedError(f"{str(list(found))[:80]} is not a shape")
     if (span := math.prod(filter(None, shape))) > limits.VALUES.most:
         limits.VALUES.check(min(span, 10**30))  # longer numbers cannot be printed
-    return shape
+    return tuple(shape)
 
 
 def parse_dims(spec: str | Iterable[int], flag: str, example: str, least: int = -1) -> Shape:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 from dltensor.analysis.model_summary import ModelSummary, summarize
 from dltensor.arrays.entry import Entry, find_ties
 from dltensor.formats.base import ReadKeywords, ReadOptions
-from dltensor.formats.open import open_contents
 from dltensor.model import limits
 from dltensor.model.box import c_strides
 from dltensor.model.device import CPU
@@ -21,6 +20,7 @@ from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Other, TensorInfo
 from dltensor.model.units import pluralize, size_text
 from dltensor.transforms.decode import decoded, stored_notes
+from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns, included, select_entries
 
 if TYPE_CHECKING:
@@ -54,7 +54,8 @@ class Inspection:
     """What a file holds. `hashes`, `stats` and `descriptors` are by name, if they were asked for.
 
     `ties` maps a name to the earlier tensor whose stored values it shares, and `unreadable` to why
-    it cannot be read. `unselected` counts the tensors that `include` and `exclude` left out.
+    it cannot be read. `unselected` counts the tensors that `include` and `exclude` left out,
+    or is 0 where a remote file was listed only in part.
     """
 
     path: str
@@ -166,9 +167,10 @@ def inspect(
     if sort is not None and sort not in ORDERS:
         raise UsageError(f'--sort is "{sort}"; choose from {", ".join(ORDERS)}')
     with ExitStack() as resources, located(path):
-        stored = open_contents(path, options := ReadOptions.of(reading), resources)
+        options, include = ReadOptions.of(reading), included(include)
+        stored = open_included(path, options, resources, include, exclude)
         contents = decoded(stored, options)
-        entries = select_entries(contents.entries, included(include), exclude, contents.encodings)
+        entries = select_entries(contents.entries, include, exclude, contents.encodings)
         model = summarize(contents, stored, entries)
         hashes = figures = None
         if hash or stats:
@@ -202,7 +204,7 @@ def inspect(
         metadata=contents.flat_metadata(),
         ties=find_ties(entries),
         tensors=[entry.info for entry in (sorted(entries, key=ORDERS[sort]) if sort else entries)],
-        unselected=len(contents.entries) - len(entries),
+        unselected=0 if stored.skipped else len(contents.entries) - len(entries),
         others=contents.others,
         foreign_globals=contents.foreign_globals,
         warnings=[*contents.warnings, *losses],

@@ -16,7 +16,6 @@ from dltensor.files.shm import Segment, new_segment
 from dltensor.files.source import LocalFile
 from dltensor.formats import shm
 from dltensor.formats.base import ReadKeywords, ReadOptions
-from dltensor.formats.open import open_contents
 from dltensor.memory.backend import Backend, Buffer
 from dltensor.memory.devices import backend_for
 from dltensor.memory.host import SegmentBackend
@@ -32,6 +31,7 @@ from dltensor.ops.placement import LoadReport, Placement
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.transforms.decode import decoded
 from dltensor.transforms.edits import Edits, PlanContext
+from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns
 from dltensor.transforms.stages import plan_tensors
 
@@ -103,7 +103,9 @@ class LoadRequest(NamedTuple):
             if self.keep is not None:
                 segment = resources.enter_context(new_segment(self.keep, self.force))
                 backend = SegmentBackend(segment.fd)
-            stored = open_contents(self.path, self.reading, resources)
+            stored = open_included(
+                self.path, self.reading, resources, self.edits.include, self.edits.exclude
+            )
             contents = decoded(stored, self.reading, self.edits.changed)
             context = PlanContext(self.edits, NUMERIC, contents)
             entries = [plan.result for plan in plan_tensors(context)]

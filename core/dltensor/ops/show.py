@@ -15,9 +15,10 @@ from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Shape, TensorInfo
 from dltensor.model.units import abbreviate
 from dltensor.ops.inspect import Labels
-from dltensor.transforms.decode import open_meant, stored_notes
+from dltensor.transforms.decode import decoded, stored_notes
 from dltensor.transforms.geometry import parse_index, sliced, unpacked
-from dltensor.transforms.select import Patterns, select_entries
+from dltensor.transforms.narrow import open_included
+from dltensor.transforms.select import Patterns, as_list, select_entries
 
 
 class Preview(NamedTuple):
@@ -56,7 +57,8 @@ def show(
 ) -> Preview:
     """Return a histogram of `bins` and a picture of up to `cells`, or with neither, the values."""
     with ExitStack() as resources, located(path):
-        contents = open_meant(path, options, resources)
+        wanted = as_list(include) or ([] if name is None else [name])
+        contents = decoded(open_included(path, options, resources, wanted, exclude), options)
         stored = _pick(contents, include, exclude, name)
         resources.enter_context(contents.watching(stored.name))
         with located(name=stored.name):

@@ -24,7 +24,7 @@ _SPARSE_WORDS = {stype.value: stype for stype in StorageType if stype != DENSE}
 
 def read(file: Input) -> Contents:
     contents, objects = file.contents, npy.ObjectArrays(file)
-    members = npz.open_members(file, contents)
+    members = npz.open_members(file, contents, file.options.skips)
     sparse = _sparse_tensors(dict(members))
     for name, member in members:
         folder, _, role = name.rpartition("/")

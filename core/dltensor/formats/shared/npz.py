@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from dltensor.arrays.base import Array, Move, Transfer
@@ -25,15 +25,20 @@ END_NBYTES = 128  # at most, for the records that close a zip
 _NOTHING = Zeros(UINT8, (0,))
 
 
-def open_members(file: Input, contents: Contents) -> list[tuple[str, Source]]:
+def open_members(
+    file: Input, contents: Contents, skips: Callable[[str], bool] = lambda _: False
+) -> list[tuple[str, Source]]:
     """Return the `.npy` members, named without that suffix. Add the rest to `contents.others`."""
     if file.archive is None:
         raise wrong_format("an npz archive", file.head)
     members = []
     for info in file.archive.members:
+        if skips(name := info.filename.removesuffix(".npy")):
+            contents.skipped.append(name)
+            continue
         member = file.archive.open(info) if info.filename.endswith(".npy") else None
         if member and not _is_resource_fork(info.filename, member):
-            members.append((info.filename.removesuffix(".npy"), member))
+            members.append((name, member))
         else:
             file.archive.locate(info)  # which tells a damaged name from a file of another kind
             contents.others.append(Other(info.filename, "file"))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 from dltensor.engine.mover import Progress
@@ -26,6 +27,7 @@ from dltensor.transforms.combine import Combination, Weights
 from dltensor.transforms.edits import Edits
 from dltensor.transforms.geometry import Dims, Geometry, IndexLike
 from dltensor.transforms.metadata import parse_metadata
+from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns, as_list
 
 
@@ -155,8 +157,13 @@ def convert(
 def _planned(request: Request, subfolder: str, opened: ExitStack, for_workers: bool) -> Part:
     """Open the inputs of one part, and plan it."""
     paths = request.inputs
-    opener = _open_damaged if request.edits.salvage else open_inputs
-    inputs = opener(paths, request.reading, opened)
+    edits, is_alone = request.edits, len(paths) == 1 and not (request.adapters or for_workers)
+    if edits.salvage:
+        inputs = _open_damaged(paths, request.reading, opened)
+    else:
+        include = edits.include if is_alone else ()
+        open_one = partial(open_included, include=include, exclude=edits.exclude)
+        inputs = open_inputs(paths, request.reading, opened, open_one)
     adapters = open_adapters(request, opened)
     origin = inputs[0] if inputs else Contents()
     request = request._replace(output=weights_destination(request.output, origin, subfolder))

@@ -17,7 +17,7 @@ from dltensor.arrays.entry import Attribute, Entry, Opaque
 from dltensor.files.output import temporary_file
 from dltensor.files.source import Source, steps_of
 from dltensor.files.zip.reader import ZipArchive
-from dltensor.formats.base import Contents, Input, check_nesting, parse_json
+from dltensor.formats.base import Contents, Input, ReadOptions, check_nesting, parse_json
 from dltensor.formats.builtin.hdf5.dimensions import Dimensions
 from dltensor.formats.shared import groups
 from dltensor.formats.shared.hdf5 import library
@@ -40,7 +40,7 @@ def read(file: Input) -> Contents:
     if file.archive:
         sources = _open_weights(file.archive, contents, file.resources)
     for prefix, source in sources:
-        _Walker(library.open_file(source, file.resources), contents).walk(prefix)
+        _Walker(library.open_file(source, file.resources), contents, file.options).walk(prefix)
     if any(_OCTAVE_MARK in attributes for attributes in contents.groups.values()):
         contents.warnings.append(
             "Octave wrote this file, and it is read as stored: each NAME/value has its axes "
@@ -96,9 +96,9 @@ def _keep_document(contents: Contents, name: str, member: Source) -> None:
 
 
 class _Walker:
-    def __init__(self, file: library.File, contents: Contents) -> None:
+    def __init__(self, file: library.File, contents: Contents, options: ReadOptions) -> None:
         self._file, self._contents, self._visits = file, contents, groups.Visits()
-        self._names = limits.NameLedger()
+        self._names, self._options = limits.NameLedger(), options
         with file.explaining():
             self._dimensions = Dimensions(file)
 
@@ -131,6 +131,9 @@ class _Walker:
                 continue
             name = prefix + step
             self._names.charge(len(name))
+            if self._options.skips(name) and not self._dimensions.is_netcdf:
+                self._contents.skipped.append(name)
+                continue
             try:
                 with self._file.explaining():
                     self._visit(self._file.follow(group, link), name, ancestors)

@@ -29,13 +29,24 @@ from dltensor.formats.shared.hdf5.filters import can_undo
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, File, address_of
 from dltensor.formats.shared.hdf5.types import Element, element_of
 from dltensor.kernels.bits import as_bytes, swap_bytes
-from dltensor.model.box import Box, box_shape, c_strides, tile_counts, unravelled, view_of, whole
+from dltensor.model.box import (
+    Box,
+    box_shape,
+    c_strides,
+    tile_count,
+    tile_counts,
+    unravelled,
+    view_of,
+    whole,
+)
 from dltensor.model.errors import DamagedError, DltError
 from dltensor.model.info import Shape, checked_shape
 from dltensor.model.lazy import NDArray
 
 # Tests shrink this.
 HUGE_CHUNK_BYTES = 16 << 20
+# Chunks are listed once one in this many has been read, or at once if there are few.
+_INDEXED_SHARE, _ALWAYS_INDEXED = 64, 2048
 
 
 class LibraryArray(MaybeUnwritten):
@@ -216,11 +227,11 @@ class _Index:
 class ChunkedDataset(ChunkedArray):
     """A dataset whose chunks we decode. `library` supplies its index and its fill value."""
 
-    __slots__ = ("_library", "_memo")
+    __slots__ = ("_chunks_read", "_library", "_memo")
 
     def __init__(self, library: LibraryArray, chunk: Shape) -> None:
         super().__init__(library.dtype, library.shape, chunk, bool(library.filters))
-        self._library, self._memo = library, Cache()
+        self._library, self._memo, self._chunks_read = library, Cache(), 0
 
     @property
     def identity(self) -> Hashable | None:
@@ -252,8 +263,14 @@ class ChunkedDataset(ChunkedArray):
             return _Index(dataset, self.shape[:rank], self.chunk[:rank])
 
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        positions = [piece.position for piece in chunk_slices(box, self.chunk)]
+        self._chunks_read += len(positions)
+        if max(self._chunks_read * _INDEXED_SHARE, _ALWAYS_INDEXED) < tile_count(
+            self.shape, self.chunk
+        ):
+            self._library.read(box, out, scratch)  # which finds a chunk without listing them all
+            return
         index = self._memo.get("index", 0, self._index)
-        positions = (piece.position for piece in chunk_slices(box, self.chunk))
         found = {position: index.find(position) for position in positions}
         source = coalesce_reads(self._library.file.source, (at[:2] for at in found.values() if at))
 

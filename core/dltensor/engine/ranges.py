@@ -1,0 +1,88 @@
+"""Copies and casts from one plain range of a file to another, with no boxes and no numpy."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from dltensor.arrays.base import DirectCopy
+from dltensor.arrays.sinks import FileSink
+from dltensor.files.direct import PIECE_BYTES, aligned_buffer
+from dltensor.files.source import Extent
+
+_COPY_BOXES = 4
+
+
+class CopyTask(NamedTuple):
+    """One thread's share of a range, in items. A cast takes `step` of them at a time."""
+
+    values: DirectCopy
+    sink: FileSink
+    start: int
+    stop: int
+    step: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * self.values.widths[1]
+
+    @property
+    def offset(self) -> int:
+        return self.sink.offset + self.start * self.values.widths[1]
+
+    def copy(self) -> None:
+        if self.nbytes == PIECE_BYTES and self.offset % PIECE_BYTES == 0:
+            self.sink.file.chooser.run(PIECE_BYTES, self._copy)
+        else:
+            self._copy(False)
+
+    def _copy(self, is_direct: bool) -> None:
+        (source, first, _), (before, after), recode = self.values
+        file, piece = self.sink.file, aligned_buffer("write") if is_direct else None
+        if recode:
+            longest = min(self.step, self.stop - self.start)
+            read = memoryview(bytearray(longest * before))
+            room = piece or memoryview(bytearray(longest * after))
+            for start, stop in _cuts(self.start, self.stop, self.step, self.sink.offset // after):
+                at = (start - self.start) * after if piece else 0
+                source.read_into(first + start * before, values := read[: (stop - start) * before])
+                recode(values, out := room[at : at + (stop - start) * after])
+                if not piece:
+                    file.write_at(self.sink.offset + start * after, out)
+        elif piece:
+            source.read_into(first + self.start, piece)
+        else:
+            file.copy_from(Extent(source, first + self.start, self.nbytes), self.offset)
+        if piece and not file.chooser.write(file.fd, self.offset, piece):
+            file.write_at(self.offset, piece)
+
+
+def copy_small(values: DirectCopy, sink: FileSink) -> None:
+    """Move a range with one read and one write."""
+    (source, offset, nbytes), (before, after), recode = values
+    source.read_into(offset, data := memoryview(bytearray(nbytes)))
+    if recode:
+        recode(data, data := memoryview(bytearray(nbytes // before * after)))
+    sink.file.write_at(sink.offset, data)
+
+
+def copy_tasks(values: DirectCopy, sink: FileSink, box_nbytes: int) -> list[CopyTask]:
+    if not values.recode:
+        values = values._replace(widths=(1, 1))
+    before, after = values.widths
+    step = _power_of_two(box_nbytes // 2 // (before + after))  # so as to stay near the core
+    length = _power_of_two(box_nbytes * _COPY_BOXES // after)
+    cuts = _cuts(0, values.extent.nbytes // before, length, sink.offset // after)
+    return [CopyTask(values, sink, start, stop, step) for start, stop in cuts]
+
+
+def _cuts(start: int, stop: int, step: int, lead: int) -> list[tuple[int, int]]:
+    """Cut a range at round positions of the output, where `lead` items precede the array.
+
+    The system can then cache each write as one large page rather than many.
+    """
+    first = start - (lead + start) % step
+    return [(max(at, start), min(at + step, stop)) for at in range(first, stop, step)]
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)
