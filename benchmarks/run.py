@@ -1,4 +1,4 @@
-"""Runs every comparison, and prints the tables of docs/performance.md.
+"""Runs every comparison, and prints each against its target.
 
 Name some scripts to run only those. Other options, such as --rounds 3, go to each script.
 """
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 TITLES = {
+    "floor": "Against a bare C loop",
     "convert": "Converting and listing",
     "casts": "float8 casts in memory",
     "pytorch": "PyTorch",
@@ -21,6 +22,7 @@ TITLES = {
     "sparse": "Sparse tensors",
     "text": "Text",
     "answers": "Statistics, diff, show and transposing",
+    "awkward": "Awkward shapes and small things",
     "remote": "Remote files and planning",
     "memory": "Peak memory",
     "scale": "Ten times the usual size",

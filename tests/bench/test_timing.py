@@ -110,3 +110,12 @@ def test_the_bottleneck_is_named(changed, words):
 def test_sizes():
     sizes = {"7": 7, "4KiB": 4096, "4 kb": 4000, "1.5GB": 1_500_000_000, "2M": 2 << 20, "9b": 9}
     assert {text: parse_size(text) for text in sizes} == sizes
+
+
+def test_a_machine_that_is_slower_all_over_is_noise():
+    def report(nanoseconds, control):
+        return Report({}, [result([nanoseconds] * 5)], control_ns=[control] * 3)
+
+    for control, verdict in ((1000, "slower"), (1900, "same")):
+        compare(new := report(200, control), report(100, 1000))
+        assert [found.verdict for found in new.ratios.values()] == [verdict]

@@ -150,3 +150,51 @@ def test_add_product():
         assert (out == 1 + left @ right).all()
     with pytest.raises(ValueError, match="do not fit"):
         native.add_product(left, right, out[1:], rank, False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_printed_floats_are_those_of_repr(seed):
+    chance = np.random.default_rng(seed)
+    powers = np.concatenate([2.0 ** np.arange(-1074, 1024), 10.0 ** np.arange(-30, 30)])
+    scaled = chance.standard_normal(50_000) * 10.0 ** chance.integers(-18, 19, 50_000)
+    short = chance.integers(0, 10**6, 50_000) / 10.0 ** chance.integers(-9, 18, 50_000)
+    halves = chance.integers(0, 2**53, 50_000) / 2.0 ** chance.integers(0, 12, 50_000)
+    near = [np.nextafter(powers, way) for way in (0, np.inf)]
+    odd = [0.0, -0.0, np.inf, -np.inf, np.nan]
+    any_bits = np.frombuffer(chance.bytes(80_000), "f8")
+    values = np.concatenate(
+        [powers, *near, scaled, scaled.astype("f4"), short, halves, odd, any_bits]
+    )
+    text = native.print_rows(placed(values.tobytes(), 3), "f", ",", 0, 1)
+    assert text.splitlines() == list(map(repr, values.tolist()))
+
+
+def test_printed_integers_and_rows():
+    values = np.array([0, 9, 10, -100, 2**63 - 1, -(2**63)])
+    assert native.print_rows(values, "i", ";", 2, 3) == (
+        "0\n9;10;-100\n9223372036854775807;-9223372036854775808;"
+    )
+    assert native.print_rows(values[3:4], "u", ";", 0, 1) == f"{2**64 - 100}\n"
+
+
+def test_varints():
+    chance = random.Random(0)
+    for count in COUNTS[:72]:
+        numbers = [chance.getrandbits(chance.randint(1, 64)) for _ in range(count)]
+        data = bytes(
+            n >> shift & 127 | (n >> shift > 127) << 7
+            for n in numbers
+            for shift in range(0, max(n.bit_length(), 1), 7)
+        )
+        assert native.varints(placed(data, 1), out := placed(bytes(8 * count), 3)) == count
+        assert np.frombuffer(out, "u8").tolist() == numbers
+    for data, room in ((b"\x80", 8), (b"\x80" * 10 + b"\x01", 8), (b"\x01\x02", 15)):
+        assert native.varints(placed(data, 0), bytearray(room)) == -1
+
+
+def test_take_places():
+    native.take_places(keys := np.array([2, 0, 2, 1]), following := np.array([0, 1, 2]))
+    assert (keys.tolist(), following.tolist()) == ([2, 0, 3, 1], [1, 2, 4])
+    for key in (-1, 3):
+        with pytest.raises(ValueError, match="no place"):
+            native.take_places(np.array([key]), following)

@@ -206,6 +206,8 @@ class Contents:
     others: list[Other] = field(default_factory=list)
     # The members and groups that `ReadOptions.skips` let the reader pass over.
     skipped: list[str] = field(default_factory=list)
+    # Whether arrays have their axes named by other arrays, as with HDF5's dimension scales.
+    has_scales: bool = False
     # Those of `others` that are arrays, by name.
     opaque: dict[str, Opaque] = field(default_factory=dict)
     # The dimensions that may grow, as NetCDF has them.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 from dltensor.encodings.registry import may_be_parts
@@ -13,7 +13,7 @@ from dltensor.transforms.select import matching
 
 
 def open_included(
-    path: str, options: ReadOptions, resources: ExitStack, include: Sequence[str], exclude: object
+    path: str, options: ReadOptions, resources: ExitStack, include: Iterable[str], exclude: object
 ) -> Contents:
     """Open a file, letting its reader skip the rest where that cannot change the result.
 
@@ -28,6 +28,7 @@ def open_included(
     is_enough = (
         all(matching(glob, names, required=False) for glob in wanted)
         and not any(found.dims or "coordinates" in found.attributes for found in names.values())
+        and not contents.has_scales
         and not may_be_parts([*names, *contents.skipped])
     )
     return contents if is_enough else open_contents(path, options, resources)

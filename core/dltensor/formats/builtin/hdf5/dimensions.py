@@ -50,6 +50,10 @@ class Dimensions:
         self._placeholders: list[_Scale] = []
         self.is_netcdf = h5a.exists(file.root, b"_NCProperties")
 
+    @property
+    def are_used(self) -> bool:
+        return bool(self.is_netcdf or self._variables)
+
     def note(self, dataset: Any, path: str) -> bool:
         """Return whether a dataset is only the placeholder of a dimension."""
         is_scale = h5a.exists(dataset, b"CLASS") and library.is_scale(dataset)

@@ -107,6 +107,7 @@ class _Walker:
         with self._file.explaining():
             self._add(prefix.removesuffix("/"), None, self._attributes_of(root))
             self._enter(root, prefix, (library.address_of(root),))
+        self._contents.has_scales |= self._dimensions.are_used
         self._dimensions.apply(self._contents)
 
     def _attributes_of(self, target: Any) -> Attributes:
@@ -131,7 +132,7 @@ class _Walker:
                 continue
             name = prefix + step
             self._names.charge(len(name))
-            if self._options.skips(name) and not self._dimensions.is_netcdf:
+            if self._options.skips(name):
                 self._contents.skipped.append(name)
                 continue
             try:
