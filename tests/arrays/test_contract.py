@@ -26,6 +26,8 @@ from dltensor.arrays.sparse import dense_array, sparse_entry
 from dltensor.arrays.stored import MemoryArray, StoredArray, Unreadable, Zeros
 from dltensor.arrays.sums import LowRankUpdate
 from dltensor.arrays.views import Reshaped, Sliced, StridedView, Transposed, astype, stack
+from dltensor.engine.spill import TiledFile
+from dltensor.files.output import temporary_file
 from dltensor.files.source import MemorySource
 from dltensor.formats.base import ReadOptions
 from dltensor.formats.open import open_contents
@@ -231,7 +233,16 @@ def dcp_chunks(
     return Case(entries[name].data, read_all(sample / "want.safetensors")[name])
 
 
+def tiled_file(resources):
+    values = np.arange(7 * 9, dtype="i2").reshape(7, 9)
+    tiled = TiledFile(resources.enter_context(temporary_file(".", 0)), MemoryArray(values), (3, 4))
+    for rows in (slice(0, 4), slice(4, 7)):
+        tiled.write((rows, slice(0, 9)), values[rows])
+    return Case(tiled, values)
+
+
 CASES = {
+    "tiled_file": tiled_file,
     "stored": lambda _: Case(stored(CUBE), CUBE),
     "scalar": lambda _: Case(Sliced(stored(CUBE[:1, 0, 0]), 0), CUBE[0, 0, 0]),
     "memory": lambda _: Case(MemoryArray(CUBE.T), CUBE.T),
@@ -356,7 +367,14 @@ def test_prefetch_and_verify_reach_every_input(case):
 
 def test_every_kind_of_array_has_a_case():
     for module in pkgutil.walk_packages(dltensor.__path__, "dltensor."):
-        if module.name.split(".")[1] in ("arrays", "formats", "transforms", "analysis", "ops"):
+        if module.name.split(".")[1] in (
+            "arrays",
+            "formats",
+            "engine",
+            "transforms",
+            "analysis",
+            "ops",
+        ):
             importlib.import_module(module.name)
 
     def kinds_below(kind):

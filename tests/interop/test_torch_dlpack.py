@@ -53,8 +53,8 @@ def test_saving_what_torch_would_refuse_or_get_wrong():
         "neg": np.array([-2], "f4"),
     }
     assert_holds("m.npz", expected)
-    with pytest.raises(dltensor.ExchangeError, match='"m".*strided'):
-        dltensor.save("sparse.npz", {"m": torch.eye(2).to_sparse()})
+    dltensor.save("sparse.npz", {"m": torch.eye(2).to_sparse()})
+    assert_holds("sparse.npz", {"m": np.eye(2, dtype="f4")})
 
 
 def test_loans_are_safe_at_exit():

@@ -90,6 +90,10 @@ def test_the_stable_abi_is_used_where_there_is_one(free_threaded, monkeypatch):
     monkeypatch.setitem(sys.modules, "setuptools", setuptools)
     monkeypatch.setattr(sysconfig, "get_config_var", {"Py_GIL_DISABLED": free_threaded}.get)
     runpy.run_path(str(ROOT / "setup.py"))
-    [kernels] = given["ext_modules"]
-    settings = (kernels.define_macros, kernels.py_limited_api, given["options"])
+    built = given["ext_modules"]
+    settings = (
+        *(e.define_macros for e in built),
+        *(e.py_limited_api for e in built),
+        given["options"],
+    )
     assert {bool(setting) for setting in settings} == {not free_threaded}

@@ -136,14 +136,14 @@ def test_a_command_notices_a_write(module, step, args, monkeypatch, refused):
 
 # Forks while a thread is stopped in its first read of values, with every lock on the way held.
 FORKING = """
-import os, signal, sys, threading, warnings, dltensor
+import os, signal, sys, threading, traceback, warnings, dltensor
 from dltensor.files import syscalls
 warnings.filterwarnings("ignore", ".*multi-threaded")
 (tensor,), (twin,) = (dltensor.open(sys.argv[1]).values() for _ in range(2))
 expected = twin[1].tolist()
 inside, forked, read_at = threading.Event(), threading.Event(), syscalls.read_at
 def slow(fd, offset, out):
-    is_in_h5py = sys._getframe(2).f_code.co_name == "readinto"  # for which a fork waits
+    is_in_h5py = "readinto" in (f.name for f in traceback.extract_stack())  # a fork waits for it
     if threading.current_thread().name == "reader" and not is_in_h5py:
         inside.set()
         forked.wait()

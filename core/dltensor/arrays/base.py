@@ -121,10 +121,10 @@ class Scratch:
 class Array(ABC):
     """Values that are read on demand. Threads may read different boxes at once."""
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("dtype", "shape", "size")
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
-        self.dtype, self.shape = dtype, shape
+        self.dtype, self.shape, self.size = dtype, shape, math.prod(shape)
 
     @abstractmethod
     def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
@@ -209,13 +209,9 @@ class Array(ABC):
         return self.dtype.itemsize
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def nbytes(self) -> int:
         """The size when packed."""
-        return (math.prod(self.shape) * self.dtype.bits + 7) // 8
+        return (self.size * self.dtype.bits + 7) // 8
 
     @property
     def memory_nbytes(self) -> int:

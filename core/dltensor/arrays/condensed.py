@@ -83,6 +83,8 @@ def sample_runs(array: Array, box: Box, values: NDArray) -> Iterator[SampleRun]:
 
 def condensed(*arrays: Array) -> Sequence[Array]:
     """Sample arrays of one shape at the same places, or return them if that gains little."""
+    if arrays[0].repetition() is None:
+        return arrays
     samples = _of_views(arrays) or _of_chunks(arrays)
     return [Condensed(array, samples) for array in arrays] if samples else arrays
 

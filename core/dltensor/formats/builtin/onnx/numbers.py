@@ -56,8 +56,7 @@ class Numbers:
                     count, spare = divmod(length, self.width + is_tagged)
                 else:
                     data = self.source.read(start, length, "the data").rstrip(_CONTINUATION_BYTES)
-                    ends = np.count_nonzero(np.frombuffer(data, np.uint8) < 128)
-                    count = int(ends) // (1 + is_tagged)
+                    count = _count_varints(data) // (1 + is_tagged)
                     spare = length - len(data)
                 if not count:
                     raise DamagedError(f"damaged: the number at byte {start:,} does not end")
@@ -145,6 +144,12 @@ class _Decoded(Source):
             if not (0 if bits == 6 else -1 << bits - 1) <= value < 1 << bits:
                 raise DamagedError(f"damaged: the number {value:,} does not fit {self._dtype}")
         return values.astype(f"<u{self._width}")
+
+
+def _count_varints(data: bytes) -> int:
+    if len(data) < RUN_BYTES:  # listing counts a few, and need not import numpy
+        return len(data.translate(None, _CONTINUATION_BYTES))
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) < 128))
 
 
 def _varints(data: NDArray) -> NDArray:
