@@ -11,7 +11,7 @@ from dltensor_cli.main import build_app
 
 REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 COMMANDS = typer.main.get_command(build_app()).commands
-ON_EVERY_COMMAND = ("as_json", "debug")
+ON_EVERY_COMMAND = ("as_json", "debug", "quiet")
 
 
 def table(headings, rows):

@@ -1,35 +1,30 @@
 """The entry point: builds the application, and turns every failure into an exit code."""
 
+import copy
 import gc
 import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import dltensor
 from dltensor.files import isolation
 from dltensor.model.errors import DltError, UsageError, from_foreign_error
-from dltensor_cli.options import DEBUG, flag
+from dltensor_cli.options import DEBUG, finished, flag
 from dltensor_cli.terminal import output
 from dltensor_cli.terminal.screen import stdout
 
-COMMANDS = (
-    "inspect",
-    "show",
-    "check",
-    "diff",
-    "convert",
-    "load",
-    "alloc",
-    "free",
-    "bench",
-    "devices",
-    "formats",
-)
+_GROUPS = {
+    "Look at files": ("inspect", "browse", "show", "check", "diff"),
+    "Write files": ("convert", "formats"),
+    "Memory and devices": ("load", "alloc", "free", "devices", "bench"),
+}
+COMMANDS = {name: group for group, names in _GROUPS.items() for name in names}
 
 # Newer typer carries its own copy of click, so the class has no one name to import it by.
 _ParserError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == "ClickException")
@@ -71,12 +66,33 @@ def _root(
     version: bool = flag("--version", "Show the version.", callback=_show_version, is_eager=True),
     debug: bool = DEBUG,
 ) -> None:
-    """Inspect, convert, load, allocate and benchmark tensors, with no ML framework."""
+    """Inspect, convert, load, allocate and benchmark tensors, with no ML framework.
+
+    \b
+    Examples:
+      dlt model.safetensors                        what is in it?
+      dlt browse model/                            explore it
+      dlt convert model.pt model.gguf --dtype f16  change its format and type
+      dlt convert --help                           a command's options
+    """
     if context.invoked_subcommand is None:
         print(context.get_help(), end="")
 
 
-def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+class _Command(TyperCommand):
+    """A command whose help has no braces around its arguments, and no `<str>` beside them."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [piece.strip("{}") for piece in super().collect_usage_pieces(ctx)]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        for each in (each for each in self.params if each.param_type_name == "argument"):
+            each.type = copy.copy(each.type)
+            vars(each.type)["get_metavar"] = lambda *_, **__: ""
+        super().format_help(ctx, formatter)
+
+
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         context_settings={"help_option_names": ["-h", "--help"]},
         pretty_exceptions_enable=False,
@@ -84,12 +100,26 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_root)
     for name in names:
-        app.command(name)(importlib.import_module(f"dltensor_cli.commands.{name}").command)
+        command = importlib.import_module(f"dltensor_cli.commands.{name}").command
+        app.command(name, cls=_Command, rich_help_panel=COMMANDS[name])(finished(command))
     return app
+
+
+def _spelled_out(args: list[str]) -> list[str]:
+    """Expand `dlt FILE` and `dlt help COMMAND`, and move a leading `--quiet` to its command."""
+    first = args[0] if args else "--"
+    if first == "help":
+        return [*args[1:2], "--help"]
+    if first in ("-q", "--quiet") and (rest := _spelled_out(args[1:])) and rest[0] in COMMANDS:
+        return [rest[0], first, *rest[1:]]
+    is_word = first in COMMANDS or (first.startswith("-") and first != "-")
+    is_path = os.path.exists(first) or first == "-" or not set(first).isdisjoint("./")
+    return ["inspect", *args] if is_path and not is_word else args
 
 
 def run(args: list[str]) -> int:
     """Run one command line and return its exit code."""
+    args = _spelled_out(args)
     options = args[: args.index("--")] if "--" in args else args
     try:
         # Building only the command that was named keeps start-up short.

@@ -1,8 +1,10 @@
 """Declares options and arguments for typer, and holds those that several commands share."""
 
+import contextlib
 import copy
 import functools
 import inspect
+import os
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,8 +12,9 @@ import typer
 
 from dltensor.model.device import HOST_KINDS, NUMBERED_KINDS
 from dltensor.model.dtype import NUMERIC
-from dltensor.model.errors import UsageError
+from dltensor.model.errors import DltError, UsageError
 from dltensor.model.storage import StorageType
+from dltensor_cli.terminal import screen
 
 DEVICE_NAMES = [*HOST_KINDS, *(f"{kind}:0" for kind in NUMBERED_KINDS)]
 
@@ -35,17 +38,31 @@ def argument(metavar: str, text: str, default: object = ..., **more: Any) -> Any
     return typer.Argument(default, metavar=metavar, help=text, **more)
 
 
-def _format_names() -> list[str]:
+def format_names() -> list[str]:
     from dltensor.formats.registry import FORMATS
 
     return list(FORMATS)
 
 
+def tensor_names(ctx: typer.Context) -> list[str]:
+    """Complete the names in the first local file on the command line."""
+    import dltensor
+
+    given = [ctx.params.get(key) for key in ("path", "paths", "a", "like")] + ctx.args
+    words = (word for each in given if each for word in ([each] if isinstance(each, str) else each))
+    for path in filter(os.path.exists, words):
+        with contextlib.suppress(DltError), dltensor.open(path) as file:
+            return [name for name in file if name.isprintable()]
+    return []
+
+
 PATHS = argument("PATH...", "Files, model folders, stores or URLs.")
-INCLUDE = option("--include -i GLOB", "Only these tensors. Repeatable.")
-EXCLUDE = option("--exclude -x GLOB", "Not these tensors. Repeatable.")
+INCLUDE = option(
+    "--include -i GLOB", "Only these tensors. Repeatable.", autocompletion=tensor_names
+)
+EXCLUDE = option("--exclude -x GLOB", "Not these tensors. Repeatable.", autocompletion=tensor_names)
 TO_FORMAT = option(
-    "--to FORMAT", "Write this format, whatever the suffix.", autocompletion=_format_names
+    "--to FORMAT", "Write this format, whatever the suffix.", autocompletion=format_names
 )
 DTYPE = option(
     "--dtype TYPE",
@@ -105,7 +122,7 @@ def _read_options(
         "--stored", "Ignore encodings: take every tensor as it is stored.", default=False
     ),
     from_format: str | None = _read_option(
-        "--from FORMAT", "Read as this format.", autocompletion=_format_names
+        "--from FORMAT", "Read as this format.", autocompletion=format_names
     ),
     delimiter: str | None = _read_option(
         "--delimiter CHAR", "Text: the separator; also tab or space."
@@ -134,20 +151,43 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def in_panels(panels: dict[str, str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Group a command's options in its help. `panels` has their parameters under each heading."""
-    headings = {name: heading for heading, names in panels.items() for name in names.split()}
+QUIET = flag("--quiet -q", "Print only warnings and errors.")
+# The heading that each option is under in the help, by its parameter's name.
+_PANELS = {
+    "Tensors and their names": "include exclude rename",
+    "Values": "with_stats with_hashes",
+    "Tolerance": "atol rtol ignore_dtype",
+    "Shapes": "index isel transpose reshape",
+    "Types": "dtype cast overflow stype drop_minus_zeros density",
+    "Combining": "lora average weights concat stack",
+    "Pictures": "with_histogram with_heatmap plot",
+    "Output": "output to_format compress chunks shard_size meta drop_meta no_side_files force sync",
+    "Running": "dry_run verify salvage threads scheduler as_json quiet debug",
+}
+_PANEL_OF = {name: heading for heading, names in _PANELS.items() for name in names.split()}
 
-    def regrouped(parameter: inspect.Parameter) -> inspect.Parameter:
-        if parameter.name not in headings:
+
+def finished(command: Callable[..., object]) -> Callable[..., object]:
+    """Give a command `--quiet`, and group its options in its help."""
+
+    def grouped(parameter: inspect.Parameter) -> inspect.Parameter:
+        if parameter.name not in _PANEL_OF:
             return parameter
         declared = copy.copy(parameter.default)  # other commands may share the option
-        declared.rich_help_panel = headings[parameter.name]
+        declared.rich_help_panel = _PANEL_OF[parameter.name]
         return parameter.replace(default=declared)
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        parameters = map(regrouped, inspect.signature(command).parameters.values())
-        command.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
-        return command
+    def run(quiet: bool, **given: object) -> object:
+        screen.is_quiet = quiet
+        try:
+            return command(**given)
+        finally:
+            screen.is_quiet = False
 
-    return decorate
+    quiet = inspect.Parameter(
+        "quiet", inspect.Parameter.KEYWORD_ONLY, default=QUIET, annotation=bool
+    )
+    parameters = map(grouped, [*inspect.signature(command).parameters.values(), quiet])
+    run.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
+    run.__doc__, run.__annotations__ = command.__doc__, {}
+    return run

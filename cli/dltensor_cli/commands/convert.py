@@ -17,6 +17,7 @@ from dltensor_cli.options import argument, flag, option, reads_files
 from dltensor_cli.render.changes import draw_changes, warn_of_losses
 from dltensor_cli.render.figures import pace
 from dltensor_cli.render.tensor_table import draw_tensors
+from dltensor_cli.terminal import screen as terminal
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
 from dltensor_cli.terminal.screen import Span, stderr, stdout
@@ -30,17 +31,8 @@ _RESHAPE = option("--reshape [GLOB=]SHAPE", "Reshape, as in 2x-1. Repeatable.")
 _LORA = option("--lora ADAPTER[:SCALE]", "Add a LoRA adapter into the weights. Repeatable.")
 _META = option("--meta KEY[:TYPE]=VALUE", "Set metadata, as in n:uint32=3. Repeatable.")
 _DROP_META = option("--drop-meta GLOB", "Remove metadata. Repeatable.")
-_PANELS = {
-    "Tensors and their names": "include exclude rename",
-    "Shapes": "index isel transpose reshape",
-    "Types": "dtype cast overflow stype drop_minus_zeros",
-    "Combining": "output lora average weights concat stack",
-    "Output": "to_format compress chunks shard_size meta drop_meta no_side_files force sync",
-    "Running": "dry_run verify salvage threads scheduler as_json debug",
-}
 
 
-@options.in_panels(_PANELS)
 @reads_files
 def command(
     paths: list[str] = _PATHS,
@@ -141,7 +133,7 @@ def command(
     if as_json:
         emit(report.to_json())
         return
-    screen = stderr() if writes_stdout else stdout()
+    screen = stderr() if writes_stdout and not terminal.is_quiet else stdout()
     if dry_run:
         _draw_plan(report, compressed=compress is not None)
     elif output != STREAM:

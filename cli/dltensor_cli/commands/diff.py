@@ -5,6 +5,7 @@ from typing import Unpack
 import typer
 
 from dltensor.analysis.compare_labels import OtherDifference
+from dltensor.analysis.plot import PlotFile, layers_sheet
 from dltensor.formats.base import ReadKeywords
 from dltensor.model.info import shape_text
 from dltensor.model.units import abbreviate, pluralize
@@ -35,6 +36,8 @@ def command(
     include: list[str] | None = options.INCLUDE,
     exclude: list[str] | None = options.EXCLUDE,
     show_all: bool = flag("--all -a", "List every finding."),
+    plot: str | None = option("--plot FILE", "Draw the error across layers, in a .png or .svg."),
+    force: bool = options.FORCE,
     threads: int | None = options.THREADS,
     as_json: bool = options.JSON,
     debug: bool = options.DEBUG,
@@ -44,6 +47,7 @@ def command(
 
     Example: dlt diff model.pt model.safetensors --ignore-dtype --rtol 1e-2
     """
+    plot_file = None if plot is None else PlotFile(plot, force)
     with byte_progress("comparing") as progress:
         report = diff(
             a,
@@ -61,11 +65,20 @@ def command(
         )
     for warning in report.warnings:
         stderr().warn(warning)
+    errors = {each.name: each.relative_l2 for each in report.different if each.relative_l2}
+    if plot_file and errors:
+        plot_file.save(
+            layers_sheet(f"{report.a} against {report.b}", {"relative L2 error": errors})
+        )
+    elif plot_file:
+        stderr().warn(f"{plot} was not written: there is no difference in values to draw")
     if as_json:
         output.emit(report.to_json())
     else:
         _draw_verdict(stdout(), report, bool(atol or rtol))
         _draw_findings(stdout(), report, show_all)
+        if plot and errors:
+            stdout().line(("wrote ", "green"), (plot, "bold"))
     raise typer.Exit(0 if report.same else output.FINDING)
 
 
@@ -102,15 +115,16 @@ def _draw_findings(screen: Screen, report: DiffReport, show_all: bool) -> None:
     def having(reason: str) -> list[Difference]:
         return [found for found in report.different if found.reason == reason]
 
+    once = _folded if show_all else _said_once
     notes_a, notes_b = dict.fromkeys(report.only_in_a, ""), dict.fromkeys(report.only_in_b, "")
     for match in report.lookalikes:
         how = "transposed, equals" if match.transposed else "renamed? equals"
         notes_a[match.a] = f'{how} "{match.b}" in B'
         del notes_b[match.b]
     tables = [
-        (("", ""), _folded([(found.name, _shape_note(found)) for found in having("shape")])),
+        (("", ""), once([(found.name, _shape_note(found)) for found in having("shape")])),
         (_VALUE_HEADINGS, [_value_row(found) for found in having("values")]),
-        (("", ""), _folded([(found.name, _dtype_note(found)) for found in having("dtype")])),
+        (("", ""), once([(found.name, _dtype_note(found)) for found in having("dtype")])),
         (("only in A", ""), _folded(list(notes_a.items()))),
         (("only in B", ""), _folded(list(notes_b.items()))),
         (
@@ -121,8 +135,9 @@ def _draw_findings(screen: Screen, report: DiffReport, show_all: bool) -> None:
     for headings, rows in tables:
         if rows:
             screen.line()
+            spare = ("cosine", "first at", "max abs") if headings == _VALUE_HEADINGS else ()
             with screen.abridged(rows, _MOST_LISTED, show_all) as shown:
-                Columns(headings, shown, right=_VALUE_HEADINGS[1:-1]).draw(screen)
+                Columns(headings, shown, right=_VALUE_HEADINGS[1:-1]).draw(screen, spare)
     for label, names in (
         ("cannot be read, so not compared: ", _undecided(report)),
         ("metadata differs: ", report.different_metadata),
@@ -153,6 +168,15 @@ def _value_row(found: Difference) -> Row:
 def _folded(notes: list[tuple[str, str]]) -> list[Row]:
     """Return rows for (name, note) pairs, folding the names that have the same note."""
     return [[label, (notes[members[0]][1], "yellow")] for label, members in fold(notes)]
+
+
+def _said_once(notes: list[tuple[str, str]]) -> list[Row]:
+    """Return one row for each different note, with a count if its names do not fold into one."""
+    by_note: dict[str, list[tuple[str, str]]] = {}
+    for name, note in notes:
+        by_note.setdefault(note, []).append((name, note))
+    rows = ((_folded(alike), len(alike)) for alike in by_note.values())
+    return [f[0] if len(f) == 1 else [pluralize(count, "tensor"), f[0][1]] for f, count in rows]
 
 
 def _dtype_note(found: Difference) -> str:

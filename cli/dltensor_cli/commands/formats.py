@@ -1,44 +1,78 @@
 """`dlt formats`."""
 
-import textwrap
 from typing import Any
 
-from dltensor.formats.registry import FORMATS, Format, load_plugins
-from dltensor.model.dtype import DTYPES, NUMERIC
+from dltensor.formats.registry import FORMATS, Format, format_named, load_plugins
+from dltensor.model.dtype import DTYPES
 from dltensor_cli import options
+from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.screen import stdout
 
 _INDENT = 12
 
 
-def command(as_json: bool = options.JSON, debug: bool = options.DEBUG) -> None:
-    """List the formats, and what each can hold.
+def command(
+    name: str | None = options.argument(
+        "[NAME]",
+        "One format, by its name or suffix.",
+        default=None,
+        autocompletion=options.format_names,
+    ),
+    as_json: bool = options.JSON,
+    debug: bool = options.DEBUG,
+) -> None:
+    """List the formats, or say what one can hold.
 
-    Example: dlt formats --json
+    Example: dlt formats gguf
     """
     load_plugins()
-    records = [_record(row) for row in FORMATS.values()]
+    rows = list(FORMATS.values()) if name is None else [_named(name)]
     if as_json:
-        emit({"formats": records})
-        return
-    for row, record in zip(FORMATS.values(), records, strict=True):
-        stdout().line((row.name.ljust(_INDENT), "bold cyan"), row.title)
-        if not row.dtypes:
-            _field("holds", ["named tensors; it is read, and not written"])
-            stdout().line()
-            continue
-        holds = ["one tensor" if row.one_tensor else "named tensors"]
-        holds += [f"{row.metadata} metadata"] if row.metadata != "none" else []
-        holds += ["ties"] if row.keeps_ties else []
-        holds += row.carries
-        _field("suffixes", record["suffixes"])
-        _field("holds", holds)
-        _field("storage", record["stypes"])
-        _field("dtypes", ["all"] if row.dtypes == NUMERIC else record["dtypes"])
-        _field("codecs", record["codecs"])
-        stdout().line()
-    _field("all dtypes", [name for name, dtype in DTYPES.items() if dtype in NUMERIC], margin="")
+        emit({"formats": list(map(_record, rows))})
+    elif name is not None:
+        _draw_one(rows[0])
+    else:
+        table: list[Row] = [
+            [
+                (row.name, "bold cyan"),
+                "yes" if row.dtypes else "no",
+                " ".join(row.suffixes[:1]),
+                row.title,
+            ]
+            for row in sorted(rows, key=lambda row: row.name)
+        ]
+        Columns(("format", "written", "suffix", "what"), table).draw(stdout())
+        stdout().line(("All are read. `dlt formats NAME` gives a format's dtypes and more.", "dim"))
+
+
+def _suffixes(row: Format) -> tuple[str, ...]:
+    return row.suffixes + row.read_suffixes
+
+
+def _named(name: str) -> Format:
+    suffix = "." + name.lower().lstrip(".")
+    by_suffix = (row for row in FORMATS.values() if suffix in _suffixes(row))
+    return FORMATS.get(name) or next(by_suffix, None) or format_named(name)
+
+
+def _draw_one(row: Format) -> None:
+    record = _record(row)
+    holds = ["one tensor" if row.one_tensor else "named tensors"]
+    holds += [f"{row.metadata} metadata"] * (row.metadata != "none")
+    holds += ["shared weights"] * row.keeps_ties + [*row.carries]
+    fields = {
+        "suffixes": row.suffixes,
+        "read only": row.read_suffixes,
+        "holds": holds if row.dtypes else ["named tensors; it is read, and not written"],
+        "storage": record["stypes"] if row.dtypes else [],
+        "dtypes": record["dtypes"],
+        "codecs": record["codecs"],
+    }
+    stdout().line((row.name, "bold cyan"), f": {row.title}", indent=_INDENT)
+    for label, words in fields.items():
+        if words:
+            stdout().line((f"  {label}".ljust(_INDENT), "dim"), ", ".join(words), indent=_INDENT)
 
 
 def _record(row: Format) -> dict[str, Any]:
@@ -57,9 +91,3 @@ def _record(row: Format) -> dict[str, Any]:
         "carries": list(row.carries),
         "codecs": list(row.codecs),
     }
-
-
-def _field(label: str, words: list[str], margin: str = "  ") -> None:
-    room = (stdout().width or 10**6) - _INDENT
-    for number, line in enumerate(textwrap.wrap(", ".join(words), max(room, 20))):
-        stdout().line((("" if number else margin + label).ljust(_INDENT), "dim"), line)

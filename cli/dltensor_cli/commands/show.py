@@ -5,7 +5,8 @@ from typing import Unpack
 
 import numpy as np
 
-from dltensor.analysis.preview import Excerpt
+from dltensor.analysis.findings import index_text
+from dltensor.analysis.preview import Excerpt, StoredValues
 from dltensor.formats.base import ReadKeywords, ReadOptions
 from dltensor.model.info import shape_text
 from dltensor.model.storage import DENSE
@@ -13,9 +14,10 @@ from dltensor.ops.show import Preview, show
 from dltensor_cli import options
 from dltensor_cli.options import argument, flag, option, reads_files
 from dltensor_cli.render import pictures
+from dltensor_cli.terminal.columns import Columns
 from dltensor_cli.terminal.output import emit
 from dltensor_cli.terminal.progress import byte_progress
-from dltensor_cli.terminal.screen import Screen, stderr, stdout
+from dltensor_cli.terminal.screen import AND_MORE, Screen, stderr, stdout
 
 _BINS, _PLOTTED_BINS, _PLOTTED_CELLS = 20, 100, (600, 600)
 
@@ -23,7 +25,12 @@ _BINS, _PLOTTED_BINS, _PLOTTED_CELLS = 20, 100, (600, 600)
 @reads_files
 def command(
     path: str = argument("PATH", "A file, folder, store or URL."),
-    name: str | None = argument("[NAME]", "The tensor, if there are several.", default=None),
+    name: str | None = argument(
+        "[NAME]",
+        "The tensor, or a part of its name.",
+        default=None,
+        autocompletion=options.tensor_names,
+    ),
     index: str | None = options.SLICE,
     with_histogram: bool = flag("--hist", "Draw a histogram."),
     with_heatmap: bool = flag("--heatmap", "Draw it as a picture; if sparse, its pattern."),
@@ -75,10 +82,12 @@ def command(
         screen.line(("wrote ", "green"), (plot, "bold"))
     else:
         screen.line((title, "bold"))
-        if found.excerpt:
+        if found.stored_values:
+            _draw_stored(screen, found.stored_values)
+        elif found.excerpt:
             _draw_values(screen, found.excerpt, found.shape)
         if found.picture:
-            pictures.draw_heatmap(screen, found.picture)
+            pictures.draw_heatmap(screen, found.picture, cells)
         if found.histogram:
             pictures.draw_histogram(screen, found.histogram)
 
@@ -90,6 +99,13 @@ def _title(found: Preview, index: str | None) -> str:
     whole, shown = shape_text(stored.shape, found.labels.dims), shape_text(found.shape, found.dims)
     part = "" if index is None else f"; [{index.strip('[]')}] has shape {shown}"
     return f"{stored.name}: {stored.dtype} {whole}{storage}{units}{part}"
+
+
+def _draw_stored(screen: Screen, stored: StoredValues) -> None:
+    rows = [[index_text(at), str(value)] for at, value in zip(*stored[:2], strict=True)]
+    Columns(("index", "stored value"), rows, right=("stored value",)).draw(screen)
+    if hidden := stored.total - len(rows):
+        screen.line((AND_MORE.format(hidden), "dim"))
 
 
 def _draw_values(screen: Screen, excerpt: Excerpt, shape: tuple[int, ...]) -> None:

@@ -14,9 +14,9 @@ Extras = Mapping[str, Callable[[TensorInfo], str]]
 Summaries = Mapping[str, Callable[[Sequence[TensorInfo]], str]]
 Dims = Mapping[str, tuple[str | None, ...] | None]
 
-_RIGHT = ("size", "old size", "min", "max", "mean", "std", "zeros")
-# These columns are dropped, in order, while summaries leave the names less room than this.
-_SPARE_COLUMNS, _NAME_ROOM = ("size", "shape", "dtype"), 18
+_RIGHT = ("count", "size", "old size", "min", "max", "mean", "std", "zeros")
+# What a narrow terminal does without, in order, in a table that has summaries.
+_SPARE_COLUMNS = ("old size", "size", "shape", "dtype", "mean", "zeros")
 
 
 def draw_tensors(
@@ -45,19 +45,17 @@ def draw_tensors(
         group = [tensors[at] for at in members]
         size = size_text(sum(info.nbytes for info in group))
         shape = shape_text(group[0].shape, dims.get(group[0].name))
-        described = (group[0].dtype.name, "cyan"), shape, (size, "green")
+        count = f"{len(group):,}" if len(group) > 1 else ""
+        described = count, (group[0].dtype.name, "cyan"), shape, (size, "green")
         label = shortened(label) if screen.width is not None and len(group) > 1 else label
         rows.append([label or '""', *described, *(column(group) for column in summaries.values())])
         rows[-1] += ((text, "yellow") for text in cells[members[0]])
-    headings = ["name", "dtype", "shape", "size", *summaries, *extras]
+    headings = ["name", "count", "dtype", "shape", "size", *summaries, *extras]
     table = Columns(headings, rows, _RIGHT)
     if screen.width is not None and table.width > screen.width:
-        for spare in _SPARE_COLUMNS if len(summaries) > 1 else ():
-            if Columns(headings, rows).width_after_first + _NAME_ROOM > screen.width:
-                for row in rows:
-                    row[headings.index(spare)] = ""
         table = Columns(headings, _under_shared_prefixes(rows), _RIGHT)
-    table.draw(screen)
+    spare = [heading for heading in _SPARE_COLUMNS if summaries and heading in headings]
+    table.draw(screen, spare[:2] if "old size" in spare else spare)
 
 
 def _storage(info: TensorInfo) -> str:

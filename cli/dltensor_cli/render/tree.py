@@ -22,6 +22,7 @@ class _Node:
 
     children: dict[str, "_Node"] = field(default_factory=dict)
     info: TensorInfo | None = None
+    separator: str = "."  # what comes before it in a name
     tensors: int = 0
     values: int = 0
     nbytes: int = 0
@@ -48,12 +49,15 @@ def draw_tree(
     root = _Node()
     for info in tensors:
         node = root
-        *steps, last = re.split(r"[./]", info.name, maxsplit=limits.NESTING.most)
-        for step in steps:
-            node = node.add(step, info, info.name in tied)
-        # `a.b` and `a/b` are two tensors.
-        is_taken = last in node.children and node.children[last].info
-        node.add(info.name if is_taken else last, info, info.name in tied).info = info
+        pieces = [".", *re.split(r"([./])", info.name, maxsplit=limits.NESTING.most)]
+        for at in range(0, len(pieces), 2):
+            separator, step = pieces[at : at + 2]
+            # `a.b` and `a/b` are two tensors.
+            is_taken = at + 2 == len(pieces) and step in node.children and node.children[step].info
+            node = node.add(info.name if is_taken else step, info, info.name in tied)
+            node.separator = separator
+        node.info = info
+    total = sum(node.nbytes for node in root.children.values()) or 1
     _number_structures(root, {})
     branches = _BRANCHES if screen.can_show("".join(_BRANCHES)) else _ASCII_BRANCHES
 
@@ -66,6 +70,9 @@ def draw_tree(
             folds.sort(key=lambda found: -nodes[found.members[0]].nbytes * len(found.members))
         for number, (label, members) in enumerate(folds, 1):
             node, times = nodes[members[0]], copies * len(members)
+            while depth is None and len(node.children) == 1 and not node.info:
+                ((step, node),) = node.children.items()  # an only child shares its parent's row
+                label += node.separator + step
             branch, beneath = branches[2:] if number == len(folds) else branches[:2]
             name = (label or '""') if indent is None else indent + branch + (label or '""')
             yield [
@@ -73,6 +80,7 @@ def draw_tree(
                 f"{node.tensors * times:,}",
                 f"{node.values * times:,}",
                 (size_text(node.nbytes * times), "green"),
+                f"{node.nbytes * times / total:.0%}",
                 (node.info.dtype.name if node.info else "", "cyan"),
                 shape_text(node.info.shape) if node.info else "",
             ]
@@ -80,9 +88,9 @@ def draw_tree(
                 deeper = "" if indent is None else indent + beneath
                 yield from rows(node, deeper, levels - 1, times)
 
-    headings = ("name", "tensors", "parameters", "size", "dtype", "shape")
+    headings = ("name", "tensors", "parameters", "size", "share", "dtype", "shape")
     table = list(rows(root, None, depth or limits.NESTING.most + 1, 1))
-    Columns(headings, table, right=headings[1:4]).draw(screen)
+    Columns(headings, table, right=headings[1:5]).draw(screen, ("tensors", "parameters"))
 
 
 def _number_structures(node: _Node, seen: dict[object, int]) -> None:

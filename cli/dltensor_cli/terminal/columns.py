@@ -8,6 +8,8 @@ from dltensor_cli.terminal.screen import Screen, Span, width_of
 Row: TypeAlias = Sequence[Span]
 
 _GAP = 2
+# The most room that columns are dropped for, and the least that a remark is wrapped in.
+_NAME_ROOM, _REMARK_ROOM = 48, 28
 # A last column wider than this holds remarks.
 _WIDEST_FIGURE = 16
 # A longer cell overflows its column, so that not every row is padded to its length.
@@ -25,7 +27,7 @@ class Columns:
 
     def __init__(self, headings: Sequence[str], rows: Sequence[Row], right: Collection[str] = ()):
         self._headings, self._rows, self._right = headings, rows, right
-        self._widths = {}
+        self._widths: dict[int, int] = {}
         for at, heading in enumerate(headings):
             widest = max((width_of(row[at]) for row in rows if at < len(row)), default=0)
             if widest or not at:
@@ -46,7 +48,20 @@ class Columns:
         last = max(self._widths)
         return last if last and self._widths[last] > _WIDEST_FIGURE else None
 
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: Screen, spare: Sequence[str] = ()) -> None:
+        """Draw the table. `spare` columns are dropped in turn while the first is short of room."""
+        dropped = []
+        for heading in spare if screen.width else ():
+            is_short = min(self._widths[0], _NAME_ROOM) + self.width_after_first > (
+                screen.width or 0
+            )
+            if is_short and self._widths.pop(self._headings.index(heading), 0):
+                dropped.append(heading)
+        self._draw(screen)
+        if dropped:
+            screen.line((f"a wider window or a pipe also shows: {', '.join(dropped)}", "dim"))
+
+    def _draw(self, screen: Screen) -> None:
         widths = dict(self._widths)
         is_piped = screen.width is None
         room = _WIDEST_PIPED if screen.width is None else screen.width - self.width_after_first
@@ -67,8 +82,10 @@ class Columns:
             if at < len(row):
                 cell = row[at]
                 if screen.width is not None and at == self._remarks:
-                    overflow = sum(map(width_of, spans)) + width_of(cell) - screen.width
-                    if overflow > 0 and width_of(cell):
+                    if (start := sum(map(width_of, spans))) + _REMARK_ROOM <= screen.width:
+                        screen.line(*spans, cell, indent=start)
+                        return
+                    if start + width_of(cell) > screen.width and width_of(cell):
                         screen.line(*spans)
                         spans = [" " * max(screen.width - width_of(cell), _GAP)]
                     spans.append(cell)

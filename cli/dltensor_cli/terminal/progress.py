@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from dltensor_cli.terminal import screen
 from dltensor_cli.terminal.screen import stderr
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ _QUIET_SECONDS = 0.2
 @contextlib.contextmanager
 def byte_progress(verb: str) -> Iterator[Callable[[int, int], None] | None]:
     """Yield a progress callback, or None in a pipe. The bar appears once the job proves slow."""
-    if stderr().console is None:
+    if screen.is_quiet or stderr().console is None:
         yield None
         return
     show_at = time.monotonic() + _QUIET_SECONDS
@@ -58,7 +59,7 @@ def _byte_bar() -> "Progress":
 @contextlib.contextmanager
 def step_progress() -> Iterator[Callable[[str, int, int], None] | None]:
     """Yield a callback that redraws the bar, since a refresh thread would disturb a benchmark."""
-    if stderr().console is None:
+    if screen.is_quiet or stderr().console is None:
         yield None
         return
     from rich import progress

@@ -21,6 +21,8 @@ Span: TypeAlias = str | tuple[str, str]
 _Item = TypeVar("_Item")
 
 AND_MORE = "and {:,} more; --all shows them"
+# With --quiet, no line goes to standard output, and no progress is shown. JSON is still written.
+is_quiet = False
 
 
 def printable(text: str) -> str:
@@ -42,7 +44,7 @@ def width_of(span: Span) -> int:
     return cell_len(text)
 
 
-def wrapped(spans: Sequence[Span], width: int) -> list[list[Span]]:
+def wrapped(spans: Sequence[Span], width: int, margin: int | None = None) -> list[list[Span]]:
     """Break a line at its spaces, and indent what follows. No word is ever broken."""
     words: list[list[Span]] = [[]]
     for span in spans:
@@ -51,7 +53,7 @@ def wrapped(spans: Sequence[Span], width: int) -> list[list[Span]]:
             if piece.endswith(" "):
                 words.append([])
     whole = "".join(map(text_of, spans))
-    indent = " " * min(len(whole) - len(whole.lstrip(" ")) + 2, width // 2)
+    indent = " " * (margin or min(len(whole) - len(whole.lstrip(" ")) + 2, width // 2))
     rows: list[list[Span]] = [[]]
     used, has_text = 0, False
     for word in words:
@@ -86,10 +88,14 @@ class Screen:
             and not (self.console.no_color or self.console.legacy_windows)
         )
 
-    def line(self, *spans: Span) -> None:
-        """Write a line. On a terminal, one that is too long is wrapped between words."""
+    def line(self, *spans: Span, indent: int | None = None) -> None:
+        """Write a line. On a terminal, one that is too long goes on at `indent`, between words."""
         is_long = self.width and sum(map(width_of, spans)) > self.width
-        for row in wrapped(spans, self.width) if self.width and is_long else [spans]:
+        for row in wrapped(spans, self.width, indent) if self.width and is_long else [list(spans)]:
+            self._write_row(row)
+
+    def _write_row(self, row: list[Span]) -> None:
+        if not (is_quiet and self.stream is sys.stdout):
             self.write("".join(map(self._styled, row)).rstrip(" ") + "\n")
 
     def warn(self, message: str) -> None:

@@ -1,4 +1,4 @@
-"""What `dlt show` draws: a tensor's edges, its histogram, and a small picture of it."""
+"""What `dlt show` draws: a tensor's edges or stored values, and its histogram."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ import math
 import threading
 from typing import Any, NamedTuple
 
-from dltensor.analysis.stats import stats_of, stored_values, unmarked
+from dltensor.analysis.stats import Stats, stats_of, stored_values, unmarked
 from dltensor.arrays.base import Scratch, Transfer
 from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sinks import CallbackSink
-from dltensor.arrays.sparse import dense_array, load_points
+from dltensor.arrays.sparse import dense_array, points_within
 from dltensor.engine.mover import Mover, Progress
-from dltensor.kernels.numbers import as_numbers, is_marked
+from dltensor.kernels.numbers import as_numbers
 from dltensor.kernels.stats import Moments, histogram, real_values
-from dltensor.model.box import Box, box_shape, c_strides
-from dltensor.model.errors import LimitError, UsageError, located
+from dltensor.model.box import Box, box_shape, unravelled, whole
+from dltensor.model.errors import LimitError, located
 from dltensor.model.info import Shape
 from dltensor.model.lazy import NDArray, np
-from dltensor.model.storage import DENSE
+from dltensor.model.storage import CSR
 
 # As numpy prints: all of up to 1000 values, and otherwise three from each end of every axis.
 _WHOLE_UP_TO, _EDGE = 1000, 3
-_TRIMMED_FROM = 4000
-_MOST_ELIDED, _MOST_IN_FULL = 50_000, 10_000_000
+_MOST_STORED = 20
+_MOST_ELIDED, MOST_IN_FULL = 50_000, 10_000_000
 
 
 class Excerpt(NamedTuple):
@@ -64,12 +64,12 @@ def excerpt(entry: Entry, in_full: bool) -> Excerpt:
     return Excerpt(values, indices)
 
 
-def _spans(shape: Shape, whole: bool) -> list[list[slice]]:
+def _spans(shape: Shape, is_whole: bool) -> list[list[slice]]:
     if not math.prod(shape):
         return [[slice(0, min(dim, _EDGE))] for dim in shape]
-    for edge in (max(shape, default=0),) if whole else range(_EDGE, 0, -1):
+    for edge in (max(shape, default=0),) if is_whole else range(_EDGE, 0, -1):
         if math.prod(min(dim, 2 * edge) for dim in shape) <= (
-            _MOST_IN_FULL if whole else _MOST_ELIDED
+            MOST_IN_FULL if is_whole else _MOST_ELIDED
         ):
             return [
                 [slice(0, dim)] if dim <= 2 * edge else [slice(0, edge), slice(dim - edge, dim)]
@@ -96,14 +96,23 @@ class Histogram(NamedTuple):
         counts = {"missing": self.missing, "NaN": self.moments.nan, "inf": self.moments.inf}
         return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
 
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether a tenth of the bins hold nearly all, so that true bars would hide the rest."""
+        counts = sorted(filter(None, self.counts), reverse=True)
+        most = sum(counts[: max(len(self.counts) // 10, 1)])
+        return bool(counts) and most > 0.8 * sum(counts) and counts[0] > 100 * counts[-1]
+
     def to_json(self) -> dict[str, Any]:
         left_out = {"nan": self.moments.nan, "inf": self.moments.inf, "missing": self.missing}
         return {"edges": self.edges, "counts": self.counts} | left_out
 
 
-def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogram:
-    """Count exactly. The values are read twice, the first time for their range."""
-    stats = stats_of([entry], progress)[entry.name]
+def histogram_of(
+    entry: Entry, bins: int, progress: Progress | None, stats: Stats | None = None
+) -> Histogram:
+    """Count exactly. Unless `stats` gives their range, the values are read twice."""
+    stats = stats or stats_of([entry], progress)[entry.name]
     if not (moments := stats.moments).finite:
         return Histogram(moments, [], [], stats.missing)
     low, high = moments.low, moments.high
@@ -128,86 +137,24 @@ def histogram_of(entry: Entry, bins: int, progress: Progress | None) -> Histogra
     return Histogram(moments, edges, counts.tolist(), stats.missing)
 
 
-class Picture(NamedTuple):
-    """A tensor as a matrix of `shape`, its leading axes joined into rows, shrunk to `cells`.
+class StoredValues(NamedTuple):
+    """The first few of the `total` values that a sparse tensor stores, each with its index."""
 
-    A cell is the mean of a `block` of values, less the missing ones. It is NaN if all are missing
-    or any is not finite. For a sparse tensor, a `pattern`, it is the share of them that is stored.
-    `labels` name the rows and the columns, where the axes have names.
-    """
-
-    cells: NDArray
-    shape: tuple[int, int]
-    block: Shape
-    pattern: bool
-    labels: tuple[str, str] = ("", "")
-
-    @property
-    def span(self) -> tuple[float, float]:
-        """What the colours should cover: where the signs differ, with zero in the middle.
-
-        A few outliers are left beyond it, or they would wash all the rest out.
-        """
-        finite = self.cells[np.isfinite(self.cells)]
-        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-        if finite.size >= _TRIMMED_FROM and not self.pattern:
-            most = np.sort(finite)[finite.size // 200 : -(finite.size // 200)]
-            low, high = (float(most[0]), float(most[-1])) if most[0] < most[-1] else (low, high)
-        if low < 0 < high:
-            return min(low, -high), max(high, -low)
-        return 0.0 if self.pattern else low, high
+    indices: list[Shape]
+    values: NDArray
+    total: int
 
     def to_json(self) -> dict[str, Any]:
-        return {"cells": self.cells.tolist(), "block": self.block, "pattern": self.pattern}
+        return Excerpt(self.values, list(map(list, self.indices))).to_json()
 
 
-def picture_of(entry: Entry, most: tuple[int, int], progress: Progress | None) -> Picture:
-    shape = math.prod(entry.shape[:-1]), math.prod(entry.shape[-1:])
-    if not math.prod(shape):
-        raise UsageError("it has no values to draw", name=entry.name)
-    steps = [-(-dim // n) for dim, n in zip(shape, most, strict=True)]
-    sides = [np.diff([*range(0, dim, step), dim]) for dim, step in zip(shape, steps, strict=True)]
-    sums, gaps = np.zeros((2, *map(len, sides)))
-    if entry.stype == DENSE:
-        _add_cells(entry, steps, sums, gaps, progress)
-    else:
-        with located(name=entry.name):
-            rows, columns = np.divmod(load_points(entry).positions, shape[1])
-        np.add.at(sums, (rows // steps[0], columns // steps[1]), 1)
-    with np.errstate(all="ignore"):
-        means = sums / (np.outer(*(side.astype(np.float64) for side in sides)) - gaps)
-    names = [name or "" for name in entry.dims or ("",)]
-    labels = " x ".join(names[:-1]) if all(names[:-1]) else "", names[-1]
-    cells = np.where(np.isfinite(means), means, np.nan)
-    return Picture(cells, shape, tuple(steps), entry.stype != DENSE, labels)
-
-
-def _add_cells(
-    entry: Entry, steps: list[int], sums: NDArray, gaps: NDArray, progress: Progress | None
-) -> None:
-    """Add each cell's values to `sums`, and its count of missing ones to `gaps`."""
-    array = entry.data
-    lock, row_strides = threading.Lock(), c_strides(array.shape[:-1])
-
-    def add(box: Box, carried: NDArray) -> None:
-        rows = np.zeros(1, np.int64)
-        for axis, stride in zip(box[:-1], row_strides, strict=True):
-            rows = np.add.outer(rows, np.arange(axis.start, axis.stop) * stride).reshape(-1)
-        last = box[-1] if box else slice(0, 1)
-        columns = np.arange(last.start // steps[1], (last.stop - 1) // steps[1] + 1)
-        cuts = np.maximum(columns * steps[1] - last.start, 0)
-        values = real_values(carried.reshape(-1), array.dtype).reshape(len(rows), -1)
-        cells, firsts = np.unique(rows // steps[0], return_index=True)
-        terms = [(sums, values)]
-        if entry.markers:
-            marked = is_marked(carried.reshape(-1), array.dtype, entry.markers)
-            marked = marked.reshape(values.shape)
-            terms = [(sums, np.where(marked, 0, values)), (gaps, marked)]
-        with np.errstate(all="ignore"):
-            for totals, term in terms:
-                narrow = np.add.reduceat(term, cuts, axis=1, dtype=np.float64)
-                found = np.add.reduceat(narrow, firsts, axis=0)
-                with lock:
-                    totals[np.ix_(cells, columns)] += found
-
-    Mover(None, progress, array.nbytes)([Transfer(entry.name, array, CallbackSink(add))])
+def stored_excerpt(entry: Entry, in_full: bool) -> StoredValues:
+    most, box = MOST_IN_FULL if in_full else _MOST_STORED, whole(entry.shape)
+    with located(name=entry.name):
+        if entry.stype == CSR and entry.data.size > most:  # whose first rows are enough
+            rows = slice(0, int(np.searchsorted(entry.parts["indptr"].read_all(), most)))
+            box = (rows, box[1])
+        positions, values = points_within(entry, box)
+    total = len(values) if box == whole(entry.shape) else entry.data.size
+    indices = [unravelled(position, entry.shape) for position in positions[:most].tolist()]
+    return StoredValues(indices, as_numbers(values[:most], entry.dtype), total)

@@ -48,7 +48,7 @@ class DType:
         # Few commands can make a quantized type, so suggesting one would lead to another error.
         plain = (name for name, dtype in DTYPES.items() if dtype.kind != "block")
         near = difflib.get_close_matches(key, [*plain, *_SHORT_FORMS], n=3)
-        hint = f"did you mean {', '.join(near)}?" if near else "`dlt formats` lists them"
+        hint = f"did you mean {', '.join(near)}?" if near else "`dlt formats npy` lists them"
         raise UsageError(f'unknown dtype "{spec}"; {hint}')
 
     @property

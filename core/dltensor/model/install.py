@@ -13,6 +13,7 @@ from importlib.machinery import PathFinder
 EXTRAS = {
     "opencl": ("pyopencl",),
     "cuda": ("cuda-bindings",),
+    "browse": ("textual",),
     "plot": ("matplotlib",),
     "hdf5": ("hdf5plugin",),
     "zarr": ("numcodecs",),

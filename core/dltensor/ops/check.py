@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Unpack
 
+from dltensor.analysis.findings import first_index, index_text
 from dltensor.analysis.items import NumberCounts, count_numbers
 from dltensor.analysis.stats import StatsSink, nbytes_of_values, stored_values
 from dltensor.arrays.base import Transfer
@@ -31,7 +32,8 @@ from dltensor.model.errors import (
     UnsupportedError,
     located,
 )
-from dltensor.model.info import Other
+from dltensor.model.info import Other, Shape
+from dltensor.model.lazy import np
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate, pluralize
 from dltensor.transforms.decode import open_meant
@@ -50,6 +52,7 @@ class Problem(NamedTuple):
     kind: str
     message: str
     name: str | None = None
+    first_index: Shape | None = None  # of the first NaN, or else of the first inf
 
 
 class Outcome(NamedTuple):
@@ -290,9 +293,15 @@ def _judge(
     found = reading.stats.moments
     if (found.nan or found.inf) and not allowed:
         text = _nonfinite_text(found.finite + found.nan + found.inf, found.nan, found.inf)
+        index = first_index(entry, np.isnan if found.nan else np.isinf)
+        if index:
+            which = (
+                "" if found.nan + found.inf == 1 else f" the first {'NaN' if found.nan else 'inf'}"
+            )
+            text += f",{which} at {index_text(index)}"
         if found.nan and any(map(math.isnan, entry.markers)):
             text += "; NaN is its declared marker of missing values (see --allow-nonfinite)"
-        report.problems.append(Problem("nonfinite", text, name))
+        report.problems.append(Problem("nonfinite", text, name, index))
 
 
 def _nonfinite_text(values: int, nan: int, inf: int) -> str:

@@ -286,6 +286,21 @@ def _chosen(
     return _Side.of(a, ours, wanted), _Side.of(b, theirs, wanted)
 
 
+def facing_names(a: Contents, b: Contents) -> tuple[dict[str, Entry], dict[str, Entry]]:
+    """Return each file's tensors, under the names by which `diff` pairs them."""
+    ours, theirs = _chosen(a, b, [], (), ())
+    return ours.entries, theirs.entries
+
+
+def differences_between(pairs: list[tuple[Entry, Entry]], progress: Progress) -> list[Difference]:
+    """Compare exactly, whatever the dtypes. Equal values of unlike dtypes differ by `dtype`."""
+    facing = [Pair(*pair) for pair in pairs]
+    found = list(_differences(facing, Comparer(None, progress), Tolerance(), True, {}))
+    names = {each.name for each in found}
+    unlike = ((a, b) for a, b in pairs if a.dtype != b.dtype and a.name not in names)
+    return found + [Difference(a.name, "dtype", a.info, b.info) for a, b in unlike]
+
+
 def _differences(
     pairs: list[Pair],
     comparer: Comparer,

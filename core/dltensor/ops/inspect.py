@@ -7,12 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from dltensor.analysis.model_summary import ModelSummary, summarize
 from dltensor.arrays.entry import Entry, find_ties
-from dltensor.formats.base import ReadKeywords, ReadOptions
+from dltensor.formats.base import Contents, ReadKeywords, ReadOptions
 from dltensor.model import limits
 from dltensor.model.box import c_strides
 from dltensor.model.device import CPU
@@ -24,8 +24,10 @@ from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns, included, select_entries
 
 if TYPE_CHECKING:
+    from dltensor.analysis.findings import Finding
     from dltensor.analysis.stats import Stats
     from dltensor.engine.mover import Progress
+    from dltensor.kernels.stats import Moments
     from dltensor.model.dlpack import DLTensor
 
 _PACKING = {"scale_factor", "add_offset"}
@@ -53,6 +55,7 @@ class Labels(NamedTuple):
 class Inspection:
     """What a file holds. `hashes`, `stats` and `descriptors` are by name, if they were asked for.
 
+    `findings` come with `stats`, and say what stands out in them.
     `ties` maps a name to the earlier tensor whose stored values it shares, and `unreadable` to why
     it cannot be read. `unselected` counts the tensors that `include` and `exclude` left out,
     or is 0 where a remote file was listed only in part.
@@ -73,9 +76,15 @@ class Inspection:
     unreadable: dict[str, str]
     model: ModelSummary
     labels: dict[str, Labels]
-    hashes: dict[str, str | None] | None
-    stats: dict[str, Stats] | None
-    descriptors: dict[str, dict[str, DLTensor]] | None
+    hashes: dict[str, str | None] | None = None
+    stats: dict[str, Stats] | None = None
+    findings: list[Finding] | None = None
+    descriptors: dict[str, dict[str, DLTensor]] | None = None
+
+    def figure(self, key: str) -> dict[str, float]:
+        """Return one of `FIGURES` for each tensor that has it. This needs `stats`."""
+        moments = ((name, found.moments) for name, found in (self.stats or {}).items())
+        return {name: FIGURES[key](m) for name, m in moments if m.finite or key == "nan"}
 
     @property
     def parts(self) -> dict[str, int]:
@@ -109,6 +118,7 @@ class Inspection:
             "foreign_globals": self.foreign_globals,
             "warnings": self.warnings,
             **self.model.to_json(),
+            **({} if self.findings is None else {"findings": (f._asdict() for f in self.findings)}),
         }
 
     def _tensor_records(self) -> Iterator[dict[str, Any]]:
@@ -136,6 +146,15 @@ ORDERS: dict[str, Callable[[Entry], Any]] = {
     # With numbers in their own order, so that layer 2 comes before layer 10.
     "name": lambda entry: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), entry.name),
 }
+FIGURES: dict[str, Callable[[Moments], float]] = {
+    "min": lambda found: found.low,
+    "max": lambda found: found.high,
+    "absmax": lambda found: max(-found.low, found.high),
+    "mean": lambda found: found.mean,
+    "std": lambda found: found.std,
+    "zeros": lambda found: found.zeros / (found.finite + found.nan + found.inf),
+    "nan": lambda found: found.nan + found.inf,
+}
 NOT_HASHED = f"not hashed: the dense form passes {size_text(limits.HASH_DENSE_BYTES)}"
 
 
@@ -156,7 +175,8 @@ def inspect(
     Args:
         include: Globs of the only tensors to list.
         exclude: Globs of tensors to leave out.
-        sort: "name" or "size". By default the order is the file's.
+        sort: "name", "size", or a figure of `stats`: "min", "max", "absmax", "mean", "std",
+            "zeros" or "nan". By default the order is the file's.
         hash: Give each tensor's SHA-256, in the result's `hashes`.
         stats: Give each tensor's statistics, in the result's `stats`.
         dlpack: Give each tensor's DLPack descriptor, in the result's `descriptors`.
@@ -164,37 +184,55 @@ def inspect(
         reading: The keywords of `ReadKeywords`, such as `decode=True`.
     """
     path = os.fspath(path)
-    if sort is not None and sort not in ORDERS:
-        raise UsageError(f'--sort is "{sort}"; choose from {", ".join(ORDERS)}')
+    if sort is not None and sort not in (*ORDERS, *FIGURES):
+        raise UsageError(f'--sort is "{sort}"; choose from {", ".join([*ORDERS, *FIGURES])}')
+    stats = stats or sort in FIGURES
     with ExitStack() as resources, located(path):
         options, include = ReadOptions.of(reading), included(include)
         stored = open_included(path, options, resources, include, exclude)
         contents = decoded(stored, options)
         entries = select_entries(contents.entries, include, exclude, contents.encodings)
-        model = summarize(contents, stored, entries)
-        hashes = figures = None
+        report = describe(contents, stored, entries)
         if hash or stats:
             resources.enter_context(contents.watching())
-        read_errors = ((entry.name, entry.read_error) for entry in entries)
-        unreadable = {name: read_error.detail for name, read_error in read_errors if read_error}
-        for entry in entries if unreadable and (hash or stats) else ():
-            entry.check_readable()
-        losses = [
-            f'"{entry.name}": {loss}'
-            for entry in entries
-            for part in entry.parts.values()
-            if (loss := part.missing_parts())
-        ]
-        if stats:
-            losses += stored_notes(contents, {entry.name for entry in entries})
+            for entry in entries if report.unreadable else ():
+                entry.check_readable()
         if hash:
             from dltensor.analysis.hashing import sha256_of
 
-            hashes = sha256_of(entries, progress)
+            report = replace(report, hashes=sha256_of(entries, progress))
         if stats:
+            from dltensor.analysis.findings import findings_of
             from dltensor.analysis.stats import stats_of
 
             figures = stats_of(entries, progress)
+            untied = [entry for entry in entries if entry.name not in report.ties]
+            report = replace(report, stats=figures, findings=findings_of(untied, figures))
+            report.warnings.extend(stored_notes(contents, {entry.name for entry in entries}))
+    if sort in ORDERS:
+        report.tensors[:] = (entry.info for entry in sorted(entries, key=ORDERS[sort]))
+    elif sort:
+        found = report.figure(sort)
+        sign = 1 if sort == "min" else -1
+        report.tensors.sort(
+            key=lambda info: (info.name not in found, sign * found.get(info.name, 0))
+        )
+    return (
+        replace(report, descriptors={e.name: _descriptors(e) for e in entries})
+        if dlpack
+        else report
+    )
+
+
+def describe(contents: Contents, stored: Contents, entries: list[Entry]) -> Inspection:
+    """Say what the headers do of some entries. `stored` is the contents before decoding."""
+    read_errors = ((entry.name, entry.read_error) for entry in entries)
+    losses = [
+        f'"{entry.name}": {loss}'
+        for entry in entries
+        for part in entry.parts.values()
+        if (loss := part.missing_parts())
+    ]
     return Inspection(
         path=contents.path,
         format=contents.format,
@@ -203,17 +241,14 @@ def inspect(
         ranks=contents.ranks,
         metadata=contents.flat_metadata(),
         ties=find_ties(entries),
-        tensors=[entry.info for entry in (sorted(entries, key=ORDERS[sort]) if sort else entries)],
+        tensors=[entry.info for entry in entries],
         unselected=0 if stored.skipped else len(contents.entries) - len(entries),
         others=contents.others,
         foreign_globals=contents.foreign_globals,
         warnings=[*contents.warnings, *losses],
-        unreadable=unreadable,
-        model=model,
+        unreadable={name: read_error.detail for name, read_error in read_errors if read_error},
+        model=summarize(contents, stored, entries),
         labels={e.name: Labels.of(e) for e in entries if e.dims is not None or e.attributes},
-        hashes=hashes,
-        stats=figures,
-        descriptors={e.name: _descriptors(e) for e in entries} if dlpack else None,
     )
 
 

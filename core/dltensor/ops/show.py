@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from dltensor.analysis import preview
-from dltensor.analysis.preview import Excerpt, Histogram, Picture
+from dltensor.analysis.heatmap import Picture, picture_of
+from dltensor.analysis.preview import Excerpt, Histogram, StoredValues
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array
 from dltensor.engine.mover import Progress
 from dltensor.formats.base import Contents, ReadOptions
-from dltensor.model.errors import UsageError, located
+from dltensor.model.errors import NoSuchNameError, UsageError, located
 from dltensor.model.info import Shape, TensorInfo
+from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate
 from dltensor.ops.inspect import Labels
 from dltensor.transforms.decode import decoded, stored_notes
@@ -33,11 +36,13 @@ class Preview(NamedTuple):
     warning: str | None
     labels: Labels
     dims: tuple[str | None, ...] | None
+    stored_values: StoredValues | None
 
     def to_json(self) -> dict[str, Any]:
         record = {"path": self.path, **self.stored.to_json(), "shown_shape": self.shape}
         record |= self.labels._asdict() | {"shown_dims": self.dims}
         record |= self.excerpt.to_json() if self.excerpt else {}
+        record |= {"stored_values": self.stored_values.to_json()} if self.stored_values else {}
         record |= {"histogram": self.histogram.to_json()} if self.histogram else {}
         return record | ({"heatmap": self.picture.to_json()} if self.picture else {})
 
@@ -65,23 +70,32 @@ def show(
             dense_array(stored).check_readable()
             part = unpacked(stored)
             part = part if index is None else sliced(part, parse_index(index))
+        is_listed = part.stype != DENSE and not (bins or cells)
+        # All the values of a large sparse tensor are those that it stores.
+        is_whole = in_full and not (is_listed and math.prod(part.shape) > preview.MOST_IN_FULL)
         return Preview(
             contents.path,
             stored.info,
             part.shape,
-            None if bins or cells else preview.excerpt(part, in_full),
+            None if bins or cells else preview.excerpt(part, is_whole),
             preview.histogram_of(part, bins, progress) if bins else None,
-            preview.picture_of(part, cells, progress) if cells else None,
+            picture_of(part, cells, progress) if cells else None,
             next(stored_notes(contents, {stored.name}), None),
             Labels.of(stored),
             part.dims,
+            preview.stored_excerpt(part, in_full) if is_listed else None,
         )
 
 
 def _pick(contents: Contents, include: Patterns, exclude: Patterns, name: str | None) -> Entry:
     encodings = contents.encodings
     entries = {e.name: e for e in select_entries(contents.entries, include, exclude, encodings)}
-    chosen = select_entries(entries, () if name is None else name, (), encodings)
+    try:
+        chosen = select_entries(entries, () if name is None else name, (), encodings)
+    except NoSuchNameError:
+        chosen = [entry for each, entry in entries.items() if (name or "").lower() in each.lower()]
+        if not chosen:
+            raise
     if name not in entries and any(e.name == name and not e.is_decoded for e in encodings):
         parts = abbreviate([entry.name for entry in chosen], 5)
         raise UsageError(f"it is stored as {parts}; add --decode, or name one of those", name=name)

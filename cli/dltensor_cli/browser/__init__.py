@@ -1,0 +1,1 @@
+"""The full-screen browser of `dlt browse`. Only this package imports Textual."""

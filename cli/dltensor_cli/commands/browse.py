@@ -1,0 +1,36 @@
+"""`dlt browse`."""
+
+import sys
+from contextlib import ExitStack
+from typing import Unpack
+
+from dltensor.formats.base import ReadKeywords, ReadOptions
+from dltensor.model.errors import UsageError
+from dltensor.model.lazy import require
+from dltensor_cli import options
+from dltensor_cli.options import argument, reads_files
+
+
+@reads_files
+def command(
+    path: str = argument("PATH", "A file, folder, store or URL."),
+    other: str | None = argument("[OTHER]", "A second one, to compare it with.", default=None),
+    debug: bool = options.DEBUG,
+    **reading: Unpack[ReadKeywords],
+) -> None:
+    """Explore a file, or the differences between two, on the full screen.
+
+    Example: dlt browse model.safetensors tuned.safetensors
+    """
+    from dltensor.ops.browse import Browser
+
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise UsageError("browse needs a terminal; in a pipe, use dlt inspect, show or diff")
+    require("textual", "dlt browse")
+    with ExitStack() as resources:
+        # Before any thread starts, since a file that could crash its parser is tried in a fork.
+        paths = [path] if other is None else [path, other]
+        browser = Browser.open(paths, ReadOptions(**reading), resources)
+        from dltensor_cli.browser.app import BrowserApp
+
+        BrowserApp(browser).run()
