@@ -87,13 +87,13 @@ def make_ocean(path: Path) -> None:
     """NetCDF as archives keep it: integers with a scale, and a marker where there is land."""
     from scipy.io import netcdf_file
 
-    packed = (climate(24, 48) * 100).round().astype(np.int16)
-    north, east = np.ogrid[:24, :48]
-    packed[:, ((north - 8) / 4) ** 2 + ((east - 14) / 7) ** 2 < 1] = -32768
+    packed = (climate(18, 36) * 100).round().astype(np.int16)
+    north, east = np.ogrid[:18, :36]
+    packed[:, ((north - 6) / 2.5) ** 2 + ((east - 10 - north / 2) / 3.5) ** 2 < 1] = -32768
     axes = {
         "month": (np.arange(1, 13), None),
-        "lat": (np.linspace(69, -69, 24), "degrees_north"),
-        "lon": (np.arange(48) * 7.5, "degrees_east"),
+        "lat": (np.linspace(68, -68, 18), "degrees_north"),
+        "lon": (np.arange(36) * 10, "degrees_east"),
     }
     with netcdf_file(path, "w") as file:
         for name, (values, units) in axes.items():

@@ -113,3 +113,20 @@ def needs_library_of(*rows):
     for row in rows:
         if module := {"parquet": "pyarrow", "arrow": "pyarrow", "tiff": "tifffile"}.get(row.name):
             pytest.importorskip(module)
+
+
+def on_a_terminal(*args, **environment):
+    import pty  # which Windows lacks
+
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"COLUMNS": "80", "TERM": "xterm", "NO_COLOR": ""} | environment
+    command = [sys.executable, "-m", "dltensor_cli", *map(str, args)]
+    with subprocess.Popen(command, stdout=theirs, env=environment), open(ours, "rb", 0) as screen:
+        os.close(theirs)
+        shown = b""
+        try:
+            while chunk := screen.read(4096):
+                shown += chunk
+        except OSError:  # how Linux says that the other end has closed
+            pass
+    return shown.decode()

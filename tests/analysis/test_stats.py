@@ -98,12 +98,11 @@ def test_sorting(dlt, refused):
 @pytest.mark.usefixtures("model")
 def test_the_tree_rolls_sizes_up(dlt):
     assert [" ".join(row.split()) for row in rows(dlt("inspect", "m.npz", "--tree"))] == [
-        "embed 1 200 200 B uint8 200",
-        "h 6 300 300 B",
-        "└─ [2-3,10] 6 300 300 B",
-        "├─ b 3 30 30 B uint8 10",
-        "└─ mlp 3 270 270 B",
-        "└─ w 3 270 270 B uint8 90",
+        "embed 1 200 200 B 40% uint8 200",
+        "h 6 300 300 B 60%",
+        "└─ [2-3,10] 6 300 300 B 60%",
+        "├─ b 3 30 30 B 6% uint8 10",
+        "└─ mlp.w 3 270 270 B 54% uint8 90",
     ]
     shallow = rows(dlt("inspect", "m.npz", "--depth", 1, "--sort", "size"))
     assert [row.split()[0] for row in shallow] == ["h", "embed"]

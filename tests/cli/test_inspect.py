@@ -1,5 +1,3 @@
-import os
-import pty
 import re
 import subprocess
 import sys
@@ -10,22 +8,7 @@ import pytest
 
 import dltensor
 from dltensor_cli.render.folding import fold, shortened
-from helpers import SAMPLES
-
-
-def on_a_terminal(*args, **environment):
-    ours, theirs = pty.openpty()
-    environment = os.environ | {"COLUMNS": "80", "TERM": "xterm", "NO_COLOR": ""} | environment
-    command = [sys.executable, "-m", "dltensor_cli", *map(str, args)]
-    with subprocess.Popen(command, stdout=theirs, env=environment), open(ours, "rb", 0) as screen:
-        os.close(theirs)
-        shown = b""
-        try:
-            while chunk := screen.read(4096):
-                shown += chunk
-        except OSError:  # how Linux says that the other end has closed
-            pass
-    return shown.decode()
+from helpers import SAMPLES, on_a_terminal
 
 
 def test_the_summary_comes_first(dlt):
@@ -36,7 +19,7 @@ def test_the_summary_comes_first(dlt):
         "metadata format = pt",
         "step = 1200",
     ]
-    assert "layers.[0-3].mlp.weight bfloat16 64x16 8 KiB" in [" ".join(x.split()) for x in lines]
+    assert "layers.[0-3].mlp.weight 4 bfloat16 64x16 8 KiB" in [" ".join(x.split()) for x in lines]
 
 
 def test_all_unfolds(dlt):
@@ -127,4 +110,4 @@ def test_one_long_name_does_not_widen_every_row(dlt):
     dltensor.save("m.npz", {"short": np.ones(1), **{f"c{n * 3}": np.ones(2) for n in range(99)}})
     short, folded = dlt("inspect", "m.npz").out.splitlines()[-2:]
     assert len(short) < 40
-    assert shortened(folded).split()[:2] == ["c[0,3,6,...,294]", "float64"]
+    assert shortened(folded).split()[:2] == ["c[0,3,6,...,294]", "99"]

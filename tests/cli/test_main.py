@@ -53,7 +53,7 @@ def test_parser_errors_take_the_same_form(refused):
 def test_our_own_bugs_say_so(dlt, refused, monkeypatch):
     monkeypatch.setattr("dltensor_cli.commands.formats._record", lambda _: 1 / 0)
     assert "error: internal error: ZeroDivisionError" in refused("internal", "formats")
-    assert "Traceback" in dlt("formats", "--debug").err
+    assert "Traceback" in dlt("formats", "npy", "--debug").err
 
 
 @pytest.mark.parametrize("command", COMMANDS)

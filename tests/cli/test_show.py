@@ -73,8 +73,8 @@ def test_the_heatmap_is_of_block_means(order, dlt):
 def test_a_sparse_matrix_shows_its_pattern(dlt):
     last = 10**6 - 1
     write_sparse_npz("m.npz", "coo", (10**6, 10**6), data=[4.0, 5], indices=[[0, last], [last, 0]])
-    lines = dlt("show", "m.npz", "--heatmap").out.splitlines()[1:-1]
-    marks = [(y, x) for y, line in enumerate(lines) for x, c in enumerate(line[1:-1]) if c != " "]
+    lines = dlt("show", "m.npz", "--heatmap").out.splitlines()[1:25]
+    marks = [(y, x) for y, line in enumerate(lines) for x, c in enumerate(line[1:79]) if c != " "]
     assert marks == [(0, 77), (23, 0)]
     assert dlt("show", "m.npz", "--json").json["values"][0] == [0, 0, 0, 0, 0, 4]
 

@@ -133,6 +133,12 @@ def test_vectors_that_contradict_their_file(refused):
     [
         ([], "ZYX", False),
         (["--slice", "1,2:6"], "YX", False),
+        (["--slice", ":,3"], "YX", True),
+        (
+            ["--slice", "::2", "--drop-meta", "spacing", "--meta", "resolution:json=[2,4]"],
+            "ZYX",
+            False,
+        ),
         (["--slice", "::2"], "ZYX", True),
         (["--transpose", "0,2,1"], "QYX", True),
     ],
@@ -143,6 +149,6 @@ def test_the_size_of_a_voxel_is_kept_or_said_to_be_stale(edit, axes, warns, dlt)
     stack = np.zeros((5, 8, 9), "u2")
     tifffile.imwrite("in.tif", stack, imagej=True, resolution=(2, 4), metadata=about)
     changes = dlt("convert", "in.tif", "out.tif", *edit, "--json").json["changes"]
-    assert ("resolution, spacing" in str(changes).replace('"', "")) == warns
+    assert ("the spacing in the metadata" in str(changes)) == warns
     with tifffile.TiffFile("out.tif") as tiff:
         assert (tiff.series[0].axes, tiff.pages[0].resolution) == (axes, (2, 4))

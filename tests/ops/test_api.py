@@ -73,7 +73,7 @@ def test_errors_cross_process_boundaries():
 def test_the_samples_are_what_their_script_makes(tmp_path):
     runpy.run_path(str(SAMPLES / "make.py"))["make"](tmp_path)
     made = list(tmp_path.iterdir())
-    assert len(made) == 4
+    assert len(made) == 7
     for path in made:
         assert_holds(SAMPLES / path.name, read_all(path))
 

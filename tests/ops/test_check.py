@@ -52,7 +52,7 @@ def test_nan_and_inf_are_counted_by_tensor(check):
     dltensor.save("m.npz", TENSORS | {"odd": odd, "z": np.array([complex(1, np.inf)])})
     record = check("m.npz", code=1)
     assert problems(record) == [("nonfinite", "odd"), ("nonfinite", "z")]
-    assert record["problems"][0]["message"] == "1 NaN and 2 inf in 4 values"
+    assert record["problems"][0]["message"] == "1 NaN and 2 inf in 4 values, the first NaN at [1]"
     assert statuses(check("m.npz", "--allow-nonfinite", code=0))["finite"] == "not_checked"
     check("m.npz", "-i", "a", code=0)
 

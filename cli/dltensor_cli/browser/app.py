@@ -48,6 +48,7 @@ class _Pane(VerticalScroll):
     """Scrolls its text, or in the view of values, the window that is read."""
 
     app: "BrowserApp"
+    _drawn_at: object = None
 
     def _move(self, event: events.InputEvent, key: str, times: int = 1) -> None:
         if key in _SCROLLS and self.app.scroll_values(*(times * n for n in _SCROLLS[key])):
@@ -63,7 +64,9 @@ class _Pane(VerticalScroll):
         self._move(event, "up", 3)
 
     def on_resize(self) -> None:
-        self.app.draw()
+        if self.size != self._drawn_at:  # the event also comes when only the text has grown
+            self._drawn_at = self.size
+            self.app.draw()
 
 
 class BrowserApp(App[None]):
@@ -225,6 +228,8 @@ class BrowserApp(App[None]):
         self.run_worker(run, group=group, exclusive=True, thread=True)
 
     def _say(self, text: Span) -> None:
+        """Set the status line. With nothing else to say, it has the result of comparing all."""
+        text = text or ", ".join(f"{n:,} {what}" for what, n in self.browser.tally.items())
         self._status.update(as_text(("decoded  " * self.browser.options.decode, "green"), text))
 
     def scroll_values(self, rows: int, columns: int, pages: int) -> bool:
@@ -284,13 +289,9 @@ class BrowserApp(App[None]):
 
         def work(progress: Progress) -> Callable[[], None]:
             browser.compare(None, progress)
-            return self._show_tally
+            return self._names.redraw
 
         self._in_background("files", work)
-
-    def _show_tally(self) -> None:
-        self._names.redraw()
-        self._say(", ".join(f"{count:,} {what}" for what, count in self.browser.tally().items()))
 
     def action_search(self) -> None:
         self._search.display = True

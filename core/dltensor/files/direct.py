@@ -19,9 +19,9 @@ from dltensor.threads import new_lock
 # No page of the cache crosses a multiple of this, so the two kinds of write never share one.
 PIECE_BYTES = 4 << 20
 _BLOCK_BYTES = 4096
-# Tests shrink these.
-WARM_UP_BYTES, TRIAL_BYTES = 64 << 20, 32 << 20
-_TRIAL_SECONDS = 0.05
+# A small file is never worth a trial.
+_WARM_UP_BYTES = 32 << 20
+_TRIAL_BYTES, _TRIAL_SECONDS = 16 << 20, 0.05
 # The cache serves later readers, so direct I/O must win by a margin. The slower way gets a small
 # share of the time, in case it has become the faster.
 _MARGIN, _SLOWER_SHARE = 1.15, 1 / 16
@@ -39,7 +39,7 @@ class Chooser:
         self.is_direct = False
         self._is_possible = hasattr(os, "O_DIRECT") and os.environ.get("DLT_DIRECT_IO") != "0"
         self._good_enough, self._lock = good_enough_ns / 1e9, new_lock()
-        self._nbytes, self._seconds, self._warm_up = 0, 0.0, WARM_UP_BYTES
+        self._nbytes, self._seconds, self._warm_up = 0, 0.0, _WARM_UP_BYTES
         self._cost, self._spent = {False: 0.0, True: math.inf}, {False: 0.0, True: 0.0}
 
     def run(self, nbytes: int, transfer: Callable[[bool], object]) -> None:
@@ -54,7 +54,7 @@ class Chooser:
             if was_direct != self.is_direct or self._warm_up > 0:
                 return
             self._nbytes, self._seconds = self._nbytes + nbytes, self._seconds + seconds
-            if self._nbytes < TRIAL_BYTES and self._seconds < _TRIAL_SECONDS:
+            if self._nbytes < _TRIAL_BYTES and self._seconds < _TRIAL_SECONDS:
                 return
             cost, spent = self._cost, self._spent
             cost[was_direct] = self._seconds / self._nbytes

@@ -129,6 +129,7 @@ class Browser:
         self._files = dict(zip((A, B), (decoded(each, options) for each in stored), strict=False))
         self._entries = {side: file.entries for side, file in self._files.items()}
         self.verdicts: dict[str, str] = {}
+        self.tally: dict[str, int] = {}  # of the verdicts, once all have been compared
         self._branch_verdicts: dict[str, str] = {}
         self._dense = functools.lru_cache(2)(self._dense_entry)  # a sparse one holds its index
         if self.is_comparing:
@@ -192,9 +193,6 @@ class Browser:
             known[branch.path] = "differs" if is_mixed else min(found)
         return known[branch.path]
 
-    def tally(self) -> dict[str, int]:
-        return dict(Counter(self.verdicts.values()).most_common())
-
     def facts(self, name: str) -> Facts:
         found = {side: entries[name] for side, entries in self._entries.items() if name in entries}
         have_one_shape = len(found) == 2 and found[A].shape == found[B].shape
@@ -233,6 +231,7 @@ class Browser:
     def compare(self, names: Sequence[str] | None, progress: Progress) -> list[Difference]:
         """Compare these tensors, or else all, and add to `verdicts`."""
         ours, theirs = self._entries[A], self._entries[B]
+        are_all = names is None
         names = [name for name in names or ours if name in ours and name in theirs]
         with self._reading(names[0] if len(names) == 1 else None):
             found = differences_between([(ours[name], theirs[name]) for name in names], progress)
@@ -240,6 +239,8 @@ class Browser:
         if any(self.verdicts.get(name) != verdict for name, verdict in verdicts.items()):
             self.verdicts |= verdicts
             self._branch_verdicts = {}
+        if are_all:
+            self.tally = dict(Counter(self.verdicts.values()).most_common())
         return found
 
     @contextmanager

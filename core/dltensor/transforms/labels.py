@@ -6,7 +6,7 @@ Those are the names of dimensions, the attributes that name coordinates, and an 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -70,18 +70,21 @@ def parted_dimensions(source: Contents, cuts: Mapping[str, AxisSources]) -> Iter
         )
 
 
-def stale_spacing(output: Contents, cuts: Mapping[str, AxisSources]) -> Iterator[Change]:
-    """Warn if a file gives the spacing of its values, and an edit has skipped or moved some."""
+def stale_spacing(
+    source: Contents, keys: Set[str], cuts: Mapping[str, AxisSources]
+) -> Iterator[Change]:
+    """Warn if `keys` of the input give its spacing, and an edit skips, moves or drops an axis."""
 
-    def is_crop(sources: AxisSources) -> bool:
+    def is_crop(name: str, sources: AxisSources) -> bool:
         axes = [axis for axis, taken in sources or () if taken.step == 1]
-        return sources is not None and axes == sorted(axis for axis, _ in sources)
+        dims = (source.entries.get(name) or source.opaque[name]).dims or ()
+        has_plane = all(axis in axes for axis, dim in enumerate(dims) if dim in ("Y", "X"))
+        return sources is not None and has_plane and axes == sorted(axis for axis, _ in sources)
 
-    keys = sorted(output.groups.get("", {}).keys() & _SPACING_KEYS)
-    if keys and not all(map(is_crop, cuts.values())):
+    if (stale := sorted(keys & _SPACING_KEYS)) and not all(map(is_crop, cuts, cuts.values())):
         yield Change(
             "compatibility",
-            f"the spacing in the metadata ({abbreviate(keys)}) is that of the input's axes; "
+            f"the spacing in the metadata ({abbreviate(stale)}) is that of the input's axes; "
             "set it with --meta, or remove it with --drop-meta",
         )
 

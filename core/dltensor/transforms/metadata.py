@@ -16,7 +16,7 @@ from dltensor.model.info import Change, Metadata
 from dltensor.model.units import abbreviate, pluralize
 from dltensor.transforms.edits import PlanContext, TensorPlan
 from dltensor.transforms.geometry import AxisSources
-from dltensor.transforms.labels import follow_ome, stale_spacing
+from dltensor.transforms.labels import follow_ome
 from dltensor.transforms.select import matching
 
 _HEADINGS = "columns"
@@ -82,7 +82,6 @@ def carry_metadata(
         yield from follow_ome(output, {t.source.name: t.result.name for t in tensors}, context.cuts)
     if not context.cuts:
         return
-    yield from stale_spacing(output, context.cuts)
     lost = [
         f"{plan.result.name}@{name}"
         for plan in tensors

@@ -28,6 +28,7 @@ from dltensor.transforms.adapters import Adapter, AdapterPath
 from dltensor.transforms.combine import Combination, combined
 from dltensor.transforms.decode import decoded
 from dltensor.transforms.edits import Edits, PlanContext, TensorPlan
+from dltensor.transforms.labels import stale_spacing
 from dltensor.transforms.metadata import carry_metadata, drop_metadata, set_metadata
 from dltensor.transforms.stages import plan_tensors
 
@@ -114,6 +115,8 @@ def make_plan(request: Request, inputs: list[Contents], adapters: Sequence[Adapt
     context.changes += _untied(tensors, to.format)
     context.changes += carry_metadata(output, tensors, context)
     drop_metadata(output, request.dropped_metadata)
+    inherited = output.groups[""].keys() - request.metadata.keys()
+    context.changes += stale_spacing(source, inherited, context.cuts)
     context.changes += set_metadata(output, request.metadata, to.format)
     context.changes += source.caveats(lambda names: _wanted(names, tensors, edits) - carried.keys())
     if entries and not to.format.one_tensor:
