@@ -13,7 +13,7 @@ import dltensor
 from dltensor_cli.main import COMMANDS
 from helpers import ROOT, SAMPLES, assert_same_bits, numpy_dtype, read_all
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -111,13 +111,8 @@ def test_shell_examples_run(page, dlt):
     assert_outputs_are_right()
 
 
-def test_the_readme_shows_real_output(dlt):
-    command, shown = blocks(PAGES[0], "console")[0].split("\n", 1)
-    assert dlt(*command.split()[2:]).out == shown
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_generated_tables_are_fresh(page):
+def test_generated_tables_and_screens_are_fresh(page):
     fresh = runpy.run_path(str(ROOT / "docs" / "generate.py"))["fresh"]
     assert page.read_text("utf-8") == fresh(page), "run python docs/generate.py"
 

@@ -66,7 +66,7 @@ TO_FORMAT = option(
 )
 DTYPE = option(
     "--dtype TYPE",
-    "Cast the float tensors, or a lone tensor; ids and masks stay.",
+    "Cast the float tensors, or the only tensor; ids and masks stay.",
     completions=sorted(dtype.name for dtype in NUMERIC),
 )
 OVERFLOW = option(

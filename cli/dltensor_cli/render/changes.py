@@ -14,7 +14,7 @@ _MOST_LINES_OF_A_KIND = 6
 
 def draw_changes(screen: Screen, changes: Sequence[Change]) -> None:
     for line in _lines([change for change in changes if change.kind not in _WARNINGS]):
-        screen.line("  ", screen.fit(line, 2))
+        screen.line("  ", screen.fit(line, 2, lines=3))
 
 
 def warn_of_losses(changes: Sequence[Change]) -> None:

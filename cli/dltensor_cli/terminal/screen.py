@@ -74,8 +74,8 @@ def wrapped(spans: Sequence[Span], width: int, margin: int | None = None) -> lis
 class Screen:
     """An output stream. `width` is None for a pipe, whose output is never cut or wrapped."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
+    def __init__(self, stream: TextIO, is_for_results: bool = False) -> None:
+        self.stream, self.is_for_results = stream, is_for_results
         self.console: Console | None = None
         if stream.isatty():
             from rich import console
@@ -95,7 +95,7 @@ class Screen:
             self._write_row(row)
 
     def _write_row(self, row: list[Span]) -> None:
-        if not (is_quiet and self.stream is sys.stdout):
+        if not (is_quiet and self.is_for_results):
             self.write("".join(map(self._styled, row)).rstrip(" ") + "\n")
 
     def warn(self, message: str) -> None:
@@ -105,17 +105,19 @@ class Screen:
         """Return whether the stream's encoding has these characters."""
         return b"?" not in text.encode(self.stream.encoding or "ascii", "replace")
 
-    def fit(self, text: str, taken: int) -> str:
-        """Shorten text that would overflow a terminal's line, of which `taken` cells are used."""
+    def fit(self, text: str, taken: int, lines: int = 1) -> str:
+        """Shorten text that would overflow a terminal's `lines`, of which `taken` cells are used."""
         if self.width is None:
             return text
-        room = max(self.width - taken, 12)
+        room = max(lines * self.width - taken, 12)
         text = printable(text[: room + 1])
         if width_of(text) <= room:
             return text
         from rich.cells import set_cell_size
 
-        return set_cell_size(text, room - 3) + "..."
+        kept = set_cell_size(text, room - 3)
+        words = kept.rpartition(" ")[0]  # unless most of it is one word, no word is cut
+        return f"{words} ..." if 2 * len(words) > len(kept) else f"{kept}..."
 
     def head(self, items: Sequence[_Item], most: int, show_all: bool = False) -> Sequence[_Item]:
         """Return the first `most` items on a terminal, and all of them in a pipe."""
@@ -163,7 +165,7 @@ _screen_for = functools.lru_cache(maxsize=2)(Screen)
 
 
 def stdout() -> Screen:
-    return _screen_for(sys.stdout)
+    return _screen_for(sys.stdout, True)
 
 
 def stderr() -> Screen:

@@ -383,7 +383,7 @@ FORMATS = {
         ),
         Format(
             "onnx",
-            "ONNX: models are read, a lone tensor is read and written",
+            "ONNX: models are read, a single tensor is read and written",
             (".pb",),
             confirmed(matches(rb"[\x08\x0a\x10\x12\x3a\x42]"), "onnx"),
             dtypes_named(f"{_PLAIN} {_COMPLEX} {_FLOAT8} {_SUB_BYTE_FLOATS} int4 uint4 int2 uint2"),
