@@ -102,7 +102,7 @@ def test_the_tree_rolls_sizes_up(dlt):
         "h 6 300 300 B 60%",
         "└─ [2-3,10] 6 300 300 B 60%",
         "├─ b 3 30 30 B 6% uint8 10",
-        "└─ mlp.w 3 270 270 B 54% uint8 90",
+        "└─ mlp/w 3 270 270 B 54% uint8 90",
     ]
     shallow = rows(dlt("inspect", "m.npz", "--depth", 1, "--sort", "size"))
     assert [row.split()[0] for row in shallow] == ["h", "embed"]

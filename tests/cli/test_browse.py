@@ -14,6 +14,8 @@ from dltensor.ops.browse import GAP, Browser, Plane
 from helpers import DTYPE_NAMES, SAMPLES, flip_byte, random_bits
 
 pytest.importorskip("textual")
+from textual import events
+
 from dltensor_cli.browser.app import BrowserApp
 
 MODEL, QUANTIZED = SAMPLES / "tiny_model.safetensors", SAMPLES / "tiny_model_fp8.safetensors"
@@ -61,6 +63,7 @@ def test_the_file_the_tree_and_each_view(size):
         await user.presses("down down right", "12 tensors", "3.")
         await user.finds("2.mlp", "bfloat16 64x16", "at [37, 5]: 9 is", "log scale", "max 9,")
         await user.presses("2", "▀▀▀", "^0", "a Axes")
+        await user.presses("j", "5 6", "37 9 ")
         await user.presses("4", "no attributes")
         await user.presses("escape", "embed.weight", "layers.2.mlp.weight", "norm.weight")
 
@@ -86,7 +89,7 @@ def test_values_scroll_and_other_axes_are_chosen():
 def test_decoding_on_a_key():
     async def script(user):
         await user.sees("encoded")
-        await user.finds("2.mlp.weight", "float8_e4m3fn", "d decodes them", "max 448")
+        await user.finds("2.mlp.weight", "float8_e4m3fn", "d decodes it", "max 448")
         await user.presses("d", "float32 64x16", "max 9,", "decoded")
         await user.presses("d", "max 448")
 
@@ -147,6 +150,7 @@ def test_a_long_level_comes_a_page_at_a_time():
         assert len(user.app.query_one("Names").root.children) == 201
         await user.presses("end", "min 200, max 200")
         await user.finds("t4999", "min 4999")
+        await user.presses("escape", "t4998", "min 4999")
 
     browsing(script, "m.safetensors")
 
@@ -195,3 +199,24 @@ def test_every_dtype_and_rank_answers_every_question():
 def test_it_needs_a_terminal(dlt):
     code, _, message = dlt("browse", MODEL)
     assert (code, "needs a terminal" in message) == (2, True)
+
+
+def test_differences_are_exact_and_sparse_ones_stay_sparse():
+    for name, last in (("a.npz", 1), ("b.npz", 0)):
+        parts = {"data": np.array([5.0, last]), "indices": np.array([[0, 10**6 - 1]] * 2)}
+        vast = dltensor.MXTensor.from_parts("coo", (10**6, 10**6), **parts)
+        dltensor.save(name, {"times": np.array([2**60 + last]), "vast": vast})
+    with ExitStack() as resources:
+        browser = Browser.open(["a.npz", "b.npz"], ReadOptions(), resources)
+        for name in ("times", "vast"):
+            assert browser.summary(name, GAP, 5, None).histogram.moments.high == 1
+
+
+def test_keys_right_after_the_slash_are_searched_for():
+    async def script(user):
+        await user.sees("embed")
+        for key in "/qd":
+            user.app.post_message(events.Key("slash" if key == "/" else key, key))
+        await user.sees("qd", "no tensors")
+
+    browsing(script, MODEL, size=(50, 24))

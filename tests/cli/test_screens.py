@@ -157,7 +157,9 @@ def test_short_forms(dlt, refused):
 def test_quiet_leaves_warnings_errors_and_json(dlt):
     code, out, err = dlt("convert", MODEL, "out.npz", "--quiet")
     assert (code, out, err.startswith("warning: ")) == (0, "", True)
-    assert dlt("-q", "check", SAMPLES / "survey.h5") == (1, "", "")
+    assert dlt("-q", "check", MODEL) == (0, "", "")
+    code, out, err = dlt("-q", "check", SAMPLES / "survey.h5")
+    assert (code, out, "1 NaN" in err) == (1, "", True)
     assert dlt("inspect", "out.npz", "-q", "--json").json["format"] == "npz"
     assert dlt("inspect", "out.npz").out
 
@@ -170,3 +172,12 @@ def test_tensor_names_are_completed(words):
     command = [Path(sys.executable).with_name("dlt")]
     done = subprocess.run(command, env=os.environ | asked, capture_output=True)
     assert done.stdout.split() == [b"embed", b"empty"]
+
+
+def test_odd_values_and_names_mislead_nobody(dlt, refused):
+    np.savez("m.npz", s=["text"], scale=[1e-320, 2e-320, 0])
+    assert "not a tensor of numbers" in refused("usage", "show", "m.npz", "s")
+    assert "|====@@@@    |" in dlt("show", "m.npz", "scale", "--heatmap").out
+    marked = {"x@_FillValue": np.inf}
+    dltensor.save("m.h5", {"x": np.array([1, np.inf, 2, -np.inf])}, metadata=marked)
+    assert dltensor.inspect("m.h5", stats=True).findings[0].first_index == (3,)

@@ -1,6 +1,7 @@
 """Awkward shapes cost few system calls and little memory, and give numpy's values."""
 
 import os
+import zlib
 
 import h5py
 import numpy as np
@@ -98,3 +99,15 @@ def test_comments_among_many_rows_keep_the_line_numbers():
         file.write("\n1,2,3\n")
     with pytest.raises(dltensor.DltError, match="line 5,009"):
         dltensor.load("t.csv")
+
+
+def test_one_of_very_many_chunks_is_still_checked():
+    with h5py.File("x.h5", "w") as file:
+        made = file.create_dataset("x", (3000, 8), "i4", chunks=(1, 8), compression=1, fillvalue=7)
+        made[:2000] = np.arange(16_000).reshape(-1, 8)
+        made.id.write_direct_chunk((0, 0), zlib.compress(bytes(16)))
+    with dltensor.open("x.h5") as file:
+        assert file["x"][5].tolist() == list(range(40, 48))
+        with pytest.raises(dltensor.DamagedError, match="holds 16 bytes"):
+            file["x"][0]
+        assert file["x"][1999:2001, 0].tolist() == [15_992, 7]

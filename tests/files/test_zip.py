@@ -9,7 +9,7 @@ from dataclasses import asdict
 import pytest
 
 from dltensor.files.source import MemorySource
-from dltensor.files.zip.reader import read_directory
+from dltensor.files.zip.reader import _directory
 from dltensor.model.errors import DamagedError, DltError
 
 
@@ -24,7 +24,7 @@ def zipped(extra=b""):
 
 
 def listed(data):
-    return read_directory(MemorySource(memoryview(data), "a.zip"))
+    return _directory(MemorySource(memoryview(data), "a.zip"))[0]
 
 
 @pytest.mark.parametrize("before", [b"", b"#!/bin/sh\n"])

@@ -122,3 +122,26 @@ print(copy.item(), "a copy" in str(caught[0].message))
 def test_shared_memory_has_no_name_that_could_outlive_a_killed_process():
     tensor = dltensor.zeros(8, device="cpu_shared")
     assert os.fstat(tensor.handle._strided().buffer.root.owner.fd).st_nlink == 0
+
+
+DYING = """
+import os, signal, dltensor
+from multiprocessing.reduction import ForkingPickler
+message = bytes(ForkingPickler.dumps(dltensor.zeros(1 << 20, device="cpu_shared")))
+reading, writing = os.pipe()
+if os.fork():
+    os._exit(0)
+os.close(writing)
+os.read(reading, 1)
+signal.alarm(20)
+try:
+    print(ForkingPickler.loads(message).size)
+except dltensor.DeviceError:
+    print("refused")
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_receiver_does_not_wait_for_a_dead_parent_whatever_the_temporary_folder():
+    os.mkdir(folder := os.path.abspath("t" * 120))
+    assert run_python(DYING, env=os.environ | {"TMPDIR": folder}) == "refused"

@@ -153,3 +153,21 @@ def test_to_scipy(device, stype):
     tensor = MXTensor(array).tostype(stype).to(device)
     assert tensor.to_scipy().toarray().tolist() == array.tolist()
     assert tensor.nnz == {"dense": 9, "row_sparse": 6}.get(stype, 3)
+
+
+def test_python_integers_are_never_rounded_on_the_way_in():
+    (tensor := dltensor.zeros(2, "uint64"))[:] = [1, 2**63 + 1]
+    assert tensor.tolist() == [1, 2**63 + 1]
+    assert dltensor.full(1, 2**70, "float32").tolist() == [2.0**70]
+    for values in ([-1, 2**63], [2**64, 0]):
+        with pytest.raises(dltensor.CastOverflowError):
+            tensor[:] = values
+    with pytest.raises(dltensor.DltError):
+        dltensor.zeros(2)[:] = [None, 1]
+
+
+def test_every_tensor_over_the_same_memory_counts_a_write():
+    dltensor.MXTensor(tensor := dltensor.zeros(2)).fill(3)
+    before = tensor.ver_id
+    tensor.parts["data"].fill(4)
+    assert (before, tensor.ver_id) == (dltensor.zeros(2).ver_id + 1, before + 1)

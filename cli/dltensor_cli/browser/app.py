@@ -72,8 +72,11 @@ class _Pane(VerticalScroll):
 class BrowserApp(App[None]):
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "Names"
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (64, "-wide")]  # noqa: RUF012
     CSS = """
     #left { width: 35%; min-width: 28; }
+    .-narrow Horizontal { layout: vertical; }
+    .-narrow #left { width: 100%; min-width: 0; height: 30%; }
     Names { overflow-x: hidden; scrollbar-size-vertical: 1; }
     Input { display: none; }
     #tabs, #status { height: 1; padding: 0 1; }
@@ -81,13 +84,14 @@ class BrowserApp(App[None]):
     _Pane:focus { background: $boost; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("q", "quit", "Quit"),
-        Binding("slash", "search", "Find", key_display="/"),
+        Binding("q,ctrl+c", "quit", "Quit"),
+        Binding("slash", "search", "Find", key_display="/", priority=True),
         Binding("escape", "end_search", show=False),
         Binding("tab", "focus_next", "Pane", priority=True),
         Binding("d", "decode", "Decode"),
         Binding("c", "compare", "Diff all"),
         Binding("s", "side", "Side"),
+        Binding("j", "jump", "Jump"),
         Binding("a", "plane('turned')", "Axes"),
         Binding("right_square_bracket", "plane('stepped', 1)", "Step", key_display="[]"),
         Binding("left_square_bracket", "plane('stepped', -1)", show=False),
@@ -219,6 +223,7 @@ class BrowserApp(App[None]):
 
             if not worker.cancelled_event.wait(pause_s):
                 try:
+                    if_still_wanted(lambda: self._say(("reading", "dim")))
                     finish = work(progress)
                     if_still_wanted(lambda: self._say(""))
                 except Exception as error:
@@ -249,6 +254,8 @@ class BrowserApp(App[None]):
         """Say which keys apply, and so are shown."""
         if action in ("compare", "side"):
             return self.browser.is_comparing
+        if action in ("search", "jump"):
+            return bool(self.place) if action == "jump" else self.focused is not self._search
         if action != "plane":
             return True
         if not self.place or self.view not in views.WITH_AXES:
@@ -266,6 +273,23 @@ class BrowserApp(App[None]):
             corner = place.corner if plane.axes == place.plane.axes else (0, 0)
             self.place = place._replace(plane=plane, corner=corner)
             self.draw()
+
+    def action_jump(self) -> None:
+        browser, place = self.browser, self.place
+
+        def work(progress: Progress) -> Callable[[], None]:
+            index = place and browser.first_of_note(place.name, place.side, progress)
+            return (
+                partial(self._jump_to, index) if index else partial(self._say, "nothing stands out")
+            )
+
+        self._in_background("pane", work)
+
+    def _jump_to(self, index: tuple[int, ...]) -> None:
+        if place := self.place:
+            row, column, *_ = *(index[axis] for axis in place.plane.axes), 0
+            self.place = place._replace(plane=place.plane._replace(at=index), corner=(row, column))
+            self.action_view(VALUES)
 
     def action_side(self) -> None:
         if place := self.place:
@@ -295,7 +319,7 @@ class BrowserApp(App[None]):
 
     def action_search(self) -> None:
         self._search.display = True
-        self._search.focus()
+        self.set_focus(self._search)  # at once, or the keys that follow would be commands
 
     def action_end_search(self) -> None:
         self._search.value, self._search.display = "", False

@@ -1,5 +1,6 @@
 """The tree of names. A level is listed when it is opened, and a long one a page at a time."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -34,7 +35,10 @@ class Names(Tree[Held]):
         self.clear()
         node = self.root
         for branches in levels:
-            self.fill(node, branches)
+            # Far down a long level, the list starts at its page, and the earlier ones follow.
+            at = next((at for at, each in enumerate(branches) if selected in each.names), 0)
+            start = at - at % _PAGE
+            self.fill(node, [*branches[start:], *branches[:start]])
             node.expand()
             holding = (
                 c for c in node.children if isinstance(c.data, Branch) and selected in c.data.names
@@ -88,9 +92,9 @@ class Names(Tree[Held]):
         size, label = size_text(branch.nbytes), printable(branch.label or '""')
         depth = sum(1 for _ in _ancestors(node))
         room = max(self.size.width - 1 - self.guide_depth * depth - width_of(mark) - len(arrow), 8)
-        if width_of(label) > room:  # whole names, as a search gives, differ most at their ends
+        if width_of(label) > room:
             label = (
-                f"…{label[1 - room :]}" if branch.label == branch.path else f"{label[: room - 1]}…"
+                _shortened(label, room) if branch.label == branch.path else f"{label[: room - 1]}…"
             )
         gap = room - width_of(label) - len(size)
         text = as_text(arrow, mark, label, (" " * gap + size if gap > 0 else "", "dim"))
@@ -104,6 +108,13 @@ _MARKS = {
     "only in A": ("A ", "yellow"),
     "only in B": ("B ", "yellow"),
 }
+
+
+def _shortened(name: str, room: int) -> str:
+    """Keep the two parts in which whole names differ most: the first number, and the end."""
+    number = re.search(r"[0-9]+", name[: 1 - room])
+    head = f"…{number[0][: room // 3]}…" if number else "…"
+    return head + name[len(head) - room :]
 
 
 def _base_name(path: str) -> str:

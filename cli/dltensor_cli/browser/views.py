@@ -1,10 +1,11 @@
 """Draws each view of a tensor. These run in the background, since they read values."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from dltensor.engine.mover import Progress
-from dltensor.model.info import shape_text
+from dltensor.model.info import index_text, shape_text
 from dltensor.model.units import size_text
 from dltensor.ops.browse import GAP, Browser, Plane
 from dltensor_cli.browser.canvas import Canvas
@@ -30,8 +31,10 @@ class Place(NamedTuple):
 
 def draw_files(canvas: Canvas, browser: Browser) -> None:
     for report in browser.overviews():
-        draw_summary(canvas, report, show_all=True)
+        draw_summary(canvas, replace(report, foreign_globals=[]) if report.ranks else report, True)
         draw_others(canvas, report, show_all=False)
+        if report.others and browser.is_comparing:
+            canvas.line(("These are not compared here. `dlt diff` compares them.", "yellow"))
         for warning in report.warnings:
             canvas.warn(warning)
         canvas.line()
@@ -49,8 +52,8 @@ def draw_heading(canvas: Canvas, browser: Browser, place: Place) -> None:
         canvas.line(f"{side}: " * browser.is_comparing, (info.dtype.name, "cyan"), described)
     if browser.is_comparing:
         canvas.line("showing ", (place.side, "bold"))
-    for note in facts.notes:
-        canvas.line((note.partition("; ")[0] + "; d decodes them" * ("encoded" in note), "yellow"))
+    if facts.scheme:
+        canvas.line((f"encoded as {facts.scheme}; d decodes it", "yellow"))
 
 
 def _summary(canvas: Canvas, browser: Browser, place: Place, progress: Progress) -> None:
@@ -59,8 +62,8 @@ def _summary(canvas: Canvas, browser: Browser, place: Place, progress: Progress)
         if found is None or found.reason != "values":
             canvas.line((browser.verdicts[place.name], "yellow" if found else "green"))
         else:
-            first = ", ".join(map(str, found.first_index or ()))
-            canvas.line((f"{found.count:,} of {found.a.size:,} differ", "red"), f", from [{first}]")
+            first = index_text(found.first_index or ())
+            canvas.line((f"{found.count:,} of {found.a.size:,} differ", "red"), f", from {first}")
             canvas.line(f"max abs {number(found.max_abs)}, relative L2 {number(found.relative_l2)}")
     bins = min(max(canvas.rows_left - 5, _LEAST_BINS), _MOST_BINS)
     summary = browser.summary(place.name, place.side, bins, progress)

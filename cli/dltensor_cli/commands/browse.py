@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from dltensor.formats.base import ReadKeywords, ReadOptions
-from dltensor.model.errors import UsageError
+from dltensor.model.errors import TruncatedError, UsageError
 from dltensor.model.lazy import require
 from dltensor_cli import options
 from dltensor_cli.options import argument, reads_files
@@ -30,7 +30,11 @@ def command(
     with ExitStack() as resources:
         # Before any thread starts, since a file that could crash its parser is tried in a fork.
         paths = [path] if other is None else [path, other]
-        browser = Browser.open(paths, ReadOptions(**reading), resources)
+        try:
+            browser = Browser.open(paths, ReadOptions(**reading), resources)
+        except TruncatedError as error:
+            error.detail += "; dlt check says which tensors are whole"
+            raise
         from dltensor_cli.browser.app import BrowserApp
 
         BrowserApp(browser).run()

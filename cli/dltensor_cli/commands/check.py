@@ -13,9 +13,10 @@ from dltensor_cli import options
 from dltensor_cli.options import flag, reads_files
 from dltensor_cli.render.folding import fold
 from dltensor_cli.terminal import output
+from dltensor_cli.terminal import screen as terminal
 from dltensor_cli.terminal.columns import Columns, Row
 from dltensor_cli.terminal.progress import byte_progress
-from dltensor_cli.terminal.screen import stdout
+from dltensor_cli.terminal.screen import stderr, stdout
 
 _STYLES = {PASSED: "green", FAILED: "bold red", NOT_CHECKED: "yellow"}
 _MOST_LISTED = 20
@@ -67,7 +68,8 @@ def _exit_code(report: CheckReport) -> int:
 
 
 def _draw(report: CheckReport) -> None:
-    screen = stdout()
+    # With --quiet, what is wrong with a file is the error that is left.
+    screen = stderr() if terminal.is_quiet and not report.ok else stdout()
     verdict = ("ok", "green") if report.ok else ("not ok", "bold red")
     verdict = ("not fully checked", "yellow") if report.is_inconclusive else verdict
     if report.ok and report.checks["code"].status == NOT_CHECKED:

@@ -1,5 +1,6 @@
 """`dlt diff`."""
 
+import math
 from typing import Unpack
 
 import typer
@@ -21,6 +22,7 @@ from dltensor_cli.terminal.screen import Screen, stderr, stdout
 
 _MOST_LISTED = 20
 _VALUE_HEADINGS = ("name", "differing", "first at", "max abs", "rel L2", "cosine", "")
+_NOT_FINITE = "NaN or inf, which rel L2 leaves out"
 _RENAME = option("--rename s/OLD/NEW/", "Map A's names first. Repeatable.")
 
 
@@ -66,6 +68,10 @@ def command(
     for warning in report.warnings:
         stderr().warn(warning)
     errors = {each.name: each.relative_l2 for each in report.different if each.relative_l2}
+    if plot and (odd := [each.name for each in report.different if _is_not_finite(each)]):
+        stderr().warn(
+            f"the plot does not show the NaN or inf by which these differ: {abbreviate(odd)}"
+        )
     if plot_file and errors:
         plot_file.save(
             layers_sheet(f"{report.a} against {report.b}", {"relative L2 error": errors})
@@ -153,6 +159,10 @@ def _other_note(found: OtherDifference) -> tuple[str, str]:
     return found.name, f"only in A: {found.a}" if found.a else f"only in B: {found.b}"
 
 
+def _is_not_finite(found: Difference) -> bool:
+    return not math.isfinite(found.max_abs or 0)
+
+
 def _value_row(found: Difference) -> Row:
     return [
         found.name,
@@ -161,7 +171,7 @@ def _value_row(found: Difference) -> Row:
         (number(found.max_abs), "red"),
         number(found.relative_l2),
         "" if found.cosine is None else f"{found.cosine:.6f}",
-        (_transposition(found), "yellow"),
+        (_transposition(found) or _NOT_FINITE * _is_not_finite(found), "yellow"),
     ]
 
 

@@ -78,7 +78,7 @@ def command(
             plot_file.save(layers_sheet(report.path, {key: report.figure(key) for key in keys}))
         return report
 
-    draw = partial(_draw, show_all=show_all, by_size=order == "size", as_tree=as_tree, depth=depth)
+    draw = partial(_draw, show_all=show_all, order=order, as_tree=as_tree, depth=depth)
     code = output.report_each(paths, job, draw, as_json, debug)
     if plot is not None and not (code or as_json):
         stdout().line(("wrote ", "green"), (plot, "bold"))
@@ -86,7 +86,7 @@ def command(
 
 
 def _draw(
-    report: Inspection, show_all: bool, by_size: bool, as_tree: bool, depth: int | None
+    report: Inspection, show_all: bool, order: str | None, as_tree: bool, depth: int | None
 ) -> None:
     screen, unfolded = stdout(), show_all or report.hashes is not None
     draw_summary(screen, report, show_all)
@@ -95,9 +95,9 @@ def _draw(
         if as_tree:
             from dltensor_cli.render.tree import draw_tree
 
-            draw_tree(screen, report.tensors, report.ties, depth, unfolded, by_size)
+            draw_tree(screen, report.tensors, report.ties, depth, unfolded, order == "size")
         else:
-            _draw_table(screen, report, unfolded, by_size)
+            _draw_table(screen, report, unfolded, order)
     if report.descriptors:
         from dltensor_cli.render.placement import draw_descriptors
 
@@ -113,7 +113,7 @@ def _draw(
         draw_findings(screen, report.findings, show_all)
 
 
-def _draw_table(screen: Screen, report: Inspection, unfolded: bool, by_size: bool) -> None:
+def _draw_table(screen: Screen, report: Inspection, unfolded: bool, order: str | None) -> None:
     dims = {name: labels.dims for name, labels in report.labels.items()}
     units = {name: labels.units for name, labels in report.labels.items()}
     extras = {"units": lambda info: units.get(info.name, "")} if any(units.values()) else {}
@@ -122,11 +122,11 @@ def _draw_table(screen: Screen, report: Inspection, unfolded: bool, by_size: boo
         digits = 64 if screen.width is None or screen.width >= 140 else 12
         extras["sha256"] = lambda info: (hashes[info.name] or "")[:digits]
     if report.stats is None:
-        draw_tensors(screen, report.tensors, extras, unfolded, by_size=by_size, dims=dims)
+        draw_tensors(screen, report.tensors, extras, unfolded, order=order, dims=dims)
     else:
         from dltensor_cli.render.stats_table import draw_stats
 
-        draw_stats(screen, report.tensors, report.stats, extras, unfolded, by_size, dims)
+        draw_stats(screen, report.tensors, report.stats, extras, unfolded, order, dims)
 
 
 def _note(report: Inspection, info: TensorInfo) -> str:

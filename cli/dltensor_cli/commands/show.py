@@ -5,10 +5,9 @@ from typing import Unpack
 
 import numpy as np
 
-from dltensor.analysis.findings import index_text
 from dltensor.analysis.preview import Excerpt, StoredValues
 from dltensor.formats.base import ReadKeywords, ReadOptions
-from dltensor.model.info import shape_text
+from dltensor.model.info import index_text, shape_text
 from dltensor.model.storage import DENSE
 from dltensor.ops.show import Preview, show
 from dltensor_cli import options
@@ -90,6 +89,10 @@ def command(
             pictures.draw_heatmap(screen, found.picture, cells)
         if found.histogram:
             pictures.draw_histogram(screen, found.histogram)
+        if index is not None and (found.picture or found.stored_values):
+            screen.line(("indexes count from the start of the slice", "dim"))
+        if found.stored.dtype.kind == "complex" and (found.picture or found.histogram):
+            screen.line(("complex values are drawn as their magnitudes", "dim"))
 
 
 def _title(found: Preview, index: str | None) -> str:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from dltensor.analysis.findings import Finding, index_text
+from dltensor.analysis.findings import Finding
+from dltensor.model.info import index_text
 from dltensor.model.units import abbreviate
 from dltensor_cli.render.folding import fold, shortened
 from dltensor_cli.terminal.screen import Screen

@@ -24,7 +24,7 @@ def draw_stats(
     stats: Mapping[str, Stats],
     extras: Extras,
     unfolded: bool,
-    by_size: bool,
+    order: str | None,
     dims: Dims,
 ) -> None:
     def of_group(show: Callable[[Moments], str]) -> Callable[[Sequence[TensorInfo]], str]:
@@ -44,7 +44,7 @@ def draw_stats(
         "histogram": lambda group: _histogram(screen, [stats[info.name] for info in group]),
     }
     marks = {"!": lambda info: _marks(info, stats[info.name], outliers.get(info.name, ""))}
-    draw_tensors(screen, tensors, {**marks, **extras}, unfolded, summaries, by_size, dims)
+    draw_tensors(screen, tensors, {**marks, **extras}, unfolded, summaries, order, dims)
     _draw_sparse_hints(screen, tensors, stats, unfolded)
 
 
@@ -77,6 +77,7 @@ def _marks(info: TensorInfo, stats: Stats, outlier_note: str) -> str:
     counts = {"NaN": found.nan, "inf": found.inf, "missing": stats.missing}
     marks = [f"{count:,} {word}" for word, count in counts.items() if count]
     marks += ["overflows float16"] if stats.overflows_float16(info.dtype) else []
+    marks += ["of magnitudes"] if info.dtype.kind == "complex" else []
     return ", ".join(marks) or outlier_note
 
 

@@ -25,7 +25,7 @@ def draw_tensors(
     extras: Extras,
     unfolded: bool,
     summaries: Summaries | None = None,
-    by_size: bool = False,
+    order: str | None = None,
     dims: Dims | None = None,
 ) -> None:
     """Draw the table. Tensors fold only if they agree in dtype, shape and each of `extras`."""
@@ -37,7 +37,7 @@ def draw_tensors(
     else:
         pairs = zip(tensors, cells, strict=True)
         folds = fold((t.name, (t.dtype.name, t.shape, dims.get(t.name), more)) for t, more in pairs)
-    if by_size:
+    if order == "size":
         folds.sort(key=lambda found: -sum(tensors[at].nbytes for at in found.members))
 
     rows: list[list[Span]] = []
@@ -54,7 +54,9 @@ def draw_tensors(
     table = Columns(headings, rows, _RIGHT)
     if screen.width is not None and table.width > screen.width:
         table = Columns(headings, _under_shared_prefixes(rows), _RIGHT)
-    spare = [heading for heading in _SPARE_COLUMNS if summaries and heading in headings]
+    spare = [
+        heading for heading in _SPARE_COLUMNS if summaries and heading in {*headings} - {order}
+    ]
     table.draw(screen, spare[:2] if "old size" in spare else spare)
 
 

@@ -106,7 +106,7 @@ class Screen:
         return b"?" not in text.encode(self.stream.encoding or "ascii", "replace")
 
     def fit(self, text: str, taken: int, lines: int = 1) -> str:
-        """Shorten text that would overflow a terminal's `lines`, of which `taken` cells are used."""
+        """Shorten text that would overflow some `lines`, of which `taken` cells are used."""
         if self.width is None:
             return text
         room = max(lines * self.width - taken, 12)

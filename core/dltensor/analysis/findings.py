@@ -13,6 +13,7 @@ from dltensor.arrays.condensed import condensed, sample_runs
 from dltensor.arrays.entry import Entry
 from dltensor.arrays.sparse import dense_array, load_points
 from dltensor.engine.mover import Mover, Progress
+from dltensor.kernels.numbers import is_marked
 from dltensor.kernels.stats import Moments, real_values
 from dltensor.model.box import Box, unravelled
 from dltensor.model.info import Shape
@@ -41,25 +42,27 @@ class _Search(Sink):
 
     def write(self, box: Box, encoded: NDArray) -> None:
         for run in sample_runs(self._values, box, encoded):
-            if (hits := self._test(real_values(run.values, self._values.dtype))).any():
+            if (hits := self._test(run.values)).any():
                 self.found.append(run.index_of(int(hits.argmax())))
                 self.is_done = self._is_in_order
 
 
 def first_index(entry: Entry, test: _Test, progress: Progress | None = None) -> Shape | None:
-    """Return the first index, in C order, at which `test` of the real values is true."""
+    """Return the first index, in C order, of a value that passes `test` and is not missing."""
+    whole, markers = dense_array(entry), [m for m in entry.markers if not math.isnan(m)]
+
+    def is_hit(carried: NDArray) -> NDArray:
+        hits = test(real_values(carried, whole.dtype))
+        return hits & ~is_marked(carried, whole.dtype, markers) if markers else hits
+
     if entry.stype != DENSE:
         positions, stored = load_points(entry)
-        hits = positions[test(real_values(stored, entry.dtype))]
+        hits = positions[is_hit(stored)]
         return unravelled(int(hits[0]), entry.shape) if len(hits) else None
-    (values,) = condensed(whole := dense_array(entry))
-    search = _Search(values, test, values is whole and values.grid.in_c_order(values.shape))
+    (values,) = condensed(whole)
+    search = _Search(values, is_hit, values is whole and values.grid.in_c_order(values.shape))
     Mover(1, progress, values.nbytes)([Transfer(entry.name, values, search)])
     return min(search.found, default=None)
-
-
-def index_text(index: Shape) -> str:
-    return f"[{', '.join(map(str, index))}]"
 
 
 def _furthest(found: Moments) -> tuple[float, float]:

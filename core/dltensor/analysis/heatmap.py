@@ -31,7 +31,8 @@ class Scale(NamedTuple):
     is_diverging: bool
 
     def __call__(self, cells: NDArray) -> NDArray:
-        found = np.interp(cells / 2, np.divide(self.values, 2), self.levels)  # halves: no overflow
+        unit = max(map(abs, self.values)) or 1  # or the slopes could overflow
+        found = np.interp(cells / unit, np.divide(self.values, unit), self.levels)
         return np.where(np.isnan(cells), np.nan, found)
 
 

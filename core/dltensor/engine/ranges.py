@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltensor.arrays.base import DirectCopy
@@ -36,33 +37,44 @@ class CopyTask(NamedTuple):
             self._copy(False)
 
     def _copy(self, is_direct: bool) -> None:
-        (source, first, _), (before, after), recode = self.values
-        file, piece = self.sink.file, aligned_buffer("write") if is_direct else None
-        if recode:
-            longest = min(self.step, self.stop - self.start)
-            read = memoryview(bytearray(longest * before))
-            room = piece or memoryview(bytearray(longest * after))
-            for start, stop in _cuts(self.start, self.stop, self.step, self.sink.offset // after):
-                at = (start - self.start) * after if piece else 0
-                source.read_into(first + start * before, values := read[: (stop - start) * before])
-                recode(values, out := room[at : at + (stop - start) * after])
-                if not piece:
-                    file.write_at(self.sink.offset + start * after, out)
-        elif piece:
-            source.read_into(first + self.start, piece)
+        (source, first, _), (_, after), recode = self.values
+        file = self.sink.file
+        if is_direct:
+            piece = aligned_buffer("write")
+            if recode:
+                for at, values in self._steps():
+                    recode(values, piece[at : at + self._recoded_nbytes(values)])
+            else:
+                source.read_into(first + self.start, piece)
+            file.write_directly(self.offset, piece)
+        elif recode:
+            room = memoryview(bytearray(min(self.step * after, self.nbytes)))
+            for at, values in self._steps():
+                recode(values, out := room[: self._recoded_nbytes(values)])
+                file.write_at(self.offset + at, out)
         else:
             file.copy_from(Extent(source, first + self.start, self.nbytes), self.offset)
-        if piece and not file.chooser.write(file.fd, self.offset, piece):
-            file.write_at(self.offset, piece)
+
+    def _steps(self) -> Iterator[tuple[int, memoryview]]:
+        """Read a step at a time. Yield where its output starts within the task's, and its bytes."""
+        (source, first, _), (before, after), _ = self.values
+        room = memoryview(bytearray(min(self.step, self.stop - self.start) * before))
+        for start, stop in _cuts(self.start, self.stop, self.step, self.sink.offset // after):
+            source.read_into(first + start * before, values := room[: (stop - start) * before])
+            yield (start - self.start) * after, values
+
+    def _recoded_nbytes(self, values: memoryview) -> int:
+        return len(values) // self.values.widths[0] * self.values.widths[1]
 
 
 def copy_small(values: DirectCopy, sink: FileSink) -> None:
     """Move a range with one read and one write."""
     (source, offset, nbytes), (before, after), recode = values
-    source.read_into(offset, data := memoryview(bytearray(nbytes)))
+    source.read_into(offset, stored := memoryview(bytearray(nbytes)))
+    out = memoryview(bytearray(nbytes // before * after)) if recode else stored
     if recode:
-        recode(data, data := memoryview(bytearray(nbytes // before * after)))
-    sink.file.write_at(sink.offset, data)
+        recode(stored, out)
+    sink.file.write_at(sink.offset, out)
 
 
 def copy_tasks(values: DirectCopy, sink: FileSink, box_nbytes: int) -> list[CopyTask]:

@@ -75,8 +75,7 @@ class Chooser:
         """Fill `out`, which may have any alignment. Return False if a cached read must do it."""
         import ctypes
 
-        def address(view: memoryview) -> int:
-            return ctypes.addressof(ctypes.c_char.from_buffer(view))
+        from dltensor.model.pages import address_of
 
         def read_all(own: int) -> bool:
             buffer, done = aligned_buffer("read"), 0
@@ -88,7 +87,8 @@ class Chooser:
                     < end
                 ):
                     return False
-                ctypes.memmove(address(out) + done, address(buffer) + lead, end - lead)  # no GIL
+                # Unlike an assignment, this lets other threads run.
+                ctypes.memmove(address_of(out) + done, address_of(buffer) + lead, end - lead)
                 done += end - lead
             return True
 
@@ -103,12 +103,9 @@ class Chooser:
                     return True
             finally:
                 os.close(own)
-        self.give_up()
-        return False
-
-    def give_up(self) -> None:
         with self._lock:
             self._is_possible = self.is_direct = False
+        return False
 
 
 def aligned_buffer(purpose: str) -> memoryview:

@@ -34,6 +34,11 @@ class DiskFile(Source):
         except OSError as error:
             raise from_os_error(error, "write", self.name) from error
 
+    def write_directly(self, offset: int, piece: memoryview) -> None:
+        """Write a whole aligned piece past the page cache, or failing that through it."""
+        if not self.chooser.write(self.fd, offset, piece):
+            self.write_at(offset, piece)
+
     def append(self, data: bytes | bytearray | memoryview) -> None:
         """Write after the last `append` or `truncate`. Not thread-safe."""
         self.write_at(self.size, data)

@@ -97,12 +97,26 @@ def diff_stats(
     return total
 
 
-def _diff_step(a: NDArray, b: NDArray, within: Tolerance) -> DiffStats:
+def subtracted(a: NDArray, b: NDArray) -> NDArray:
+    """Return `a - b`, which is 0 wherever `diff_stats` finds them equal."""
+    with np.errstate(all="ignore"):
+        wide_a, wide_b, diffs = _widened(a, b)
+    is_same = (np.isnan(wide_a) & np.isnan(wide_b)) | (np.isinf(wide_a) & (wide_a == wide_b))
+    return np.where(is_same, 0, diffs)
+
+
+def _widened(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    """Return both in 64-bit floats, and their difference, in which no integer was rounded."""
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     wide_a, wide_b = a.astype(wide), b.astype(wide)
     diffs = wide_a - wide_b
     if any(side.dtype.kind in "iu" and side.itemsize == 8 for side in (a, b)):
         diffs += _lost_in_float64(a) - _lost_in_float64(b)
+    return wide_a, wide_b, diffs
+
+
+def _diff_step(a: NDArray, b: NDArray, within: Tolerance) -> DiffStats:
+    wide_a, wide_b, diffs = _widened(a, b)
     sizes = np.abs(diffs)
     allowed = within.atol + within.rtol * np.abs(wide_b) if within.rtol else within.atol
     unequal = ~(sizes <= allowed)

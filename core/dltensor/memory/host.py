@@ -19,6 +19,7 @@ from dltensor.model.cgroups import read_text
 from dltensor.model.device import CPU, Device
 from dltensor.model.errors import DeviceError
 from dltensor.model.lazy import NDArray, np
+from dltensor.model.pages import address_of
 from dltensor.model.units import size_text
 
 HUGE_PAGE = 2 << 20
@@ -27,10 +28,6 @@ HUGE_PAGE = 2 << 20
 _CHECK_ROOM_FROM = 256 << 20
 _BYPASS_CACHE_FROM = 16 << 20
 _PRIVATE: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
-
-
-def address_of(memory: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _private_pages(nbytes: int) -> mmap.mmap:

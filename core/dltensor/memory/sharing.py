@@ -75,6 +75,7 @@ class _Offers:
     def __init__(self) -> None:
         self._lock, self._waiting = new_lock(), dict[bytes, SharedPages]()
         self._address: str | None = None
+        self.listener: socket.socket | None = None
 
     def add(self, pages: SharedPages) -> tuple[str, bytes]:
         """Return the address and the token with which a receiver gets the descriptor."""
@@ -82,9 +83,12 @@ class _Offers:
 
         with self._lock:
             if self._address is None:
-                listener = socket.socket(socket.AF_UNIX)
-                # Only this user can enter the folder.
-                listener.bind(address := os.path.join(tempfile.mkdtemp(prefix="dlt-"), "offers"))
+                listener = self.listener = socket.socket(socket.AF_UNIX)
+                # Only this user can enter the folder. A socket's path has room for about 100 bytes.
+                parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > 80 else None
+                listener.bind(
+                    address := os.path.join(tempfile.mkdtemp("", "dlt-", parent), "offers")
+                )
                 listener.listen()
                 before_exit(lambda: self._serve(listener, address))
                 self._address = address
@@ -120,8 +124,18 @@ class _Offers:
 
 
 _offers = _Offers()
-if hasattr(os, "register_at_fork"):  # the parent's offers would hold memory in the child for ever
-    os.register_at_fork(after_in_child=lambda: globals().update(_offers=_Offers()))
+
+
+def _forget_offers() -> None:
+    """In a forked child, offers would hold memory for ever, and leave a receiver waiting."""
+    global _offers
+    if _offers.listener:
+        _offers.listener.close()
+    _offers = _Offers()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_offers)
 
 
 def _received(address: str, token: bytes, key: bytes, nbytes: int, spare: bytes | None) -> Any:

@@ -73,7 +73,9 @@ def resolved_shape(wanted: Shape, shape: Shape) -> Shape:
     size, known = math.prod(shape), math.prod(dim for dim in wanted if dim != -1)
     result = tuple(size // known if dim == -1 and known else dim for dim in wanted)
     if wanted.count(-1) > 1 or min(result, default=0) < 0 or math.prod(result) != size:
-        raise UsageError(f"{shape_text(shape)} cannot be reshaped to {list(wanted)}")
+        raise UsageError(
+            f"cannot reshape {shape_text(shape)} ({size:,} values) to {shape_text(wanted)}"
+        )
     return result
 
 

@@ -136,6 +136,10 @@ def parse_dims(spec: str | Iterable[int], flag: str, example: str, least: int = 
     return tuple(map(int, words))
 
 
+def index_text(index: Shape) -> str:
+    return f"[{', '.join(map(str, index))}]"
+
+
 def shape_text(shape: Shape, dims: Sequence[str | None] | None = None) -> str:
     """Return `12x90`, or `time:12 x lat:90` if the axes have names."""
     if dims and any(dims):

@@ -19,6 +19,10 @@ def _libc() -> Any:
     return libc
 
 
+def address_of(memory: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
 class Pages:
     """A writable range of a file, mapped for as long as anything refers to this object.
 
@@ -34,7 +38,7 @@ class Pages:
         if sys.platform == "win32":
             access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
             self._held = mmap.mmap(fd, length, access=access, offset=offset - lead)
-            start = ctypes.addressof(ctypes.c_char.from_buffer(self._held))
+            start = address_of(self._held)
         else:
             # Without NORESERVE, Linux refuses a private mapping that is larger than its memory.
             no_reserve = 0x4000 if sys.platform == "linux" else 0

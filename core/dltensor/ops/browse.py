@@ -20,22 +20,24 @@ from dltensor.analysis.preview import Histogram, histogram_of
 from dltensor.analysis.stats import stats_of
 from dltensor.arrays.derived import Map
 from dltensor.arrays.entry import Entry
-from dltensor.arrays.sparse import dense_array
-from dltensor.arrays.views import Sliced, Transposed, astype
+from dltensor.arrays.sparse import dense_array, entry_of_points, load_points
+from dltensor.arrays.views import Sliced, Transposed
 from dltensor.engine.mover import Mover, Progress
 from dltensor.formats.base import Contents, ReadOptions
 from dltensor.formats.open import open_contents
+from dltensor.kernels.compare import subtracted
 from dltensor.kernels.numbers import as_numbers
+from dltensor.kernels.sparse import Points, aligned
 from dltensor.model.box import Box
 from dltensor.model.dtype import DTYPES, FLOAT64
 from dltensor.model.errors import located
 from dltensor.model.info import Shape, TensorInfo
-from dltensor.model.lazy import NDArray, np
-from dltensor.model.storage import DENSE
+from dltensor.model.lazy import NDArray
+from dltensor.model.storage import COO, DENSE
 from dltensor.ops.diff import Difference, differences_between, facing_names
 from dltensor.ops.inspect import ORDERS, Inspection, Labels, describe
 from dltensor.transforms import geometry
-from dltensor.transforms.decode import decoded, stored_notes
+from dltensor.transforms.decode import decoded, still_encoded
 
 A, B, GAP = "A", "B", "A - B"
 _STEP = re.compile(r"[^./]*[./]?")
@@ -110,7 +112,7 @@ class Facts(NamedTuple):
     infos: dict[str, TensorInfo]
     labels: Labels
     sides: list[str]
-    notes: list[str]
+    scheme: str | None  # that of the encoding which it is a part of, if that is not decoded
 
     def shape_of(self, side: str) -> Shape:
         return self.infos[A if side == GAP else side].shape
@@ -196,9 +198,14 @@ class Browser:
     def facts(self, name: str) -> Facts:
         found = {side: entries[name] for side, entries in self._entries.items() if name in entries}
         have_one_shape = len(found) == 2 and found[A].shape == found[B].shape
-        notes = [note for file in self._files.values() for note in stored_notes(file, {name})]
+        schemes = (e.scheme for file in self._files.values() for e in still_encoded(file, {name}))
         infos = {side: entry.info for side, entry in found.items()}
-        return Facts(infos, Labels.of(self._all[name]), [GAP] * have_one_shape + [*found], notes)
+        return Facts(
+            infos,
+            Labels.of(self._all[name]),
+            [GAP] * have_one_shape + [*found],
+            next(schemes, None),
+        )
 
     def summary(self, name: str, side: str, bins: int, progress: Progress) -> Summary:
         with self._reading(name):
@@ -208,6 +215,15 @@ class Browser:
                 histogram_of(entry, bins, progress, stats[name]),
                 findings_of([entry], stats, progress),
             )
+
+    def first_of_note(self, name: str, side: str, progress: Progress) -> Shape | None:
+        """Return the index of the first difference, or else of a NaN, an inf or an outlier."""
+        if side == GAP:
+            return next((each.first_index for each in self.compare([name], progress)), None)
+        with self._reading(name):
+            entries = [self._entry(name, side)]
+            found = findings_of(entries, stats_of(entries, progress), progress)
+        return next((each.first_index for each in found), None)
 
     def picture(
         self, name: str, side: str, plane: Plane, most: tuple[int, int], progress: Progress
@@ -254,21 +270,27 @@ class Browser:
         if side != GAP:
             dense_array(entry := self._entries[side][name]).check_readable()
             return geometry.unpacked(entry)
-        a, b = (dense_array(self._entry(name, each)) for each in (A, B))
+        a, b = (self._entry(name, each) for each in (A, B))
         dtype = DTYPES["complex128"] if "complex" in (a.dtype.kind, b.dtype.kind) else FLOAT64
-        gap = Map(_subtract, [astype(a, dtype), astype(b, dtype)], dtype, a.shape)
-        return Entry(name, a.shape, gap, dims=self._all[name].dims)
+
+        def gap(ours: NDArray, theirs: NDArray) -> NDArray:
+            return subtracted(
+                as_numbers(ours.reshape(-1), a.dtype), as_numbers(theirs.reshape(-1), b.dtype)
+            )
+
+        def subtract(_: Box, blocks: list[NDArray], out: NDArray) -> None:
+            out[...] = gap(*blocks).reshape(out.shape)
+
+        values = Map(subtract, [dense_array(a), dense_array(b)], dtype, a.shape, temporaries=48)
+        dense = Entry(name, a.shape, values, dims=a.dims)
+        if DENSE in (a.stype, b.stype):
+            return dense
+        positions, *sides = aligned(load_points(a), load_points(b))
+        return entry_of_points(dense, COO, Points(positions, gap(*sides)))
 
     def _dense_entry(self, name: str, side: str) -> Entry:
         entry = self._entry(name, side)
         return entry if entry.stype == DENSE else entry.with_data(dense_array(entry))
-
-
-def _subtract(_: Box, blocks: list[NDArray], out: NDArray) -> None:
-    """As in `diff`, NaN equals NaN and each infinity equals itself."""
-    a, b = blocks
-    with np.errstate(all="ignore"):
-        out[...] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b)
 
 
 def _in_order(groups: dict[str, list[Entry]]) -> list[list[Entry]]:

@@ -7,10 +7,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Unpack
 
-from dltensor.analysis.findings import first_index, index_text
+from dltensor.analysis.findings import first_index
 from dltensor.analysis.items import NumberCounts, count_numbers
 from dltensor.analysis.stats import StatsSink, nbytes_of_values, stored_values
 from dltensor.arrays.base import Transfer
@@ -32,7 +32,7 @@ from dltensor.model.errors import (
     UnsupportedError,
     located,
 )
-from dltensor.model.info import Other, Shape
+from dltensor.model.info import Other, Shape, index_text
 from dltensor.model.lazy import np
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate, pluralize
@@ -200,7 +200,7 @@ def check(
 
 def _judge_code(pickles: PickleSearch, report: CheckReport, is_sound: bool) -> Outcome:
     """Add a problem for each unsafe global, and a warning for what is not judged."""
-    unsafe, is_doubtful = set[str](), False
+    unsafe, doubtful = set[str](), dict[str, list[str]]()
     for place, trace in pickles.traces.items():
         unsafe.update(trace.unsafe)
         report.problems += (
@@ -211,11 +211,13 @@ def _judge_code(pickles: PickleSearch, report: CheckReport, is_sound: bool) -> O
         if names := abbreviate(sorted(trace.unjudged), _MOST_NAMED):
             doubts.insert(0, f"it uses {names}, which may do more than build data")
         if doubts:
-            is_doubtful = True
-            report.warnings.append(f"{place} is not known to be safe to load: {abbreviate(doubts)}")
+            doubtful.setdefault(abbreviate(doubts), []).append(place)
+    for why, places in doubtful.items():
+        verb = "is" if len(places) == 1 else "are"
+        report.warnings.append(f"{abbreviate(places)} {verb} not known to be safe to load: {why}")
     if unsafe:
         return Outcome(FAILED, abbreviate(sorted(unsafe)))
-    if is_doubtful:
+    if doubtful:
         return Outcome(NOT_CHECKED, "not known to be safe to load; see the warnings")
     detail = "its pickles only build data" if pickles.traces else "no pickle found"
     return Outcome(PASSED, detail) if is_sound else Outcome(NOT_CHECKED, "")
@@ -293,7 +295,7 @@ def _judge(
     found = reading.stats.moments
     if (found.nan or found.inf) and not allowed:
         text = _nonfinite_text(found.finite + found.nan + found.inf, found.nan, found.inf)
-        index = first_index(entry, np.isnan if found.nan else np.isinf)
+        index = first_index(replace(entry, markers=()), np.isnan if found.nan else np.isinf)
         if index:
             which = (
                 "" if found.nan + found.inf == 1 else f" the first {'NaN' if found.nan else 'inf'}"
@@ -350,7 +352,10 @@ def _summary(
     bare = sum(bool(entry.data.size) and not entry.data.checksum for entry in entries)
     if checks["checksums"].status == PASSED and (bare or not guarded):
         some = f"{bare:,} of {len(entries):,} tensors have none" if guarded else "the file has none"
-        checks["checksums"] = Outcome(NOT_CHECKED, f"{some}, so a changed value would not show")
+        checks["checksums"] = Outcome(
+            NOT_CHECKED,
+            f"{some}, so a changed value would not show" if entries else "there are no tensors",
+        )
     if sparse := [entry for entry in entries if entry.stype != DENSE]:
         checks["sparse_indices"] = outcome(sparse, pluralize(len(sparse), "tensor"))
 

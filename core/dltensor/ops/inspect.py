@@ -19,8 +19,8 @@ from dltensor.model.device import CPU
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata, Other, TensorInfo
 from dltensor.model.units import pluralize, size_text
+from dltensor.ops.narrow import open_included
 from dltensor.transforms.decode import decoded, stored_notes
-from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns, included, select_entries
 
 if TYPE_CHECKING:

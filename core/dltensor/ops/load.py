@@ -27,11 +27,11 @@ from dltensor.model.dtype import NUMERIC, DTypeLike
 from dltensor.model.errors import UsageError, located
 from dltensor.model.info import Metadata
 from dltensor.model.storage import StorageType
+from dltensor.ops.narrow import open_included
 from dltensor.ops.placement import LoadReport, Placement
 from dltensor.tensor.mxtensor import MXTensor
 from dltensor.transforms.decode import decoded
 from dltensor.transforms.edits import Edits, PlanContext
-from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns
 from dltensor.transforms.stages import plan_tensors
 

@@ -18,9 +18,9 @@ from dltensor.model.info import Shape, TensorInfo
 from dltensor.model.storage import DENSE
 from dltensor.model.units import abbreviate
 from dltensor.ops.inspect import Labels
+from dltensor.ops.narrow import open_included
 from dltensor.transforms.decode import decoded, stored_notes
 from dltensor.transforms.geometry import parse_index, sliced, unpacked
-from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns, as_list, select_entries
 
 
@@ -89,6 +89,9 @@ def show(
 
 def _pick(contents: Contents, include: Patterns, exclude: Patterns, name: str | None) -> Entry:
     encodings = contents.encodings
+    for other in (o for o in contents.others if o.name == name and name not in contents.entries):
+        hint = "; --decode gives its fields" * any(each.name == name for each in encodings)
+        raise UsageError(f"it is not a tensor of numbers ({other.kind}){hint}", name=name)
     entries = {e.name: e for e in select_entries(contents.entries, include, exclude, encodings)}
     try:
         chosen = select_entries(entries, () if name is None else name, (), encodings)

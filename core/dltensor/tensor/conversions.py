@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+import contextlib
+from typing import Any, TypeAlias
 
 from dltensor.kernels import sparse
 from dltensor.kernels.cast import Caster, Overflow
@@ -11,12 +12,29 @@ from dltensor.model.box import slabs, view_of
 from dltensor.model.device import CPU
 from dltensor.model.dtype import INT64, DType
 from dltensor.model.info import Shape
-from dltensor.model.lazy import NDArray
+from dltensor.model.lazy import NDArray, np
 from dltensor.model.storage import DENSE, StorageType
 
 Parts: TypeAlias = dict[str, StridedBuffer]
 
 _STEP = 1 << 18  # values at a time, so that temporaries stay in cache
+
+
+def exact_array(values: Any, dtype: DType) -> Any:
+    """Return Python numbers as an array that suits `dtype`, and anything else as it is.
+
+    Left to itself, numpy rounds `[1, 2**63 + 1]` to floats, and makes an object of `2**70`.
+    """
+    if not isinstance(values, int | list | tuple):
+        return values
+    for wide in ("int64", "uint64") if dtype.is_integer else ():
+        with contextlib.suppress(OverflowError, TypeError, ValueError, DeprecationWarning):
+            if (found := np.array(values, wide)).tolist() == np.array(values, object).tolist():
+                return found
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        if np.asarray(values).dtype == object:
+            return np.array(np.array(values, object) + 0, np.float64)  # `+` refuses None
+    return values
 
 
 def cast_values(values: StridedBuffer, dtype: DType, overflow: Overflow) -> StridedBuffer:

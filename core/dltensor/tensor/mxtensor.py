@@ -27,7 +27,7 @@ from dltensor.model.lazy import NDArray
 from dltensor.model.storage import DENSE, StorageType
 from dltensor.model.units import pluralize, size_text
 from dltensor.tensor import capsules, foreign_sparse, views
-from dltensor.tensor.conversions import Parts, cast_values, with_stype
+from dltensor.tensor.conversions import Parts, cast_values, exact_array, with_stype
 from dltensor.tensor.dlpack_export import lasting_description, to_capsule
 from dltensor.tensor.dlpack_import import can_import, import_tensor, quick_capsule, taken_values
 from dltensor.tensor.handle import TensorHandle, as_shape
@@ -48,7 +48,7 @@ class MXTensor(capsules.BufferBase):
         if found := foreign_sparse.parts_of(values):
             values = MXTensor.from_parts(found.stype, found.shape, **found.parts)
         if isinstance(values, MXTensor):
-            self._set(values.stype, values.shape, values._handles)
+            self._set(values.stype, values.shape, values._handles)._version = values._version
         else:
             handle = _handle_of(np.empty(0, np.float32) if values is None else values)
             self._set(DENSE, handle.shape, {"data": handle})
@@ -167,7 +167,10 @@ class MXTensor(capsules.BufferBase):
     @property
     def parts(self) -> dict[str, MXTensor]:
         """Dense tensors over the same memory: `data`, and `indices` and `indptr` if sparse."""
-        return {role: MXTensor(handle) for role, handle in self._handles.items()}
+        parts = {role: MXTensor(handle) for role, handle in self._handles.items()}
+        for part in parts.values():
+            part._version = self._version
+        return parts
 
     @property
     def dltensor(self) -> DLTensor:
@@ -225,7 +228,7 @@ class MXTensor(capsules.BufferBase):
         return self._view(views.indexed(self._layout, index))
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        target, source = self[index], MXTensor(values).tostype(DENSE)
+        target, source = self[index], MXTensor(exact_array(values, self.dtype)).tostype(DENSE)
         if source.dtype != self.dtype:  # first, so that each value is cast once
             source = source.astype(self.dtype)
         target.copy_from(source._view(views.broadcast(source._layout, target.shape)))
@@ -349,7 +352,7 @@ class MXTensor(capsules.BufferBase):
 
     def copy_from(self, source: Any) -> None:
         """Overwrite a dense tensor with values of its shape, from any device, casting if needed."""
-        target, source = self._writable(), MXTensor(source)
+        target, source = self._writable(), MXTensor(exact_array(source, self.dtype))
         if source.shape != self.shape:
             raise UsageError(
                 f"cannot copy {shape_text(source.shape)} into {shape_text(self.shape)}"
@@ -362,7 +365,7 @@ class MXTensor(capsules.BufferBase):
     def fill(self, value: complex) -> None:
         """Set every value of a dense tensor."""
         self._writable()
-        self[...] = np.array(value).reshape(())
+        self[...] = np.array(exact_array(value, self.dtype)).reshape(())
 
     def __dlpack__(
         self,

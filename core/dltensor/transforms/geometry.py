@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from types import EllipsisType
@@ -22,7 +21,7 @@ from dltensor.kernels.sparse import Points, sliced_points, transposed_points
 from dltensor.model import limits
 from dltensor.model.box import cover_of, whole
 from dltensor.model.errors import UsageError, located
-from dltensor.model.indexing import Selection, parse_basic_index
+from dltensor.model.indexing import Selection, axis_order, parse_basic_index, resolved_shape
 from dltensor.model.info import Change, ChangeKind, Shape, checked_shape, parse_dims, shape_text
 from dltensor.model.storage import COO, DENSE
 
@@ -192,13 +191,13 @@ def _within(outer: range, inner: range) -> range:
 
 
 def _permutation(asked: Shape, shape: Shape) -> Shape:
-    axes = tuple(axis + len(shape) if axis < 0 else axis for axis in asked)
-    if sorted(axes) != list(range(len(shape))):
+    try:
+        return axis_order(asked, shape)
+    except UsageError:
         raise UsageError(
             f"--transpose {','.join(map(str, asked))} is not a permutation of the {len(shape)} "
             f"axes of {shape_text(shape)}; choose tensors with -i, or with GLOB= before the axes"
-        )
-    return axes
+        ) from None
 
 
 def transposed(entry: Entry, asked: Shape) -> Entry:
@@ -212,13 +211,7 @@ def transposed(entry: Entry, asked: Shape) -> Entry:
 
 
 def reshaped(entry: Entry, asked: Shape) -> Entry:
-    size, known = math.prod(entry.shape), math.prod(dim for dim in asked if dim != -1)
-    shape = tuple(size // known if dim == -1 and known else dim for dim in asked)
-    if asked.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:
-        raise UsageError(
-            f"cannot reshape {shape_text(entry.shape)} ({size:,} values) to {shape_text(asked)}"
-        )
-    shape, axes = checked_shape(shape), [None] * len(shape)
+    shape, axes = checked_shape(resolved_shape(asked, entry.shape)), [None] * len(asked)
     if entry.stype == DENSE:
         return entry.with_data(Reshaped(entry.data, shape), axes)
     return _sparse(entry, shape, load_points(entry), axes)

@@ -53,10 +53,6 @@ def decode_name(raw: bytes, flag_bits: int, errors: str = "replace") -> str:
     return raw.decode("utf-8" if flag_bits & UTF8_NAME or raw.isascii() else "cp437", errors)
 
 
-def read_directory(source: Source) -> list[Member]:
-    return _directory(source)[0]
-
-
 def _directory(source: Source) -> tuple[list[Member], int]:
     """Return the directory's entries, and the offset of the zip's end."""
     promised, nbytes, start, end, last = _read_end_records(source)

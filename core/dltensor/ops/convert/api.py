@@ -22,12 +22,12 @@ from dltensor.ops.convert.execute import Executor
 from dltensor.ops.convert.parts import Part, inputs_by_part, weights_destination
 from dltensor.ops.convert.plan import Request, make_plan, open_adapters
 from dltensor.ops.convert.run import ConvertReport, run_parts
+from dltensor.ops.narrow import open_included
 from dltensor.transforms.adapters import AdapterPath
 from dltensor.transforms.combine import Combination, Weights
 from dltensor.transforms.edits import Edits
 from dltensor.transforms.geometry import Dims, Geometry, IndexLike
 from dltensor.transforms.metadata import parse_metadata
-from dltensor.transforms.narrow import open_included
 from dltensor.transforms.select import Patterns, as_list
 
 

@@ -135,11 +135,13 @@ class _ChunkedFile(DiskFile):
     def __init__(self, file: DiskFile, chunks: list[tuple[int, int]]) -> None:
         super().__init__(file.fd, file.name)
         self._file, self._index = file, ChunkIndex(chunks)
-        self.chooser.give_up()  # a direct write would not go through `write_at`
 
     def write_at(self, offset: int, data: bytes | bytearray | memoryview) -> None:
         for target, part in self._index.split(offset, len(data)):
             self._file.write_at(target, memoryview(data)[part])
+
+    def write_directly(self, offset: int, piece: memoryview) -> None:
+        self.write_at(offset, piece)  # since in the real file it is not aligned
 
     def copy_from(self, extent: Extent, offset: int) -> None:
         for target, part in self._index.split(offset, extent.nbytes):

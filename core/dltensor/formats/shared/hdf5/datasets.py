@@ -10,7 +10,7 @@ import array
 import math
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import h5py
 import numpy as np
@@ -23,7 +23,7 @@ from dltensor.arrays.stored import StoredArray
 from dltensor.arrays.unwritten import MaybeUnwritten
 from dltensor.arrays.views import Sliced
 from dltensor.codecs import streams
-from dltensor.files.source import Source, coalesce_reads, steps_of
+from dltensor.files.source import MemorySource, Source, coalesce_reads, steps_of
 from dltensor.formats.shared.hdf5 import filters
 from dltensor.formats.shared.hdf5.filters import can_undo
 from dltensor.formats.shared.hdf5.library import LIBRARY_ERRORS, File, address_of
@@ -191,6 +191,9 @@ class _ChunkInfo(NamedTuple):
     skipped: int
 
 
+_Chunks: TypeAlias = tuple[Source, dict[Shape, _ChunkInfo | None]]
+
+
 class _Index:
     """The byte ranges of a dataset's chunks, held in 32 bytes for each."""
 
@@ -262,17 +265,36 @@ class ChunkedDataset(ChunkedArray):
             rank = dataset.rank  # an array type's axes are never cut
             return _Index(dataset, self.shape[:rank], self.chunk[:rank])
 
-    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
-        positions = [piece.position for piece in chunk_slices(box, self.chunk)]
-        self._chunks_read += len(positions)
-        if max(self._chunks_read * _INDEXED_SHARE, _ALWAYS_INDEXED) < tile_count(
-            self.shape, self.chunk
-        ):
-            self._library.read(box, out, scratch)  # which finds a chunk without listing them all
-            return
+    def _indexed(self, positions: list[Shape]) -> _Chunks:
         index = self._memo.get("index", 0, self._index)
         found = {position: index.find(position) for position in positions}
-        source = coalesce_reads(self._library.file.source, (at[:2] for at in found.values() if at))
+        spans = (at[:2] for at in found.values() if at)
+        return coalesce_reads(self._library.file.source, spans), found
+
+    def _fetched(self, positions: list[Shape]) -> _Chunks | None:
+        """Have the library find a few chunks of many, which it does without listing them all.
+
+        It must not decode them, since it takes a chunk that is too short for a whole one.
+        """
+        self._chunks_read += len(positions)
+        least = max(self._chunks_read * _INDEXED_SHARE, _ALWAYS_INDEXED)
+        if tile_count(self.shape, self.chunk) <= least:
+            return None
+        data, found = bytearray(), dict[Shape, _ChunkInfo | None]()
+        try:
+            with self._library.opened() as dataset:
+                for position in positions:
+                    corner = tuple(map(int.__mul__, position, self.chunk))[: dataset.rank]
+                    skipped, stored = dataset.read_direct_chunk(corner)
+                    found[position] = _ChunkInfo(len(data), len(stored), skipped)
+                    data += stored
+        except (DamagedError, MemoryError):  # or a chunk was never written; the index tells which
+            return None
+        return MemorySource(memoryview(data), self._library.file.source.name), found
+
+    def read(self, box: Box, out: NDArray, scratch: Scratch) -> None:
+        positions = [piece.position for piece in chunk_slices(box, self.chunk)]
+        source, found = self._fetched(positions) or self._indexed(positions)
 
         def read_chunk(position: Shape, box: Box, out: NDArray, scratch: Scratch) -> bool:
             if stored := found[position]:

@@ -13,7 +13,11 @@ from dltensor.transforms.select import matching
 
 
 def open_included(
-    path: str, options: ReadOptions, resources: ExitStack, include: Iterable[str], exclude: object
+    path: str,
+    options: ReadOptions,
+    resources: ExitStack,
+    include: Iterable[str],
+    exclude: Iterable[str],
 ) -> Contents:
     """Open a file, letting its reader skip the rest where that cannot change the result.
 
