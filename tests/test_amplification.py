@@ -284,7 +284,8 @@ def test_jobs_that_skip_the_fill_value_agree_with_those_that_do_not(fill, dlt):
     dltensor.save("a.npy", {"x": a})
     dltensor.save("b.npy", {"x": b})
     assert_stats(stats_of(dlt, patchy_hdf5(b, fill)), b)
-    assert dlt("check", "x.h5", "--json").json["problems"][0]["message"] == "1 NaN in 18,330 values"
+    (problem,) = dlt("check", "x.h5", "--json").json["problems"]
+    assert problem["message"] == "1 NaN in 18,330 values, at [100, 50]"
     quick, plain = (dlt("show", path, "--hist", "--json").json for path in ("x.h5", "b.npy"))
     assert quick["histogram"] == plain["histogram"]
     (quick,), (plain,) = (

@@ -127,21 +127,19 @@ def test_shared_memory_has_no_name_that_could_outlive_a_killed_process():
 DYING = """
 import os, signal, dltensor
 from multiprocessing.reduction import ForkingPickler
-message = bytes(ForkingPickler.dumps(dltensor.zeros(1 << 20, device="cpu_shared")))
+tensor = dltensor.zeros(1 << 20, device="cpu_shared")
+message = bytes(ForkingPickler.dumps(tensor))
 reading, writing = os.pipe()
 if os.fork():
     os._exit(0)
 os.close(writing)
 os.read(reading, 1)
 signal.alarm(20)
-try:
-    print(ForkingPickler.loads(message).size)
-except dltensor.DeviceError:
-    print("refused")
+print(ForkingPickler.loads(message).size)
 """
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_receiver_does_not_wait_for_a_dead_parent_whatever_the_temporary_folder():
     os.mkdir(folder := os.path.abspath("t" * 120))
-    assert run_python(DYING, env=os.environ | {"TMPDIR": folder}) == "refused"
+    assert run_python(DYING, env=os.environ | {"TMPDIR": folder}) == str(1 << 20)

@@ -61,7 +61,10 @@ def _repeats_cpu(host: Backend, other: Backend) -> bool:
 
 
 def _one_way(settings: Settings, nbytes: int) -> Iterator[Result]:
-    """Time reading memory, by finding its largest byte, and writing it, by clearing it."""
+    """Time reading memory, by finding its largest byte, and writing it, by filling it.
+
+    The fill is not zero, which some processors store faster than any other value.
+    """
     cpu = backend_for(CPU)
     buffer, found = _patterned(cpu, nbytes), set[int]()
     values = np.asarray(buffer)
@@ -71,12 +74,15 @@ def _one_way(settings: Settings, nbytes: int) -> Iterator[Result]:
         found.add(int(values[start:stop].max()))
 
     def write(start: int, stop: int) -> None:
-        cpu.clear(buffer.part(start, stop - start))
+        values[start:stop].fill(1)
 
     for case, work in (("read", read), ("write", write)):
         for count in settings.threads[-1:] if settings.brief else settings.threads:
             timing = measure(partial(share_out, nbytes, _PIECE_BYTES, count, work))
-            verify(255 in found if work is read else not values.any(), f"a {case} of memory")
+            verify(
+                255 in found if work is read else values.min() == values.max() == 1,
+                f"a {case} of memory",
+            )
             yield Result("copy", case, nbytes, count, timing, _ON_CPU)
 
 

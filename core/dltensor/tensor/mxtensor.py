@@ -48,7 +48,7 @@ class MXTensor(capsules.BufferBase):
         if found := foreign_sparse.parts_of(values):
             values = MXTensor.from_parts(found.stype, found.shape, **found.parts)
         if isinstance(values, MXTensor):
-            self._set(values.stype, values.shape, values._handles)._version = values._version
+            self._set(values.stype, values.shape, values._handles)
         else:
             handle = _handle_of(np.empty(0, np.float32) if values is None else values)
             self._set(DENSE, handle.shape, {"data": handle})
