@@ -1,10 +1,9 @@
 """Whole processes against `floor.c`, a bare C loop. Needs Linux and cc.
 
-The floor is the quicker of that program's two ways, through the page cache and past it.
+In each round, the floor is the quicker of its two ways: through the page cache, and past it.
 """
 
 import os
-import statistics
 from functools import partial
 
 from harness import DLT, benchmark, compiled, layers, paired, run, write_model, writing
@@ -19,13 +18,10 @@ def cold(path, command):
 
 
 def quickest(job, timing):
-    """Return the name and the runner of the quicker way. `timing` runs a command."""
-    ways = {
-        way: partial(timing, [floor, job, way, threads, model])
-        for way, threads in (("cached", CORES), ("direct", 2 * CORES))
-    }
-    best = min(ways, key=lambda way: statistics.median(ways[way]().seconds for _ in range(5)))
-    return f"the floor ({best})", ways[best]
+    """Run both ways, and return the quicker run. `timing` runs a command."""
+    ways = (("cached", CORES), ("direct", 2 * CORES))
+    runs = [timing([floor, job, way, threads, model]) for way, threads in ways]
+    return min(runs, key=lambda done: done.seconds)
 
 
 with benchmark(__doc__) as (args, folder, report):
@@ -33,15 +29,15 @@ with benchmark(__doc__) as (args, folder, report):
     write_model(model, layers(32, args.mib))
     convert, to_file = [*DLT, "convert", model], partial(writing, output=folder / "out.bin")
 
-    name, peer = quickest("cast", to_file)
+    peer = partial(quickest, "cast", to_file)
     for dtype in ("bfloat16", "float16"):
         ours = partial(writing, [*convert, "--dtype", dtype], folder / "out.safetensors")
-        report.times(f"cast to {dtype}", name, paired(ours, peer, args.rounds), at_most=1.5)
-    name, peer = quickest("copy", to_file)
+        report.times(f"cast to {dtype}", "the floor", paired(ours, peer, args.rounds), at_most=1.5)
+    peer = partial(quickest, "copy", to_file)
     for suffix in ("safetensors", "params", "h5"):
         ours = partial(writing, convert, folder / f"out.{suffix}")
-        report.times(f"to .{suffix}", name, paired(ours, peer, args.rounds), at_most=1.5)
-    name, peer = quickest("read", partial(cold, model))
+        report.times(f"to .{suffix}", "the floor", paired(ours, peer, args.rounds), at_most=1.5)
+    peer = partial(quickest, "read", partial(cold, model))
     for job in (["load"], ["inspect", "--stats"]):
         runs = paired(partial(cold, model, [*DLT, *job, model]), peer, args.rounds)
-        report.times(f"cold `{' '.join(job)}`", name, runs, at_most=1.25)
+        report.times(f"cold `{' '.join(job)}`", "the floor", runs, at_most=1.25)

@@ -89,3 +89,10 @@ def test_plots(dlt, refused):
     dlt("show", "m.npz", "$*", "--hist", "--plot", "p.svg")
     assert "mean 3000" in Path("p.svg").read_text()
     assert ".png or .svg" in refused("usage", "show", "m.npz", "flat", "--plot", "p.doc")
+
+
+def test_the_largest_floats_do_not_overflow_in_a_heatmap(dlt):
+    np.save("x.npy", np.full((400, 400), 1.7e308))
+    done = dlt("show", "x.npy", "--heatmap", "--json")
+    np.testing.assert_allclose(np.array(done.json["heatmap"]["shown"], float), 1.7e308)
+    assert "!" not in dlt("show", "x.npy", "--heatmap").out

@@ -92,15 +92,18 @@ def picture_of(entry: Entry, most: tuple[int, int], progress: Progress | None) -
     sides = [np.diff([*range(0, dim, step), dim]) for dim, step in zip(shape, steps, strict=True)]
     totals = np.zeros((4, *map(len, sides)))
     sums, gaps, lows, highs = totals
+    # Sums of the widest floats are kept in a larger unit, or they could overflow.
+    is_wide = entry.stype == DENSE and entry.dtype.itemsize >= 8
+    unit = 2.0 ** (math.prod(steps) - 1).bit_length() if is_wide else 1
     if entry.stype == DENSE:
         totals[2:] = np.nan
-        _add_cells(entry, steps, totals, progress)
+        _add_cells(entry, steps, unit, totals, progress)
     else:
         with located(name=entry.name):
             rows, columns = np.divmod(load_points(entry).positions, shape[1])
         np.add.at(sums, (rows // steps[0], columns // steps[1]), 1)
     with np.errstate(all="ignore"):
-        means = sums / (np.outer(*(side.astype(np.float64) for side in sides)) - gaps)
+        means = sums / (np.outer(*(side.astype(np.float64) for side in sides)) - gaps) * unit
         is_finite = np.isfinite(means)
         cells = np.where(is_finite, means, np.nan)
         shown, statistic = cells, "values" if entry.stype == DENSE else "share stored"
@@ -120,7 +123,9 @@ def _extremes(lows: NDArray, highs: NDArray, means: NDArray, kept: NDArray) -> t
     return np.where(highs - middle >= middle - lows, highs, lows), "most extreme value"
 
 
-def _add_cells(entry: Entry, steps: list[int], totals: NDArray, progress: Progress | None) -> None:
+def _add_cells(
+    entry: Entry, steps: list[int], unit: float, totals: NDArray, progress: Progress | None
+) -> None:
     """Gather each cell's sum, its count of missing values, its least value and its greatest."""
     array = entry.data
     lock, row_strides = threading.Lock(), c_strides(array.shape[:-1])
@@ -134,11 +139,12 @@ def _add_cells(entry: Entry, steps: list[int], totals: NDArray, progress: Progre
         cuts = np.maximum(columns * steps[1] - last.start, 0)
         values = real_values(carried.reshape(-1), array.dtype).reshape(len(rows), -1)
         cells, firsts = np.unique(rows // steps[0], return_index=True)
-        terms, place = [values, None, values, values], np.ix_(cells, columns)
+        addends = values if unit == 1 else values / unit
+        terms, place = [addends, None, values, values], np.ix_(cells, columns)
         if entry.markers:
             marked = is_marked(carried.reshape(-1), array.dtype, entry.markers)
             marked = marked.reshape(values.shape)
-            terms = [np.where(marked, 0, values), marked, *[np.where(marked, np.nan, values)] * 2]
+            terms = [np.where(marked, 0, addends), marked, *[np.where(marked, np.nan, values)] * 2]
         with np.errstate(all="ignore"):
             for total, term, how in zip(
                 totals, terms, (np.add, np.add, np.fmin, np.fmax), strict=True
