@@ -187,11 +187,6 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
     return outcome
 
 
-def before_exit(work: Callable[[], object]) -> None:
-    """Run `work` on a thread that the process waits for when it exits."""
-    threading.Thread(target=work, name="dlt-share", daemon=False).start()
-
-
 def awaited(outcome: Future[Result]) -> Result:
     """Wait for the result, but raise `TimeoutError` once this thread's worker pool has failed."""
     while not getattr(_thread_state, "failures", None):

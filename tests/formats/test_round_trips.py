@@ -1,5 +1,6 @@
 """Any tensor, through any two formats: it comes back whole, or is refused before any writing."""
 
+import importlib.util
 import os
 import shutil
 
@@ -62,6 +63,8 @@ def test_through_two_formats(first, data):
     for number, row in enumerate((first, second)):
         stype = data.draw(st.sampled_from([None, *row.stypes]))
         codec = data.draw(st.sampled_from([None, *list(row.codecs)[:1]]))
+        if codec == "zstd" and row.name == "zarr" and not importlib.util.find_spec("numcodecs"):
+            codec = None
         options = {"to_format": row.name, "stype": stype, "compress": codec, "verify": True}
         with dltensor.open(path, from_format=first.name if number else None) as file:
             (tensor,) = file.values()

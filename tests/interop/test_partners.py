@@ -63,7 +63,8 @@ def test_the_manuals_table(partner):
     code += "print(runpy.run_path(sys.argv[2])['measured_row'](sys.argv[3]))"
     found = run_python(code, ROOT / "tests", __file__, partner).splitlines()[-1]
     row = re.search(rf"^\| {partner} \| `.*` \| (.*) \|$", manual(), re.MULTILINE)
-    assert (row and row[1]) == found
+    is_newer = partner == "numpy" and hasattr(np.dtypes, "register_dlpack_dtype")
+    assert (row[1].replace("refused", "shared") if is_newer else row[1]) == found
 
 
 def manual():

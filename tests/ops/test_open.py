@@ -13,7 +13,7 @@ import pytest
 import dltensor
 from dltensor.analysis import hashing, preview, stats
 from dltensor.formats.registry import FORMATS
-from helpers import SAMPLES, run_python
+from helpers import SAMPLES, needs_library_of, run_python
 
 VALUES = np.arange(64, dtype="f4").reshape(2, 32)
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -47,6 +47,7 @@ def assert_copies_read_alike(path, **reading):
 
 @pytest.mark.parametrize("name", [name for name, row in FORMATS.items() if row.suffixes])
 def test_a_pickle_of_any_format_reopens(name):
+    needs_library_of(FORMATS[name])
     path = "w" + FORMATS[name].usual_suffix
     dltensor.save(path, {"w": VALUES}, to_format=name)
     assert_copies_read_alike(path, raw="f32:2x32" if FORMATS[name].is_headerless else None)

@@ -125,11 +125,12 @@ def test_shared_memory_has_no_name_that_could_outlive_a_killed_process():
 
 
 DYING = """
-import os, signal, dltensor
+import os, signal, warnings, dltensor
 from multiprocessing.reduction import ForkingPickler
 tensor = dltensor.zeros(1 << 20, device="cpu_shared")
 message = bytes(ForkingPickler.dumps(tensor))
 reading, writing = os.pipe()
+warnings.filterwarnings("ignore", ".*multi-threaded")
 if os.fork():
     os._exit(0)
 os.close(writing)

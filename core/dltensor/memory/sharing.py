@@ -8,10 +8,11 @@ sender offers the descriptor on a socket of its own, and the message says where.
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import os
 import sys
 import tempfile
-import threading
 import time
 import warnings
 import weakref
@@ -20,10 +21,11 @@ from typing import TYPE_CHECKING, Any
 from dltensor.model.errors import DeviceError
 from dltensor.model.lazy import np
 from dltensor.model.pages import Pages
-from dltensor.threads import before_exit, new_lock
+from dltensor.threads import in_background, new_lock
 
 if TYPE_CHECKING:
     import socket
+    from concurrent.futures import Future
 
 # How long a child process that has finished waits for its offers to be taken.
 GRACE_S = 10.0
@@ -42,6 +44,7 @@ class SharedPages(Pages):
         super().__init__(fd, 0, nbytes, private=False)
         self.fd, self.key, self.was_sent = fd, key or os.urandom(_TOKEN_BYTES), False
         _mapped[self.key] = self
+        _finish_offers_at_exit()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.was_sent = True
@@ -76,6 +79,8 @@ class _Offers:
         self._lock, self._waiting = new_lock(), dict[bytes, SharedPages]()
         self._address: str | None = None
         self.listener: socket.socket | None = None
+        self._serving: Future[None] | None = None
+        self._deadline = math.inf
 
     def add(self, pages: SharedPages) -> tuple[str, bytes]:
         """Return the address and the token with which a receiver gets the descriptor."""
@@ -90,26 +95,27 @@ class _Offers:
                     address := os.path.join(tempfile.mkdtemp("", "dlt-", parent), "offers")
                 )
                 listener.listen()
-                before_exit(lambda: self._serve(listener, address))
+                self._serving = in_background(lambda: self._serve(listener, address))
                 self._address = address
             self._waiting[token := os.urandom(_TOKEN_BYTES)] = pages
             return self._address, token
 
-    def _serve(self, listener: socket.socket, address: str) -> None:
+    def finish(self) -> None:
+        """Wait for the offers to be taken, if this is a child process, and stop serving."""
         import multiprocessing
 
+        self._deadline = time.monotonic() + (GRACE_S if multiprocessing.parent_process() else 0)
+        if self._serving:
+            self._serving.result()
+
+    def _serve(self, listener: socket.socket, address: str) -> None:
         listener.settimeout(0.05)
-        grace, needed_at = GRACE_S if multiprocessing.parent_process() else 0, time.monotonic()
         with listener:
             while True:
                 with contextlib.suppress(OSError, KeyError), listener.accept()[0] as peer:
                     self._hand_over(peer)
-                if threading.main_thread().is_alive() or any(
-                    not child.daemon for child in multiprocessing.active_children()
-                ):
-                    needed_at = time.monotonic() + 0.05
                 with self._lock:
-                    if not self._waiting or time.monotonic() > needed_at + grace:
+                    if not self._waiting or time.monotonic() > self._deadline:
                         self._address = None
                         break
         os.unlink(address)
@@ -124,6 +130,19 @@ class _Offers:
 
 
 _offers = _Offers()
+
+
+@functools.cache
+def _finish_offers_at_exit() -> None:
+    """Call this before any offer, since a queue may pickle its last message during the exit."""
+    from multiprocessing import util
+
+    def arrange(_: object) -> None:
+        # The priority puts it after the children are joined and the queues are flushed.
+        util.Finalize(None, lambda: _offers.finish(), exitpriority=-10)
+
+    arrange(None)
+    util.register_after_fork(SharedPages, arrange)
 
 
 def _forget_offers() -> None:
