@@ -16,7 +16,9 @@ from dltensor.memory import sharing
 
 def held(pid="self"):
     time.sleep(0.2)
-    return open(f"/proc/{pid}/maps").read().count("memfd:dlt")
+    # A Python that lacks memfd_create uses a temporary file, which is listed as /#INODE.
+    name = "memfd:dlt" if hasattr(os, "memfd_create") else "/#"
+    return open(f"/proc/{pid}/maps").read().count(name)
 
 def fill(tensor, queue):
     tensor[0] = 1

@@ -40,7 +40,7 @@ class SharedPages(Pages):
     """The start of the file `fd`, which this object then owns. `key` names it in every process."""
 
     def __init__(self, fd: int, nbytes: int, key: bytes | None = None) -> None:
-        weakref.finalize(self, os.close, fd)
+        weakref.finalize(self, os.close, fd).atexit = False  # an offer may outlast the exit hooks
         super().__init__(fd, 0, nbytes, private=False)
         self.fd, self.key, self.was_sent = fd, key or os.urandom(_TOKEN_BYTES), False
         _mapped[self.key] = self
