@@ -14,7 +14,7 @@ from dltensor.model.errors import DamagedError, located
 from dltensor.model.lazy import np
 
 # Even on a quiet machine, processes differ by this much in where their memory lies.
-_LEAST_NOISE = 0.1
+_LEAST_NOISE = 0.2
 _SAME_MACHINE = ("cpu", "cores", "kernels")
 
 
