@@ -1,8 +1,10 @@
 """`dlt browse`, driven by Textual's pilot."""
 
 import asyncio
+import sys
 import threading
 from contextlib import ExitStack
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -48,12 +50,21 @@ class User:
 
 
 def browsing(script, *paths, size=(80, 24)):
-    async def run(app):
-        async with app.run_test(size=size) as pilot:
+    """Run the app as the command does, and fail if it crashes.
+
+    Textual's `run_test` closes the screen while the app still handles events. No real run does.
+    """
+
+    async def drive(pilot):
+        try:
             await script(User(pilot))
+        finally:
+            pilot.app.exit(return_code=pilot.app.return_code or 0)
 
     with ExitStack() as resources:
-        asyncio.run(run(BrowserApp(Browser.open(list(map(str, paths)), ReadOptions(), resources))))
+        app = BrowserApp(Browser.open(list(map(str, paths)), ReadOptions(), resources))
+        asyncio.run(app.run_async(headless=True, size=size, auto_pilot=drive))
+    assert app.return_code == 0
 
 
 @pytest.mark.parametrize("size", [(80, 24), (140, 40)])
@@ -220,3 +231,28 @@ def test_keys_right_after_the_slash_are_searched_for():
         await user.sees("qd", "no tensors")
 
     browsing(script, MODEL, size=(50, 24))
+
+
+def test_quitting_while_events_still_come():
+    async def keep_moving(app):
+        names = app.query_one("Names")
+        while app.post_message(names.NodeHighlighted(names.root)):
+            await asyncio.sleep(0)
+
+    moving = []
+
+    async def script(user):
+        await user.sees("embed")
+        moving.append(asyncio.create_task(keep_moving(user.app)))
+
+    browsing(script, MODEL)
+    assert moving[0].done()
+
+
+def test_a_crash_is_not_a_success(dlt, monkeypatch):
+    for stream in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    monkeypatch.setattr(BrowserApp, "run", partialmethod(BrowserApp.run, headless=True))
+    monkeypatch.setattr(BrowserApp, "on_mount", lambda _: 1 / 0)
+    code, _, message = dlt("browse", MODEL)
+    assert (code, "the browser stopped" in message) == (2, True)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from dltensor.formats.base import ReadKeywords, ReadOptions
-from dltensor.model.errors import TruncatedError, UsageError
+from dltensor.model.errors import DltError, TruncatedError, UsageError
 from dltensor.model.lazy import require
 from dltensor_cli import options
 from dltensor_cli.options import argument, reads_files
@@ -37,4 +37,7 @@ def command(
             raise
         from dltensor_cli.browser.app import BrowserApp
 
-        BrowserApp(browser).run()
+        app = BrowserApp(browser)
+        app.run()
+        if app.return_code:  # Textual prints an exception, and does not raise it
+            raise DltError("the browser stopped on the error above")
