@@ -69,34 +69,28 @@ NEON_NARROW(f32, bf16)
 NEON_NARROW(f16, bf16)
 NEON_NARROW(bf16, f16)
 
-/* As with AVX2, a stretch is taken to be finite, and is gone over again if it was not. */
 #define NEON_SUMS(from)                                                                            \
-    static void neon_sums_##from(const char *source, size_t count, Sums *sums) {                   \
+    static inline int neon_stretch_##from(const char *source, Sums *sums) {                        \
         float64x2_t pivot = vdupq_n_f64(sums->pivot);                                              \
-        for (; count >= SUMS_STRETCH; count -= SUMS_STRETCH) {                                     \
-            float64x2_t sum = vdupq_n_f64(0), squares = sum;                                       \
-            float32x4_t low = vdupq_n_f32(sums->low), high = vdupq_n_f32(sums->high);              \
-            uint32x4_t zeros = vdupq_n_u32(0);                                                     \
-            for (size_t i = 0; i < SUMS_STRETCH; i += 4) {                                         \
-                float32x4_t x = vreinterpretq_f32_u32(load4_##from(source + WIDTH_##from * i));    \
-                float64x2_t d0 = vsubq_f64(vcvt_f64_f32(vget_low_f32(x)), pivot);                  \
-                float64x2_t d1 = vsubq_f64(vcvt_high_f64_f32(x), pivot);                           \
-                sum = vaddq_f64(sum, vaddq_f64(d0, d1));                                           \
-                squares = vaddq_f64(squares, vaddq_f64(vmulq_f64(d0, d0), vmulq_f64(d1, d1)));     \
-                low = vminq_f32(low, x), high = vmaxq_f32(high, x);                                \
-                zeros = vsubq_u32(zeros, vceqzq_f32(x));                                           \
-            }                                                                                      \
-            if (isfinite(vaddvq_f64(squares))) {                                                   \
-                sums->sum += vaddvq_f64(sum), sums->squares += vaddvq_f64(squares);                \
-                sums->low = vminvq_f32(low), sums->high = vmaxvq_f32(high);                        \
-                sums->zeros += vaddvq_u32(zeros);                                                  \
-            } else {                                                                               \
-                portable_sums_##from(source, SUMS_STRETCH, sums);                                  \
-            }                                                                                      \
-            source += WIDTH_##from * SUMS_STRETCH;                                                 \
+        float64x2_t sum = vdupq_n_f64(0), squares = sum;                                           \
+        float32x4_t low = vdupq_n_f32(sums->low), high = vdupq_n_f32(sums->high);                  \
+        uint32x4_t zeros = vdupq_n_u32(0);                                                         \
+        for (size_t i = 0; i < SUMS_STRETCH; i += 4) {                                             \
+            float32x4_t x = vreinterpretq_f32_u32(load4_##from(source + WIDTH_##from * i));        \
+            float64x2_t d0 = vsubq_f64(vcvt_f64_f32(vget_low_f32(x)), pivot);                      \
+            float64x2_t d1 = vsubq_f64(vcvt_high_f64_f32(x), pivot);                               \
+            sum = vaddq_f64(sum, vaddq_f64(d0, d1));                                               \
+            squares = vaddq_f64(squares, vaddq_f64(vmulq_f64(d0, d0), vmulq_f64(d1, d1)));         \
+            low = vminq_f32(low, x), high = vmaxq_f32(high, x);                                    \
+            zeros = vsubq_u32(zeros, vceqzq_f32(x));                                               \
         }                                                                                          \
-        portable_sums_##from(source, count, sums);                                                 \
-    }
+        if (!isfinite(vaddvq_f64(squares))) return 0;                                              \
+        sums->sum += vaddvq_f64(sum), sums->squares += vaddvq_f64(squares);                        \
+        sums->low = vminvq_f32(low), sums->high = vmaxvq_f32(high);                                \
+        sums->zeros += vaddvq_u32(zeros);                                                          \
+        return 1;                                                                                  \
+    }                                                                                              \
+    SUMS_BY_STRETCH(neon, from)
 
 NEON_SUMS(f32)
 NEON_SUMS(f16)
