@@ -6,7 +6,6 @@ from typing import Unpack
 import typer
 
 from dltensor.analysis.compare_labels import OtherDifference
-from dltensor.analysis.plot import PlotFile, layers_sheet
 from dltensor.formats.base import ReadKeywords
 from dltensor.model.info import shape_text
 from dltensor.model.units import abbreviate, pluralize
@@ -49,7 +48,11 @@ def command(
 
     Example: dlt diff model.pt model.safetensors --ignore-dtype --rtol 1e-2
     """
-    plot_file = None if plot is None else PlotFile(plot, force)
+    plot_file = None
+    if plot is not None:
+        from dltensor.analysis.plot import PlotFile, layers_sheet
+
+        plot_file = PlotFile(plot, force)
     with byte_progress("comparing") as progress:
         report = diff(
             a,

@@ -178,9 +178,11 @@ class LocalFile(Source):
             self._chooser.run(len(out), lambda is_direct: self._read(offset, out, is_direct))
 
     def _read(self, offset: int, out: memoryview, is_direct: bool) -> None:
-        descriptor = self.descriptor()
-        if not (is_direct and self._chooser.read(descriptor.fd, offset, out)):
-            self.read_cached(offset, out)
+        if is_direct:
+            descriptor = self.descriptor()
+            if self._chooser.read(descriptor.fd, offset, out):
+                return
+        self.read_cached(offset, out)
 
     def read_cached(self, offset: int, out: memoryview) -> None:
         """Read through the page cache."""
