@@ -49,7 +49,7 @@ def draw_stats(
 
 
 def _zeros(found: Moments) -> str:
-    share = 100 * found.zeros / (found.finite + found.nan + found.inf)
+    share = 100 * found.zeros / found.size
     if found.zeros in (0, found.finite):
         return f"{share:.0f}%" if share else ""
     return "<1%" if share < 1 else ">99%" if share > 99 else f"{share:.0f}%"

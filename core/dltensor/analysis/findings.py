@@ -80,18 +80,17 @@ def findings_of(
     odd, far, constant = list[Finding](), list[tuple[float, float, Entry]](), list[Finding]()
     for entry in entries:
         name, found = entry.name, stats[entry.name].moments
-        size = found.finite + found.nan + found.inf
         if found.nan:
-            message = f"{found.nan:,} NaN in {size:,}"
+            message = f"{found.nan:,} NaN in {found.size:,}"
             odd.append(Finding("nan", name, message, first_index(entry, np.isnan, progress)))
         if found.inf:
-            message = f"{found.inf:,} inf in {size:,}"
+            message = f"{found.inf:,} inf in {found.size:,}"
             odd.append(Finding("inf", name, message, first_index(entry, np.isinf, progress)))
         if found.finite < 2 or entry.dtype.kind not in ("float", "block"):
             continue
         # A vector of ones is how a norm starts out, and says nothing.
         if found.low == found.high and (not found.low or len(entry.shape) > 1):
-            what = "all" if found.finite == size else "all finite"
+            what = "all" if found.finite == found.size else "all finite"
             constant.append(Finding("constant", name, f"{what} values are {found.low + 0.0:.4g}"))
         elif (furthest := _furthest(found))[0] >= _OUTLIER_DEVIATIONS:
             far.append((*furthest, entry))

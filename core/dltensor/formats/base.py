@@ -96,7 +96,7 @@ class ReadOptions(NamedTuple):
     def skips(self, path: str) -> bool:
         """Return whether no wanted name can be this path, or lie above or below it."""
         for glob in self.wanted:
-            start = re.split(r"[*?\[]", glob)[0] if re.search(r"[*?\[]", glob) else f"{glob}/"
+            start = re.split(r"[*?\[]", f"{glob}/")[0]
             if f"{path}/".startswith(start) or start.startswith(f"{path}/"):
                 return False
         return bool(self.wanted)

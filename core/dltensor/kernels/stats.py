@@ -27,6 +27,10 @@ class Moments(NamedTuple):
     mean: float = 0.0
     std: float = 0.0
 
+    @property
+    def size(self) -> int:
+        return self.finite + self.nan + self.inf
+
     @staticmethod
     def of_zeros(count: int) -> Moments:
         return Moments(count, zeros=count, low=0, high=0) if count else _NOTHING

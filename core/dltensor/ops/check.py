@@ -294,7 +294,7 @@ def _judge(
     report.whole.append(name)
     found = reading.stats.moments
     if (found.nan or found.inf) and not allowed:
-        text = _nonfinite_text(found.finite + found.nan + found.inf, found.nan, found.inf)
+        text = _nonfinite_text(found.size, found.nan, found.inf)
         index = first_index(replace(entry, markers=()), np.isnan if found.nan else np.isinf)
         if index:
             which = (

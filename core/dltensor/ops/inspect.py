@@ -152,7 +152,7 @@ FIGURES: dict[str, Callable[[Moments], float]] = {
     "absmax": lambda found: max(-found.low, found.high),
     "mean": lambda found: found.mean,
     "std": lambda found: found.std,
-    "zeros": lambda found: found.zeros / (found.finite + found.nan + found.inf),
+    "zeros": lambda found: found.zeros / found.size,
     "nan": lambda found: found.nan + found.inf,
 }
 NOT_HASHED = f"not hashed: the dense form passes {size_text(limits.HASH_DENSE_BYTES)}"
